@@ -1,0 +1,71 @@
+//! Logs that stay quiet while nothing changes.
+
+use std::collections::BTreeSet;
+
+use tracing::Level;
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::flags::Common;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn init(flags: &Common) {
+    let level = if flags.verbosity >= 3 { Level::DEBUG } else { Level::INFO };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match flags.log_format {
+        Format::Text => lines.boxed(),
+        Format::Json => lines.json().flatten_event(true).boxed(),
+    };
+    // Libraries would repeat on every retry what we report once.
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("linkmap", level)).init();
+}
+
+/// Something that is retried: each cause is logged once, and so is the recovery.
+#[derive(Debug, Default)]
+pub struct Outage {
+    causes: BTreeSet<String>,
+}
+
+impl Outage {
+    const MAX_CAUSES: usize = 32;
+
+    pub fn fail(&mut self, message: String) {
+        self.fail_with(&message, &message);
+    }
+
+    /// For messages whose details vary while their cause does not.
+    pub fn fail_with(&mut self, cause: &str, message: &str) {
+        if self.causes.len() < Self::MAX_CAUSES && self.causes.insert(cause.to_owned()) {
+            tracing::warn!("{message}");
+        }
+    }
+
+    pub fn recover(&mut self, message: &str) {
+        if !std::mem::take(&mut self.causes).is_empty() {
+            tracing::info!("{message}");
+        }
+    }
+}
+
+/// Standing warnings: each is logged when it starts to apply.
+#[derive(Debug, Default)]
+pub struct Warnings {
+    standing: BTreeSet<String>,
+}
+
+impl Warnings {
+    pub fn set(&mut self, warnings: impl IntoIterator<Item = String>) {
+        let now: BTreeSet<_> = warnings.into_iter().collect();
+        for warning in now.difference(&self.standing) {
+            tracing::warn!("{warning}");
+        }
+        self.standing = now;
+    }
+}

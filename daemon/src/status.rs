@@ -1,0 +1,102 @@
+//! /healthz, /readyz and /metrics.
+
+use std::{convert::Infallible, future::pending, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use hyper::{Response, StatusCode, header, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use prometheus_client::{encoding::text::encode, registry::Registry};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+const MAX_CONNECTIONS: usize = 256;
+const DEADLINE: Duration = Duration::from_secs(5);
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub trait Report: Send + Sync + 'static {
+    /// The error says what is missing.
+    fn ready(&self) -> Result<(), String>;
+
+    /// Registers every metric, with its value as of now.
+    fn metrics(&self, registry: &mut Registry);
+}
+
+pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    Ok(listener)
+}
+
+/// Binds now, so that a port in use stops the program at start. The future never ends.
+pub async fn serve(
+    address: Option<SocketAddr>,
+    report: Arc<dyn Report>,
+) -> Result<impl Future<Output = Infallible>> {
+    let listener = match address {
+        Some(address) => Some(bind(address).await?),
+        None => None,
+    };
+    Ok(async move {
+        let Some(listener) = listener else { return pending().await };
+        accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, report.clone())).await
+    })
+}
+
+/// Runs `handle` on each connection, at most `limit` at a time.
+pub async fn accept<F>(
+    listener: TcpListener,
+    limit: usize,
+    handle: impl Fn(TcpStream, SocketAddr) -> F,
+) -> Infallible
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < limit => match accepted {
+                Ok((stream, peer)) => drop(connections.spawn(handle(stream, peer))),
+                // Out of file descriptors, most likely: trying again at once would spin.
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            },
+            Some(ended) = connections.join_next() => {
+                if let Err(error) = ended {
+                    tracing::error!("a connection's task failed: {error}");
+                }
+            }
+        }
+    }
+}
+
+async fn answer(stream: TcpStream, report: Arc<dyn Report>) {
+    let service = service_fn(|request| std::future::ready(page(request.uri().path(), &*report)));
+    let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+    let _ = timeout(DEADLINE, connection).await;
+}
+
+fn page(path: &str, report: &dyn Report) -> hyper::http::Result<Response<String>> {
+    let plain = |status, text: &str| {
+        Response::builder()
+            .status(status)
+            .header(header::CONTENT_TYPE, "text/plain")
+            .body(format!("{text}\n"))
+    };
+    match path {
+        "/healthz" => plain(StatusCode::OK, "ok"),
+        "/readyz" => match report.ready() {
+            Ok(()) => plain(StatusCode::OK, "ok"),
+            Err(reason) => plain(StatusCode::SERVICE_UNAVAILABLE, &reason),
+        },
+        "/metrics" => {
+            let (mut registry, mut text) = (Registry::with_prefix("linkmap"), String::new());
+            report.metrics(&mut registry);
+            match encode(&mut text, &registry) {
+                Ok(()) => Response::builder().header(header::CONTENT_TYPE, OPENMETRICS).body(text),
+                Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+            }
+        }
+        _ => plain(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics"),
+    }
+}

@@ -1,0 +1,176 @@
+//! The command line: every flag of Intel's Go sidecar, and ours.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{
+    Parser, Subcommand, ValueEnum,
+    builder::{OsStringValueParser, TypedValueParser},
+};
+use linkmap::labels;
+use linkmap_daemon::flags::{self, Common, number, switch};
+use reqwest::Url;
+
+const TEN_YEARS: u64 = 10 * 366 * 86_400;
+
+/// Turns a node's accelerator links into Node Feature Discovery labels.
+///
+/// Flags take one dash or two. Switches are turned off with -flag=false.
+#[derive(Debug, Parser)]
+#[command(version, mut_args = go_switches)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    /// Take one reading at once, leave the file, and exit
+    #[arg(long)]
+    pub once: bool,
+    /// Time between readings
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = interval)]
+    pub interval: Duration,
+    /// Time before the first reading
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub startup_delay: Duration,
+    /// The label file, or - to print the labels [default: in NFD's features.d]
+    #[arg(long, value_name = "FILE")]
+    pub dst_file_path: Option<PathBuf>,
+    /// Files are staged in .linkmap/ under this directory [default: the label file's]
+    #[arg(long, value_name = "DIR", value_parser = any_path())]
+    tmp_dir_prefix: Option<PathBuf>,
+    /// The longest that labels outlive the last good reading; 0 is for ever
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    pub expiry: Duration,
+    /// What happens to the label file on SIGTERM or SIGINT
+    #[arg(long, default_value = "remove", ignore_case = true)]
+    pub on_exit: OnExit,
+
+    #[command(flatten)]
+    pub input: Input,
+    #[command(flatten)]
+    pub xe_links: XeLinks,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Source")]
+pub struct Input {
+    /// Whose cards to describe [default: intel]
+    #[arg(long, ignore_case = true, global = true)]
+    pub source: Option<Vendor>,
+    /// Read a saved /metrics body or a topology file instead of a live source
+    #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
+    pub from: Option<PathBuf>,
+    /// xpumanager's port on 127.0.0.1
+    #[arg(long, value_name = "PORT", default_value = "29999", value_parser = port, global = true)]
+    pub xpum_port: u16,
+    /// Scrape this address instead of 127.0.0.1
+    #[arg(long, value_parser = url, global = true)]
+    pub url: Option<Url>,
+    /// A file that holds user:password, read before each scrape
+    #[arg(long, value_name = "FILE", global = true)]
+    pub basic_auth_file: Option<PathBuf>,
+    /// Use HTTPS without verifying the server
+    #[arg(long, global = true)]
+    pub use_https: bool,
+    /// Use HTTPS and trust only this PEM file, read before each scrape
+    #[arg(long, value_name = "FILE", value_parser = any_path(), global = true)]
+    cert: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Intel's xe-links labels")]
+pub struct XeLinks {
+    /// Leave out links with fewer lanes than this
+    #[arg(long, value_name = "LANES", default_value = "4", value_parser = number::<u64>, global = true)]
+    pub lane_count: u64,
+    /// The part of the key before the slash
+    #[arg(long, value_name = "DOMAIN", default_value = "gpu.intel.com", value_parser = namespace, global = true)]
+    pub label_namespace: String,
+    /// Include the links of cards that have no tiles, such as the Max 1100
+    #[arg(long, global = true)]
+    pub allow_subdeviceless_links: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Print the link matrix and the labels, and write no label file
+    Show(Show),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Show {
+    /// Also draw the cards and links into this file
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum OnExit {
+    Remove,
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Vendor {
+    Intel,
+}
+
+impl Vendor {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Intel => "intel",
+        }
+    }
+}
+
+impl Args {
+    pub fn tmp_dir_prefix(&self) -> Option<&std::path::Path> {
+        given(&self.tmp_dir_prefix)
+    }
+}
+
+impl Input {
+    pub fn cert(&self) -> Option<&std::path::Path> {
+        given(&self.cert)
+    }
+}
+
+/// To a Go program, an empty string is the same as no flag.
+fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
+    path.as_deref().filter(|path| *path != "")
+}
+
+fn any_path() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().map(PathBuf::from)
+}
+
+fn go_switches(arg: clap::Arg) -> clap::Arg {
+    if matches!(arg.get_action(), clap::ArgAction::SetTrue) { switch(arg) } else { arg }
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    match flags::number(text)? {
+        seconds @ ..=TEN_YEARS => Ok(Duration::from_secs(seconds)),
+        _ => Err("over the limit of ten years".into()),
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    Some(seconds(text)?).filter(|interval| !interval.is_zero()).ok_or("it must be at least 1".into())
+}
+
+fn port(text: &str) -> Result<u16, String> {
+    number(text).ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
+}
+
+fn namespace(text: &str) -> anyhow::Result<String> {
+    labels::check_namespace(text).map(|()| text.to_owned())
+}
+
+fn url(text: &str) -> Result<Url, String> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.ok_or("expected a URL such as http://127.0.0.1:29999/metrics".into())
+}

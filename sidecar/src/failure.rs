@@ -1,0 +1,53 @@
+//! Why a reading is not used.
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Connect,
+    Tls,
+    Timeout,
+    Unauthorized,
+    Status,
+    NoData,
+    Cut,
+    TooLarge,
+    NotMetrics,
+    NoTopology,
+    Malformed,
+    Incomplete,
+    File,
+}
+
+impl Cause {
+    /// Each with its name in the metrics.
+    pub const ALL: [(Self, &str); 13] = [
+        (Self::Connect, "connect"),
+        (Self::Tls, "tls"),
+        (Self::Timeout, "timeout"),
+        (Self::Unauthorized, "unauthorized"),
+        (Self::Status, "status"),
+        (Self::NoData, "nodata"),
+        (Self::Cut, "cut"),
+        (Self::TooLarge, "too_large"),
+        (Self::NotMetrics, "not_metrics"),
+        (Self::NoTopology, "no_topology"),
+        (Self::Malformed, "malformed"),
+        (Self::Incomplete, "incomplete"),
+        (Self::File, "file"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL.iter().find(|(cause, _)| *cause == self).map_or("", |(_, name)| name)
+    }
+
+    /// The alternate form prints an error's whole chain.
+    pub fn because(self, message: impl std::fmt::Display) -> Failure {
+        Failure { cause: self, message: format!("{message:#}") }
+    }
+}

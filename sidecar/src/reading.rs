@@ -1,0 +1,36 @@
+//! One good look at the node, and the labels that follow from it.
+
+use anyhow::Result;
+use linkmap::{
+    labels::{self, Label},
+    topology::Topology,
+};
+
+use crate::{
+    args::XeLinks,
+    xe_links::{self, XeLink},
+};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Reading {
+    pub topology: Topology,
+    /// Only Intel's cards have them.
+    pub xe_links: Option<Vec<XeLink>>,
+    pub warnings: Vec<String>,
+}
+
+impl Reading {
+    pub fn labels(&self, source: &str, flags: &XeLinks) -> Result<Vec<Label>> {
+        let mut all = match &self.xe_links {
+            Some(links) => xe_links::labels(links, flags)?,
+            None => Vec::new(),
+        };
+        all.extend(labels::facts(source, &self.topology)?);
+        Ok(all)
+    }
+
+    pub fn warnings(&self, flags: &XeLinks) -> Vec<String> {
+        let left_out = self.xe_links.as_deref().and_then(|links| xe_links::left_out(links, flags));
+        self.warnings.iter().cloned().chain(left_out).collect()
+    }
+}

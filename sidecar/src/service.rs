@@ -1,0 +1,185 @@
+//! The loop that keeps the label file and the snapshot up to date.
+
+use std::{
+    convert::Infallible,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use linkmap::{
+    labels::{self, Label},
+    publish::{self, LabelFile},
+};
+use linkmap_daemon::log::{Outage, Warnings};
+use tokio::time::sleep;
+
+use crate::{
+    args::{Args, OnExit},
+    reading::Reading,
+    source::Source,
+    status::Status,
+};
+
+const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+
+pub async fn run(args: &Args) -> Result<()> {
+    let stop = linkmap_daemon::stop_signal()?;
+    let mut source = Source::new(&args.input)?;
+    let mut publisher = Publisher::new(args, source.name)?;
+    if args.once {
+        let once = async { publisher.publish(&source.read_settled().await?).await };
+        tokio::select! {
+            result = once => return result,
+            () = stop => bail!("stopped before the labels were written"),
+        }
+    }
+
+    let status = Arc::new(Status::new(if args.expiry.is_zero() { args.interval * 3 } else { args.expiry }));
+    let server = linkmap_daemon::status::serve(args.common.listen, status.clone()).await?;
+    tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), source.place);
+    tokio::select! {
+        never = keep_current(&mut source, &mut publisher, &status) => match never {},
+        never = server => match never {},
+        () = stop => {}
+    }
+    match &publisher.file {
+        Some(file) if args.on_exit == OnExit::Remove => file.remove(),
+        _ => Ok(()),
+    }
+}
+
+async fn keep_current(source: &mut Source, publisher: &mut Publisher<'_>, status: &Status) -> Infallible {
+    let interval = publisher.args.interval;
+    let wait_until = |time: Option<SystemTime>| {
+        let left = time.and_then(|time| time.duration_since(SystemTime::now()).ok());
+        left.map_or(interval, |left| left.clamp(SHORTEST_WAIT, interval))
+    };
+    let (mut reads, mut writes) = (Outage::default(), Outage::default());
+    sleep(publisher.args.startup_delay).await;
+    loop {
+        let (written, next) = match source.read().await {
+            Ok(reading) => {
+                reads.recover(&format!("recovered: readings from {} are good again", source.place));
+                let written = publisher.publish(&reading).await;
+                status.read(&reading, &written);
+                if written.is_ok() {
+                    writes.recover("recovered: the labels are written again");
+                }
+                // An interval longer than the expiry must not let the labels lapse.
+                (written, publisher.file.as_ref().and_then(LabelFile::renews))
+            }
+            Err(failure) => {
+                let message =
+                    format!("reading failed, so the labels stay as they are: {}", source.describe(&failure));
+                reads.fail_with(failure.cause.name(), &message);
+                status.failed(&failure);
+                (publisher.expire(), publisher.file.as_ref().and_then(LabelFile::expires))
+            }
+        };
+        if let Err(error) = written {
+            writes.fail(format!("{error:#}; will retry"));
+        }
+        sleep(wait_until(next)).await;
+    }
+}
+
+struct Publisher<'a> {
+    args: &'a Args,
+    source: &'static str,
+    /// None when the labels are printed.
+    file: Option<LabelFile>,
+    snapshot: PathBuf,
+    last: Option<Derived>,
+    announced: Vec<Label>,
+    warnings: Warnings,
+    snapshots: Outage,
+}
+
+struct Derived {
+    reading: Arc<Reading>,
+    labels: Vec<Label>,
+    snapshot: String,
+}
+
+impl<'a> Publisher<'a> {
+    fn new(args: &'a Args, source: &'static str) -> Result<Self> {
+        let name = if source == "intel" {
+            "xpum-sidecar-labels.txt".into()
+        } else {
+            format!("linkmap-{source}.txt")
+        };
+        let path = args.dst_file_path.clone().unwrap_or_else(|| Path::new(publish::FEATURES_DIR).join(name));
+        let is_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        ensure!(!is_directory, "--dst-file-path {} is a directory; name a file in it", path.display());
+        Ok(Self {
+            args,
+            source,
+            snapshot: publish::snapshot_path(publish::directory_of(&path), source),
+            file: (path != *"-").then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
+            last: None,
+            announced: Vec::new(),
+            warnings: Warnings::default(),
+            snapshots: Outage::default(),
+        })
+    }
+
+    async fn publish(&mut self, reading: &Arc<Reading>) -> Result<()> {
+        let derived = match self.last.take() {
+            Some(last) if Arc::ptr_eq(&last.reading, reading) || last.reading == *reading => last,
+            _ => {
+                self.warnings.set(reading.warnings(&self.args.xe_links));
+                let labels = reading.labels(self.source, &self.args.xe_links)?;
+                Derived {
+                    reading: reading.clone(),
+                    labels,
+                    snapshot: format!("{:#}\n", reading.topology.to_json()),
+                }
+            }
+        };
+        let Derived { labels, snapshot, .. } = self.last.insert(derived);
+        let is_news = self.announced != *labels;
+
+        if let Some(file) = &mut self.file {
+            let seen = SystemTime::now();
+            let wait = file.is_due(labels, seen).then(|| file.settle());
+            match save(&self.snapshot, snapshot) {
+                Ok(()) => self.snapshots.recover("recovered: the snapshot is written again"),
+                Err(error) => self.snapshots.fail(format!("{error:#}; the plugin will not see new links")),
+            }
+            if let Some(wait) = wait {
+                sleep(wait).await;
+                file.write(labels, seen)?;
+            }
+            if is_news {
+                tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" "));
+            }
+        } else if is_news {
+            linkmap_daemon::print(&labels::render(labels))?;
+        }
+        if is_news {
+            self.announced.clone_from(labels);
+        }
+        Ok(())
+    }
+
+    fn expire(&mut self) -> Result<()> {
+        if let Some(file) = &self.file
+            && file.remove_if_expired(SystemTime::now())?
+        {
+            tracing::warn!("removed {}: it expired without a good reading", file.path().display());
+            self.announced.clear();
+        }
+        Ok(())
+    }
+}
+
+fn save(path: &Path, text: &str) -> Result<()> {
+    if fs::read(path).is_ok_and(|stored| stored == text.as_bytes()) {
+        return Ok(());
+    }
+    publish::replace(path, publish::directory_of(path), text.as_bytes())
+}

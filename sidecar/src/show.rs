@@ -1,0 +1,89 @@
+//! `linkmap-sidecar show`: one reading, for a person.
+
+mod svg;
+
+use anyhow::{Context, Result};
+use comfy_table::{Table, presets};
+use linkmap::{
+    graph::Graph,
+    labels,
+    topology::{Device, Topology},
+};
+
+use crate::{
+    args::{Args, Show},
+    source::Source,
+};
+
+const LEGEND: &str = "\
+X     the card itself
+L<n>  a direct link of n lanes
+PCI   no link; a common PCIe port or switch
+NODE  no link; the same NUMA node
+SYS   no link; different NUMA nodes
+-     no link; distance unknown
+";
+
+pub async fn run(args: &Args, show: &Show) -> Result<()> {
+    let mut source = Source::new(&args.input)?;
+    let reading = source.read_settled().await?;
+    let labels = reading.labels(source.name, &args.xe_links)?;
+    for warning in reading.warnings(&args.xe_links) {
+        tracing::warn!("{warning}");
+    }
+    if let Some(path) = &show.svg {
+        std::fs::write(path, svg::draw(&reading.topology))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    linkmap_daemon::print(&if show.json {
+        let labels: serde_json::Map<_, _> =
+            labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
+        let topology = reading.topology.to_json();
+        format!("{:#}\n", serde_json::json!({"source": source.name, "topology": topology, "labels": labels}))
+    } else {
+        format!("{}\n\n{LEGEND}\n{}", matrix(&reading.topology), labels::render(&labels))
+    })
+}
+
+fn matrix(topology: &Topology) -> String {
+    let (graph, devices) = (Graph::new(topology), &topology.devices);
+    let known = |value: Option<String>| value.map_or("-".into(), |text| printable(&text));
+    let mut table = Table::new();
+    let ids = devices.iter().map(|device| device.id.as_str());
+    table
+        .load_style(presets::NOTHING)
+        .set_header([""].into_iter().chain(ids).chain(["NUMA", "PCI", "STATE", "MODEL"]));
+    for (a, device) in devices.iter().enumerate() {
+        let cells = devices.iter().enumerate().map(|(b, other)| match graph.lanes(a, b) {
+            _ if a == b => "X".into(),
+            0 => distance(device, other).into(),
+            lanes => format!("L{lanes}"),
+        });
+        let facts = [
+            known(device.numa.map(|node| node.to_string())),
+            known(device.pci.map(String::from)),
+            state(device).unwrap_or("ok").into(),
+            known(device.model.clone()),
+        ];
+        table.add_row([device.id.clone()].into_iter().chain(cells).chain(facts));
+    }
+    table.trim_fmt()
+}
+
+fn distance(a: &Device, b: &Device) -> &'static str {
+    match a.numa.zip(b.numa) {
+        Some((a, b)) if a != b => "SYS",
+        _ if a.pcie.len() > 1 && a.pcie.get(..2) == b.pcie.get(..2) => "PCI",
+        Some(_) => "NODE",
+        None => "-",
+    }
+}
+
+fn state(device: &Device) -> Option<&'static str> {
+    if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
+}
+
+/// Without what a terminal would obey, or XML refuse.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
+}

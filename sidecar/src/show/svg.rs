@@ -1,0 +1,199 @@
+//! The cards on a ring, grouped by NUMA node, with links as chords as thick as they are wide.
+
+use std::f64::consts::{PI, TAU};
+
+use itertools::Itertools;
+use linkmap::{
+    graph::Graph,
+    topology::{Device, Topology},
+};
+
+use super::{printable, state};
+
+const CARD: (f64, f64) = (104.0, 46.0);
+/// The distance between neighbours on the ring.
+const PITCH: f64 = 132.0;
+const MARGIN: f64 = 28.0;
+const MIN_WIDTH: f64 = 520.0;
+/// With more links than this, their widths are given in the legend only.
+const MAX_NUMBERED_LINKS: usize = 16;
+const MAX_LEGEND_WIDTHS: usize = 6;
+const WIDTH_COLOURS: [&str; 4] = ["#0b5cad", "#2a9d8f", "#8e6bbf", "#8593a3"];
+const NUMA_COLOURS: [&str; 4] = ["#e3eefb", "#e6f4e6", "#f3eafa", "#fbf3dc"];
+const INK: &str = "#1f2933";
+const DEGRADED: &str = "#d97706";
+const UNHEALTHY: &str = "#c62828";
+
+type Point = (f64, f64);
+
+pub fn draw(topology: &Topology) -> String {
+    let (graph, devices) = (Graph::new(topology), &topology.devices);
+    let order = (0..devices.len()).sorted_by_key(|&at| devices[at].numa).collect_vec();
+    let ring = Ring::new(order.len());
+    let links = (0..order.len()).tuple_combinations().map(|(a, b)| (a, b, graph.lanes(order[a], order[b])));
+    let links = links.filter(|link| link.2 > 0).sorted_by_key(|link| link.2).collect_vec();
+    let widths = Widths(links.iter().rev().map(|link| link.2).dedup().collect(), links.len());
+    let at_place = |place: usize| &devices[order[place]];
+
+    let mut parts = Vec::new();
+    let nodes = (0..order.len()).chunk_by(|&place| at_place(place).numa);
+    for ((node, places), colour) in nodes.into_iter().zip(NUMA_COLOURS.iter().cycle()) {
+        parts.extend(node.map(|node| numa_band(&ring, node, &places.collect_vec(), colour)));
+    }
+    for &(a, b, lanes) in &links {
+        let is_dead = !at_place(a).healthy || !at_place(b).healthy;
+        parts.push(widths.line(ring.place(a), ring.place(b), lanes, is_dead));
+    }
+    if links.len() <= MAX_NUMBERED_LINKS {
+        for &(a, b, lanes) in &links {
+            // Long chords cross in the middle, so their numbers sit nearer one end.
+            let along = if b == a + 1 || b - a == order.len() - 1 { 0.5 } else { 0.33 };
+            let ((x1, y1), (x2, y2)) = (ring.place(a), ring.place(b));
+            parts.push(lane_badge((x1 + (x2 - x1) * along, y1 + (y2 - y1) * along), lanes));
+        }
+    }
+    parts.extend((0..order.len()).map(|place| card(ring.place(place), at_place(place))));
+
+    let (half_width, half_height) = ring.extent();
+    let width = MIN_WIDTH.max(2.0 * (half_width + MARGIN));
+    let (left, top, bottom) = (-width / 2.0, -half_height - 2.0 * MARGIN, half_height + 2.0 * MARGIN);
+    parts.push(text((0.0, top + MARGIN), 15, INK, &title(topology)));
+    parts.push(widths.legend(bottom - MARGIN + 4.0));
+    let height = bottom - top;
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width:.0}\" height=\"{height:.0}\" \
+         viewBox=\"{left:.0} {top:.0} {width:.0} {height:.0}\" font-family=\"sans-serif\" text-anchor=\"middle\">\n\
+         <rect x=\"{left:.0}\" y=\"{top:.0}\" width=\"{width:.0}\" height=\"{height:.0}\" fill=\"#fff\"/>\n{}\n</svg>\n",
+        parts.join("\n")
+    )
+}
+
+struct Ring {
+    places: usize,
+    radius: f64,
+}
+
+impl Ring {
+    const BAND: f64 = 120.0;
+
+    fn new(places: usize) -> Self {
+        let radius =
+            if places < 2 { 0.0 } else { f64::max(130.0, 1.2 * PITCH / (2.0 * (PI / places as f64).sin())) };
+        Self { places, radius }
+    }
+
+    /// Places run down the left side and up the right.
+    fn at(&self, place: f64, radius: f64) -> Point {
+        let angle = TAU * (place + 0.5) / self.places.max(1) as f64;
+        (-radius * angle.sin(), -radius * angle.cos())
+    }
+
+    fn place(&self, place: usize) -> Point {
+        self.at(place as f64, self.radius)
+    }
+
+    fn extent(&self) -> Point {
+        let reach = |part: fn(Point) -> f64| {
+            (0..self.places).map(|place| part(self.place(place)).abs()).fold(0.0, f64::max)
+        };
+        (reach(|point| point.0) + Self::BAND / 2.0, reach(|point| point.1) + Self::BAND / 2.0)
+    }
+}
+
+/// Every width in the picture, widest first, and the number of links.
+struct Widths(Vec<u32>, usize);
+
+impl Widths {
+    fn line(&self, (x1, y1): Point, (x2, y2): Point, lanes: u32, is_dead: bool) -> String {
+        let rank = self.0.iter().position(|&width| width == lanes).unwrap_or(0);
+        let thickest = if self.1 > 40 { 4.0 } else { 9.0 };
+        let thickness = f64::max(
+            1.0,
+            thickest * f64::from(lanes) / f64::from(self.0[0]) / if self.1 > 100 { 3.0 } else { 1.0 },
+        );
+        let (colour, dashes) =
+            if is_dead { (UNHEALTHY, "6 6") } else { (WIDTH_COLOURS[rank.min(3)], "none") };
+        format!(
+            r#"<line x1="{x1:.0}" y1="{y1:.0}" x2="{x2:.0}" y2="{y2:.0}" stroke="{colour}" stroke-width="{thickness:.1}" stroke-dasharray="{dashes}"/>"#
+        )
+    }
+
+    fn legend(&self, y: f64) -> String {
+        if self.0.is_empty() {
+            return text((0.0, y + 4.0), 12, INK, "no links");
+        }
+        let shown = &self.0[..self.0.len().min(MAX_LEGEND_WIDTHS)];
+        let entry = |(index, &lanes): (usize, &u32)| {
+            let x = 86.0 * (index as f64 - shown.len() as f64 / 2.0);
+            let name = if lanes == 1 { "1 lane".into() } else { format!("{lanes} lanes") };
+            self.line((x, y), (x + 20.0, y), lanes, false) + &text((x + 51.0, y + 4.0), 12, INK, &name)
+        };
+        shown.iter().enumerate().map(entry).join("\n")
+    }
+}
+
+fn title(topology: &Topology) -> String {
+    let model =
+        topology.devices.iter().map(|device| device.model.as_deref()).all_equal_value().ok().flatten();
+    let fault = if topology.is_degraded() { " (degraded)" } else { "" };
+    format!("{} × {}{fault}", topology.devices.len(), shorten(model.unwrap_or("device"), 40))
+}
+
+fn numa_band(ring: &Ring, node: u32, places: &[usize], colour: &str) -> String {
+    let points = places
+        .iter()
+        .chain(places.last())
+        .map(|&place| ring.place(place))
+        .map(|(x, y)| format!("{x:.0},{y:.0}"));
+    let band = format!(
+        r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="{}" stroke-linecap="round" stroke-linejoin="round"/>"#,
+        points.format(" "),
+        Ring::BAND
+    );
+    let outermost = places
+        .iter()
+        .map(|&place| ring.place(place))
+        .max_by(|a, b| (a.1.abs() - a.1 / 99.0).total_cmp(&(b.1.abs() - b.1 / 99.0)));
+    let (x, y) = outermost.unwrap_or_default();
+    band + &text((x, if y > 1.0 { y + 43.0 } else { y - 34.0 }), 12, "#52606d", &format!("NUMA {node}"))
+}
+
+fn lane_badge((x, y): Point, lanes: u32) -> String {
+    let badge = format!(r##"<circle cx="{x:.0}" cy="{y:.0}" r="12" fill="#fff" stroke="#8593a3"/>"##);
+    badge + &text((x, y + 4.0), 12, INK, &lanes.to_string())
+}
+
+fn card((x, y): Point, device: &Device) -> String {
+    let (colour, outline) = match (device.healthy, device.degraded) {
+        (false, _) => (UNHEALTHY, 3),
+        (true, true) => (DEGRADED, 3),
+        (true, false) => (INK, 1),
+    };
+    let (width, height) = CARD;
+    let frame = format!(
+        r##"<rect x="{:.0}" y="{:.0}" width="{width}" height="{height}" rx="6" fill="#fff" stroke="{colour}" stroke-width="{outline}"/>"##,
+        x - width / 2.0,
+        y - height / 2.0
+    );
+    let name = shorten(&device.id, 12);
+    match state(device).map(str::to_owned).or(device.pci.map(String::from)) {
+        Some(detail) => {
+            frame + &text((x, y - 3.0), 13, INK, &name) + &text((x, y + 14.0), 11, colour, &detail)
+        }
+        None => frame + &text((x, y + 5.0), 13, INK, &name),
+    }
+}
+
+fn text((x, y): Point, size: u32, colour: &str, content: &str) -> String {
+    let content = printable(content);
+    let content = html_escape::encode_text(&content);
+    format!(r#"<text x="{x:.0}" y="{y:.0}" font-size="{size}" fill="{colour}">{content}</text>"#)
+}
+
+fn shorten(name: &str, most: usize) -> String {
+    if name.chars().count() <= most {
+        name.to_owned()
+    } else {
+        name.chars().take(most - 1).chain(['…']).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! Readiness and metrics.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    time::{Duration, Instant},
+};
+
+use linkmap::graph::Graph;
+use linkmap_daemon::status::Report;
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+
+use crate::{
+    failure::{Cause, Failure},
+    reading::Reading,
+};
+
+pub struct Status {
+    /// How old the published reading may be for the labels to count as current.
+    max_age: Duration,
+    started: Instant,
+    failures: Family<[(&'static str, &'static str); 1], Counter>,
+    write_failures: Counter,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    good: Option<(Arc<Reading>, Instant)>,
+    published: bool,
+    problem: Option<String>,
+    /// A link that dies is reported as 0 lanes, so that an alert can compare it with its past.
+    lanes: Family<[(&'static str, String); 2], Gauge>,
+    pairs: Vec<(String, String)>,
+}
+
+impl Status {
+    pub fn new(max_age: Duration) -> Self {
+        let failures = Family::<_, Counter>::default();
+        for (_, name) in Cause::ALL {
+            failures.get_or_create_owned(&[("cause", name)]);
+        }
+        Self {
+            max_age,
+            started: Instant::now(),
+            failures,
+            write_failures: Counter::default(),
+            state: Mutex::default(),
+        }
+    }
+
+    pub fn failed(&self, failure: &Failure) {
+        self.failures.get_or_create(&[("cause", failure.cause.name())]).inc();
+        self.state().problem = Some(failure.to_string());
+    }
+
+    pub fn read(&self, reading: &Arc<Reading>, written: &anyhow::Result<()>) {
+        let mut state = self.state();
+        if state.good.as_ref().is_none_or(|(last, _)| !Arc::ptr_eq(last, reading)) {
+            state.track_links(reading);
+        }
+        state.good = Some((reading.clone(), Instant::now()));
+        state.published = written.is_ok();
+        state.problem = written.as_ref().err().map(|error| format!("{error:#}"));
+        self.write_failures.inc_by(written.is_err().into());
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn track_links(&mut self, Reading { topology, .. }: &Reading) {
+        self.pairs.extend(topology.links.iter().map(|link| (link.a.clone(), link.b.clone())));
+        self.pairs.sort_unstable();
+        self.pairs.dedup();
+        self.lanes.clear();
+        let graph = Graph::new(topology);
+        self.pairs.retain(|(a, b)| {
+            let Some((at_a, at_b)) = topology.position(a).zip(topology.position(b)) else { return false };
+            self.lanes
+                .get_or_create(&[("a", a.clone()), ("b", b.clone())])
+                .set(graph.lanes(at_a, at_b).into());
+            true
+        });
+    }
+}
+
+impl Report for Status {
+    fn ready(&self) -> Result<(), String> {
+        let state = self.state();
+        if state.published && state.good.as_ref().is_some_and(|(_, time)| time.elapsed() < self.max_age) {
+            return Ok(());
+        }
+        Err(format!("the labels are not current: {}", state.problem.as_deref().unwrap_or("no reading yet")))
+    }
+
+    fn metrics(&self, registry: &mut Registry) {
+        let state = self.state();
+        let age = Gauge::<f64, AtomicU64>::default();
+        age.set(state.good.as_ref().map_or(self.started, |(_, time)| *time).elapsed().as_secs_f64());
+        registry.register("reading_failures", "Readings that were not used, by cause", self.failures.clone());
+        registry.register("reading_age_seconds", "Time since the last good reading, or else the start", age);
+        registry.register(
+            "label_write_failures",
+            "Failed writes of the label file",
+            self.write_failures.clone(),
+        );
+        registry.register("link_lanes", "Lanes between two cards", state.lanes.clone());
+        if let Some((reading, _)) = &state.good {
+            let degraded = ConstGauge::new(i64::from(reading.topology.is_degraded()));
+            registry.register("degraded", "1 while a port or card has failed or is degraded", degraded);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Intel's `xe-links` labels.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use itertools::Itertools;
+use linkmap::{
+    labels::{self, Label},
+    topology::{TileLink, Topology},
+};
+
+use crate::args::XeLinks;
+
+/// Numbered as xpumanager numbers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tile {
+    pub device: u32,
+    pub tile: u32,
+}
+
+/// A direct link as one of its ends reports it, with the lower tile first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct XeLink {
+    pub ends: (Tile, Tile),
+    pub lanes: u32,
+    pub on_subdevice: bool,
+}
+
+pub fn labels(links: &[XeLink], flags: &XeLinks) -> Result<Vec<Label>> {
+    let kept = kept(links, flags.lane_count, flags.allow_subdeviceless_links);
+    let value =
+        kept.iter().map(|(a, b)| format!("{}.{}-{}.{}", a.device, a.tile, b.device, b.tile)).join("_");
+    labels::split(&flags.label_namespace, "xe-links", &value)
+}
+
+pub fn left_out(links: &[XeLink], flags: &XeLinks) -> Option<String> {
+    let all = kept(links, flags.lane_count, true);
+    (all != kept(links, flags.lane_count, flags.allow_subdeviceless_links)).then(|| {
+        "xe-links leaves out the links of cards without tiles; pass -allow-subdeviceless-links to include them".into()
+    })
+}
+
+fn kept(links: &[XeLink], lanes: u64, subdeviceless: bool) -> BTreeSet<(Tile, Tile)> {
+    let passes = |link: &&XeLink| u64::from(link.lanes) >= lanes && (link.on_subdevice || subdeviceless);
+    links.iter().filter(passes).map(|link| link.ends).collect()
+}
+
+/// For a topology file that stands in for xpumanager, which numbers devices by position.
+pub fn of_topology(topology: &Topology) -> Vec<XeLink> {
+    let mut links = Vec::new();
+    for link in &topology.links {
+        let Some((a, b)) = topology.position(&link.a).zip(topology.position(&link.b)) else { continue };
+        let whole = [TileLink { a: 0, b: 0, lanes: link.lanes }];
+        for part in if link.tiles.is_empty() { &whole[..] } else { &link.tiles } {
+            let ends = (Tile { device: a as u32, tile: part.a }, Tile { device: b as u32, tile: part.b });
+            let on_subdevice = topology.devices[a].tiles.is_some_and(|tiles| tiles > 1);
+            links.push(XeLink {
+                ends: (ends.0.min(ends.1), ends.0.max(ends.1)),
+                lanes: part.lanes,
+                on_subdevice,
+            });
+        }
+    }
+    links
+}

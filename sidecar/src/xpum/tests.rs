@@ -1,0 +1,127 @@
+use linkmap::labels;
+use linkmap_tests::xpum::Node;
+
+use super::*;
+use crate::args::XeLinks;
+
+fn sift(body: &[u8], chunk: usize) -> Result<Sieve, Failure> {
+    let mut sieve = Sieve::default();
+    body.chunks(chunk).try_for_each(|chunk| sieve.push(chunk))?;
+    Ok(sieve)
+}
+
+/// What `--once` would conclude from an exporter that keeps giving this body.
+fn read(body: impl AsRef<[u8]>) -> Result<Arc<Reading>, Failure> {
+    let mut interpreter = Interpreter::default();
+    (0..AGREEING_SCRAPES).map(|_| interpreter.accept(sift(body.as_ref(), 4096))).last().unwrap()
+}
+
+fn labels_of(reading: &Reading) -> String {
+    let flags =
+        XeLinks { lane_count: 4, label_namespace: "gpu.intel.com".into(), allow_subdeviceless_links: true };
+    labels::render(&reading.labels("intel", &flags).unwrap())
+}
+
+fn row(labels: &str) -> String {
+    let ends = r#"local_device_id="0",local_subdevice_id="0",remote_device_id="1",remote_subdevice_id="0""#;
+    format!("xpum_topology_link{{{ends},{labels}}} 1.0")
+}
+
+#[test]
+fn order_duplicates_direction_and_chunking_change_nothing() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for _ in 0..25 {
+        let node = Node::random(&mut rng);
+        let body = node.body();
+        let expected = read(&body).unwrap();
+
+        let mut lines: Vec<_> = body.lines().map(str::to_owned).collect();
+        // Leave each link in one direction only.
+        for &(a, b, lanes) in &node.links {
+            let (from, to) = if rng.bool() { (a, b) } else { (b, a) };
+            let at = lines.iter().position(|line| *line == node.row(from, to, lanes)).unwrap();
+            lines[at] = node.row(from, to, 0);
+        }
+        for _ in 0..rng.usize(..20) {
+            lines.push(rng.choice(&lines).unwrap().clone());
+        }
+        rng.shuffle(&mut lines);
+        let text = format!("\u{feff}{}", lines.join(rng.choice(["\n", "\r\n", "\n\n  "]).unwrap()));
+
+        let reading = Interpreter::default().accept(sift(text.as_bytes(), rng.usize(1..600))).unwrap();
+        assert_eq!(reading, expected);
+        assert_eq!(labels_of(&reading), labels_of(&expected));
+        expected.topology.validate().unwrap();
+    }
+}
+
+#[test]
+fn a_body_cut_anywhere_fails_or_reads_the_same() {
+    let body = Node { port_status: vec![(1, 2)], ..Node::new(2, 1, &[((0, 0), (1, 0), 24)]) }.body();
+    let whole = read(&body).unwrap();
+    for end in (0..body.len()).filter(|end| end % 7 == 0 || body[..*end].ends_with('\n')) {
+        if let Ok(reading) = Interpreter::default().accept(sift(&body.as_bytes()[..end], 4096)) {
+            assert_eq!(reading, whole, "cut at {end}");
+        }
+    }
+}
+
+#[test]
+fn damaged_bodies_never_panic() {
+    let mut rng = fastrand::Rng::with_seed(6);
+    let body = Node::new(2, 1, &[((0, 0), (1, 0), 24)]).body();
+    for _ in 0..150 {
+        let mut bytes = body.clone().into_bytes();
+        for _ in 0..rng.usize(1..6) {
+            bytes[rng.usize(..body.len())] = *rng.choice(b"\"\\{},= \n9-\xff\0").unwrap();
+        }
+        if let Ok(reading) = read(bytes) {
+            reading.topology.validate().unwrap();
+            assert!(labels_of(&reading).contains("intel.count="));
+        }
+    }
+}
+
+#[test]
+fn text_inside_a_label_value_stays_text() {
+    for note in [r#"x,remote_device_id=7"#, r#"x} 42 y"#, r#"a\",lane_count=\"99"#, r#"ends with \\"#] {
+        let reading = read(row(&format!(r#" lan_count="8", note="{note}""#))).unwrap();
+        assert!(labels_of(&reading).starts_with("gpu.intel.com/xe-links=0.0-1.0\n"), "{note}");
+        assert_eq!(reading.topology.links[0].lanes, 8, "{note}");
+    }
+}
+
+#[test]
+fn a_row_that_cannot_be_read_fails_the_reading() {
+    let good = row(r#"lane_count="4""#);
+    let bad = [
+        row(r#"lane_count="4.0""#),
+        good.replace("k{", "k {"),
+        good.replace("} ", "}"),
+        good.replace("\"1\"", "\"-1\""),
+    ];
+    for bad in bad {
+        assert_eq!(read(format!("{bad}\n{good}")).unwrap_err().cause, Cause::Malformed, "{bad}");
+    }
+}
+
+#[test]
+fn holes_are_believed_only_after_three_equal_scrapes_in_a_row() {
+    let (first, second) = (row(r#"lane_count="4""#), row(r#"lane_count="8""#));
+    let mut interpreter = Interpreter::default();
+    let bodies = [&first, &first, &second, &second, "#nodata", &second, &second, &second, &second, &first];
+    let believed = bodies.map(|body: &str| interpreter.accept(sift(body.as_bytes(), 64)).is_ok());
+    assert_eq!(believed, [false, false, false, false, false, false, false, true, true, false]);
+}
+
+#[test]
+fn only_port_faults_and_uncorrectable_errors_degrade() {
+    let node = Node::new(2, 2, &[]);
+    let degraded = |node: Node| {
+        read(node.body()).unwrap().topology.devices.iter().map(|card| card.degraded).collect::<Vec<_>>()
+    };
+    for (status, expected) in [(-1, false), (0, false), (1, true), (2, true), (3, false)] {
+        assert_eq!(degraded(Node { port_status: vec![(1, status)], ..node.clone() }), [false, expected]);
+    }
+    assert_eq!(degraded(Node { uncorrectable: vec![0], ..node }), [true, false]);
+}

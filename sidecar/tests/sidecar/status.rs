@@ -1,0 +1,37 @@
+use linkmap_tests::{
+    assert_contains,
+    http::{Reply, free_address, get},
+    wait_for,
+    xpum::Node,
+};
+
+use crate::{Rig, mesh};
+
+#[test]
+fn readiness_follows_the_labels_and_liveness_follows_nothing() {
+    let (rig, address) = (Rig::new(), free_address());
+    let wait_for_page = |path, status, text| {
+        wait_for(|| get(&address, path), |page| page.0 == status && page.1.contains(text)).1
+    };
+    rig.exporter.reply([Reply::status(401, "")]);
+    let sidecar = rig.start(&["--listen", &address, "--expiry=4", "--log-format=json"]);
+    wait_for_page("/readyz", 503, "401");
+    assert_eq!(get(&address, "/healthz").0, 200);
+
+    rig.exporter.reply([mesh(2)]);
+    wait_for_page("/readyz", 200, "ok");
+    let metrics = wait_for_page("/metrics", 200, "linkmap_link_lanes{a=\"gpu0\",b=\"gpu1\"} 8\n");
+    assert_contains(&metrics, "linkmap_reading_failures_total{cause=\"timeout\"} 0\n");
+    assert!(!metrics.contains("linkmap_reading_failures_total{cause=\"unauthorized\"} 0\n"));
+    assert_contains(&metrics, "\nlinkmap_reading_age_seconds ");
+
+    rig.exporter.reply([Reply::ok(Node::new(2, 2, &[]).body())]);
+    wait_for_page("/metrics", 200, "linkmap_link_lanes{a=\"gpu0\",b=\"gpu1\"} 0\n");
+
+    rig.exporter.reply([Reply::status(500, "")]);
+    wait_for_page("/readyz", 503, "500");
+    assert_eq!(get(&address, "/healthz").0, 200);
+    for line in sidecar.log().lines() {
+        assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
+    }
+}

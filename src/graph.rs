@@ -1,0 +1,88 @@
+//! A topology as matrices, with each device known by its position.
+
+use std::collections::HashMap;
+
+use crate::topology::{Device, Topology};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Graph {
+    size: usize,
+    /// Both are empty when nothing tells the devices apart, so that a large pool costs nothing.
+    lanes: Vec<u32>,
+    near: Vec<u32>,
+}
+
+impl Graph {
+    /// Links to devices that are not listed are left out.
+    pub fn new(topology: &Topology) -> Self {
+        let Topology { devices, links, .. } = topology;
+        let size = devices.len();
+        if links.is_empty() && devices.iter().all(|device| device.numa.is_none() && device.pcie.is_empty()) {
+            return Self { size, lanes: Vec::new(), near: Vec::new() };
+        }
+
+        let positions: HashMap<_, _> = devices.iter().map(|device| &device.id).zip(0..size).collect();
+        let mut lanes = vec![0; size * size];
+        for link in links {
+            if let (Some(a), Some(b)) = (positions.get(&link.a), positions.get(&link.b))
+                && a != b
+            {
+                lanes[a * size + b] = link.lanes;
+                lanes[b * size + a] = link.lanes;
+            }
+        }
+        let pairs = (0..size).flat_map(|a| (0..size).map(move |b| (a, b)));
+        let near = pairs.map(|(a, b)| if a == b { 0 } else { closeness(&devices[a], &devices[b]) }).collect();
+        Self { size, lanes, near }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Whether every set of devices is as good as any other.
+    pub fn is_flat(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub fn lanes(&self, a: usize, b: usize) -> u32 {
+        self.lanes.get(a * self.size + b).copied().unwrap_or(0)
+    }
+
+    /// Common PCIe ancestors, plus one for a common NUMA node.
+    pub fn near(&self, a: usize, b: usize) -> u32 {
+        self.near.get(a * self.size + b).copied().unwrap_or(0)
+    }
+
+    pub fn lanes_within(&self, set: &[usize]) -> u64 {
+        let from =
+            |(at, &a): (usize, &usize)| set[..at].iter().map(|&b| u64::from(self.lanes(a, b))).sum::<u64>();
+        set.iter().enumerate().map(from).sum()
+    }
+
+    /// Splits `set` into the groups that its own links connect.
+    pub fn groups(&self, set: &[usize]) -> Vec<Vec<usize>> {
+        let mut left: Vec<_> = set.iter().rev().copied().collect();
+        let mut groups = Vec::new();
+        while let Some(first) = left.pop() {
+            let mut group = vec![first];
+            let mut visited = 0;
+            while let Some(&a) = group.get(visited) {
+                group.extend(left.extract_if(.., |b| self.lanes(a, *b) > 0));
+                visited += 1;
+            }
+            group.sort_unstable();
+            groups.push(group);
+        }
+        groups
+    }
+
+    pub fn is_connected(&self, set: &[usize]) -> bool {
+        self.groups(set).len() <= 1
+    }
+}
+
+fn closeness(a: &Device, b: &Device) -> u32 {
+    let common = a.pcie.iter().zip(&b.pcie).take_while(|(a, b)| a == b).count() as u32;
+    common + u32::from(a.numa.is_some() && a.numa == b.numa)
+}

@@ -1,0 +1,106 @@
+//! The numbers that the stock scheduler can compare.
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{Label, MAX_VALUE};
+use crate::{
+    graph::Graph,
+    mesh,
+    topology::{Device, Topology},
+};
+
+const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
+
+pub fn fact(source: &str, name: &str, value: impl ToString) -> Result<Label> {
+    Label::try_new(NAMESPACE, &format!("{source}.{name}"), value)
+}
+
+pub fn facts(source: &str, topology: &Topology) -> Result<Vec<Label>> {
+    let graph = Graph::new(topology);
+    let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
+    let mesh = mesh::largest(&graph, &healthy);
+    let group = graph.groups(&healthy).iter().map(Vec::len).max().unwrap_or(0);
+
+    let mut labels = vec![
+        fact(source, "count", healthy.len())?,
+        fact(source, "mesh-size", mesh.size)?,
+        fact(source, "mesh-lanes", mesh.lanes)?,
+        fact(source, "group-size", group)?,
+        fact(source, "degraded", topology.is_degraded())?,
+    ];
+    let models = known(topology, |device| device.model.as_deref().map(model_value));
+    if let Some(model) = models.into_iter().all_equal_value().ok().filter(|model| !model.is_empty()) {
+        labels.push(fact(source, "model", model)?);
+    }
+    if let Some(memory) = known(topology, |device| device.memory_mib).into_iter().min() {
+        labels.push(fact(source, "memory-mib", memory)?);
+    }
+    if let Some(tiles) = known(topology, |device| device.tiles).into_iter().min() {
+        labels.push(fact(source, "tiles", tiles)?);
+    }
+    Ok(labels)
+}
+
+/// Every card's value, or none if a healthy card lacks it. Pods may require these labels, so a
+/// card that fails must not change them: it counts if its value is known, and is no veto if not.
+fn known<T>(topology: &Topology, value: impl Fn(&Device) -> Option<T>) -> Vec<T> {
+    let counted = topology.devices.iter().filter(|device| device.healthy || value(device).is_some());
+    counted.map(&value).collect::<Option<_>>().unwrap_or_default()
+}
+
+fn model_value(model: &str) -> String {
+    let plain = model.replace("(R)", " ").replace("(TM)", " ");
+    let words = plain.split(|c: char| !c.is_ascii_alphanumeric() && c != '.' && c != '_');
+    let mut value = words.filter(|word| !word.is_empty()).join("-");
+    value.truncate(MAX_VALUE);
+    value.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::topology_of;
+
+    fn summary(topology: &Topology) -> String {
+        let labels = facts("file", topology).unwrap();
+        labels.iter().map(|label| label.to_string().replace(&format!("{NAMESPACE}/file."), "")).join(" ")
+    }
+
+    #[test]
+    fn a_failed_card_lowers_the_counts_but_not_the_hardware_labels() {
+        let mut chain = topology_of(4, |a, b| if b == a + 1 { 4 * b as u32 } else { 0 });
+        for (device, memory) in chain.devices.iter_mut().zip([200, 200, 100, 200]) {
+            (device.model, device.memory_mib) = (Some("Intel(R) Max 1100".into()), Some(memory));
+        }
+        let hardware = "model=Intel-Max-1100 memory-mib=100";
+        assert_eq!(
+            summary(&chain),
+            format!("count=4 mesh-size=2 mesh-lanes=12 group-size=4 degraded=false {hardware}")
+        );
+        chain.devices[2].healthy = false;
+        assert_eq!(
+            summary(&chain),
+            format!("count=3 mesh-size=2 mesh-lanes=4 group-size=2 degraded=true {hardware}")
+        );
+    }
+
+    #[test]
+    fn cards_that_disagree_have_no_model() {
+        let mut pair = topology_of(2, |_, _| 0);
+        pair.devices[0].model = Some("A".into());
+        pair.devices[1].model = Some("B".into());
+        assert_eq!(summary(&pair), "count=2 mesh-size=1 mesh-lanes=0 group-size=1 degraded=false");
+    }
+
+    #[test]
+    fn any_model_name_gives_a_valid_value() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        for _ in 0..2000 {
+            let model: String = (0..rng.usize(..150))
+                .map(|_| rng.choice(['a', '.', '_', ' ', '\n', '=', 'é']).unwrap())
+                .collect();
+            fact("file", "model", model_value(&model)).unwrap();
+        }
+    }
+}

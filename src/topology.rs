@@ -1,0 +1,109 @@
+//! The model that every source yields: devices, and the links between them.
+
+mod file;
+
+use std::ops::Not;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+pub use self::file::{MAX_DEVICES, MAX_LANES, Parsed};
+use crate::pci::Address;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topology {
+    pub devices: Vec<Device>,
+    /// At most one for each pair of devices.
+    pub links: Vec<Link>,
+    /// A fault that the source cannot pin on a listed device.
+    pub degraded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci: Option<Address>,
+    #[serde(default, deserialize_with = "numa_node", skip_serializing_if = "Option::is_none")]
+    pub numa: Option<u32>,
+    /// PCIe ancestors, from the root down.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pcie: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tiles: Option<u32>,
+    #[serde(default = "yes")]
+    pub healthy: bool,
+    /// Still usable, but with a failed port or uncorrectable errors.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub degraded: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub a: String,
+    pub b: String,
+    #[serde(default = "one")]
+    pub lanes: u32,
+    /// The links between tiles that make up `lanes`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tiles: Vec<TileLink>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TileLink {
+    pub a: u32,
+    pub b: u32,
+    #[serde(default = "one")]
+    pub lanes: u32,
+}
+
+impl Topology {
+    pub fn is_degraded(&self) -> bool {
+        self.degraded || self.devices.iter().any(|device| device.degraded || !device.healthy)
+    }
+
+    pub fn position(&self, id: &str) -> Option<usize> {
+        self.devices.iter().position(|device| device.id == id)
+    }
+}
+
+impl Device {
+    pub fn new(id: impl Into<String>) -> Self {
+        Self {
+            id: id.into(),
+            model: None,
+            pci: None,
+            numa: None,
+            pcie: Vec::new(),
+            memory_mib: None,
+            tiles: None,
+            healthy: true,
+            degraded: false,
+            paths: Vec::new(),
+        }
+    }
+}
+
+impl Link {
+    pub fn new(a: impl Into<String>, b: impl Into<String>, lanes: u32) -> Self {
+        Self { a: a.into(), b: b.into(), lanes, tiles: Vec::new() }
+    }
+}
+
+/// People copy this from sysfs, where -1 means unknown.
+fn numa_node<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    Ok(Option::<i32>::deserialize(input)?.and_then(|node| node.try_into().ok()))
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn one() -> u32 {
+    1
+}

@@ -1,0 +1,77 @@
+//! Rigs that the tests and benchmarks of every program share.
+
+pub mod http;
+pub mod process;
+pub mod xpum;
+
+use std::{
+    fmt::Debug,
+    fs,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// Generous, since tests share two cores. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn testdata(name: &str) -> PathBuf {
+    repository().join("testdata").join(name)
+}
+
+/// `name` in our own test data, and in the larger set that LINKMAP_SAMPLES names, if any.
+pub fn sample_sets(name: &str) -> Vec<PathBuf> {
+    let extra = std::env::var_os("LINKMAP_SAMPLES").map(|samples| Path::new(&samples).join(name));
+    [testdata(name)].into_iter().chain(extra).collect()
+}
+
+/// Writes a file in one step, making its directories.
+pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+    let directory = path.as_ref().parent().unwrap();
+    fs::create_dir_all(directory).unwrap();
+    let staged = directory.join(".staged");
+    fs::write(&staged, contents).unwrap();
+    fs::rename(staged, path).unwrap();
+}
+
+/// A file's text, or nothing if it is missing.
+pub fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> serde_json::Value {
+    serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// Looks again and again until what it sees is accepted.
+#[track_caller]
+pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, accept: impl Fn(&T) -> bool) -> T {
+    let start = Instant::now();
+    loop {
+        let seen = look();
+        if accept(&seen) {
+            return seen;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting; last saw {seen:#?}");
+        sleep(Duration::from_millis(20).max(start.elapsed() / 20));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    wait_for(&mut holds, |&holds| holds);
+}
+
+#[track_caller]
+pub fn wait_for_text(path: impl AsRef<Path>, text: &str) -> String {
+    wait_for(|| read(&path), |seen| seen.contains(text))
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl AsRef<str>, part: &str) {
+    assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+}
