@@ -5,9 +5,13 @@ pub mod graph;
 pub mod labels;
 pub mod mesh;
 pub mod pci;
+pub mod pick;
 pub mod publish;
+pub mod quantity;
+pub mod share;
 pub mod text;
 pub mod topology;
+pub mod vendor;
 
 #[cfg(test)]
 mod testing;

@@ -59,8 +59,12 @@ pub fn try_parse<T: Parser>(args: impl IntoIterator<Item = OsString>) -> Result<
     T::from_arg_matches(&command.try_get_matches_from(args)?)
 }
 
-/// Makes `arg` a Go boolean: `-flag` or `-flag=false`, but never `-flag false`.
-pub fn switch(arg: Arg) -> Arg {
+/// Makes a switch a Go boolean: `-flag` or `-flag=false`, but never `-flag false`.
+pub fn go_switches(arg: Arg) -> Arg {
+    if matches!(arg.get_action(), ArgAction::SetTrue) { switch(arg) } else { arg }
+}
+
+fn switch(arg: Arg) -> Arg {
     arg.action(ArgAction::Set)
         .value_parser(clap::builder::BoolishValueParser::new())
         .value_name("BOOL")

@@ -7,7 +7,7 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use linkmap::labels;
-use linkmap_daemon::flags::{self, Common, number, switch};
+use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;
 
 const TEN_YEARS: u64 = 10 * 366 * 86_400;
@@ -75,6 +75,15 @@ pub struct Input {
     /// Use HTTPS and trust only this PEM file, read before each scrape
     #[arg(long, value_name = "FILE", value_parser = any_path(), global = true)]
     cert: Option<PathBuf>,
+    /// The path of NVML or cndev [default: found as installed]
+    #[arg(long, value_name = "FILE", global = true)]
+    pub library: Option<PathBuf>,
+    /// NVIDIA's XIDs that leave a card healthy [default: those of application errors]
+    #[arg(long, value_name = "XID,...", value_delimiter = ',', global = true)]
+    pub ignore_xids: Option<Vec<u64>>,
+    /// How long an NVIDIA card must be free of faults to count again
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds, global = true)]
+    pub recover_after_seconds: Duration,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -116,12 +125,16 @@ pub enum OnExit {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Vendor {
     Intel,
+    Nvidia,
+    Cambricon,
 }
 
 impl Vendor {
     pub fn name(self) -> &'static str {
         match self {
             Self::Intel => "intel",
+            Self::Nvidia => "nvidia",
+            Self::Cambricon => "cambricon",
         }
     }
 }
@@ -145,10 +158,6 @@ fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
 
 fn any_path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)
-}
-
-fn go_switches(arg: clap::Arg) -> clap::Arg {
-    if matches!(arg.get_action(), clap::ArgAction::SetTrue) { switch(arg) } else { arg }
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

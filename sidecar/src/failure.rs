@@ -22,11 +22,12 @@ pub enum Cause {
     Malformed,
     Incomplete,
     File,
+    Driver,
 }
 
 impl Cause {
     /// Each with its name in the metrics.
-    pub const ALL: [(Self, &str); 13] = [
+    pub const ALL: [(Self, &str); 14] = [
         (Self::Connect, "connect"),
         (Self::Tls, "tls"),
         (Self::Timeout, "timeout"),
@@ -40,6 +41,7 @@ impl Cause {
         (Self::Malformed, "malformed"),
         (Self::Incomplete, "incomplete"),
         (Self::File, "file"),
+        (Self::Driver, "driver"),
     ];
 
     pub fn name(self) -> &'static str {

@@ -3,6 +3,7 @@
 mod args;
 mod failure;
 mod http;
+mod probe;
 mod reading;
 mod service;
 mod show;

@@ -7,13 +7,14 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use linkmap::topology::{Parsed, Topology};
 
 use crate::{
     args::{Input, Vendor},
     failure::{Cause, Failure},
     http::Exporter,
+    probe::ProbeThread,
     reading::Reading,
     xe_links,
     xpum::{self, Interpreter, Sieve},
@@ -32,6 +33,7 @@ enum Kind {
     Exporter(Exporter),
     SavedBody(PathBuf),
     TopologyFile(PathBuf),
+    Library(ProbeThread),
 }
 
 impl Source {
@@ -43,6 +45,17 @@ impl Source {
                 path.display().to_string(),
                 Kind::TopologyFile(path.clone()),
             ),
+            Some(path) if vendor != Vendor::Intel => {
+                bail!("{} is not a topology file, as --source {} needs", path.display(), vendor.name())
+            }
+            None if vendor != Vendor::Intel => {
+                ensure!(input.url.is_none(), "--url applies to --source intel only");
+                (
+                    vendor.name(),
+                    format!("the {} driver", vendor.name()),
+                    Kind::Library(ProbeThread::start(vendor, input)?),
+                )
+            }
             Some(path) => (Vendor::Intel.name(), path.display().to_string(), Kind::SavedBody(path.clone())),
             None => {
                 let exporter = Exporter::new(input)?;
@@ -56,6 +69,7 @@ impl Source {
         match &mut self.kind {
             Kind::Exporter(exporter) => self.interpreter.accept(exporter.scrape().await),
             Kind::SavedBody(path) => self.interpreter.accept(sift_file(path)),
+            Kind::Library(probe) => probe.read().await.map(Arc::new),
             Kind::TopologyFile(path) => {
                 let Parsed { topology, warnings } =
                     Topology::load(path).map_err(|error| Cause::File.because(error))?;
@@ -77,14 +91,18 @@ impl Source {
     }
 
     pub fn describe(&self, failure: &Failure) -> String {
-        if failure.cause == Cause::File { failure.to_string() } else { format!("{}: {failure}", self.place) }
+        if matches!(failure.cause, Cause::File | Cause::Driver) {
+            failure.to_string()
+        } else {
+            format!("{}: {failure}", self.place)
+        }
     }
 }
 
 fn is_topology_file(path: &Path) -> Result<bool> {
     let unreadable = || format!("cannot read {}", path.display());
     // It is opened again for each reading, which a pipe would not survive.
-    anyhow::ensure!(
+    ensure!(
         path.metadata().with_context(unreadable)?.is_file(),
         "--from {}: not a regular file",
         path.display()

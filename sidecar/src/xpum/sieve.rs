@@ -1,6 +1,8 @@
 //! Keeps the few lines that matter from a body as it streams by.
 
-use memchr::{memchr_iter, memmem};
+use std::sync::LazyLock;
+
+use memchr::{memchr_iter, memchr2, memmem::Finder};
 
 use crate::failure::{Cause, Failure};
 
@@ -12,6 +14,8 @@ pub const PORT_STATUS_TYPE: &str = "# TYPE xpum_xelink_port_status ";
 const MAX_BODY: usize = 16 << 20;
 const HEAD: usize = 120;
 const BOM: &[u8] = "\u{feff}".as_bytes();
+
+static UNCORRECTABLE: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"uncorrectable\""));
 
 #[derive(Default)]
 pub struct Sieve {
@@ -73,16 +77,14 @@ impl Sieve {
 
     fn sift(&mut self, line: &[u8]) {
         let line = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
-        let name =
-            &line[..line.iter().position(|&c| !c.is_ascii_alphanumeric() && c != b'_').unwrap_or(line.len())];
+        let name = memchr2(b'{', b' ', line).map_or(line, |end| &line[..end]);
         self.has_topology |= name == TOPOLOGY.as_bytes();
         self.has_xpumd2 |= name.starts_with(b"hw_");
+        let is_error_count = name.ends_with(b"_errors_total") && name.starts_with(b"xpum_");
         let wanted = name == TOPOLOGY.as_bytes()
             || name == PORT_STATUS.as_bytes()
             || line.starts_with(PORT_STATUS_TYPE.as_bytes())
-            || name.starts_with(b"xpum_")
-                && name.ends_with(b"_errors_total")
-                && memmem::find(line, b"\"uncorrectable\"").is_some();
+            || is_error_count && UNCORRECTABLE.find(line).is_some();
         if wanted {
             self.kept.extend_from_slice(line);
             self.kept.push(b'\n');

@@ -1,0 +1,61 @@
+//! What the plugin and the manager read from, and say through, the Kubernetes API.
+#![doc(hidden)]
+
+pub mod annotations;
+pub mod kubeshare;
+pub mod offer;
+pub mod pod;
+pub mod watch;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use kube::{Client, Config};
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Finds the API server as kubectl does, or from inside a pod. It sends nothing yet.
+pub async fn client() -> Result<Client> {
+    let mut config =
+        Config::infer().await.map_err(|error| anyhow!("no access to the API server: {error}"))?;
+    config.connect_timeout = Some(Duration::from_secs(5));
+    Client::try_from(config).context("cannot set up the API client")
+}
+
+/// One request, with a deadline and a message that reads well.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    tokio::time::timeout(REQUEST_DEADLINE, request)
+        .await
+        .context("the API server did not answer")?
+        .map_err(explain)
+}
+
+/// The API server's refusal of a request.
+#[derive(Debug)]
+pub struct Refused {
+    pub code: u16,
+    message: String,
+}
+
+impl Refused {
+    pub const CONFLICT: u16 = 409;
+
+    pub fn code_of(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refused| refused.code)
+    }
+}
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refused {}
+
+fn explain(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => Refused { code: status.code, message: status.message }.into(),
+        error => anyhow!("cannot reach the API server: {}", anyhow::Error::from(error).root_cause()),
+    }
+}

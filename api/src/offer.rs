@@ -1,0 +1,106 @@
+//! The node annotation in which the plugin tells the manager what it offers. Version 1.
+
+use std::{collections::HashSet, ops::Not};
+
+use anyhow::{Context, Result, ensure};
+use linkmap::{
+    graph::Graph,
+    share::Policy,
+    topology::{Device, Link, Topology},
+};
+use serde::{Deserialize, Serialize};
+
+pub const ANNOTATION: &str = "linkmap/topology";
+const VERSION: u64 = 1;
+/// More than fit in a device list.
+const MAX_UNITS: u32 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub name: String,
+    pub policy: Policy,
+    /// The size of a unit, for memory shares.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit_mib: Option<u64>,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub require_links: bool,
+    /// Whether every pod needs a place in its card's table of time shares.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub time_shared: bool,
+    pub cards: Vec<Card>,
+    /// Two positions in `cards`, and lanes. Terse, since a node's annotations share 256 KiB.
+    #[serde(default)]
+    pub links: Vec<(usize, usize, u32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    #[serde(flatten)]
+    pub device: Device,
+    /// Its healthy ids.
+    pub units: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Annotation<T> {
+    version: u64,
+    resources: T,
+}
+
+pub fn encode(offers: &[Offer]) -> String {
+    serde_json::json!(Annotation { version: VERSION, resources: offers }).to_string()
+}
+
+pub fn decode(text: &str) -> Result<Vec<(Offer, Graph)>> {
+    let Annotation::<Option<serde::de::IgnoredAny>> { version, .. } = serde_json::from_str(text)?;
+    ensure!(version == VERSION, "it has version {version}, not {VERSION}; upgrade the manager");
+    let Annotation::<Vec<Offer>> { resources, .. } = serde_json::from_str(text)?;
+    let mut names = HashSet::new();
+    let check = |offer: Offer| {
+        ensure!(names.insert(offer.name.clone()), "{:?} is listed twice", offer.name);
+        let graph = offer.graph().with_context(|| format!("{:?}", offer.name))?;
+        Ok((offer, graph))
+    };
+    resources.into_iter().map(check).collect()
+}
+
+impl Offer {
+    fn graph(&self) -> Result<Graph> {
+        ensure!(self.cards.iter().all(|card| card.units <= MAX_UNITS), "a card has over {MAX_UNITS} units");
+        let id =
+            |at: usize| self.cards.get(at).map(|card| &card.device.id).context("a link leads to no card");
+        let links = self.links.iter().map(|&(a, b, lanes)| Ok(Link::new(id(a)?, id(b)?, lanes)));
+        let devices = self.cards.iter().map(|card| card.device.clone()).collect();
+        let topology = Topology { devices, links: links.collect::<Result<_>>()?, degraded: false };
+        topology.validate()?;
+        Ok(Graph::new(&topology))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &str = include_str!("../../testdata/formats/node-annotation-v1.json");
+
+    #[test]
+    fn a_stored_version_1_annotation_opens_whole() {
+        let (offers, graphs): (Vec<_>, Vec<_>) = decode(STORED).unwrap().into_iter().unzip();
+        assert_eq!(graphs[0].lanes(1, 0), 24);
+        let parse = |text| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(parse(&encode(&offers)), parse(STORED));
+    }
+
+    #[test]
+    fn a_malformed_one_is_refused_with_its_cause() {
+        for (from, to, cause) in [
+            ("\"version\": 1", "\"version\": 2", "upgrade the manager"),
+            ("[0, 1, 24]", "[0, 2, 24]", "leads to no card"),
+            ("\"gpu1\"", "\"gpu0\"", "duplicate id"),
+            ("\"units\": 8", "\"units\": 4000000000", "units"),
+        ] {
+            let message = format!("{:#}", decode(&STORED.replace(from, to)).unwrap_err());
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

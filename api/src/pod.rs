@@ -1,0 +1,145 @@
+//! The little that linkmap needs to know of a pod.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1;
+
+use crate::annotations;
+
+const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub uid: String,
+    /// What the kubelet calls it. A static pod's differs from its mirror's `uid`.
+    pub kubelet_uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub version: String,
+    pub node: Option<String>,
+    /// Whether the kubelet has admitted or rejected it.
+    pub started: bool,
+    pub ended: bool,
+    pub annotations: BTreeMap<String, String>,
+    /// Those that ask for an extended resource, in the order in which the kubelet serves them.
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Container {
+    pub name: String,
+    /// An ordinary init container, whose devices later containers reuse.
+    pub finishes_first: bool,
+    pub asks: BTreeMap<String, u32>,
+}
+
+impl Pod {
+    /// Its namespace and name.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn resources(&self) -> BTreeSet<&str> {
+        self.containers.iter().flat_map(|container| container.asks.keys()).map(String::as_str).collect()
+    }
+
+    /// The containers that ask for `resource`, each with how many units.
+    pub fn askers(&self, resource: &str) -> impl Iterator<Item = (&Container, u32)> {
+        self.containers.iter().filter_map(move |container| Some((container, *container.asks.get(resource)?)))
+    }
+
+    /// The most units that it holds at one time, as Kubernetes counts them.
+    pub fn size(&self, resource: &str) -> u32 {
+        let (mut running, mut most) = (0_u32, 0);
+        for (container, units) in self.askers(resource) {
+            let now = running.saturating_add(units);
+            most = most.max(now);
+            if !container.finishes_first {
+                running = now;
+            }
+        }
+        most
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(|value| value.trim())
+    }
+
+    pub fn cards(&self, prefix: &str) -> Vec<&str> {
+        let list = self.annotation(&annotations::key(prefix, annotations::CARDS)).unwrap_or_default();
+        list.split(',').map(str::trim).filter(|card| !card.is_empty()).collect()
+    }
+
+    pub fn requires_links(&self) -> Result<bool, String> {
+        match self.annotation(annotations::LINKS).map(str::to_ascii_lowercase).as_deref() {
+            Some("require") => Ok(true),
+            Some("prefer") | None => Ok(false),
+            Some(other) => Err(format!("{} must be require or prefer, not {other:.40?}", annotations::LINKS)),
+        }
+    }
+}
+
+impl From<v1::Pod> for Pod {
+    fn from(v1::Pod { metadata, spec, status }: v1::Pod) -> Self {
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let (uid, mut annotations) =
+            (metadata.uid.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let kubelet_uid = annotations.remove(STATIC_POD_UID).unwrap_or_else(|| uid.clone());
+        annotations.retain(|key, _| annotations::is_relevant(key));
+
+        let init = spec.init_containers.into_iter().flatten().map(|container| {
+            let is_sidecar = container.restart_policy.as_deref() == Some("Always");
+            Container::new(container, !is_sidecar)
+        });
+        let containers =
+            init.chain(spec.containers.into_iter().map(|container| Container::new(container, false)));
+        let phase = status.phase.as_deref().unwrap_or("Pending");
+        Self {
+            uid,
+            kubelet_uid,
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            node: spec.node_name.filter(|node| !node.is_empty()),
+            started: status.start_time.is_some() || phase != "Pending",
+            ended: ["Succeeded", "Failed"].contains(&phase),
+            annotations,
+            containers: containers.filter(|container| !container.asks.is_empty()).collect(),
+        }
+    }
+}
+
+impl Container {
+    fn new(container: v1::Container, finishes_first: bool) -> Self {
+        let resources = container.resources.unwrap_or_default();
+        let all = resources.requests.into_iter().chain(resources.limits).flatten();
+        let asks = all.filter(|(name, _)| name.contains('/')).filter_map(|(name, quantity)| {
+            let units = linkmap::quantity::parse(&quantity.0).filter(|&units| units > 0)?;
+            Some((name, units.try_into().unwrap_or(u32::MAX)))
+        });
+        Self { name: container.name, finishes_first, asks: asks.collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_is_sized_as_kubernetes_sizes_it() {
+        let container =
+            |units: &str| json!({"name": "c", "resources": {"limits": {"a/b": units, "cpu": "1"}}});
+        let mut sidecar = container("2");
+        sidecar["restartPolicy"] = "Always".into();
+        let size = |init, main| {
+            let pod = json!({"spec": {"initContainers": init, "containers": main}});
+            Pod::from(serde_json::from_value::<v1::Pod>(pod).unwrap()).size("a/b")
+        };
+        assert_eq!(size(json!([]), json!([container("1k"), container("0"), container("2")])), 1002);
+        assert_eq!(size(json!([container("5")]), json!([container("1"), container("2")])), 5);
+        assert_eq!(size(json!([sidecar, container("5")]), json!([container("1")])), 7);
+        assert_eq!(size(json!([container("5"), sidecar]), json!([container("4")])), 6);
+    }
+}

@@ -1,0 +1,84 @@
+//! Following a set of objects, and knowing when that has stopped.
+
+use std::{
+    convert::Infallible,
+    fmt::Debug,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use kube::{
+    Api, Resource,
+    runtime::watcher::{self, Event, watcher},
+};
+use linkmap_daemon::log::Outage;
+use serde::de::DeserializeOwned;
+
+const FIRST_WAIT: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// The server ends each watch after this, so silence for longer shows a dead connection.
+const WATCH_SECONDS: u32 = 30;
+
+pub enum Change<T> {
+    /// Everything, as of one moment. Changes follow in the server's order.
+    Reset(Vec<T>),
+    Put(T),
+    Gone(T),
+    /// What is known may be out of date, until the next `Reset`.
+    Lost,
+}
+
+/// `fields` is a field selector, or empty. `stopped` says what cannot be done during an outage.
+pub async fn follow<K, T>(
+    api: Api<K>,
+    fields: &str,
+    stopped: &str,
+    mut apply: impl FnMut(Change<T>),
+) -> Infallible
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Into<T> + 'static,
+{
+    let kind = K::plural(&());
+    let config = watcher::Config::default().fields(fields).timeout(WATCH_SECONDS);
+    let (mut outage, mut wait) = (Outage::default(), FIRST_WAIT);
+    loop {
+        // A watcher that resumes by itself says nothing when it has, so each error starts a new one.
+        let mut events = Box::pin(watcher(api.clone(), config.clone()));
+        let (started, mut listed, mut synced) = (Instant::now(), Vec::new(), false);
+        let cause = loop {
+            let patience = if synced { Duration::MAX } else { Duration::from_secs(WATCH_SECONDS.into()) };
+            let Ok(Some(event)) = tokio::time::timeout(patience, events.next()).await else {
+                break "the API server did not answer".to_owned();
+            };
+            match event {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(object)) => listed.push(object.into()),
+                Ok(Event::InitDone) => {
+                    apply(Change::Reset(std::mem::take(&mut listed)));
+                    outage.recover(&format!("recovered: watching {kind} again"));
+                    synced = true;
+                }
+                Ok(Event::Apply(object)) => apply(Change::Put(object.into())),
+                Ok(Event::Delete(object)) => apply(Change::Gone(object.into())),
+                Err(error) => break describe(error),
+            }
+        };
+        apply(Change::Lost);
+        outage.fail(format!("cannot watch {kind}: {cause}. Until that is mended, {stopped}"));
+        wait =
+            if synced && started.elapsed() > LONGEST_WAIT { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
+        // Spread out, since every node loses the server at the same moment.
+        tokio::time::sleep(wait.mul_f32(0.5 + fastrand::f32())).await;
+    }
+}
+
+fn describe(error: watcher::Error) -> String {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
+            crate::explain(error).to_string()
+        }
+        WatchError(status) => status.message,
+        error => error.to_string(),
+    }
+}

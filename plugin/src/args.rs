@@ -1,0 +1,85 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use linkmap_daemon::flags::{Common, go_switches};
+
+/// Offers a node's devices to the kubelet, and hands out the best-linked ones.
+#[derive(Debug, Parser)]
+#[command(version, mut_args = go_switches)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    /// What to offer; SIGHUP reloads it [default: every vendor's cards, whole]
+    #[arg(long, value_name = "FILE", global = true)]
+    pub config: Option<PathBuf>,
+    /// The directory of kubelet.sock
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet/device-plugins", global = true)]
+    pub plugin_dir: PathBuf,
+    /// Where the host's /sys, /dev and sharing runtimes are looked up
+    #[arg(long, value_name = "DIR", default_value = "/", global = true)]
+    pub root: PathBuf,
+    /// NFD's directory, which also holds the sidecar's snapshots
+    #[arg(long, value_name = "DIR", default_value = linkmap::publish::FEATURES_DIR, global = true)]
+    pub features_dir: PathBuf,
+    /// Watch the pods of the node NODE_NAME, and publish free-mesh-size
+    #[arg(long)]
+    pub watch_pods: bool,
+    /// The longest that free-mesh-size outlives the pod watch
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u64).range(4..=86_400))]
+    pub expiry: u64,
+    /// The kubelet's PodResources socket [default: in pod-resources, beside the plugin directory]
+    #[arg(long, value_name = "FILE")]
+    pub pod_resources_socket: Option<PathBuf>,
+    /// Take time shares from this manager, and write Gemini's files
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub manager: Option<String>,
+    /// For smarter-device-manager's nvidia-gpu keyword: pass the control nodes too
+    #[arg(long, global = true)]
+    pub pass_device_specs: bool,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// List what would be offered and what would be skipped, and change nothing
+    Check {
+        /// Print JSON instead of text
+        #[arg(long)]
+        json: bool,
+    },
+    /// Explain which devices of a topology file a request would get
+    Pick(Pick),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Pick {
+    /// A topology file, such as the sidecar's snapshot
+    #[arg(long, value_name = "FILE", alias = "topology")]
+    pub from: PathBuf,
+    /// How many devices are wanted
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
+    pub size: u16,
+    /// The free devices [default: all healthy ones]
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    pub free: Option<Vec<String>>,
+    /// Devices that the set must include
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    pub must: Vec<String>,
+    /// Choose as `links: require` does
+    #[arg(long)]
+    pub require_links: bool,
+    /// Print JSON instead of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn host_and_port(text: &str) -> Result<String, String> {
+    let is_whole =
+        text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    is_whole.then(|| text.to_owned()).ok_or("expected HOST:PORT, such as linkmap-manager:9797".into())
+}

@@ -1,0 +1,72 @@
+//! Everything that needs the API server. Allocation goes on without any of it.
+
+mod admissions;
+mod free_mesh;
+mod identity;
+mod node;
+mod pods;
+mod write_back;
+
+use std::{convert::Infallible, time::Duration};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1;
+use kube::{Api, Client};
+use linkmap_api::{annotations::VCUDA_READY, pod::Pod};
+use linkmap_daemon::log::Outage;
+use tokio::{sync::watch, time::timeout};
+
+pub use self::{admissions::Admissions, pods::Pods};
+use crate::shared::Shared;
+
+const RETRY: Duration = Duration::from_secs(5);
+const VCUDA_DEADLINE: Duration = Duration::from_secs(20);
+const STOPPED: &str =
+    "devices are still served, but free-mesh-size expires and no scheduler's choice is followed";
+
+/// Starts once the flags or the config call for it.
+pub async fn run(shared: &Shared, expiry: Duration) -> Infallible {
+    let _ = shared.wants_pods.subscribe().wait_for(|&wanted| wanted).await;
+    tokio::select! {
+        never = free_mesh::publish(shared, expiry) => never,
+        never = Box::pin(talk(shared)) => never,
+    }
+}
+
+async fn talk(shared: &Shared) -> Infallible {
+    let mut outage = Outage::default();
+    let (client, node) = loop {
+        match connect().await {
+            Ok(connected) => break connected,
+            Err(error) => {
+                outage.fail(format!("cannot watch pods: {error:#}. Until that is mended, {STOPPED}"))
+            }
+        }
+        shared.pods.send_modify(|pods| pods.failed = true);
+        tokio::time::sleep(RETRY).await;
+    };
+    let fields = format!("spec.nodeName={node}");
+    let apply = |change| shared.pods.send_modify(|pods| pods.apply(change));
+    tokio::select! {
+        never = linkmap_api::watch::follow(Api::<v1::Pod>::all(client.clone()), &fields, STOPPED, apply) => never,
+        never = write_back::run(shared, &client) => never,
+        never = node::run(shared, &client, &node) => never,
+    }
+}
+
+async fn connect() -> Result<(Client, String)> {
+    let node =
+        std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).context("NODE_NAME is not set")?;
+    Ok((linkmap_api::client().await?, node))
+}
+
+/// Waits until vCUDA's node daemon has set up the pod.
+pub async fn wait_for_vcuda(pod: &Pod, pods: &watch::Sender<Pods>) -> Result<()> {
+    let is_ready = |pods: &Pods| {
+        pods.get(&pod.uid).and_then(|pod| pod.annotation(VCUDA_READY)).is_some_and(|value| !value.is_empty())
+    };
+    let waited = timeout(VCUDA_DEADLINE, pods.subscribe().wait_for(is_ready)).await.map(drop);
+    waited.ok().with_context(|| {
+        format!("vCUDA's node daemon did not set {VCUDA_READY} on {} within 20 s", pod.key())
+    })
+}

@@ -1,0 +1,59 @@
+//! The pods of this node.
+
+use std::time::{Duration, Instant};
+
+use linkmap_api::{pod::Pod, watch::Change};
+
+/// The kubelet still admits a queued pod after it has been deleted by force.
+const KEEP_DELETED: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Default)]
+pub struct Pods {
+    pub synced: bool,
+    /// The watch is known to be down, so waiting for it is pointless.
+    pub failed: bool,
+    /// In the order first seen, each with the time of its deletion.
+    entries: Vec<(Pod, Option<Instant>)>,
+}
+
+impl Pods {
+    pub fn apply(&mut self, change: Change<Pod>) {
+        match change {
+            Change::Reset(pods) => {
+                for (_, deleted) in &mut self.entries {
+                    deleted.get_or_insert_with(Instant::now);
+                }
+                pods.into_iter().for_each(|pod| self.put(pod, None));
+                (self.synced, self.failed) = (true, false);
+            }
+            Change::Put(pod) => self.put(pod, None),
+            Change::Gone(pod) => self.put(pod, Some(Instant::now())),
+            Change::Lost => (self.synced, self.failed) = (false, true),
+        }
+        self.entries.retain(|(_, deleted)| deleted.is_none_or(|time| time.elapsed() < KEEP_DELETED));
+    }
+
+    fn put(&mut self, pod: Pod, deleted: Option<Instant>) {
+        match self.entries.iter_mut().find(|(old, _)| old.uid == pod.uid) {
+            Some(entry) => *entry = (pod, deleted),
+            None => self.entries.push((pod, deleted)),
+        }
+    }
+
+    /// Recently deleted ones too.
+    pub fn all(&self) -> impl Iterator<Item = &Pod> {
+        self.entries.iter().map(|(pod, _)| pod)
+    }
+
+    pub fn get(&self, uid: &str) -> Option<&Pod> {
+        self.all().find(|pod| pod.uid == uid)
+    }
+
+    pub fn alive(&self) -> impl Iterator<Item = &Pod> {
+        self.entries.iter().filter(|(pod, deleted)| !pod.ended && deleted.is_none()).map(|(pod, _)| pod)
+    }
+
+    pub fn is_alive(&self, kubelet_uid: &str) -> bool {
+        self.alive().any(|pod| pod.kubelet_uid == kubelet_uid)
+    }
+}

@@ -1,0 +1,4 @@
+//! The subcommands, which explain and change nothing.
+
+pub mod check;
+pub mod pick;

@@ -1,0 +1,35 @@
+//! A Kubernetes device plugin that hands out the best-linked devices, whole or shared.
+#![doc(hidden)]
+
+mod args;
+mod cluster;
+mod commands;
+pub mod config;
+mod grant;
+mod host;
+pub mod kubelet;
+mod limit;
+mod plan;
+pub mod resource;
+mod shared;
+pub mod source;
+mod status;
+mod supervisor;
+mod time_shares;
+mod worker;
+
+use linkmap_daemon::{flags, log};
+
+use crate::args::{Args, Command};
+
+pub fn main() -> std::process::ExitCode {
+    let args: Args = flags::parse();
+    log::init(&args.common);
+    linkmap_daemon::run(async {
+        match &args.command {
+            Some(Command::Check { json }) => commands::check::run(&args, *json).await,
+            Some(Command::Pick(pick)) => commands::pick::run(pick),
+            None => supervisor::run(&args).await,
+        }
+    })
+}

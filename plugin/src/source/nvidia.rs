@@ -1,0 +1,85 @@
+//! NVIDIA's GPUs, under the names and ids of NVIDIA's own plugin.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use linkmap::vendor::{
+    Inventory, Probe,
+    nvidia::{self, Settings},
+};
+
+use super::{Card, Dialect, Held, Pool, Scan, Source, Stamps};
+use crate::{config::Rule, grant::Grant, host::Host};
+
+const CONTROL_NODES: [&str; 4] =
+    ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
+
+pub struct Nvidia {
+    rule: Arc<Rule>,
+    host: Host,
+    probe: nvidia::Nvidia,
+}
+
+impl Nvidia {
+    pub fn new(rule: Arc<Rule>, host: Host) -> Self {
+        let default = Settings::default();
+        let probe = nvidia::Nvidia::new(Settings {
+            root: host.root.clone(),
+            library: rule.library.clone(),
+            ignored_xids: rule.ignore_xids.clone().unwrap_or(default.ignored_xids),
+            quiet: rule
+                .recover_after_seconds
+                .map_or(default.quiet, |seconds| Duration::from_secs(seconds.into())),
+        });
+        Self { rule, host, probe }
+    }
+}
+
+impl Source for Nvidia {
+    fn scan(&mut self, _: &mut Stamps) -> Result<Scan> {
+        let Inventory { topology, numbers, warnings, .. } = match self.probe.read() {
+            Ok(inventory) => inventory,
+            Err(error) => return Ok(Scan::waiting_for(&error)),
+        };
+        let mut scan = Scan { warnings, ..Scan::default() };
+        let memory =
+            if self.rule.stands_in_for_kube_gpu() { "doslab.io/gpu-memory" } else { "nvidia.com/gpu-memory" };
+        let name = self.rule.name_or("nvidia.com/gpu", memory);
+        let mut pool = Pool {
+            links: topology.links,
+            common: control_nodes(&self.host),
+            ..Pool::new(name, &VisibleDevices)
+        };
+        for (device, number) in topology.devices.into_iter().zip(numbers) {
+            // Where the driver runs in a container the node is not in /dev, and NVIDIA's runtime adds it.
+            let mut grant =
+                Grant::of_nodes(Some(format!("/dev/nvidia{number}")).filter(|node| self.host.has(node)));
+            if self.rule.cdi == Some(true) {
+                grant.cdi(format!("nvidia.com/gpu={}", device.id));
+            }
+            let card = Card { number, ..Card::new(device.clone(), device.id, grant) };
+            if scan.selects(&self.rule, &card) {
+                pool.cards.push(card);
+            }
+        }
+        scan.pools.push(pool);
+        Ok(scan)
+    }
+
+    fn has_news(&mut self) -> bool {
+        self.probe.has_news()
+    }
+}
+
+pub fn control_nodes(host: &Host) -> Grant {
+    Grant::of_nodes(CONTROL_NODES.into_iter().filter(|node| host.has(node)))
+}
+
+#[derive(Debug)]
+struct VisibleDevices;
+
+impl Dialect for VisibleDevices {
+    fn complete(&self, held: &Held, grant: &mut Grant) {
+        grant.env("NVIDIA_VISIBLE_DEVICES", held.card_ids());
+    }
+}

@@ -1,0 +1,63 @@
+//! A vendor's library, on a thread of its own in case it hangs.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Context, Result};
+use linkmap::vendor::{
+    Inventory, Probe,
+    cambricon::Cambricon,
+    nvidia::{Nvidia, Settings},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+
+use crate::{
+    args::{Input, Vendor},
+    failure::{Cause, Failure},
+    reading::Reading,
+};
+
+/// Waking eight sleeping GPUs takes several seconds.
+const DEADLINE: Duration = Duration::from_secs(30);
+
+pub struct ProbeThread(mpsc::Sender<oneshot::Sender<Result<Inventory>>>);
+
+impl ProbeThread {
+    pub fn start(vendor: Vendor, input: &Input) -> Result<Self> {
+        let default = Settings::default();
+        let ignored_xids = input.ignore_xids.clone().unwrap_or(default.ignored_xids);
+        let settings = Settings {
+            library: input.library.clone(),
+            ignored_xids,
+            quiet: input.recover_after_seconds,
+            ..default
+        };
+        let (sender, mut requests) = mpsc::channel::<oneshot::Sender<_>>(1);
+        let work = move || {
+            let mut probe: Box<dyn Probe> = match vendor {
+                Vendor::Cambricon => Box::new(Cambricon::new(settings.root, settings.library)),
+                _ => Box::new(Nvidia::new(settings)),
+            };
+            while let Some(reply) = requests.blocking_recv() {
+                let _ = reply.send(probe.read());
+            }
+        };
+        thread::Builder::new().spawn(work).context("cannot start a thread")?;
+        Ok(Self(sender))
+    }
+
+    pub async fn read(&self) -> Result<Reading, Failure> {
+        let (reply, answer) = oneshot::channel();
+        let ask = async { self.0.send(reply).await.ok().zip(answer.await.ok()) };
+        let Ok(Some(((), inventory))) = timeout(DEADLINE, ask).await else {
+            return Err(Cause::Timeout.because(format!("no answer within {} s", DEADLINE.as_secs())));
+        };
+        match inventory.map_err(|error| Cause::Driver.because(error))? {
+            // The plugin must withdraw such cards. To the labels, a silent driver is a bad reading.
+            Inventory { silence: Some(cause), .. } => Err(Cause::Driver.because(cause)),
+            Inventory { topology, warnings, .. } => Ok(Reading { topology, xe_links: None, warnings }),
+        }
+    }
+}

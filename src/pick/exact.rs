@@ -1,0 +1,37 @@
+//! Trying every candidate.
+
+use super::split::{Best, Split};
+
+/// Candidates times free devices for 8 of 16, the costliest request on 16 devices.
+const BUDGET: usize = 12_870 * 16;
+
+pub fn is_affordable(free: usize, optional: usize, wanted: usize) -> bool {
+    let mut candidates = 1;
+    (0..wanted.min(optional - wanted)).all(|chosen| {
+        candidates = candidates * (optional - chosen) / (chosen + 1);
+        candidates * free <= BUDGET
+    })
+}
+
+pub fn search(split: &mut Split, optional: &[usize], wanted: usize, best: &mut Best) {
+    let unwanted = optional.len() - wanted;
+    // For a large pick it is less work to start with everything and choose what to leave out.
+    if unwanted < wanted {
+        optional.iter().for_each(|&device| split.flip(device));
+    }
+    flip_some(split, optional, wanted.min(unwanted), best);
+}
+
+fn flip_some(split: &mut Split, devices: &[usize], count: usize, best: &mut Best) {
+    if count == 0 {
+        return best.offer(split);
+    }
+    for (at, &device) in devices[..=devices.len() - count].iter().enumerate() {
+        if count == 1 && best.rules_out(split, device) {
+            continue;
+        }
+        split.flip(device);
+        flip_some(split, &devices[at + 1..], count - 1, best);
+        split.flip(device);
+    }
+}

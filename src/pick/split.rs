@@ -1,0 +1,181 @@
+//! A split of the free devices into a pick and the rest, cheap to change by one device.
+
+use std::cmp::Ordering;
+
+use itertools::Itertools;
+
+use crate::{graph::Graph, topology::MAX_LANES};
+
+/// One pairwise measure, summed inside the pick and inside the rest. The limits on lanes and
+/// devices keep one device's sums within 32 bits.
+pub struct Sums {
+    size: usize,
+    pairs: Vec<i32>,
+    /// From each device to all the free ones.
+    pub to_all: Vec<i32>,
+    pub to_pick: Vec<i32>,
+    pub in_pick: i64,
+    pub in_rest: i64,
+}
+
+impl Sums {
+    fn new(free: &[usize], measure: impl Fn(usize, usize) -> u32) -> Self {
+        let pairs = free
+            .iter()
+            .cartesian_product(free)
+            .map(|(&a, &b)| measure(a, b).min(MAX_LANES) as i32)
+            .collect_vec();
+        let to_all: Vec<i32> = pairs.chunks(free.len()).map(|row| row.iter().sum()).collect();
+        let in_rest = to_all.iter().map(|&sum| i64::from(sum)).sum::<i64>() / 2;
+        Self { size: free.len(), pairs, to_all, to_pick: vec![0; free.len()], in_pick: 0, in_rest }
+    }
+
+    pub fn row(&self, device: usize) -> &[i32] {
+        &self.pairs[device * self.size..][..self.size]
+    }
+
+    pub fn to_rest(&self, device: usize) -> i32 {
+        self.to_all[device] - self.to_pick[device]
+    }
+
+    fn shift(&mut self, device: usize, joins: bool) {
+        let sign = if joins { 1 } else { -1 };
+        self.in_pick += sign * i64::from(self.to_pick[device]);
+        self.in_rest -= sign * i64::from(self.to_rest(device));
+        let row = self.to_pick.iter_mut().zip(&self.pairs[device * self.size..]);
+        if joins {
+            row.for_each(|(sum, pair)| *sum += pair);
+        } else {
+            row.for_each(|(sum, pair)| *sum -= pair);
+        }
+    }
+}
+
+pub struct Split {
+    pub picked: Vec<bool>,
+    pub lanes: Sums,
+    pub near: Sums,
+    /// As on a switch, or without links: only closeness can tell one pick from another.
+    is_uniform: bool,
+    widest: Vec<i32>,
+    /// The devices, those of the pick first, so that either side is a slice.
+    order: Vec<usize>,
+    place: Vec<usize>,
+    count: usize,
+    scratch: Vec<usize>,
+}
+
+impl Split {
+    pub fn new(graph: &Graph, free: &[usize]) -> Self {
+        let lanes = Sums::new(free, |a, b| graph.lanes(a, b));
+        let all = (0..free.len()).collect_vec();
+        Self {
+            picked: vec![false; free.len()],
+            is_uniform: all.iter().tuple_combinations().map(|(&a, &b)| lanes.row(a)[b]).all_equal(),
+            near: Sums::new(free, |a, b| graph.near(a, b)),
+            widest: all.iter().map(|&device| lanes.row(device).iter().copied().fold(0, i32::max)).collect(),
+            lanes,
+            order: all.clone(),
+            place: all,
+            count: 0,
+            scratch: Vec::new(),
+        }
+    }
+
+    pub fn flip(&mut self, device: usize) {
+        let joins = !self.picked[device];
+        self.picked[device] = joins;
+        self.lanes.shift(device, joins);
+        self.near.shift(device, joins);
+
+        let border = if joins { self.count } else { self.count - 1 };
+        let other = self.order[border];
+        self.order.swap(border, self.place[device]);
+        self.place.swap(device, other);
+        self.count = border + usize::from(joins);
+    }
+
+    fn is_connected(&mut self) -> bool {
+        let queue = &mut self.scratch;
+        queue.clear();
+        queue.extend_from_slice(&self.order[..self.count]);
+        let (mut visited, mut reached) = (0, 1);
+        while visited < reached && reached < queue.len() {
+            let row = self.lanes.row(queue[visited]);
+            let unreached = reached..queue.len();
+            for at in unreached {
+                if row[queue[at]] > 0 {
+                    queue.swap(at, reached);
+                    reached += 1;
+                }
+            }
+            visited += 1;
+        }
+        reached >= queue.len()
+    }
+
+    /// The lanes kept when one more device is taken from the rest, plus the same for a pair.
+    fn outlook(&self) -> i64 {
+        let (lanes, rest) = (&self.lanes, &self.order[self.count..]);
+        let Some(single) = rest.iter().map(|&device| lanes.to_rest(device)).min() else { return 0 };
+        let mut pair = i32::MAX;
+        for (at, &a) in rest.iter().enumerate() {
+            let own = lanes.to_rest(a);
+            if own + single - 2 * self.widest[a] < pair {
+                let row = lanes.row(a);
+                pair =
+                    rest[at + 1..].iter().map(|&b| own + lanes.to_rest(b) - 2 * row[b]).fold(pair, i32::min);
+            }
+        }
+        lanes.in_rest - i64::from(single) + if rest.len() < 2 { 0 } else { lanes.in_rest - i64::from(pair) }
+    }
+}
+
+/// The best split offered so far.
+pub struct Best {
+    connected_first: bool,
+    keys: [i64; 6],
+    picked: Vec<bool>,
+}
+
+impl Best {
+    pub fn new(connected_first: bool) -> Self {
+        Self { connected_first, keys: [-1; 6], picked: Vec::new() }
+    }
+
+    /// Works out each key only while the earlier ones leave the split a chance.
+    pub fn offer(&mut self, split: &mut Split) {
+        let mut keys = [-1; 6];
+        let mut order = Ordering::Equal;
+        for (rank, key) in keys.iter_mut().enumerate() {
+            *key = match (rank, self.connected_first) {
+                (..4, _) if split.is_uniform => continue,
+                (0, false) | (1, true) => split.lanes.in_pick,
+                (0, true) | (1, false) => split.is_connected().into(),
+                (2, _) => split.lanes.in_rest,
+                (3, _) => split.outlook(),
+                (4, _) => split.near.in_pick,
+                _ => split.near.in_rest,
+            };
+            order = order.then((*key).cmp(&self.keys[rank]));
+            if order.is_lt() {
+                return;
+            }
+        }
+        // Of two sets of one size, the one with the earlier first difference has the greater flags.
+        if order.is_gt() || split.picked > self.picked {
+            self.keys = keys;
+            self.picked.clone_from(&split.picked);
+        }
+    }
+
+    /// Whether flipping `device` would leave too few lanes in the pick to be worth offering.
+    pub fn rules_out(&self, Split { picked, lanes, .. }: &Split, device: usize) -> bool {
+        let change = i64::from(lanes.to_pick[device]);
+        !self.connected_first && lanes.in_pick + if picked[device] { -change } else { change } < self.keys[0]
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = usize> {
+        self.picked.iter().positions(|&picked| picked)
+    }
+}

@@ -1,0 +1,181 @@
+use std::{cmp::Reverse, collections::HashMap, fs, path::Path};
+
+use super::*;
+use crate::{
+    testing::{graph_of, random_topology, topology_of},
+    topology::Topology,
+};
+
+/// The objective, word for word.
+fn brute_force(topology: &Topology, request: Request) -> Vec<usize> {
+    let has = |set: &[usize], id: &str| set.iter().any(|&at| topology.devices[at].id == id);
+    let inside = |set: &[usize]| {
+        topology.links.iter().filter(|link| has(set, &link.a) && has(set, &link.b)).collect_vec()
+    };
+    let lanes = |set: &[usize]| inside(set).iter().map(|link| link.lanes).sum::<u32>();
+    let minus =
+        |set: &[usize], other: &[usize]| set.iter().copied().filter(|at| !other.contains(at)).collect_vec();
+    let next = |rest: &[usize], size| {
+        rest.iter()
+            .copied()
+            .combinations(size)
+            .map(|taken| lanes(&taken) + lanes(&minus(rest, &taken)))
+            .max()
+            .unwrap_or(0)
+    };
+    let near = |set: &[usize]| -> u32 {
+        let pairs = set.iter().map(|&at| &topology.devices[at]).tuple_combinations();
+        pairs
+            .map(|(a, b)| {
+                let common =
+                    (0..=a.pcie.len()).rfind(|&length| b.pcie.starts_with(&a.pcie[..length])).unwrap();
+                common as u32 + u32::from(a.numa.is_some() && a.numa == b.numa)
+            })
+            .sum()
+    };
+    let connected = |set: &[usize]| {
+        let mut parts = (1..set.len()).flat_map(|size| set.iter().copied().combinations(size));
+        u32::from(parts.all(|part| lanes(&part) + lanes(&minus(set, &part)) < lanes(set)))
+    };
+    let candidates = request.free.iter().copied().sorted().combinations(request.size);
+    let rank = |set: &Vec<usize>| {
+        let rest = minus(request.free, set);
+        let first = if request.connected { connected(set) } else { 0 };
+        let keys = [
+            first,
+            lanes(set),
+            connected(set),
+            lanes(&rest),
+            next(&rest, 1) + next(&rest, 2),
+            near(set),
+            near(&rest),
+        ];
+        (keys, Reverse(set.clone()))
+    };
+    candidates.filter(|set| request.must.iter().all(|at| set.contains(at))).max_by_key(rank).unwrap()
+}
+
+#[test]
+fn equals_a_brute_force_of_the_objective() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for _ in 0..3000 {
+        let devices = rng.usize(1..=9);
+        let topology = random_topology(&mut rng, devices);
+        let mut free = (0..devices).filter(|_| rng.u8(..6) > 0).collect_vec();
+        rng.shuffle(&mut free);
+        let size = rng.usize(..=free.len());
+        let must = &free[..if rng.bool() { 0 } else { rng.usize(..=size) }];
+        let request = Request { free: &free, must, size, connected: rng.u8(..4) == 0 };
+        assert_eq!(
+            pick(&Graph::new(&topology), request),
+            brute_force(&topology, request),
+            "{request:?} {topology:?}"
+        );
+    }
+}
+
+#[test]
+fn every_request_on_16_devices_is_exact() {
+    assert!((1..=16).all(|optional| (0..=optional).all(|wanted| exact::is_affordable(16, optional, wanted))));
+}
+
+#[test]
+fn the_bounded_search_keeps_the_promises_of_the_exact_one() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    for _ in 0..60 {
+        let devices = rng.usize(20..=90);
+        let graph = Graph::new(&random_topology(&mut rng, devices));
+        let mut free = (0..devices).filter(|_| rng.u8(..9) > 0).collect_vec();
+        rng.shuffle(&mut free);
+        let size = rng.usize(3..=free.len());
+        let must = free[..rng.usize(..3)].to_vec();
+        let picked = pick(&graph, Request { free: &free, must: &must, size, connected: false });
+        assert_eq!(picked.iter().dedup().count(), size);
+        assert!(must.iter().all(|at| picked.contains(at)) && picked.iter().all(|at| free.contains(at)));
+        rng.shuffle(&mut free);
+        assert_eq!(pick(&graph, Request { free: &free, must: &must, size, connected: false }), picked);
+    }
+}
+
+#[test]
+fn the_bounded_search_finds_squares_on_a_torus_and_a_connected_set_on_demand() {
+    let step = |a: usize, b: usize| usize::min(a.abs_diff(b), 8 - a.abs_diff(b));
+    let mut torus = topology_of(64, |a, b| u32::from(step(a / 8, b / 8) + step(a % 8, b % 8) == 1));
+    // Closeness runs along the rows, and must not draw the set out into a line.
+    for (at, device) in torus.devices.iter_mut().enumerate() {
+        device.pcie = vec![(at / 8).to_string(), (at / 2).to_string()];
+    }
+    let torus = Graph::new(&torus);
+    let free = (0..64).collect_vec();
+    for size in 2..=16 {
+        let picked = pick(&torus, Request { free: &free, size, ..Request::default() });
+        assert_eq!(torus.lanes_within(&picked), 2 * size as u64 - (2.0 * (size as f64).sqrt()).ceil() as u64);
+    }
+
+    let pairs_and_a_chain =
+        graph_of(64, |a, b| if a >= 58 { u32::from(b == a + 1) } else { 24 * u32::from(a / 2 == b / 2) });
+    let request = Request { free: &free, must: &[], size: 6, connected: true };
+    assert_eq!(pick(&pairs_and_a_chain, request), [58, 59, 60, 61, 62, 63]);
+}
+
+#[test]
+fn an_impossible_request_gets_what_there_is() {
+    let graph = graph_of(4, |_, _| 1);
+    assert_eq!(pick(&graph, Request { free: &[3, 3, 1, 99], must: &[], size: 9, connected: false }), [1, 3]);
+    assert_eq!(pick(&graph, Request { free: &[], must: &[2, 0], size: 1, connected: false }), [0, 2]);
+}
+
+#[test]
+fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/topologies/cube-mesh.json");
+    let graph = Graph::new(&Topology::load(&path).unwrap().topology);
+    let pair = |free, must| pick(&graph, Request { free, must, size: 2, connected: false });
+    assert_eq!(pair(&[0, 1, 2, 3, 4, 5, 6, 7], &[]), [0, 3]);
+    assert_eq!(pair(&[0, 1, 2, 6], &[]), [1, 2]);
+    assert_eq!(pair(&[0, 2, 3, 5], &[0]), [0, 3]);
+}
+
+/// The mean share of the best possible lanes that jobs of several devices get, in percent.
+fn churn_score(graph: &Graph, trace: &str) -> f64 {
+    let all = (0..graph.size()).collect_vec();
+    let (mut free, mut jobs, mut best, mut shares) =
+        (all.clone(), HashMap::new(), HashMap::new(), Vec::new());
+    for line in trace.lines() {
+        let Some((job, size)) = line[1..].split_once(' ') else {
+            free.extend(jobs.remove(&line[1..]).into_iter().flatten());
+            continue;
+        };
+        let request = Request { size: size.parse().unwrap(), ..Request::default() };
+        let picked = pick(graph, Request { free: &free, ..request });
+        if request.size > 1 {
+            let ideal = || graph.lanes_within(&pick(graph, Request { free: &all, ..request }));
+            shares.push(
+                graph.lanes_within(&picked) as f64 / *best.entry(request.size).or_insert_with(ideal) as f64,
+            );
+        }
+        free.retain(|device| !picked.contains(device));
+        jobs.insert(job, picked);
+    }
+    assert!(shares.iter().all(|&share| share <= 1.0), "the pick on the idle machine was not the best");
+    100.0 * shares.iter().sum::<f64>() / shares.len() as f64
+}
+
+#[test]
+fn churn_scores_match_their_reference() {
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata");
+    for samples in [own].into_iter().chain(std::env::var_os("LINKMAP_SAMPLES").map(Into::into)) {
+        let read = |name: &str| fs::read_to_string(samples.join("churn").join(name)).unwrap();
+        for row in serde_json::from_str::<Vec<serde_json::Value>>(&read("baseline.json")).unwrap() {
+            let topology =
+                Topology::load(&samples.join("topologies").join(row["topology"].as_str().unwrap()));
+            let graph = Graph::new(&topology.unwrap().topology);
+            let score = churn_score(&graph, &read(row["trace"].as_str().unwrap()));
+            let lead = score - row["reference"].as_f64().unwrap();
+            println!("{} {} {score:.2} {lead:+.2}", row["topology"], row["trace"]);
+            assert!(
+                if graph.size() <= 16 { lead.abs() <= 0.01 } else { lead >= -0.5 },
+                "{score:.2} for {row}"
+            );
+        }
+    }
+}

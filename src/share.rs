@@ -1,0 +1,210 @@
+//! How many units to take from each card. The plugin and the manager both decide by this.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    graph::Graph,
+    pick::{Request, pick},
+};
+
+/// Whole cards are `Spread` with one unit each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Policy {
+    /// Distinct cards, the least used first, and among those the best linked.
+    Spread,
+    /// As few cards as possible.
+    Pack,
+    /// The fullest single card that has room.
+    OneCard,
+}
+
+/// One card's units.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stock {
+    pub free: u32,
+    /// By others.
+    pub used: u32,
+    /// By this request already.
+    pub taken: u32,
+}
+
+/// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all
+/// or none. `connected` ranks a set of cards that links connect above any other.
+pub fn take(graph: &Graph, policy: Policy, cards: &mut [Stock], mut need: u32, connected: bool) {
+    while need > 0 {
+        let open = cards.iter().positions(|card| card.free > 0).collect_vec();
+        let held = cards.iter().positions(|card| card.taken > 0).collect_vec();
+        let round = Round { graph, cards, open, held, need, connected };
+        let (chosen, each) = match policy {
+            Policy::Spread => (round.spread(), 1),
+            Policy::Pack => (round.pack().into_iter().collect(), need),
+            Policy::OneCard => (round.one_card().into_iter().collect(), need),
+        };
+        if chosen.is_empty() {
+            return;
+        }
+        for card in chosen {
+            let units = each.min(cards[card].free);
+            cards[card].free -= units;
+            cards[card].taken += units;
+            need -= units;
+        }
+    }
+}
+
+struct Round<'a> {
+    graph: &'a Graph,
+    cards: &'a [Stock],
+    open: Vec<usize>,
+    held: Vec<usize>,
+    need: u32,
+    connected: bool,
+}
+
+impl Round<'_> {
+    /// Cards that each give one unit.
+    fn spread(&self) -> Vec<usize> {
+        let used = |card: &usize| self.cards[*card].used;
+        let mut open = self.open.iter().copied().min_set_by_key(|&card| self.cards[card].taken);
+        open.sort_by_key(used);
+        let need = self.need as usize;
+        if open.len() <= need {
+            return open;
+        }
+        if self.cards[open[0]].taken > 0 {
+            return open[..need].to_vec();
+        }
+
+        let best = |must: &[usize], free: &[usize]| {
+            let (must, size) = ([&self.held, must].concat(), self.held.len() + need);
+            pick(self.graph, Request { free, must: &must, size, connected: self.connected })
+        };
+        let up_to = |level| &open[..open.partition_point(|card| used(card) <= level)];
+        let level = used(&open[need - 1]);
+        let least_used = best(&open[..open.partition_point(|card| used(card) < level)], up_to(level));
+        let mut chosen = if self.connected && !self.graph.is_connected(&least_used) {
+            let wider = open[need - 1..].iter().map(used).dedup().map(|level| best(&[], up_to(level)));
+            wider.into_iter().find(|set| self.graph.is_connected(set)).unwrap_or(least_used)
+        } else {
+            least_used
+        };
+        chosen.retain(|card| !self.held.contains(card));
+        chosen
+    }
+
+    fn pack(&self) -> Option<usize> {
+        if let Some(&card) = self.held.iter().find(|&&card| self.cards[card].free > 0) {
+            return Some(card);
+        }
+        let mut open = self.open.clone();
+        if self.connected {
+            let everything = open.iter().chain(&self.held).copied().collect_vec();
+            let suffices = |group: &Vec<usize>| {
+                let room: u32 = group.iter().map(|&card| self.cards[card].free).sum();
+                room >= self.need && self.held.iter().all(|card| group.contains(card))
+            };
+            let reachable = self.graph.groups(&everything).into_iter().filter(suffices).concat();
+            let joins = |&card: &usize| {
+                self.held.is_empty() || self.held.iter().any(|&held| self.graph.lanes(held, card) > 0)
+            };
+            let linked =
+                open.iter().copied().filter(|card| reachable.contains(card)).filter(joins).collect_vec();
+            if !linked.is_empty() {
+                open = linked;
+            }
+        }
+        let emptiest = || open.iter().copied().min_set_by_key(|&card| Reverse(self.cards[card].free));
+        self.fullest_with_room(&open).or_else(|| self.best_of(&emptiest()))
+    }
+
+    fn one_card(&self) -> Option<usize> {
+        match self.held[..] {
+            [] => self.fullest_with_room(&self.open),
+            [card] => (self.cards[card].free >= self.need).then_some(card),
+            _ => None,
+        }
+    }
+
+    fn fullest_with_room(&self, among: &[usize]) -> Option<usize> {
+        let with_room = among.iter().copied().filter(|&card| self.cards[card].free >= self.need);
+        self.best_of(&with_room.min_set_by_key(|&card| self.cards[card].free))
+    }
+
+    /// The card that is best linked to those held, or else whose loss hurts least.
+    fn best_of(&self, cards: &[usize]) -> Option<usize> {
+        let request =
+            Request { free: cards, must: &self.held, size: self.held.len() + 1, connected: self.connected };
+        pick(self.graph, request).into_iter().find(|card| !self.held.contains(card))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph_of, random_topology};
+
+    /// Cards 0 and 1 have 4 lanes, and 2 and 3 have 24. Each has four units.
+    fn taken(policy: Policy, free: [u32; 4], need: u32, connected: bool) -> [u32; 4] {
+        let graph = graph_of(4, |a, b| [[0, 4, 0, 0], [0; 4], [0, 0, 0, 24]][a][b]);
+        let mut cards = free.map(|free| Stock { free, used: 4 - free, taken: 0 });
+        take(&graph, policy, &mut cards, need, connected);
+        cards.map(|card| card.taken)
+    }
+
+    #[test]
+    fn spread_goes_by_use_and_then_by_links() {
+        assert_eq!(taken(Policy::Spread, [4, 4, 4, 4], 2, false), [0, 0, 1, 1]);
+        assert_eq!(taken(Policy::Spread, [4, 4, 3, 3], 2, false), [1, 1, 0, 0]);
+        assert_eq!(taken(Policy::Spread, [4, 3, 3, 3], 2, false), [1, 1, 0, 0]);
+        assert_eq!(taken(Policy::Spread, [4, 1, 4, 2], 2, false), [1, 0, 1, 0]);
+        assert_eq!(taken(Policy::Spread, [4, 1, 4, 2], 2, true), [0, 0, 1, 1]);
+        assert_eq!(taken(Policy::Spread, [3, 0, 4, 0], 3, false), [1, 0, 2, 0]);
+    }
+
+    #[test]
+    fn pack_uses_few_cards_and_keeps_them_linked() {
+        assert_eq!(taken(Policy::Pack, [4, 1, 4, 2], 2, false), [0, 0, 0, 2]);
+        assert_eq!(taken(Policy::Pack, [4, 4, 4, 4], 6, false), [4, 2, 0, 0]);
+        assert_eq!(taken(Policy::Pack, [4, 0, 3, 3], 6, true), [0, 0, 3, 3]);
+    }
+
+    #[test]
+    fn memory_goes_to_the_fullest_card_that_fits_or_nowhere() {
+        assert_eq!(taken(Policy::OneCard, [4, 1, 3, 4], 2, false), [0, 0, 2, 0]);
+        assert_eq!(taken(Policy::OneCard, [2, 2, 2, 2], 3, false), [0; 4]);
+    }
+
+    #[test]
+    fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
+        let mut rng = fastrand::Rng::with_seed(9);
+        for _ in 0..3000 {
+            let size = rng.usize(..7);
+            let graph = Graph::new(&random_topology(&mut rng, size));
+            let stock = |_| Stock { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
+            let before = (0..size).map(stock).collect_vec();
+            let (need, mut after) = (rng.u32(..9), before.clone());
+            let policy = rng.choice([Policy::Spread, Policy::Pack, Policy::OneCard]).unwrap();
+            take(&graph, policy, &mut after, need, rng.bool());
+
+            assert!(
+                before
+                    .iter()
+                    .zip(&after)
+                    .all(|(a, b)| a.free + a.taken == b.free + b.taken && b.free <= a.free)
+            );
+            let free = |cards: &[Stock]| cards.iter().map(|card| card.free).sum::<u32>();
+            let moved = free(&before) - free(&after);
+            if policy == Policy::OneCard {
+                assert!(
+                    moved == 0 || moved == need && after.iter().filter(|card| card.taken > 0).count() == 1
+                );
+            } else {
+                assert_eq!(moved, need.min(free(&before)));
+            }
+        }
+    }
+}
