@@ -65,6 +65,16 @@ impl Pod {
         self.annotations.get(key).map(|value| value.trim())
     }
 
+    /// As a merge patch would.
+    pub fn annotate(&mut self, changes: impl IntoIterator<Item = (String, Option<String>)>) {
+        for (key, value) in changes {
+            match value {
+                Some(value) => self.annotations.insert(key, value),
+                None => self.annotations.remove(&key),
+            };
+        }
+    }
+
     pub fn cards(&self, prefix: &str) -> Vec<&str> {
         let list = self.annotation(&annotations::key(prefix, annotations::CARDS)).unwrap_or_default();
         list.split(',').map(str::trim).filter(|card| !card.is_empty()).collect()

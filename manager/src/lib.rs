@@ -1,1 +1,103 @@
+//! A scheduler extender that places pods by links and by share. Nothing else depends on it.
+#![doc(hidden)]
 
+mod bind;
+pub mod demand;
+pub mod extender;
+mod kubeshare;
+pub mod ledger;
+pub mod place;
+pub mod state;
+
+use std::{future::pending, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use k8s_openapi::api::core::v1;
+use kube::Api;
+use linkmap_api::watch::follow;
+use linkmap_daemon::{
+    flags::{self, Common},
+    log, status,
+};
+use tokio::time::Instant;
+
+use crate::state::State;
+
+const STOPPED: &str = "no pod is placed";
+
+/// A scheduler extender that places pods by links and by share.
+#[derive(Debug, Parser)]
+#[command(version)]
+struct Args {
+    /// Serve /filter, /prioritize and /bind here. Whoever can reach it can place pods
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888", value_parser = flags::address)]
+    extender_listen: SocketAddr,
+    /// Serve KubeShare's node protocol here, such as :9797
+    #[arg(long, value_name = "ADDR", value_parser = flags::address)]
+    kubeshare_listen: Option<SocketAddr>,
+    /// The namespace of the pods that may speak that protocol
+    #[arg(long, value_name = "NAME", default_value = "kube-system", value_parser = namespace)]
+    namespace: String,
+    #[command(flatten)]
+    common: Common,
+}
+
+fn namespace(text: &str) -> Result<String, String> {
+    let is_valid = linkmap::labels::is_domain(text) && !text.contains('.');
+    is_valid.then(|| text.to_owned()).ok_or("expected a namespace, such as kube-system".into())
+}
+
+pub fn main() -> ExitCode {
+    let args: Args = flags::parse();
+    log::init(&args.common);
+    linkmap_daemon::run(async {
+        tokio::select! {
+            biased;
+            () = linkmap_daemon::stop_signal()? => Ok(()),
+            result = run(&args) => result,
+        }
+    })
+}
+
+async fn run(args: &Args) -> Result<()> {
+    let client = linkmap_api::client().await?;
+    let state = Arc::new(State::new(client.clone(), args.kubeshare_listen.is_some()));
+    let health = status::serve(args.common.listen, state.clone()).await?;
+    let extender = axum::serve(status::bind(args.extender_listen).await?, extender::router(state.clone()));
+    let nodes = match args.kubeshare_listen {
+        Some(address) => Some(status::bind(address).await?),
+        None => None,
+    };
+    tracing::info!(
+        "linkmap-manager {} serves the scheduler on {}",
+        env!("CARGO_PKG_VERSION"),
+        args.extender_listen
+    );
+
+    let time_shares = async {
+        let Some(listener) = nodes else { return pending().await };
+        kubeshare::serve(listener, &state, &args.namespace).await
+    };
+    let expiry = async {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            state.update(|ledger| ledger.expire_claims(Instant::now()));
+        }
+    };
+    let pods = |change| state.update(|ledger| ledger.apply_pods(change, Instant::now()));
+    let nodes = |change| {
+        state
+            .update(|ledger| ledger.apply_nodes(change))
+            .iter()
+            .for_each(|problem| tracing::warn!("{problem}"))
+    };
+    tokio::select! {
+        served = extender => served.context("the extender stopped"),
+        never = follow(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
+        never = follow(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
+        never = health => match never {},
+        never = time_shares => match never {},
+        never = expiry => never,
+    }
+}

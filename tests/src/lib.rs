@@ -1,7 +1,9 @@
 //! Rigs that the tests and benchmarks of every program share.
 
 pub mod http;
+pub mod intel;
 pub mod process;
+pub mod vendor;
 pub mod xpum;
 
 use std::{

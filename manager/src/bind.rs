@@ -1,0 +1,209 @@
+//! Binding a pod without a lock and without a leader.
+//!
+//! The cards are first claimed in the pod's annotations. The API server puts all writes in one
+//! order, so once our own watch shows that claim, it has shown every earlier one, whichever
+//! manager made it. The pod is bound only if its cards have room even then. Of two claims on one
+//! card, at least the later sees the other and gives way.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1;
+use kube::{
+    Api,
+    api::{Patch, PatchParams, PostParams},
+};
+use linkmap_api::{Refused, annotations, call, pod::Pod};
+use linkmap_daemon::status::Report;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    demand::Demand,
+    ledger::{CLAIM_LIFE, Ledger},
+    state::State,
+};
+
+const ATTEMPTS: usize = 4;
+const ECHO_DEADLINE: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Request {
+    pod_name: String,
+    pod_namespace: String,
+    #[serde(rename = "PodUID")]
+    pod_uid: String,
+    node: String,
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "{}/{} to {}",
+            self.pod_namespace.escape_debug(),
+            self.pod_name.escape_debug(),
+            self.node.escape_debug()
+        )
+    }
+}
+
+type Claim = BTreeMap<String, Option<String>>;
+
+pub async fn run(state: &State, request: &Request) -> Result<()> {
+    let names = [&request.pod_name, &request.pod_namespace, &request.node];
+    ensure!(
+        names.into_iter().all(|name| linkmap::labels::is_domain(name)),
+        "the pod's or the node's name is not valid"
+    );
+    let mut binder = Binder {
+        state,
+        request,
+        api: Api::namespaced(state.client.clone(), &request.pod_namespace),
+        written: None,
+    };
+    let result = binder.keep_trying().await;
+    if result.is_err() {
+        binder.withdraw().await;
+    }
+    result
+}
+
+struct Binder<'a> {
+    state: &'a State,
+    request: &'a Request,
+    api: Api<v1::Pod>,
+    written: Option<Claim>,
+}
+
+/// Also when the scheduler hangs up half way.
+struct Reservation<'a>(&'a State, &'a str);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.update(|ledger| ledger.release(self.1));
+    }
+}
+
+impl Binder<'_> {
+    async fn keep_trying(&mut self) -> Result<()> {
+        let known = self.state.ledger.borrow().pod(&self.request.pod_uid).map(|pod| Pod::clone(pod));
+        let mut known = known.filter(|pod| {
+            (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
+        });
+        for _ in 0..ATTEMPTS {
+            let pod = match known.take() {
+                Some(pod) => pod,
+                None => self.fetch().await?,
+            };
+            match self.attempt(pod).await {
+                Ok(true) => return Ok(()),
+                Err(error) if Refused::code_of(&error) != Some(Refused::CONFLICT) => return Err(error),
+                // Two managers that both gave way must not meet again.
+                _ => sleep(Duration::from_millis(fastrand::u64(..50))).await,
+            }
+        }
+        Err(anyhow!("the pod or its cards kept changing"))
+    }
+
+    async fn fetch(&self) -> Result<Pod> {
+        let pod = Pod::from(call(self.api.get(&self.request.pod_name)).await?);
+        ensure!(pod.uid == self.request.pod_uid, "the pod has been replaced by another of its name");
+        Ok(pod)
+    }
+
+    /// False if another claim came first.
+    async fn attempt(&mut self, mut pod: Pod) -> Result<bool> {
+        let Request { pod_uid: uid, node, .. } = self.request;
+        if let Some(bound) = &pod.node {
+            ensure!(bound == node, "the pod is already bound to {bound}");
+            return Ok(true);
+        }
+        self.state.ready().map_err(anyhow::Error::msg)?;
+        if let Some(claim) = self.reserve(&pod)? {
+            let (_reservation, started) = (Reservation(self.state, uid), Instant::now());
+            self.written = Some(claim.clone());
+            pod = self.annotate(&pod, &claim).await?;
+            self.wait_until(|ledger| !ledger.is_reserved(uid))
+                .await
+                .context("the watch did not show the claim")?;
+            ensure!(
+                started.elapsed() < CLAIM_LIFE / 2,
+                "the claim took so long that others may count it as expired"
+            );
+            let ledger = self.state.ledger.borrow();
+            if !ledger.node(node).is_some_and(|node| node.has_room_for_claim(&pod)) {
+                return Ok(false);
+            }
+        }
+
+        // The version makes sure that the pod is bound with the very claim that was checked.
+        let metadata = json!({"name": pod.name, "uid": uid, "resourceVersion": pod.version});
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}});
+        call(self.api.create_subresource::<_, serde::de::IgnoredAny>(
+            "binding",
+            &pod.name,
+            &PostParams::default(),
+            &binding,
+        ))
+        .await?;
+        if self.written.is_some() {
+            tracing::info!("bound {}, on {}", self.request, pod.cards(annotations::LINKMAP).join(","));
+        }
+        Ok(true)
+    }
+
+    /// None for a pod that asks for nothing of ours.
+    fn reserve(&self, pod: &Pod) -> Result<Option<Claim>> {
+        let node = &self.request.node;
+        let claim = {
+            let ledger = self.state.ledger.borrow();
+            ensure!(!ledger.is_reserved(&pod.uid), "the pod is already being bound");
+            let placed =
+                self.state.placer().place(&ledger, node, &Demand::of(pod).map_err(anyhow::Error::msg)?);
+            let placed = placed.and_then(|placement| {
+                self.state.peers().admits(&ledger, node, &placement).map(|()| placement)
+            });
+            let placement = placed.map_err(|misfit| anyhow!(misfit.into_reason()))?;
+            if placement.is_empty() {
+                return Ok(None);
+            }
+            Claim::from(
+                placement.claim(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos()),
+            )
+        };
+        let mut claimed = pod.clone();
+        claimed.annotate(claim.clone());
+        self.state.update(|ledger| ledger.reserve(Arc::new(claimed)));
+        Ok(Some(claim))
+    }
+
+    /// Fails if the pod has changed since it was read, so a bound pod's cards are never touched.
+    async fn annotate(&self, pod: &Pod, annotations: &Claim) -> Result<Pod> {
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": pod.version, "annotations": annotations}}));
+        Ok(call(self.api.patch(&pod.name, &PatchParams::default(), &patch)).await?.into())
+    }
+
+    async fn wait_until(&self, holds: impl Fn(&Ledger) -> bool) -> Option<()> {
+        timeout(ECHO_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.ok().map(drop)
+    }
+
+    /// If this fails too, the claim expires.
+    async fn withdraw(&self) -> Option<()> {
+        let nothing = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
+        let pod = self.fetch().await.ok().filter(|pod| pod.node.is_none())?;
+        self.annotate(&pod, &nothing).await.ok()?;
+        self.wait_until(|ledger| {
+            ledger.pod(&pod.uid).is_none_or(|pod| pod.annotation(annotations::NODE).is_none())
+        })
+        .await
+    }
+}

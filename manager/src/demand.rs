@@ -1,0 +1,61 @@
+//! What a pod asks for, checked.
+
+use linkmap_api::{
+    annotations::{TIME_LIMIT, TIME_MEMORY, TIME_REQUEST},
+    pod::Pod,
+};
+
+/// A whole card's time. The protocol has six decimals.
+pub const ALL_TIME: u32 = 1_000_000;
+
+#[derive(Debug)]
+pub struct Demand<'a> {
+    pub pod: &'a Pod,
+    /// Units of each extended resource, ours or not.
+    pub sizes: Vec<(&'a str, u32)>,
+    pub requires_links: bool,
+    pub time: Option<TimeShare>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TimeShare {
+    pub request: u32,
+    pub limit: u32,
+    pub bytes: Option<u64>,
+}
+
+impl<'a> Demand<'a> {
+    /// The error is for the pod's author.
+    pub fn of(pod: &'a Pod) -> Result<Self, String> {
+        let sizes = pod.resources().into_iter().map(|resource| (resource, pod.size(resource))).collect();
+        Ok(Self { pod, sizes, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
+    }
+}
+
+impl TimeShare {
+    /// For a pod that states none, on a card where every pod needs one.
+    pub const LEFTOVERS: Self = Self { request: 0, limit: ALL_TIME, bytes: None };
+
+    pub fn of(pod: &Pod) -> Result<Option<Self>, String> {
+        if [TIME_REQUEST, TIME_LIMIT, TIME_MEMORY].iter().all(|key| pod.annotation(key).is_none()) {
+            return Ok(None);
+        }
+        let fraction = |key| {
+            let text = pod
+                .annotation(key)
+                .ok_or(format!("a time share needs both {TIME_REQUEST} and {TIME_LIMIT}"))?;
+            let value = text.parse::<f64>().ok().filter(|value| (0.0..=1.0).contains(value));
+            let value = value.ok_or(format!("{key} must be a number from 0 to 1, not {text:.40?}"))?;
+            Ok::<_, String>((value * f64::from(ALL_TIME)).round() as u32)
+        };
+        let (request, limit) = (fraction(TIME_REQUEST)?, fraction(TIME_LIMIT)?);
+        if limit == 0 || limit < request {
+            return Err(format!("{TIME_LIMIT} must be above 0, and at least {TIME_REQUEST}"));
+        }
+        let bytes = pod.annotation(TIME_MEMORY).map(|text| {
+            let bytes = linkmap::quantity::parse(text).filter(|&bytes| bytes > 0);
+            bytes.ok_or(format!("{TIME_MEMORY} must be a number of bytes above 0, not {text:.40?}"))
+        });
+        Ok(Some(Self { request, limit, bytes: bytes.transpose()? }))
+    }
+}

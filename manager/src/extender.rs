@@ -1,0 +1,227 @@
+//! kube-scheduler's extender protocol.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{
+    Json, Router,
+    body::Bytes,
+    extract::{self, DefaultBodyLimit},
+    http::StatusCode,
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use k8s_openapi::api::core::v1;
+use linkmap_api::pod::Pod;
+use linkmap_daemon::status::Report;
+use serde::{Deserialize, Serialize};
+use serde_json::{json, value::RawValue};
+
+use crate::{
+    bind,
+    demand::Demand,
+    place::{self, Merit, Misfit},
+    state::State,
+};
+
+/// Room for 5,000 whole Node objects.
+const MAX_BODY: usize = 256 << 20;
+
+type Shared = extract::State<Arc<State>>;
+type Reply = Result<Response, (StatusCode, String)>;
+
+pub fn router(state: Arc<State>) -> Router {
+    Router::new()
+        .route("/filter", post(filter))
+        .route("/prioritize", post(prioritize))
+        .route("/bind", post(bind))
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .with_state(state)
+}
+
+/// The scheduler sends names if it is told that we have a node cache, and whole objects if not.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Question<'a> {
+    pod: v1::Pod,
+    #[serde(borrow)]
+    nodes: Option<NodeList<'a>>,
+    node_names: Option<Vec<String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct NodeList<'a> {
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    metadata: Name,
+}
+
+#[derive(Deserialize)]
+struct Name {
+    name: String,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Filtered<'a> {
+    nodes: Option<NodeList<'a>>,
+    node_names: Option<Vec<String>>,
+    failed_nodes: BTreeMap<String, String>,
+    /// Those where preempting a pod would not help.
+    failed_and_unresolvable_nodes: BTreeMap<String, String>,
+    error: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Scored {
+    host: String,
+    score: u64,
+}
+
+fn parse<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, (StatusCode, String)> {
+    serde_json::from_slice(json)
+        .map_err(|error| (StatusCode::BAD_REQUEST, format!("malformed request: {error}\n")))
+}
+
+struct Candidates<'a> {
+    pod: Pod,
+    names: Vec<String>,
+    objects: Option<Vec<&'a RawValue>>,
+}
+
+impl<'a> Candidates<'a> {
+    fn parse(body: &'a [u8]) -> Result<Self, (StatusCode, String)> {
+        let Question { pod, nodes, node_names } = parse(body)?;
+        let objects = nodes.filter(|_| node_names.is_none()).map(|list| list.items.unwrap_or_default());
+        let named = objects
+            .iter()
+            .flatten()
+            .map(|object| parse(object.get().as_bytes()).map(|named: Named| named.metadata.name));
+        Ok(Self { pod: pod.into(), names: node_names.map_or_else(|| named.collect(), Ok)?, objects })
+    }
+
+    fn judge(&self, state: &State) -> Vec<Result<Option<Merit>, Misfit>> {
+        let (ledger, mut placer, peers) = (state.ledger.borrow(), state.placer(), state.peers());
+        let demand = Demand::of(&self.pod);
+        let judge = |node: &String| {
+            let placement = placer.place(
+                &ledger,
+                node,
+                demand.as_ref().map_err(|reason| Misfit::Unfit(reason.clone()))?,
+            )?;
+            peers.admits(&ledger, node, &placement)?;
+            Ok(placement.merit())
+        };
+        self.names.iter().map(judge).collect()
+    }
+}
+
+async fn filter(state: Shared, body: Bytes) -> Reply {
+    let candidates = Candidates::parse(&body)?;
+    let mut reply = Filtered::default();
+    if let Err(error) = state.ready() {
+        return Ok(Json(Filtered { error, ..reply }).into_response());
+    }
+    let verdicts = candidates.judge(&state);
+    let passed = |objects: Vec<_>| {
+        objects
+            .into_iter()
+            .zip(&verdicts)
+            .filter(|(_, verdict)| verdict.is_ok())
+            .map(|(object, _)| object)
+            .collect()
+    };
+    reply.nodes = candidates.objects.map(|objects| NodeList { items: Some(passed(objects)) });
+
+    let mut names = Vec::new();
+    for (name, verdict) in candidates.names.into_iter().zip(verdicts) {
+        match verdict {
+            Ok(_) => names.push(name),
+            Err(Misfit::Full(reason)) => drop(reply.failed_nodes.insert(name, reason)),
+            Err(Misfit::Unfit(reason)) => drop(reply.failed_and_unresolvable_nodes.insert(name, reason)),
+        }
+    }
+    reply.node_names = reply.nodes.is_none().then_some(names);
+    Ok(Json(reply).into_response())
+}
+
+async fn prioritize(state: Shared, body: Bytes) -> Reply {
+    let candidates = Candidates::parse(&body)?;
+    state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
+    let merits: Vec<_> = candidates.judge(&state).into_iter().map(|verdict| verdict.ok().flatten()).collect();
+    let scored =
+        candidates.names.into_iter().zip(place::scores(&merits)).map(|(host, score)| Scored { host, score });
+    Ok(Json(scored.collect::<Vec<_>>()).into_response())
+}
+
+async fn bind(state: Shared, body: Bytes) -> Reply {
+    let request: bind::Request = parse(&body)?;
+    let error = match bind::run(&state, &request).await {
+        Ok(()) => {
+            state.binds.inc();
+            String::new()
+        }
+        Err(error) => {
+            state.bind_failures.inc();
+            tracing::info!("did not bind {request}: {error:#}");
+            format!("{error:#}")
+        }
+    };
+    Ok(Json(json!({"Error": error})).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use linkmap_tests::http::request;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::ledger::tests::{pairs, state_with};
+
+    #[tokio::test]
+    async fn it_answers_in_the_form_in_which_it_is_asked() {
+        let state = state_with([
+            ("narrow", pairs(4)),
+            ("wide", pairs(24)),
+            ("unlinked", pairs(0)),
+            ("broken", "{".into()),
+        ]);
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        tokio::spawn(axum::serve(listener, router(state.clone())).into_future());
+        let post = async |path: &'static str, body: &Value| {
+            let (address, body) = (address.clone(), body.to_string());
+            let (status, reply) =
+                tokio::task::spawn_blocking(move || request(&address, "POST", path, &body).unwrap())
+                    .await
+                    .unwrap();
+            serde_json::from_str(&reply).unwrap_or(json!(status))
+        };
+
+        let containers = json!([{"name": "c", "resources": {"limits": {"a.b/gpu": "2"}}}]);
+        let pod = json!({"metadata": {"annotations": {"linkmap/links": "require"}}, "spec": {"containers": containers}});
+        let names = ["narrow", "wide", "unlinked", "broken", "stranger"];
+        let by_name = json!({"Pod": pod, "Nodes": null, "NodeNames": names});
+        let reply = post("/filter", &by_name).await;
+        assert_eq!((&reply["NodeNames"], &reply["Error"]), (&json!(["narrow", "wide"]), &json!("")));
+        assert_eq!(reply["FailedNodes"], json!({"unlinked": "links connect no 2 of the free a.b/gpu"}));
+        assert_eq!(reply["FailedAndUnresolvableNodes"].as_object().unwrap().len(), 2);
+
+        let objects = names.map(|name| json!({"metadata": {"name": name, "labels": {"kept": "yes"}}}));
+        let whole = json!({"Pod": pod, "Nodes": {"items": objects}, "NodeNames": null});
+        assert_eq!(post("/filter", &whole).await["Nodes"]["items"], json!(objects[..2]));
+        for question in [&by_name, &whole] {
+            let scores =
+                names.iter().zip([1, 10, 0, 0, 0]).map(|(name, score)| json!({"Host": name, "Score": score}));
+            assert_eq!(post("/prioritize", question).await, scores.collect::<Value>());
+        }
+        assert_eq!(post("/bind", &json!([1])).await, 400);
+
+        state.update(|ledger| ledger.apply_nodes(linkmap_api::watch::Change::Lost));
+        assert!(post("/filter", &by_name).await["Error"].as_str().unwrap().contains("not caught up"));
+    }
+}

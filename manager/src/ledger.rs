@@ -1,0 +1,227 @@
+//! Who holds what, across the cluster: a function of the watched nodes and pods, and of this
+//! process's own reservations. No I/O.
+//!
+//! A pod holds cards on the node that it is bound to. Before that it may *claim* cards on a node,
+//! in its annotations, which every manager sees. A *reservation* is our own claim on its way there.
+
+mod node;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use k8s_openapi::api::core::v1;
+use linkmap_api::{
+    annotations::{self, ASSUME_TIME, LINKMAP},
+    offer,
+    pod::Pod,
+    watch::Change,
+};
+use tokio::time::Instant;
+
+pub use self::node::{Node, Shelf, Usage};
+
+/// A manager that dies between claiming and binding leaves its claim behind.
+pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
+
+/// What is kept of a Node object.
+pub struct Published {
+    pub name: String,
+    pub annotation: Option<String>,
+}
+
+impl From<v1::Node> for Published {
+    fn from(v1::Node { metadata, .. }: v1::Node) -> Self {
+        let annotation =
+            metadata.annotations.and_then(|mut annotations| annotations.remove(offer::ANNOTATION));
+        Self { name: metadata.name.unwrap_or_default(), annotation }
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    nodes: HashMap<String, Node>,
+    /// By UID: the live pods that ask for an extended resource.
+    pods: HashMap<String, Arc<Pod>>,
+    /// When each unbound pod's claim was first seen. Expired ones are removed.
+    claims: HashMap<String, Instant>,
+    reservations: HashMap<String, Arc<Pod>>,
+    /// How many nodes publish each resource.
+    publishers: HashMap<String, usize>,
+    touched: Vec<String>,
+    nodes_synced: bool,
+    pods_synced: bool,
+}
+
+fn home(pod: &Pod) -> Option<&str> {
+    pod.node.as_deref().or_else(|| pod.annotation(annotations::NODE))
+}
+
+pub fn assume_time(pod: &Pod) -> Option<&str> {
+    pod.annotation(&annotations::key(LINKMAP, ASSUME_TIME))
+}
+
+impl Ledger {
+    pub fn is_synced(&self) -> bool {
+        self.nodes_synced && self.pods_synced
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn pod(&self, uid: &str) -> Option<&Arc<Pod>> {
+        self.pods.get(uid)
+    }
+
+    pub fn is_published(&self, resource: &str) -> bool {
+        self.publishers.contains_key(resource)
+    }
+
+    pub fn is_reserved(&self, uid: &str) -> bool {
+        self.reservations.contains_key(uid)
+    }
+
+    /// Nodes with a good annotation, and with a malformed one.
+    pub fn node_counts(&self) -> (usize, usize) {
+        let count = |holds: fn(&Node) -> bool| self.nodes.values().filter(|node| holds(node)).count();
+        (count(|node| !node.shelves.is_empty()), count(|node| node.malformed.is_some()))
+    }
+
+    /// The nodes that have changed since this was last called.
+    pub fn take_touched(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.touched)
+    }
+
+    /// Gives a message for each annotation that has turned malformed.
+    pub fn apply_nodes(&mut self, change: Change<Published>) -> Vec<String> {
+        let updates = match change {
+            Change::Reset(all) => {
+                self.nodes_synced = true;
+                let mut updates: HashMap<_, _> = self.nodes.keys().map(|name| (name.clone(), None)).collect();
+                updates.extend(all.into_iter().map(|node| (node.name, node.annotation)));
+                updates
+            }
+            Change::Put(node) => [(node.name, node.annotation)].into(),
+            Change::Gone(node) => [(node.name, None)].into(),
+            Change::Lost => {
+                self.nodes_synced = false;
+                HashMap::new()
+            }
+        };
+        updates.into_iter().filter_map(|(name, annotation)| self.publish(&name, annotation)).collect()
+    }
+
+    fn publish(&mut self, name: &str, annotation: Option<String>) -> Option<String> {
+        if self.node(name).and_then(|node| node.annotation.as_ref()) == annotation.as_ref() {
+            return None;
+        }
+        let offered = |ledger: &Self| -> Vec<_> {
+            ledger
+                .node(name)
+                .into_iter()
+                .flat_map(|node| &node.shelves)
+                .map(|shelf| shelf.offer.name.clone())
+                .collect()
+        };
+        for resource in offered(self) {
+            self.publishers.entry(resource).and_modify(|count| *count -= 1);
+        }
+        self.edit(name, |node| node.publish(annotation));
+        for resource in offered(self) {
+            *self.publishers.entry(resource).or_default() += 1;
+        }
+        self.publishers.retain(|_, count| *count > 0);
+        Some(format!(
+            "{name} gets no pods: its {} is malformed: {}",
+            offer::ANNOTATION,
+            self.node(name)?.malformed.as_ref()?
+        ))
+    }
+
+    pub fn apply_pods(&mut self, change: Change<Pod>, now: Instant) {
+        match change {
+            Change::Reset(all) => {
+                let mut gone = self.pods.clone();
+                for pod in all {
+                    gone.remove(&pod.uid);
+                    self.apply_pods(Change::Put(pod), now);
+                }
+                gone.keys().for_each(|uid| self.remove(uid));
+                self.pods_synced = true;
+            }
+            Change::Put(pod) if !pod.ended && !pod.containers.is_empty() => self.put(Arc::new(pod), now),
+            Change::Put(pod) | Change::Gone(pod) => self.remove(&pod.uid),
+            Change::Lost => self.pods_synced = false,
+        }
+    }
+
+    fn put(&mut self, pod: Arc<Pod>, now: Instant) {
+        let uid = &pod.uid;
+        let is_same_claim =
+            |other: &Arc<Pod>| (home(other), assume_time(other)) == (home(&pod), assume_time(&pod));
+        let since = if self.pods.get(uid).is_some_and(is_same_claim) {
+            self.claims.get(uid).copied()
+        } else {
+            Some(now)
+        };
+        if self.reservations.get(uid).is_some_and(is_same_claim) {
+            self.release(uid);
+        }
+        self.remove(uid);
+        self.pods.insert(uid.clone(), pod.clone());
+        if let Some(node) = home(&pod).filter(|_| pod.node.is_some() || since.is_some()) {
+            self.claims.extend(since.filter(|_| pod.node.is_none()).map(|since| (uid.clone(), since)));
+            self.edit(node, |node| node.occupants.push(pod.clone()));
+        }
+    }
+
+    fn remove(&mut self, uid: &str) {
+        self.claims.remove(uid);
+        if let Some(pod) = self.pods.remove(uid) {
+            self.evict(&pod);
+        }
+    }
+
+    pub fn expire_claims(&mut self, now: Instant) {
+        let expired: Vec<_> = self.claims.extract_if(|_, since| now - *since > CLAIM_LIFE).collect();
+        for (uid, _) in expired {
+            if let Some(pod) = self.pods.get(&uid).cloned() {
+                self.evict(&pod);
+            }
+        }
+    }
+
+    /// `claimed` is the pod as it will be once its claim is written. The reservation ends when
+    /// the watch shows that claim.
+    pub fn reserve(&mut self, claimed: Arc<Pod>) {
+        self.release(&claimed.uid);
+        if let Some(node) = home(&claimed) {
+            self.edit(node, |node| node.occupants.push(claimed.clone()));
+        }
+        self.reservations.insert(claimed.uid.clone(), claimed);
+    }
+
+    pub fn release(&mut self, uid: &str) {
+        if let Some(claimed) = self.reservations.remove(uid) {
+            self.evict(&claimed);
+        }
+    }
+
+    fn evict(&mut self, pod: &Arc<Pod>) {
+        if let Some(node) = home(pod) {
+            self.edit(node, |node| node.occupants.retain(|occupant| !Arc::ptr_eq(occupant, pod)));
+        }
+    }
+
+    fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+        let node = self.nodes.entry(name.to_owned()).or_default();
+        change(node);
+        node.forget_usage();
+        if node.annotation.is_none() && node.occupants.is_empty() {
+            self.nodes.remove(name);
+        }
+        self.touched.push(name.to_owned());
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

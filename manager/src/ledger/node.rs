@@ -1,0 +1,173 @@
+//! One node's cards, and what its pods have of them.
+
+use std::{
+    borrow::Cow,
+    collections::BTreeSet,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, OnceLock},
+};
+
+use itertools::Itertools;
+use linkmap::{
+    graph::Graph,
+    share::{self, Policy, Stock},
+};
+use linkmap_api::{
+    annotations::{LINKMAP, PORT},
+    kubeshare::{self, Quota},
+    offer::{self, Offer},
+    pod::Pod,
+};
+
+use super::assume_time;
+use crate::demand::{ALL_TIME, TimeShare};
+
+#[derive(Default)]
+pub struct Node {
+    pub(super) annotation: Option<String>,
+    pub shelves: Vec<Shelf>,
+    pub malformed: Option<String>,
+    /// Bound pods, claims and reservations.
+    pub(super) occupants: Vec<Arc<Pod>>,
+    usage: OnceLock<Usage>,
+}
+
+/// One resource of one node.
+pub struct Shelf {
+    pub offer: Offer,
+    pub graph: Graph,
+    /// Equal for nodes that are wired alike.
+    pub wiring: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// By shelf and card.
+    pub stock: Vec<Vec<Stock>>,
+    pub time: Vec<Vec<u32>>,
+    pub ports: BTreeSet<u16>,
+}
+
+fn port(pod: &Pod) -> Option<u16> {
+    pod.annotation(PORT)?.parse().ok()
+}
+
+impl Node {
+    pub(super) fn publish(&mut self, annotation: Option<String>) {
+        let decoded = annotation.as_deref().map_or(Ok(Vec::new()), offer::decode);
+        self.malformed = decoded.as_ref().err().map(|error| format!("{error:#}"));
+        let shelf = |(offer, graph): (_, Graph)| {
+            let mut hasher = DefaultHasher::new();
+            graph.hash(&mut hasher);
+            Shelf { offer, graph, wiring: hasher.finish() }
+        };
+        self.shelves = decoded.into_iter().flatten().map(shelf).collect();
+        self.annotation = annotation;
+    }
+
+    pub(super) fn forget_usage(&mut self) {
+        self.usage.take();
+    }
+
+    /// What everyone but `pod` has.
+    pub fn usage_without(&self, pod: &Pod) -> Cow<'_, Usage> {
+        if self.occupants.iter().any(|occupant| occupant.uid == pod.uid) {
+            return Cow::Owned(self.count(self.occupants.iter().filter(|occupant| occupant.uid != pod.uid)));
+        }
+        Cow::Borrowed(self.usage.get_or_init(|| self.count(self.occupants.iter())))
+    }
+
+    /// Whether the cards, time and port that `pod` names are there for it beside everyone else's.
+    pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
+        let mut usage = self.usage_without(pod).into_owned();
+        let has_cards = |(at, shelf): (usize, &Shelf)| {
+            pod.size(&shelf.offer.name) == 0 || usage.charge(at, shelf, pod) == Some(true)
+        };
+        self.malformed.is_none()
+            && self.shelves.iter().enumerate().all(has_cards)
+            && port(pod).is_none_or(|port| !usage.ports.contains(&port))
+    }
+
+    fn count<'a>(&self, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Usage {
+        let pods = pods.sorted_by_key(|pod| &pod.uid).collect_vec();
+        let mut usage =
+            Usage { ports: pods.iter().filter_map(|pod| port(pod)).collect(), ..Usage::default() };
+        for (at, shelf) in self.shelves.iter().enumerate() {
+            let Offer { name, cards, policy, require_links, .. } = &shelf.offer;
+            usage
+                .stock
+                .push(cards.iter().map(|card| Stock { free: card.units, ..Stock::default() }).collect());
+            usage.time.push(vec![0; cards.len()]);
+            let askers = pods.iter().filter(|pod| pod.size(name) > 0);
+            // Pods that came past the manager: until the plugin writes back their cards, pick as it will.
+            for pod in askers.filter(|pod| usage.charge(at, shelf, pod).is_none()).collect_vec() {
+                share::take(&shelf.graph, *policy, &mut usage.stock[at], pod.size(name), *require_links);
+                usage.stock[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
+            }
+        }
+        usage
+    }
+
+    /// Each bound pod's time share with its card, oldest first. None while that cannot be known.
+    pub fn quotas(&self) -> Option<Vec<(String, Quota)>> {
+        let bound =
+            self.occupants.iter().filter(|pod| pod.node.is_some() && port(pod).is_some()).collect_vec();
+        if self.shelves.is_empty() && !bound.is_empty() {
+            return None;
+        }
+        let quota = |pod: &Arc<Pod>| {
+            let offer = self
+                .shelves
+                .iter()
+                .map(|shelf| &shelf.offer)
+                .find(|offer| offer.unit_mib.is_some() && pod.size(&offer.name) > 0)?;
+            let share = offer.unit_mib?.saturating_mul(u64::from(pod.size(&offer.name)) << 20);
+            let card = pod
+                .cards(LINKMAP)
+                .into_iter()
+                .find(|id| offer.cards.iter().any(|card| card.device.id == *id))?;
+            let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::LEFTOVERS);
+            let [request, limit] =
+                [time.request, time.limit].map(|part| f64::from(part) / f64::from(ALL_TIME));
+            let quota = Quota {
+                pod: pod.key(),
+                request,
+                limit,
+                bytes: time.bytes.unwrap_or(share).min(share),
+                port: port(pod)?,
+            };
+            (quota.pod.len() <= kubeshare::MAX_POD_KEY).then(|| (card.to_owned(), quota))
+        };
+        Some(bound.into_iter().sorted_by_key(|pod| (assume_time(pod), &pod.uid)).filter_map(quota).collect())
+    }
+}
+
+impl Usage {
+    /// Books the cards that `pod` names, and says whether they had room. None if it names too few.
+    fn charge(&mut self, at: usize, Shelf { offer, .. }: &Shelf, pod: &Pod) -> Option<bool> {
+        let size = pod.size(&offer.name);
+        // However long the list, a pod cannot hold more cards than it has units.
+        let most = pod.resources().into_iter().map(|resource| pod.size(resource) as usize).sum();
+        let position = |id| offer.cards.iter().position(|card| card.device.id == id);
+        let named = pod.cards(LINKMAP).into_iter().take(most).filter_map(position).collect_vec();
+        let (cards, units, time) = match offer.policy {
+            // Containers that the plugin could not attribute may sit on several cards. Each is charged in full.
+            Policy::OneCard if !named.is_empty() => (
+                named.into_iter().unique().collect(),
+                size,
+                TimeShare::of(pod).ok().flatten().map_or(0, |time| time.request),
+            ),
+            Policy::Spread | Policy::Pack if named.len() >= size as usize => (named, 1, 0),
+            _ => return None,
+        };
+        let mut had_room = true;
+        for card in cards {
+            let (stock, used_time) = (&mut self.stock[at][card], &mut self.time[at][card]);
+            *used_time = used_time.saturating_add(time);
+            had_room &= stock.free >= units && (time == 0 || *used_time <= ALL_TIME);
+            let units = units.min(stock.free);
+            (stock.free, stock.used) = (stock.free - units, stock.used + units);
+        }
+        Some(had_room)
+    }
+}

@@ -1,0 +1,238 @@
+use linkmap_api::pod::Container;
+use serde_json::json;
+
+use super::*;
+use crate::{
+    demand::Demand,
+    place::{self, Misfit, Placer},
+    state::State,
+};
+
+pub const GPU: &str = "a.b/gpu";
+pub const MEMORY: &str = "a.b/memory";
+
+/// Cards a and b are linked, and so are c and d.
+pub fn pairs(lanes: u32) -> String {
+    let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 1}));
+    let offer =
+        json!({"name": GPU, "policy": "spread", "cards": cards, "links": [[0, 1, lanes], [2, 3, lanes]]});
+    json!({"version": 1, "resources": [offer]}).to_string()
+}
+
+/// Cards a and b, of 8 GiB each.
+pub fn memory() -> String {
+    let cards = ["a", "b"].map(|id| json!({"id": id, "units": 8}));
+    json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1024, "cards": cards}]}).to_string()
+}
+
+pub fn pod(name: &str, resource: &str, size: u32) -> Pod {
+    let containers =
+        vec![Container { name: "c".into(), finishes_first: false, asks: [(resource.into(), size)].into() }];
+    Pod { uid: name.into(), name: name.into(), namespace: "ns".into(), containers, ..Pod::default() }
+}
+
+fn with(mut pod: Pod, key: &str, value: &str) -> Pod {
+    pod.annotations.insert(key.into(), value.into());
+    pod
+}
+
+pub fn bound(pod: Pod, node: &str, cards: &str) -> Pod {
+    Pod { node: Some(node.into()), ..with(pod, "linkmap/gpu-uuid", cards) }
+}
+
+pub fn timed(pod: Pod, request: &str, limit: &str) -> Pod {
+    with(with(pod, "kubeshare/gpu_request", request), "kubeshare/gpu_limit", limit)
+}
+
+fn ledger_with<const N: usize>(nodes: [(&str, String); N], pods: Vec<Pod>) -> Ledger {
+    let mut ledger = Ledger::default();
+    ledger.apply_nodes(Change::Reset(
+        nodes.map(|(name, text)| Published { name: name.into(), annotation: Some(text) }).into(),
+    ));
+    ledger.apply_pods(Change::Reset(pods), Instant::now());
+    ledger
+}
+
+/// Its client is never used.
+pub fn state_with<const N: usize>(nodes: [(&str, String); N]) -> Arc<State> {
+    let state =
+        State::new(kube::Config::new("http://127.0.0.1:1".parse().unwrap()).try_into().unwrap(), true);
+    state.update(|ledger| *ledger = ledger_with(nodes, Vec::new()));
+    Arc::new(state)
+}
+
+/// The cards and the port, or the reason.
+fn place(ledger: &Ledger, pod: &Pod) -> String {
+    let placed = Demand::of(pod)
+        .and_then(|demand| Placer::default().place(ledger, "n", &demand).map_err(Misfit::into_reason));
+    placed.map_or_else(
+        |reason| reason,
+        |placed| placed.cards().join(",") + &placed.port.map(|port| format!(":{port}")).unwrap_or_default(),
+    )
+}
+
+fn claim(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
+    let claim = Placer::default().place(ledger, "n", &Demand::of(&pod).unwrap()).ok()?.claim("n", time);
+    pod.annotate(claim);
+    Some(pod)
+}
+
+#[test]
+fn a_share_needs_room_on_one_card_and_takes_the_fullest() {
+    let ledger = ledger_with(
+        [("n", memory())],
+        vec![bound(pod("p", MEMORY, 5), "n", "a"), bound(pod("q", MEMORY, 4), "n", "b")],
+    );
+    assert_eq!([3, 4].map(|size| place(&ledger, &pod("r", MEMORY, size))), ["a", "b"]);
+    assert_eq!(place(&ledger, &pod("r", MEMORY, 5)), "no single card has 5 of a.b/memory (5120 MiB) free");
+}
+
+#[test]
+fn links_are_required_only_on_request() {
+    let ledger = ledger_with([("n", pairs(4))], vec![bound(pod("p", GPU, 2), "n", "a,c")]);
+    let pair = |links| place(&ledger, &with(pod("q", GPU, 2), "linkmap/links", links));
+    assert_eq!(pair("prefer"), "b,d");
+    assert_eq!(pair("Require"), "links connect no 2 of the free a.b/gpu");
+    assert_eq!(pair("yes"), "linkmap/links must be require or prefer, not \"yes\"");
+    assert_eq!(place(&ledger, &pod("q", "other.com/nic", 9)), "");
+}
+
+#[test]
+fn a_pod_with_no_or_nonsense_cards_still_counts_and_an_ended_one_does_not() {
+    let ended = Pod { ended: true, ..bound(pod("e", MEMORY, 8), "n", "a") };
+    let ledger = ledger_with(
+        [("n", memory())],
+        vec![bound(pod("p", MEMORY, 5), "n", "all,,\n"), bound(pod("q", MEMORY, 5), "n", ""), ended],
+    );
+    assert_eq!(place(&ledger, &pod("r", MEMORY, 3)), "a");
+    assert!(place(&ledger, &pod("r", MEMORY, 4)).starts_with("no single card"));
+
+    let greedy = ledger_with([("n", pairs(4))], vec![bound(pod("p", GPU, 1), "n", "a,b,c,d")]);
+    assert_eq!(place(&greedy, &pod("q", GPU, 3)), "b,c,d");
+}
+
+#[test]
+fn singles_go_where_they_break_no_pair_and_shares_where_it_is_fullest() {
+    let pods = vec![bound(pod("p", GPU, 1), "split", "a"), bound(pod("q", MEMORY, 6), "used", "a")];
+    let ledger = ledger_with(
+        [("whole", pairs(4)), ("split", pairs(4)), ("empty", memory()), ("used", memory())],
+        pods,
+    );
+    let scores =
+        |pod: Pod, nodes: [&str; 2]| {
+            place::scores(&nodes.map(|node| {
+                Placer::default().place(&ledger, node, &Demand::of(&pod).unwrap()).unwrap().merit()
+            }))
+        };
+    assert_eq!(scores(pod("r", GPU, 1), ["whole", "split"]), [0, 10]);
+    assert_eq!(scores(pod("r", MEMORY, 2), ["empty", "used"]), [2, 10]);
+}
+
+#[test]
+fn time_is_placed_by_best_fit_with_a_port_of_its_own() {
+    let running = |name, request, card, port| {
+        with(bound(timed(pod(name, MEMORY, 1), request, "1"), "n", card), "linkmap/gpu-port", port)
+    };
+    let ledger = ledger_with(
+        [("n", memory())],
+        vec![running("p", "0.3", "a", "50051"), running("q", "0.7", "b", "50561")],
+    );
+    let with_time = |request, limit| place(&ledger, &timed(pod("r", MEMORY, 1), request, limit));
+    assert_eq!(with_time("0.3", "0.5"), "b:50052");
+    assert_eq!(with_time("0.31", "0.5"), "a:50052");
+    assert_eq!(with_time("0.71", "1"), "no card with room for the memory has 0.71 of its time free");
+
+    let good = timed(pod("r", MEMORY, 1), "0", "1");
+    for (pod, reason) in [
+        (timed(good.clone(), "NaN", "1"), "from 0 to 1"),
+        (timed(good.clone(), "0,5", "1"), "from 0 to 1"),
+        (timed(good.clone(), "0.5", "0.4"), "at least"),
+        (with(pod("r", MEMORY, 1), "kubeshare/gpu_limit", "1"), "needs both"),
+        (with(good.clone(), "kubeshare/gpu_mem", "1073741825"), "more than the pod's share"),
+        (with(good.clone(), "kubeshare/gpu_mem", "lots"), "number of bytes"),
+        (Pod { name: "p".repeat(61), ..good }, "at most 63"),
+        (timed(pod("r", "other.com/nic", 1), "0", "1"), "needs a memory share"),
+    ] {
+        assert!(place(&ledger, &pod).contains(reason), "{}", place(&ledger, &pod));
+    }
+}
+
+#[test]
+fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
+    let (mut ledger, now) = (ledger_with([("n", pairs(4))], Vec::new()), Instant::now());
+    let claimed = claim(&ledger, pod("p", GPU, 3), 1).unwrap();
+    let has_room = |ledger: &Ledger, name, size| claim(ledger, pod(name, GPU, size), 2).is_some();
+    ledger.reserve(Arc::new(claimed.clone()));
+    assert!(!has_room(&ledger, "q", 2));
+
+    ledger.apply_pods(Change::Put(claimed.clone()), now);
+    assert!(
+        !ledger.is_reserved("p")
+            && has_room(&ledger, "q", 1)
+            && !has_room(&ledger, "q", 2)
+            && has_room(&ledger, "p", 4)
+    );
+
+    ledger.expire_claims(now + CLAIM_LIFE * 2);
+    ledger.apply_pods(Change::Reset(vec![claimed]), now + CLAIM_LIFE * 2);
+    assert!(has_room(&ledger, "q", 4));
+}
+
+/// Two managers follow one log of writes, each as far behind as chance has it.
+#[test]
+fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
+    let (mut rng, mut conflicts) = (fastrand::Rng::with_seed(11), 0);
+    for _ in 0..200 {
+        let mut managers =
+            [(); 2].map(|()| (ledger_with([("n", memory())], Vec::new()), 0, Vec::<Pod>::new()));
+        let (mut log, mut stored) = (Vec::<Pod>::new(), HashMap::new());
+        for step in 0..60 {
+            let (ledger, seen, waiting) = &mut managers[rng.usize(..2)];
+            let mut writes = Vec::new();
+            if rng.u8(..3) == 0 {
+                let wanted =
+                    timed(pod(&step.to_string(), MEMORY, rng.u32(1..6)), &format!("0.{}", rng.u8(..6)), "1");
+                if let Some(claimed) = claim(ledger, wanted, step) {
+                    ledger.reserve(Arc::new(claimed.clone()));
+                    waiting.push(claimed.clone());
+                    writes.push(claimed);
+                }
+            } else if let Some(next) = log.get(*seen) {
+                ledger.apply_pods(Change::Put(next.clone()), Instant::now());
+                *seen += 1;
+            }
+            for claimed in waiting.extract_if(.., |claimed| !ledger.is_reserved(&claimed.uid)) {
+                let fits = ledger.node("n").unwrap().has_room_for_claim(&claimed);
+                conflicts += u32::from(!fits);
+                writes.push(if fits {
+                    Pod { node: Some("n".into()), ..claimed }
+                } else {
+                    Pod { annotations: [].into(), ..claimed }
+                });
+            }
+            stored.extend(writes.iter().map(|pod| (pod.uid.clone(), pod.clone())));
+            log.extend(writes);
+        }
+
+        let placed: Vec<_> = stored.values().filter(|pod| pod.node.is_some()).collect();
+        for card in ["a", "b"] {
+            let here = || placed.iter().filter(|pod| pod.cards(LINKMAP) == [card]);
+            assert!(here().map(|pod| pod.size(MEMORY)).sum::<u32>() <= 8);
+            assert!(
+                here().map(|pod| Demand::of(pod).unwrap().time.unwrap().request).sum::<u32>() <= 1_000_000
+            );
+        }
+        assert!(itertools::Itertools::all_unique(
+            &mut placed.iter().map(|pod| pod.annotation(annotations::PORT))
+        ));
+
+        let (ledger, seen, _) = &mut managers[0];
+        log[*seen..].iter().for_each(|pod| ledger.apply_pods(Change::Put(pod.clone()), Instant::now()));
+        let restarted = ledger_with([("n", memory())], stored.into_values().collect());
+        assert_eq!(
+            ledger.node("n").unwrap().usage_without(&Pod::default()),
+            restarted.node("n").unwrap().usage_without(&Pod::default())
+        );
+    }
+    assert!(conflicts > 50, "only {conflicts} conflicts were tried");
+}

@@ -1,0 +1,51 @@
+use linkmap_tests::{
+    assert_contains,
+    intel::{Gpu, four_max_1100},
+    process::{fails, succeeds},
+    testdata,
+};
+use serde_json::{Value, json};
+
+use crate::Rig;
+
+#[test]
+fn check_lists_what_is_offered_and_skipped_and_a_rule_that_matches_nothing_is_a_warning() {
+    let rig = Rig::new();
+    four_max_1100()
+        .into_iter()
+        .chain([Gpu { vendor: "0x1a03", ..Gpu::new(4, 0) }])
+        .for_each(|gpu| gpu.plug(&rig.root()));
+    let config =
+        "resources: [{source: intel, share: {replicas: 2}}, {source: dev, name: a.b/c, match: typo}]";
+    let output = succeeds(rig.configured(config).arg("check"));
+    for line in [
+        "gpu.intel.com/i915 (source intel; 2 replicas, spread; ids: 8; links: 0)\n",
+        "  card3-0 to card3-1  healthy  0000:19:00.0  NUMA 0  Intel(R) Data Center GPU Max 1100  /dev/dri/card3 /dev/dri/renderD157\n",
+        "skipped: resources[0] (intel): card0: its vendor, 0x1a03, is not Intel\n",
+        "warning: resources[1] (dev) matches nothing\n",
+    ] {
+        assert_contains(&output, line);
+    }
+    assert_eq!(rig.kubelet.names(), [""; 0]);
+    linkmap_tests::process::Process::start(&mut rig.configured(config))
+        .wait_for_log("resources[1] (dev) matches nothing");
+}
+
+#[test]
+fn pick_explains_its_choice() {
+    let rig = Rig::new();
+    let pick = |args: &str| {
+        let mut command = rig.bare();
+        command.args(["pick", "--from"]).arg(testdata("topologies/bridged-pairs.json")).args(args.split(' '));
+        command
+    };
+    let text = "pick:       gpu0,gpu1\nlanes:      4 (24 on an idle node)\nconnected:  yes\nstays free: gpu3 (lanes: 0, mesh size: 1)\n";
+    assert_eq!(succeeds(&mut pick("--size 2 --free gpu3,gpu1,gpu0")), text);
+    let picked: Value = serde_json::from_str(&succeeds(&mut pick("--size 3 --must gpu1 --json"))).unwrap();
+    assert_eq!(
+        [&picked["devices"], &picked["lanes"], &picked["connected"]],
+        [&json!(["gpu1", "gpu2", "gpu3"]), &json!(24), &json!(false)]
+    );
+    assert_contains(fails(&mut pick("--size 5")), "only 4 are free");
+    assert_contains(fails(&mut pick("--size 1 --free gpu9")), "no device \"gpu9\"");
+}

@@ -1,0 +1,94 @@
+//! The plugin's binary, against a stand-in kubelet on a real socket.
+
+mod commands;
+mod dev;
+mod intel;
+mod kubelet;
+mod protocol;
+mod sharing;
+mod time_shares;
+mod vendors;
+
+use std::{path::PathBuf, process::Command};
+
+use linkmap_tests::{
+    process::{Process, succeeds},
+    read_json, testdata, write,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::kubelet::Kubelet;
+
+const ACCEL: &str = "example.com/accel";
+
+/// A node: a root for /sys and /dev, and a kubelet. Its topology file starts as the bridged pairs.
+struct Rig {
+    kubelet: Kubelet,
+    directory: TempDir,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let directory = TempDir::new().unwrap();
+        let rig = Self { kubelet: Kubelet::start(directory.path().join("plugins")), directory };
+        std::fs::create_dir_all(rig.path("root/dev")).unwrap();
+        rig.edit_topology(|_| {});
+        rig
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    fn root(&self) -> PathBuf {
+        self.path("root")
+    }
+
+    /// Makes empty files, by their host paths.
+    fn touch(&self, paths: &str) {
+        paths.split_whitespace().for_each(|path| write(self.path(&format!("root{path}")), ""));
+    }
+
+    fn edit_topology(&self, edit: impl FnOnce(&mut Value)) {
+        let mut topology = read_json(testdata("topologies/bridged-pairs.json"));
+        edit(&mut topology);
+        write(self.path("topology.json"), topology.to_string());
+    }
+
+    /// With no config.
+    fn bare(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-plugin"));
+        for (flag, name) in [("--plugin-dir", "plugins"), ("--root", "root"), ("--features-dir", "features")]
+        {
+            command.arg(flag).arg(self.path(name));
+        }
+        // No test here may reach a cluster that happens to be configured.
+        command.env_remove("NODE_NAME");
+        command
+    }
+
+    fn configured(&self, config: &str) -> Command {
+        write(self.path("config.yaml"), config);
+        let mut command = self.bare();
+        command.arg("-config").arg(self.path("config.yaml"));
+        command
+    }
+
+    /// With one rule, in YAML's flow style.
+    fn command(&self, rule: &str) -> Command {
+        self.configured(&format!("resources: [{{{rule}}}]"))
+    }
+
+    fn start(&self, rule: &str) -> Process {
+        Process::start(&mut self.command(rule))
+    }
+}
+
+fn file_rule(settings: &str) -> String {
+    format!("source: file, file: topology.json, name: {ACCEL}, {settings}")
+}
+
+fn check(command: &mut Command) -> Value {
+    serde_json::from_str(&succeeds(command.args(["check", "--json"]))).unwrap()
+}

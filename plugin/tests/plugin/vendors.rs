@@ -1,0 +1,152 @@
+use linkmap_tests::{
+    assert_contains,
+    process::Process,
+    read,
+    vendor::{BRIDGED_PAIRS, Driver, MLU290},
+    wait_until, write,
+};
+
+use crate::{ACCEL, Rig, file_rule};
+
+const GPU: &str = "nvidia.com/gpu";
+const MLU: &str = "cambricon.com/mlu";
+
+fn start(rig: &Rig, driver: &Driver, rule: &str) -> Process {
+    Process::start(rig.command(rule).envs(driver.env()))
+}
+
+#[test]
+fn with_no_config_it_waits_for_nvidias_library_and_driver_and_then_serves_them() {
+    let (rig, driver) = (Rig::new(), Driver::new("down"));
+    rig.touch("/dev/nvidiactl /dev/nvidia-uvm /dev/nvidia7 /dev/nvidia6");
+    let plugin = Process::start(rig.bare().envs(driver.env()));
+    plugin.wait_for_log("nvidia: ");
+    driver.install("nvml", "");
+    plugin.wait_for_log("driver is not ready");
+    driver.set(&format!("{BRIDGED_PAIRS}\nmig"));
+    rig.kubelet.expect(GPU, "GPU-0 GPU-1 GPU-2 GPU-3");
+    assert_eq!(plugin.log().matches("cannot load cndev").count(), 1);
+    assert_contains(plugin.log(), "GPU-4 is skipped: it is in MIG mode");
+
+    assert_eq!(rig.kubelet.prefer(GPU, "", "", 2), "GPU-0 GPU-1");
+    let nodes = "rw:/dev/nvidiactl rw:/dev/nvidia-uvm rw:/dev/nvidia7 rw:/dev/nvidia6";
+    rig.kubelet.expect_grant(GPU, "GPU-1 GPU-0", &format!("NVIDIA_VISIBLE_DEVICES=GPU-0,GPU-1 {nodes}"));
+}
+
+#[test]
+fn a_fault_marks_the_whole_card_until_it_has_been_quiet() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "no-events\nok"));
+    let _plugin =
+        start(&rig, &driver, "source: nvidia, recover-after-seconds: 2, cdi: true, share: {replicas: 2}");
+    let well = "GPU-0::0 GPU-0::1 GPU-1::0 GPU-1::1";
+    rig.kubelet.expect(GPU, well);
+    rig.kubelet.expect_grant(
+        GPU,
+        "GPU-0::0 GPU-0::1",
+        "NVIDIA_VISIBLE_DEVICES=GPU-0 cdi:nvidia.com/gpu=GPU-0",
+    );
+
+    for xid in [13, 31, 79] {
+        assert_eq!(rig.kubelet.lists(GPU).len(), 1);
+        driver.xid(1, xid);
+    }
+    wait_until(|| rig.kubelet.lists(GPU).len() == 3);
+    let healths: Vec<_> =
+        rig.kubelet.lists(GPU).remove(1).devices.into_iter().map(|device| device.health).collect();
+    assert_eq!(healths, ["Healthy", "Healthy", "Unhealthy", "Unhealthy"]);
+    assert_eq!(rig.kubelet.devices(GPU), well);
+}
+
+#[test]
+fn the_ignore_list_can_be_changed_and_a_lost_gpu_fails_no_other() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\nok"));
+    let _plugin = start(&rig, &driver, "source: nvidia, ignore-xids: [79]");
+    rig.kubelet.expect(GPU, "GPU-0 GPU-1 GPU-2");
+    driver.xid(0, 79);
+    driver.xid(1, 13);
+    driver.set("ok\nok\nlost");
+    rig.kubelet.expect(GPU, "GPU-0 !GPU-1 !GPU-2");
+    assert_eq!(rig.kubelet.prefer(GPU, "", "", 1), "GPU-0");
+    rig.kubelet.allocate(GPU, "GPU-0").unwrap();
+}
+
+#[test]
+fn a_hung_library_holds_up_no_call_no_other_source_and_no_exit() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "hang"));
+    let config = format!("resources: [{{source: nvidia}}, {{{}}}]", file_rule(""));
+    let mut plugin = Process::start(rig.configured(&config).envs(driver.env()));
+    rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
+
+    driver.set(BRIDGED_PAIRS);
+    rig.kubelet.wait_for_list(GPU);
+    driver.set("hang");
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    assert_eq!(rig.kubelet.prefer(GPU, "", "", 2), "GPU-0 GPU-1");
+    rig.kubelet.allocate(GPU, "GPU-0").unwrap();
+    assert!(plugin.stop(linkmap_tests::process::Signal::TERM).success());
+}
+
+#[test]
+fn mlus_get_the_nodes_that_exist_for_them() {
+    let (rig, driver) = (Rig::new(), Driver::with("cndev", "", MLU290));
+    (0..8).for_each(|slot| rig.touch(&format!("/dev/cambricon_dev{slot}")));
+    rig.touch("/dev/cambricon_ctl /dev/cambricon_ipcm5 /dev/cambr-rpc:4 /dev/ttyMS5");
+    let _plugin = Process::start(rig.bare().envs(driver.env()));
+    assert_eq!(rig.kubelet.prefer(MLU, "", "MLU-u5", 2), "MLU-u5 MLU-u7");
+    let nodes = "rw:/dev/cambricon_ctl rw:/dev/cambricon_dev5 rw:/dev/cambricon_ipcm5 rw:/dev/cambricon_dev7";
+    rig.kubelet.expect_grant(MLU, "MLU-u5 MLU-u7", nodes);
+}
+
+#[test]
+fn a_broken_mlu_stays_unhealthy_until_it_really_recovers() {
+    let (rig, driver) = (Rig::new(), Driver::with("cndev", "", "ok\nok"));
+    rig.touch("/dev/cambricon_dev0 /dev/cambricon_dev1");
+    let plugin = start(&rig, &driver, "source: cambricon, share: {replicas: 2}");
+    let well = "MLU-u0-_-1 MLU-u0-_-2 MLU-u1-_-1 MLU-u1-_-2";
+    rig.kubelet.expect(MLU, well);
+    for (state, reason) in [
+        ("sick", "as faulty"),
+        ("booting", "state 2"),
+        ("prohibited", "is prohibited"),
+        ("lost", "does not answer"),
+    ] {
+        driver.set(&format!("ok\n{state}"));
+        plugin.wait_for_log(reason);
+        rig.kubelet.expect(MLU, "MLU-u0-_-1 MLU-u0-_-2 !MLU-u1-_-1 !MLU-u1-_-2");
+    }
+    driver.set("ok\nok");
+    rig.kubelet.expect(MLU, well);
+    assert_eq!(rig.kubelet.lists(MLU).len(), 3);
+}
+
+#[test]
+fn cambricons_sriov_and_mlu_share_modes_keep_their_ids_and_grants() {
+    let (rig, driver) = (Rig::new(), Driver::with("cndev", "old", "ok\nok"));
+    rig.touch("/dev/cambricon_ctl /dev/cambricon_dev0 /dev/cambricon_dev1 /dev/cambricon_dev0vf1 /dev/cambricon_dev0vf2");
+    rig.touch("/dev/cambricon_dev1vf2 /dev/commu1vf2 /dev/cambricon-split /usr/bin/smlu-containerd");
+    let counts =
+        ["1a", "2a"].map(|bus| rig.path(&format!("root/sys/bus/pci/devices/0000:{bus}:00.0/sriov_numvfs")));
+    for count in &counts {
+        write(count, "0\n");
+        write(count.with_file_name("sriov_totalvfs"), "4\n");
+    }
+    let plugin = start(&rig, &driver, "source: cambricon, share: {sriov: 2}");
+    rig.kubelet.expect(MLU, "MLU-u0--fake--1 MLU-u0--fake--2 !MLU-u1--fake--1 MLU-u1--fake--2");
+    assert_eq!(counts.map(read), ["2", "2"]);
+    let second = "rw:/dev/cambricon_dev1vf2>/dev/cambricon_dev1 rw:/dev/commu1vf2>/dev/commu1";
+    let nodes = format!("rw:/dev/cambricon_ctl rw:/dev/cambricon_dev0vf2>/dev/cambricon_dev0 {second}");
+    rig.kubelet.expect_grant(MLU, "MLU-u1--fake--2 MLU-u0--fake--2", &nodes);
+    drop(plugin);
+
+    let (_plugin, memory) = (
+        start(&rig, &driver, "source: cambricon, share: {memory: 1Gi, limit: split}"),
+        "cambricon.com/mlu-mem",
+    );
+    assert_eq!(rig.kubelet.wait_for_list(memory).devices.len(), 32);
+    rig.kubelet.expect_grant(
+        memory,
+        "MLU-u1-_-1 MLU-u1-_-16",
+        "CAMBRICON_SPLIT_ENABLE=1 CAMBRICON_SPLIT_VISIBLE_DEVICES=1 CAMBRICON_SPLIT_MEMS=2 LINKMAP_CAMBRICON_COM_MLU_MEM_MIB=2048 \
+         rw:/dev/cambricon_ctl rw:/dev/cambricon_dev1 rw:/dev/cambricon-split mount-ro:/usr/bin/smlu-containerd",
+    );
+}

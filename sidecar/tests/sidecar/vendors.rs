@@ -1,0 +1,131 @@
+//! The real loading code, against libraries built from the documented ABIs.
+
+use itertools::Itertools;
+use linkmap_tests::{
+    assert_contains,
+    process::{Process, Signal, fails, succeeds},
+    read,
+    vendor::{BRIDGED_PAIRS, Driver, MLU290},
+    wait_for_text,
+};
+use serde_json::{Value, json};
+
+use crate::sidecar;
+
+fn show(source: &str, driver: &Driver) -> Value {
+    serde_json::from_str(&succeeds(sidecar().args(["show", "--json", "--source", source]).envs(driver.env())))
+        .unwrap()
+}
+
+fn links(shown: &Value) -> String {
+    let number = |id: &Value| id.as_str().unwrap().chars().last().unwrap();
+    shown["topology"]["links"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|link| format!("{}{}:{}", number(&link["a"]), number(&link["b"]), link["lanes"]))
+        .join(" ")
+}
+
+fn facts(shown: &Value) -> String {
+    let fact = |(key, value): (&String, &Value)| {
+        format!("{}={}", key.rsplit('.').next().unwrap(), value.as_str().unwrap())
+    };
+    shown["labels"].as_object().unwrap().iter().map(fact).sorted().join(" ")
+}
+
+#[test]
+fn nvlinks_are_found_directly_and_through_a_switch_with_old_and_new_drivers() {
+    for variant in ["", "old"] {
+        let driver = Driver::with("nvml", variant, BRIDGED_PAIRS);
+        let shown = show("nvidia", &driver);
+        assert_eq!(links(&shown), "01:4 23:2");
+        assert_eq!(
+            facts(&shown),
+            "count=4 degraded=false group-size=2 memory-mib=49152 mesh-lanes=4 mesh-size=2 model=NVIDIA-A40"
+        );
+        assert_eq!(shown["topology"]["devices"][3]["pci"], "0000:4a:00.0");
+
+        driver.set("ok s s s\nok s s s\nok s s -\nok\nmig s s s");
+        let shown = show("nvidia", &driver);
+        assert_eq!(links(&shown), "01:3 02:2 12:2");
+        assert_contains(facts(&shown), "count=4 degraded=false");
+    }
+}
+
+#[test]
+fn an_nvlink_to_a_cpu_is_no_switch() {
+    assert_eq!(links(&show("nvidia", &Driver::with("nvml", "", "ok x x 1\nok x x 0\nok x x"))), "01:1");
+}
+
+#[test]
+fn old_and_new_cndev_give_the_mlu290_graph() {
+    let [new, old] = ["", "old"].map(|variant| show("cambricon", &Driver::with("cndev", variant, MLU290)));
+    assert_eq!(new, old);
+    assert_eq!(
+        links(&new),
+        "01:1 02:2 03:1 04:1 12:1 13:2 15:1 23:1 26:1 37:1 45:1 46:2 47:1 56:1 57:2 67:1"
+    );
+    assert_eq!(
+        facts(&new),
+        "count=8 degraded=false group-size=8 memory-mib=16384 mesh-lanes=1 mesh-size=4 model=MLU290"
+    );
+    let last = &new["topology"]["devices"][7];
+    assert_eq!(
+        [&last["id"], &last["pci"], &last["numa"]],
+        [&json!("MLU-u7"), &json!("0000:8a:00.0"), &json!(1)]
+    );
+}
+
+#[test]
+fn a_missing_symbol_costs_only_its_answer() {
+    let shown = show("cambricon", &Driver::with("cndev", "sparse", MLU290));
+    assert_eq!(
+        facts(&shown),
+        "count=8 degraded=false group-size=1 memory-mib=16384 mesh-lanes=0 mesh-size=1 model=MLU290"
+    );
+}
+
+#[test]
+fn a_missing_library_is_named() {
+    for source in ["nvidia", "cambricon"] {
+        assert_contains(
+            fails(sidecar().args(["show", "--source", source, "--library", "/no/such.so"])),
+            "/no/such.so",
+        );
+    }
+}
+
+#[test]
+fn labels_follow_the_cards_but_not_a_silent_or_hung_driver() {
+    for (source, library) in [("nvidia", "nvml"), ("cambricon", "cndev")] {
+        let driver = Driver::with(library, "", "down");
+        let file = driver.path("features/labels");
+        let flags = [
+            "-interval=1",
+            "-startup-delay=0",
+            "--recover-after-seconds=1",
+            "--source",
+            source,
+            "--dst-file-path",
+        ];
+        let mut sidecar = Process::start(sidecar().args(flags).arg(&file).envs(driver.env()));
+        sidecar.wait_for_log("driver is not ready");
+
+        driver.set("ok 1\nok 0");
+        wait_for_text(&file, &format!("{source}.mesh-size=2"));
+        assert!(driver.path(format!("features/.linkmap/{source}.json")).exists());
+        driver.set("ok 1\nlost 0");
+        let labels = wait_for_text(&file, "count=1");
+        assert!(labels.contains("degraded=true") && labels.contains(".model="));
+        driver.set("ok 1\nok 0");
+        let labels = wait_for_text(&file, "degraded=false");
+
+        driver.set("down");
+        sidecar.wait_for_log("cannot count");
+        assert_eq!(read(&file), labels);
+        driver.set("hang");
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        assert!(sidecar.stop(Signal::TERM).success());
+    }
+}

@@ -1,0 +1,50 @@
+//! The cards that a fake vendor library shows. The file is read on every call, so tests can change it.
+//!
+//! Each line is a card: its state, and where each port leads: to a card's number, to a switch
+//! (`s`), off the node (`x`), or nowhere (`-`). The file `down` is a driver that is not ready, and
+//! `hang` one that never answers.
+
+/// C functions that give a status code.
+macro_rules! export {
+    ($($(#[$meta:meta])* fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {
+        $($(#[$meta])* #[unsafe(no_mangle)] extern "C" fn $name($($argument: $type),*) -> i32 $body)*
+    };
+}
+
+pub struct Card {
+    pub state: String,
+    pub ports: Vec<String>,
+}
+
+pub fn path() -> String {
+    std::env::var("LINKMAP_FAKE_CARDS").unwrap()
+}
+
+pub fn all() -> Option<Vec<Card>> {
+    let text = loop {
+        match std::fs::read_to_string(path()).ok().filter(|text| text != "down")? {
+            text if text == "hang" => std::thread::sleep(std::time::Duration::from_millis(50)),
+            text => break text,
+        }
+    };
+    let card = |line: &str| {
+        let mut words = line.split_whitespace().map(String::from);
+        Card { state: words.next().unwrap(), ports: words.collect() }
+    };
+    Some(text.lines().map(card).collect())
+}
+
+pub fn answering(index: usize) -> Option<Card> {
+    all()?.into_iter().nth(index).filter(|card| card.state != "lost")
+}
+
+/// Writes `value` into the caller's struct, and gives the code for success.
+pub fn put<T>(to: *mut u8, offset: usize, value: T) -> i32 {
+    // SAFETY: the ABI has the caller pass a struct with a T at this offset.
+    unsafe { to.add(offset).cast::<T>().write_unaligned(value) };
+    0
+}
+
+pub fn put_text(to: *mut u8, offset: usize, text: &str) -> i32 {
+    text.bytes().chain([0]).enumerate().map(|(at, byte)| put(to, offset + at, byte)).sum()
+}

@@ -1,0 +1,87 @@
+//! A stand-in for libnvidia-ml. With `--cfg old` it lacks the calls that older drivers lack.
+#![allow(unsafe_code, non_snake_case)]
+
+#[macro_use]
+mod cards;
+
+use std::sync::Mutex;
+
+use cards::{Card, put, put_text};
+
+const INVALID_ARGUMENT: i32 = 2;
+const NOT_SUPPORTED: i32 = 3;
+const DRIVER_NOT_LOADED: i32 = 9;
+const TIMEOUT: i32 = 10;
+const GPU_IS_LOST: i32 = 15;
+const XID_EVENT: u64 = 8;
+
+/// A handle is an index plus one. Each event set has the handles that are registered with it.
+static SETS: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
+
+fn with(gpu: usize, answer: impl FnOnce(Card) -> i32) -> i32 {
+    cards::answering(gpu - 1).map_or(GPU_IS_LOST, answer)
+}
+
+fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
+    with(gpu, |card| match card.ports.get(link as usize) {
+        _ if card.ports.is_empty() && link < 18 => NOT_SUPPORTED,
+        Some(port) => answer(port),
+        None => INVALID_ARGUMENT,
+    })
+}
+
+fn pci(out: *mut u8, index: usize) -> i32 {
+    put_text(out, 36, &format!("00000000:{:02X}:00.0", 0x1a + 0x10 * index))
+}
+
+export! {
+    fn nvmlInit_v2() { cards::all().map_or(DRIVER_NOT_LOADED, |_| 0) }
+    fn nvmlShutdown() { 0 }
+    fn nvmlDeviceGetCount_v2(out: *mut u8) { cards::all().map_or(DRIVER_NOT_LOADED, |all| put(out, 0, all.len() as u32)) }
+    fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut u8) { put(out, 0, index as usize + 1) }
+    fn nvmlDeviceGetUUID(gpu: usize, out: *mut u8, _: u32) { put_text(out, 0, &format!("GPU-{}", gpu - 1)) }
+    fn nvmlDeviceGetName(gpu: usize, out: *mut u8, _: u32) { with(gpu, |_| put_text(out, 0, "NVIDIA A40")) }
+    fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
+    fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 8, 48_u64 << 30)) }
+    // Unlike the index, as on real machines.
+    fn nvmlDeviceGetMinorNumber(gpu: usize, out: *mut u8) { put(out, 0, 8 - gpu as u32) }
+    fn nvmlDeviceGetMigMode(gpu: usize, now: *mut u8, _: *mut u8) { with(gpu, |card| put(now, 0, u32::from(card.state == "mig"))) }
+    #[cfg(not(old))]
+    fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { put(out, 0, (gpu as u32 - 1) / 2) }
+
+    fn nvmlDeviceGetNvLinkState(gpu: usize, link: u32, out: *mut u8) { with_port(gpu, link, |port| put(out, 0, u32::from(port != "-"))) }
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(gpu: usize, link: u32, out: *mut u8) {
+        with_port(gpu, link, |port| port.parse().map_or_else(|_| put_text(out, 36, "FFFFFFFF:FF:FF.0"), |peer| pci(out, peer)))
+    }
+    #[cfg(not(old))]
+    fn nvmlDeviceGetNvLinkRemoteDeviceType(gpu: usize, link: u32, out: *mut u8) {
+        with_port(gpu, link, |port| put(out, 0, match port { "s" => 2_u32, "x" => 1, _ => 0 }))
+    }
+
+    fn nvmlEventSetCreate(out: *mut u8) {
+        let mut sets = SETS.lock().unwrap();
+        sets.push(Vec::new());
+        put(out, 0, sets.len())
+    }
+    fn nvmlEventSetFree(set: usize) {
+        SETS.lock().unwrap()[set - 1].clear();
+        0
+    }
+    fn nvmlDeviceRegisterEvents(gpu: usize, _: u64, set: usize) {
+        with(gpu, |card| {
+            SETS.lock().unwrap()[set - 1].push(gpu);
+            if card.state == "no-events" { NOT_SUPPORTED } else { 0 }
+        })
+    }
+    // An event is a file beside the cards', which is removed once it has been delivered.
+    fn nvmlEventSetWait_v2(set: usize, out: *mut u8, _: u32) {
+        for &gpu in &SETS.lock().unwrap()[set - 1] {
+            let path = format!("{}.xid{}", cards::path(), gpu - 1);
+            if let Ok(xid) = std::fs::read_to_string(&path) {
+                std::fs::remove_file(path).unwrap();
+                return put(out, 0, gpu) + put(out, 8, XID_EVENT) + put(out, 16, xid.parse::<u64>().unwrap());
+            }
+        }
+        TIMEOUT
+    }
+}

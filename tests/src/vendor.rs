@@ -1,0 +1,69 @@
+//! Building and steering the fake vendor libraries in fakes/.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use tempfile::TempDir;
+
+use crate::{process::succeeds, repository, wait_until, write};
+
+pub const BRIDGED_PAIRS: &str = "ok 1 1 1 1\nok 0 0 0 0\nok 3 3 - -\nok 2 2 - -";
+/// The ports of an MLU290 server, as Cambricon's own test data has them.
+pub const MLU290: &str = "ok 1 2 3 4 2 x\nok 0 2 3 5 3 x\nok 0 1 3 6 0 -\nok 0 1 2 7 1 -\n\
+                          ok - 6 0 5 6 7\nok - 7 1 4 6 7\nok - 4 2 4 5 7\nok - 5 3 4 5 6";
+
+pub struct Driver {
+    directory: TempDir,
+}
+
+impl Driver {
+    pub fn new(cards: &str) -> Self {
+        let driver = Self { directory: TempDir::new().unwrap() };
+        driver.set(cards);
+        driver
+    }
+
+    /// `library` is nvml or cndev, and `variant` is empty, old or sparse.
+    pub fn with(library: &str, variant: &str, cards: &str) -> Self {
+        let driver = Self::new(cards);
+        driver.install(library, variant);
+        driver
+    }
+
+    pub fn install(&self, library: &str, variant: &str) {
+        let built = self.path("built");
+        let mut rustc = Command::new("rustc");
+        rustc
+            .args(["--edition=2024", "--crate-type=cdylib", "-o"])
+            .arg(&built)
+            .arg(repository().join(format!("tests/fakes/{library}.rs")));
+        succeeds(rustc.args((!variant.is_empty()).then(|| format!("--cfg={variant}"))));
+        std::fs::rename(
+            built,
+            self.path(if library == "nvml" { "libnvidia-ml.so.1" } else { "libcndev.so" }),
+        )
+        .unwrap();
+    }
+
+    /// Lets a program find the library by its usual name.
+    pub fn env(&self) -> [(&'static str, PathBuf); 2] {
+        [("LD_LIBRARY_PATH", self.path("")), ("LINKMAP_FAKE_CARDS", self.path("cards"))]
+    }
+
+    pub fn set(&self, cards: &str) {
+        write(self.path("cards"), cards);
+    }
+
+    /// Returns once the program has taken the event.
+    pub fn xid(&self, card: usize, xid: u32) {
+        let event = self.path(format!("cards.xid{card}"));
+        write(&event, xid.to_string());
+        wait_until(|| !event.exists());
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.directory.path().join(name)
+    }
+}
