@@ -167,11 +167,16 @@ impl Share<'_> {
     /// Open to all, since the container may run as any user.
     fn make_open_directory(&self, host_path: &str) -> Result<()> {
         let path = self.host.path(host_path);
-        if path.symlink_metadata().is_ok_and(|existing| existing.is_dir()) {
-            return Ok(());
-        }
-        let made = fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::create_dir(&path));
-        made.and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o777)))
-            .with_context(|| format!("cannot make {host_path}"))
+        let make = || {
+            fs::create_dir_all(&path)?;
+            // One of these is in /tmp, where anyone could have put a link.
+            let existing = path.symlink_metadata()?;
+            ensure!(existing.is_dir(), "it is a link");
+            if existing.permissions().mode() & 0o777 != 0o777 {
+                fs::set_permissions(&path, Permissions::from_mode(0o777))?;
+            }
+            Ok(())
+        };
+        make().with_context(|| format!("cannot make {host_path}"))
     }
 }

@@ -30,6 +30,11 @@ fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
     })
 }
 
+/// Unlike a lost card it has no name any more, and its events reach every set.
+fn is_gone(gpu: usize) -> bool {
+    cards::answering(gpu - 1).is_some_and(|card| card.state == "gone")
+}
+
 fn pci(out: *mut u8, index: usize) -> i32 {
     put_text(out, 36, &format!("00000000:{:02X}:00.0", 0x1a + 0x10 * index))
 }
@@ -39,7 +44,9 @@ export! {
     fn nvmlShutdown() { 0 }
     fn nvmlDeviceGetCount_v2(out: *mut u8) { cards::all().map_or(DRIVER_NOT_LOADED, |all| put(out, 0, all.len() as u32)) }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut u8) { put(out, 0, index as usize + 1) }
-    fn nvmlDeviceGetUUID(gpu: usize, out: *mut u8, _: u32) { put_text(out, 0, &format!("GPU-{}", gpu - 1)) }
+    fn nvmlDeviceGetUUID(gpu: usize, out: *mut u8, _: u32) {
+        if is_gone(gpu) { GPU_IS_LOST } else { put_text(out, 0, &format!("GPU-{}", gpu - 1)) }
+    }
     fn nvmlDeviceGetName(gpu: usize, out: *mut u8, _: u32) { with(gpu, |_| put_text(out, 0, "NVIDIA A40")) }
     fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
     fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 8, 48_u64 << 30)) }
@@ -75,7 +82,8 @@ export! {
     }
     // An event is a file beside the cards', which is removed once it has been delivered.
     fn nvmlEventSetWait_v2(set: usize, out: *mut u8, _: u32) {
-        for &gpu in &SETS.lock().unwrap()[set - 1] {
+        let registered = SETS.lock().unwrap()[set - 1].clone();
+        for gpu in (1..=8).filter(|gpu| registered.contains(gpu) || is_gone(*gpu)) {
             let path = format!("{}.xid{}", cards::path(), gpu - 1);
             if let Ok(xid) = std::fs::read_to_string(&path) {
                 std::fs::remove_file(path).unwrap();

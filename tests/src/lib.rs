@@ -1,7 +1,9 @@
 //! Rigs that the tests and benchmarks of every program share.
 
+pub mod cluster;
 pub mod http;
 pub mod intel;
+pub mod nfd;
 pub mod process;
 pub mod vendor;
 pub mod xpum;

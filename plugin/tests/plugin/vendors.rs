@@ -59,13 +59,17 @@ fn a_fault_marks_the_whole_card_until_it_has_been_quiet() {
 
 #[test]
 fn the_ignore_list_can_be_changed_and_a_lost_gpu_fails_no_other() {
-    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\nok"));
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\nok\nok"));
     let _plugin = start(&rig, &driver, "source: nvidia, ignore-xids: [79]");
-    rig.kubelet.expect(GPU, "GPU-0 GPU-1 GPU-2");
+    rig.kubelet.expect(GPU, "GPU-0 GPU-1 GPU-2 GPU-3");
     driver.xid(0, 79);
     driver.xid(1, 13);
-    driver.set("ok\nok\nlost");
-    rig.kubelet.expect(GPU, "GPU-0 !GPU-1 !GPU-2");
+    driver.set("ok\nok\nlost\ngone");
+    rig.kubelet.expect(GPU, "GPU-0 !GPU-1 !GPU-2 !GPU-3");
+    // The second is taken only after whatever the first caused has been sent.
+    driver.xid(3, 48);
+    driver.xid(3, 48);
+    assert_eq!(rig.kubelet.devices(GPU), "GPU-0 !GPU-1 !GPU-2 !GPU-3");
     assert_eq!(rig.kubelet.prefer(GPU, "", "", 1), "GPU-0");
     rig.kubelet.allocate(GPU, "GPU-0").unwrap();
 }

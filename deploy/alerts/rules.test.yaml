@@ -1,0 +1,52 @@
+rule_files: [rules.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_reading_age_seconds', values: 0+60x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LinkmapReadingsFail}
+      - eval_time: 15m
+        alertname: LinkmapReadingsFail
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: No good reading for two minutes. The labels will expire.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_link_lanes{a="gpu0",b="gpu1"}', values: 24 24 24 4x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LinkmapLinkNarrowed}
+      - eval_time: 15m
+        alertname: LinkmapLinkNarrowed
+        exp_alerts:
+          - exp_labels: {severity: warning, a: gpu0, b: gpu1}
+            exp_annotations: {summary: The link between gpu0 and gpu1 has lost lanes.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_devices{resource="a.b/c",health="unhealthy"}', values: 0 0 0 1x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LinkmapDeviceUnhealthy}
+      - eval_time: 15m
+        alertname: LinkmapDeviceUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: warning, resource: a.b/c, health: unhealthy}
+            exp_annotations: {summary: A device of a.b/c is unhealthy.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_registered{resource="a.b/c"}', values: 1 1 1 0x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LinkmapNotRegistered}
+      - eval_time: 15m
+        alertname: LinkmapNotRegistered
+        exp_alerts:
+          - exp_labels: {severity: warning, resource: a.b/c}
+            exp_annotations: {summary: The kubelet does not have a.b/c.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_refusals_total{resource="a.b/c"}', values: 0x10 1x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LinkmapContainersRefused}
+      - eval_time: 15m
+        alertname: LinkmapContainersRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, resource: a.b/c}
+            exp_annotations: {summary: Pods that ask for a.b/c fail at admission.}

@@ -1,0 +1,32 @@
+groups:
+  - name: linkmap
+    rules:
+      - alert: LinkmapReadingsFail
+        expr: linkmap_reading_age_seconds > 120
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: No good reading for two minutes. The labels will expire.
+      - alert: LinkmapLinkNarrowed
+        expr: linkmap_link_lanes < max_over_time(linkmap_link_lanes[1d])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The link between {{ $labels.a }} and {{ $labels.b }} has lost lanes.
+      - alert: LinkmapDeviceUnhealthy
+        expr: linkmap_devices{health="unhealthy"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A device of {{ $labels.resource }} is unhealthy.
+      - alert: LinkmapNotRegistered
+        expr: linkmap_registered == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The kubelet does not have {{ $labels.resource }}.
+      - alert: LinkmapContainersRefused
+        expr: increase(linkmap_refusals_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pods that ask for {{ $labels.resource }} fail at admission.

@@ -1,0 +1,18 @@
+# 4 GiB, and from a quarter to half of one card's time. It goes with deploy/values/gemini.yaml.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: time-share
+  annotations:
+    kubeshare/gpu_request: "0.25"
+    kubeshare/gpu_limit: "0.5"
+spec:
+  schedulerName: linkmap
+  restartPolicy: Never
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c, "env | grep POD_; sleep 3600"]
+      resources:
+        limits: {nvidia.com/gpu-memory: 4}

@@ -1,0 +1,115 @@
+{{- define "linkmap.name" -}}
+{{- ternary .Release.Name (printf "%s-linkmap" .Release.Name) (contains "linkmap" .Release.Name) | trunc 54 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* For objects outside namespaces, which two releases of one name must not share. */}}
+{{- define "linkmap.clusterName" -}}
+{{ .Release.Namespace }}-{{ include "linkmap.name" . }}
+{{- end }}
+
+{{/* These two take (list $ COMPONENT). */}}
+{{- define "linkmap.selector" -}}
+app.kubernetes.io/name: linkmap
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "linkmap.metadata" -}}
+name: {{ include "linkmap.name" (first .) }}-{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels: {{- include "linkmap.selector" . | nindent 2 }}
+{{- end }}
+
+{{- define "linkmap.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes whether the container must be privileged. */}}
+{{- define "linkmap.security" -}}
+readOnlyRootFilesystem: true
+{{- if . }}
+privileged: true
+{{- else }}
+allowPrivilegeEscalation: false
+capabilities:
+  drop: [ALL]
+{{- end }}
+{{- end }}
+
+{{/* Takes the port. */}}
+{{- define "linkmap.probes" -}}
+ports:
+  - {name: {{ ternary "metrics" (printf "metrics-%d" (int .)) (eq (int .) 8080) }}, containerPort: {{ . }}}
+livenessProbe:
+  httpGet: {path: /healthz, port: {{ . }}}
+  timeoutSeconds: 5
+readinessProbe:
+  httpGet: {path: /readyz, port: {{ . }}}
+  periodSeconds: 3
+  timeoutSeconds: 3
+{{- end }}
+
+{{- define "linkmap.nvidiaEnv" -}}
+- {name: NVIDIA_VISIBLE_DEVICES, value: all}
+- {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+{{- end }}
+
+{{/* What the pods on each node have in common. The host's directories belong to root. */}}
+{{- define "linkmap.nodePod" -}}
+securityContext:
+  runAsUser: 0
+  seccompProfile: {type: RuntimeDefault}
+{{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName" }}
+{{- with index $.Values $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The rules and files in force, and everything that follows from them, as JSON. */}}
+{{- define "linkmap.plan" -}}
+{{- $rules := deepCopy .Values.sources }}
+{{- $files := deepCopy .Values.files }}
+{{- if .Values.demo }}
+  {{- $rules = list (dict "source" "file" "name" "example.com/accel" "file" "demo.json") }}
+{{- else if .Values.smarter }}
+  {{- $rules = list }}
+{{- end }}
+{{- $needs := dict }}
+{{- $prefixes := list }}
+{{- $sidecars := dict }}
+{{- range $rules }}
+  {{- $share := .share | default dict }}
+  {{- $prefix := get . "assigned-by" }}
+  {{- $_ := set $needs .source true }}
+  {{- $_ = set $needs ($share.limit | default "none") true }}
+  {{- /* YAML reads a bare `off` as false. */}}
+  {{- if kindIs "bool" .monitoring }}{{ $_ = set . "monitoring" "off" }}{{ end }}
+  {{- if $share.sriov }}{{ $_ = set $needs "sriov" true }}{{ end }}
+  {{- if .cnmon }}{{ $_ = set $needs "cnmon" (dir .cnmon) }}{{ end }}
+  {{- if $prefix }}{{ $prefixes = append $prefixes $prefix | uniq }}{{ end }}
+  {{- if and (eq $prefix "doslab.io") (eq ($share.limit | default "") "vcuda") }}{{ $_ = set $needs "kubeGpu" true }}{{ end }}
+  {{- if and (ne .source "dev") (not (hasKey $sidecars .source)) }}{{ $_ = set $sidecars .source . }}{{ end }}
+  {{- if and (eq .source "file") (not (hasKey $files (.file | default ""))) }}
+    {{- if ne (.file | default "") "demo.json" }}{{ fail (printf "sources: the file %v is not in `files`" .file) }}{{ end }}
+    {{- $_ = set $files "demo.json" ($.Files.Get "files/demo.json") }}
+  {{- end }}
+{{- end }}
+{{- if and $needs.gemini (not .Values.manager.enabled) }}{{ fail "`limit: gemini` needs manager.enabled" }}{{ end }}
+{{- dict "rules" $rules "files" $files "needs" $needs "prefixes" $prefixes "sidecars" $sidecars
+      "api" (or .Values.plugin.watchPods (gt (len $prefixes) 0))
+      "timeShares" (and .Values.manager.enabled (or .Values.manager.timeShares (hasKey $needs "gemini"))) | toJson }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT BINDING ROLE). */}}
+{{- define "linkmap.binding" -}}
+{{- $root := first . -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "linkmap.clusterName" $root }}-{{ index . 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ last . | quote }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "linkmap.name" $root }}-{{ index . 1 }}, namespace: {{ quote $root.Release.Namespace }}}
+{{- end }}

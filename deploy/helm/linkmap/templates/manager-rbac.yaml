@@ -1,0 +1,22 @@
+{{- if .Values.manager.enabled }}
+{{- $plan := include "linkmap.plan" . | fromJson }}
+{{- $role := printf "%s-manager" (include "linkmap.clusterName" .) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch{{ if $plan.timeShares }}, patch{{ end }}]}
+---
+{{ include "linkmap.binding" (list . "manager" "manager" $role) }}
+---
+{{ include "linkmap.binding" (list . "manager" "scheduler" "system:kube-scheduler") }}
+---
+{{ include "linkmap.binding" (list . "manager" "volume-scheduler" "system:volume-scheduler") }}
+{{- end }}

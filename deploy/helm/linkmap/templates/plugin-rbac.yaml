@@ -1,0 +1,23 @@
+{{- $plan := include "linkmap.plan" . | fromJson }}
+{{- if and .Values.plugin.enabled $plan.api }}
+{{- $role := printf "%s-plugin" (include "linkmap.clusterName" .) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "linkmap.metadata" (list . "plugin") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if $plan.prefixes }}, patch{{ end }}]}
+  {{- if has "linkmap" $plan.prefixes }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  {{- end }}
+  {{- if $plan.needs.kubeGpu }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
+---
+{{ include "linkmap.binding" (list . "plugin" "plugin" $role) }}
+{{- end }}

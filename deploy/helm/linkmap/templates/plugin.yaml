@@ -1,0 +1,97 @@
+{{- if .Values.plugin.enabled }}
+{{- $plan := include "linkmap.plan" . | fromJson }}
+{{- $needs := $plan.needs }}
+{{- $name := include "linkmap.name" . }}
+{{- $host := .Values.host }}
+{{- $privileged := or $needs.cambricon $needs.sriov }}
+{{- /* Host directories that the plugin finds under --root, and whether it writes to them. */}}
+{{- $directories := dict }}
+{{- if $needs.cnmon }}{{ $_ := set $directories $needs.cnmon false }}{{ end }}
+{{- if $needs.split }}{{ $_ := set $directories "/usr/bin" false }}{{ end }}
+{{- if $needs.hami }}{{ $_ := set $directories "/usr/local/vgpu" true }}{{ $_ = set $directories "/tmp/vgpulock" true }}{{ end }}
+{{- if $needs.vcuda }}{{ $_ := set $directories "/etc/kube-gpu" true }}{{ end }}
+{{- if $plan.timeShares }}{{ $_ := set $directories "/kubeshare" true }}{{ end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "linkmap.metadata" (list . "plugin") | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "linkmap.selector" (list . "plugin") | nindent 6 }}
+  # Older kubelets drop a new plugin when the one before it exits, so the two must not overlap.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{- include "linkmap.selector" (list . "plugin") | nindent 8 }}
+      annotations:
+        checksum/config: {{ list $plan.rules .Values.smarter | toJson | sha256sum }}
+    spec:
+      {{- include "linkmap.nodePod" . | nindent 6 }}
+      {{- if $plan.api }}
+      serviceAccountName: {{ $name }}-plugin
+      {{- else }}
+      automountServiceAccountToken: false
+      {{- end }}
+      containers:
+        - name: plugin
+          {{- include "linkmap.image" . | nindent 10 }}
+          command: [/usr/local/bin/linkmap-plugin]
+          args:
+            - --config=/etc/linkmap/config.yaml
+            - --root=/host
+            - --listen=:8080
+            - --log-format={{ .Values.logFormat }}
+            {{- if .Values.plugin.watchPods }}
+            - --watch-pods
+            {{- end }}
+            {{- if $plan.timeShares }}
+            - --manager={{ $name }}-manager.{{ .Release.Namespace }}.svc:9797
+            {{- end }}
+            {{- range .Values.plugin.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- if $needs.nvidia }}
+            {{- include "linkmap.nvidiaEnv" . | nindent 12 }}
+            {{- end }}
+          securityContext:
+            {{- include "linkmap.security" $privileged | nindent 12 }}
+              {{- if and (or $needs.hami $needs.vcuda) (not $privileged) }}
+              # To remove what other users' containers leave in their directories.
+              add: [DAC_OVERRIDE]
+              {{- end }}
+          {{- include "linkmap.probes" 8080 | nindent 10 }}
+          resources: {{ toJson .Values.plugin.resources }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/linkmap, readOnly: true}
+            - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d, readOnly: {{ not $plan.api }}}
+            - {name: sys, mountPath: /host/sys, readOnly: {{ not $needs.sriov }}}
+            - {name: dev, mountPath: /host/dev, readOnly: true}
+            {{- if $plan.prefixes }}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- end }}
+            {{- if $needs.cambricon }}
+            - {name: cndev, mountPath: /host/usr/local/neuware/lib64, readOnly: true}
+            {{- end }}
+            {{- range $index, $path := keys $directories | sortAlpha }}
+            - {name: host-{{ $index }}, mountPath: {{ print "/host" $path | quote }}, readOnly: {{ not (get $directories $path) }}}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ $name }}-config}}
+        - {name: plugins, hostPath: {path: {{ quote $host.pluginDir }}, type: Directory}}
+        - {name: features, hostPath: {path: {{ quote $host.featuresDir }}, type: DirectoryOrCreate}}
+        - {name: sys, hostPath: {path: {{ print $host.root "/sys" | clean | quote }}, type: Directory}}
+        - {name: dev, hostPath: {path: {{ print $host.root "/dev" | clean | quote }}, type: Directory}}
+        {{- if $plan.prefixes }}
+        - {name: pod-resources, hostPath: {path: {{ quote $host.podResourcesDir }}, type: Directory}}
+        {{- end }}
+        {{- if $needs.cambricon }}
+        - {name: cndev, hostPath: {path: {{ quote $host.cndevDir }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- range $index, $path := keys $directories | sortAlpha }}
+        - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
+        {{- end }}
+{{- end }}

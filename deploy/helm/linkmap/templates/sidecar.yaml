@@ -1,0 +1,72 @@
+{{- $plan := include "linkmap.plan" . | fromJson }}
+{{- if and .Values.sidecar.enabled $plan.sidecars }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "linkmap.metadata" (list . "sidecar") | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "linkmap.selector" (list . "sidecar") | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{- include "linkmap.selector" (list . "sidecar") | nindent 8 }}
+    spec:
+      {{- include "linkmap.nodePod" . | nindent 6 }}
+      automountServiceAccountToken: false
+      containers:
+        {{- range $index, $source := keys $plan.sidecars | sortAlpha }}
+        {{- $rule := get $plan.sidecars $source }}
+        {{- $port := add 8080 $index }}
+        - name: {{ $source }}
+          {{- include "linkmap.image" $ | nindent 10 }}
+          command: [/usr/local/bin/linkmap-sidecar]
+          args:
+            {{- if eq $source "intel" }}
+            - {{ print "--url=" $.Values.sidecar.xpumanagerUrl | quote }}
+            {{- else if eq $source "file" }}
+            - {{ print "--from=/etc/linkmap/" $rule.file | quote }}
+            {{- else }}
+            - --source={{ $source }}
+            {{- end }}
+            {{- if eq $source "cambricon" }}
+            - --library=/opt/cndev/libcndev.so
+            {{- end }}
+            {{- with get $rule "ignore-xids" }}
+            - --ignore-xids={{ join "," . }}
+            {{- end }}
+            {{- if hasKey $rule "recover-after-seconds" }}
+            - --recover-after-seconds={{ get $rule "recover-after-seconds" | int }}
+            {{- end }}
+            - --on-exit=keep
+            - --startup-delay=0
+            - --interval={{ int $.Values.sidecar.interval }}
+            - --expiry={{ int $.Values.sidecar.expiry }}
+            - --listen=:{{ $port }}
+            - --log-format={{ $.Values.logFormat }}
+            {{- range $.Values.sidecar.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- if eq $source "intel" }}
+          env:
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          {{- else if eq $source "nvidia" }}
+          env: {{- include "linkmap.nvidiaEnv" $ | nindent 12 }}
+          {{- end }}
+          securityContext: {{- include "linkmap.security" (eq $source "cambricon") | nindent 12 }}
+          {{- include "linkmap.probes" $port | nindent 10 }}
+          resources: {{ toJson $.Values.sidecar.resources }}
+          volumeMounts:
+            - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d}
+            - {name: config, mountPath: /etc/linkmap, readOnly: true}
+            {{- if eq $source "cambricon" }}
+            - {name: cndev, mountPath: /opt/cndev, readOnly: true}
+            {{- end }}
+        {{- end }}
+      volumes:
+        - {name: features, hostPath: {path: {{ quote .Values.host.featuresDir }}, type: DirectoryOrCreate}}
+        - {name: config, configMap: {name: {{ include "linkmap.name" . }}-config}}
+        {{- if $plan.needs.cambricon }}
+        - {name: cndev, hostPath: {path: {{ quote .Values.host.cndevDir }}, type: DirectoryOrCreate}}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,81 @@
+# What to offer: the rules of the plugin's config (docs/config.md). Mounts, rights and sidecars
+# follow from them.
+sources:
+  - source: intel
+
+# Offer eight imaginary devices as example.com/accel instead of `sources`. Works on any cluster.
+demo: false
+
+# smarter-device-manager's conf.yaml, as a list, instead of `sources`.
+smarter: []
+
+# Topology files by name, for rules with `source: file`.
+files: {}
+
+image:
+  repository: linkmap
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+logFormat: text
+
+# For the plugin and the sidecar. Install the chart once for each kind of node.
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+# NVIDIA's library reaches a pod through NVIDIA's runtime.
+runtimeClassName: ""
+
+host:
+  # The directory that holds the host's sys and dev.
+  root: /
+  featuresDir: /etc/kubernetes/node-feature-discovery/features.d
+  pluginDir: /var/lib/kubelet/device-plugins
+  podResourcesDir: /var/lib/kubelet/pod-resources
+  # The directory that holds libcndev.so.
+  cndevDir: /usr/local/neuware/lib64
+
+plugin:
+  enabled: true
+  # Publish free-mesh-size. Adds the right to list and watch pods.
+  watchPods: false
+  # Where a rule has `assigned-by`, confine what the plugin may patch. Needs Kubernetes 1.30.
+  admissionPolicy: true
+  extraArgs: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {cpu: 500m, memory: 256Mi}
+
+sidecar:
+  # Switch off where the sidecar runs in xpumanager's own pod.
+  enabled: true
+  # Where xpumanager answers. On IPv6 nodes, put $(HOST_IP) in brackets.
+  xpumanagerUrl: http://$(HOST_IP):29999/metrics
+  interval: 10
+  expiry: 300
+  extraArgs: []
+  resources:
+    requests: {cpu: 5m, memory: 16Mi}
+    limits: {cpu: 200m, memory: 128Mi}
+
+manager:
+  enabled: false
+  # Serve KubeShare's protocol. A rule with `limit: gemini` implies it.
+  timeShares: false
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {cpu: "1", memory: 1Gi}
+  scheduler:
+    # What pods give as their schedulerName.
+    name: linkmap
+    image:
+      repository: registry.k8s.io/kube-scheduler
+      # Defaults to the cluster's version.
+      tag: ""
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+      limits: {cpu: "2", memory: 2Gi}

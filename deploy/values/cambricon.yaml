@@ -1,0 +1,3 @@
+# The pods are privileged, since cndev opens the cards' device nodes.
+sources:
+  - source: cambricon

@@ -1,0 +1,8 @@
+# nvidia.com/gpu-memory in GiB, with time shares that Gemini enforces.
+sources:
+  - source: nvidia
+    share: {memory: 1Gi, limit: gemini}
+    assigned-by: linkmap
+runtimeClassName: nvidia
+manager:
+  enabled: true

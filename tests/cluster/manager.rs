@@ -1,0 +1,290 @@
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader, Read, Write},
+    net::TcpStream,
+};
+
+use linkmap_tests::{
+    PATIENCE, assert_contains,
+    cluster::*,
+    http::request,
+    process::{Process, Signal},
+    read, sample_sets, wait_for, wait_for_text, wait_until, write,
+};
+use serde_json::{Value, json};
+
+use crate::{ACCEL, MEMORY};
+
+fn managed_memory(count: u32, gib: u32, limit: &str) -> String {
+    format!("{}, share: {{memory: 1Gi, limit: {limit}}}, assigned-by: linkmap", cards(MEMORY, count, gib))
+}
+
+fn annotated(mut pod: Value, annotations: Value) -> Value {
+    pod["metadata"]["annotations"] = annotations;
+    pod
+}
+
+#[track_caller]
+fn stays_pending(name: &str, reason: &str) {
+    let pod = wait_for(|| Pod::get(name), |pod| pod.message().contains(reason));
+    assert_eq!((pod.phase(), pod.node()), ("Pending", ""));
+}
+
+/// A node that exists only in the API, with cards of 1 MiB units.
+fn fake_memory_node(name: &str, cards: &[(&str, u32)]) -> Value {
+    let listed: Value = cards.iter().map(|(id, units)| json!({"id": id, "units": units})).collect();
+    let offer = json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1, "cards": listed}]});
+    annotated(
+        fake_node(name, MEMORY, cards.iter().map(|card| card.1).sum()),
+        json!({"linkmap/topology": offer.to_string()}),
+    )
+}
+
+/// The error, or nothing.
+fn bind(manager: &str, pod: &Pod, node: &str) -> String {
+    let body = json!({"PodName": pod.name(), "PodNamespace": "default", "PodUID": pod.uid(), "Node": node});
+    let reply: Value =
+        serde_json::from_str(&request(manager, "POST", "/bind", &body.to_string()).unwrap().1).unwrap();
+    reply["Error"].as_str().unwrap().to_owned()
+}
+
+fn unscheduled(mut pod: Value) -> Value {
+    pod["spec"]["schedulerName"] = "nobody".into();
+    pod
+}
+
+cluster_test!(what_fits_no_card_or_no_linked_set_waits_until_it_does);
+fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
+    let _plugin = Process::start(&mut plugin(&[
+        &managed_memory(2, 8, "none"),
+        &format!("{}, assigned-by: linkmap", cards(ACCEL, 4, 1)),
+    ]));
+    let _manager = manager(&[]);
+    configure_scheduler(json!({"extenders": extenders(false)}));
+    create([annotated(fake_node("malformed", MEMORY, 99), json!({"linkmap/topology": "{"}))]);
+    wait_for_allocatable(MEMORY, 16);
+
+    create(["a", "b", "c"].map(|name| pod(name, MEMORY, 5)));
+    let pods = wait_for(Pod::all, |pods| pods.iter().filter(|pod| pod.phase() == "Running").count() == 2);
+    let [running, waiting] =
+        ["Running", "Pending"].map(|phase| pods.iter().find(|pod| pod.phase() == phase).unwrap());
+    stays_pending(waiting.name(), "1 no single card has 5 of example.com/memory (5120 MiB) free");
+    sh(&format!("kubectl delete pod {}", running.name()));
+    assert_eq!(
+        Pod::wait_for(waiting.name(), "Running").env("main")["LINKMAP_EXAMPLE_COM_MEMORY"],
+        running.annotation("linkmap/gpu-uuid")
+    );
+
+    let mut splitter = annotated(pod("splitter", ACCEL, 2), json!({"linkmap/gpu-uuid": "gpu0,gpu2"}));
+    splitter["spec"]["nodeName"] = NODE.into();
+    create([splitter, annotated(pod("linked", ACCEL, 2), json!({"linkmap/links": "require"}))]);
+    stays_pending("linked", "links connect no 2 of the free example.com/accel");
+    sh("kubectl delete pod splitter");
+    assert_eq!(Pod::wait_for("linked", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "gpu0,gpu1");
+}
+
+cluster_test!(a_burst_of_mixed_shares_survives_a_killed_manager);
+fn a_burst_of_mixed_shares_survives_a_killed_manager() {
+    let _plugin = Process::start(&mut plugin(&[&managed_memory(16, 10, "none")]));
+    let mut first = manager(&[]);
+    configure_scheduler(json!({"extenders": extenders(true)}));
+    wait_for_allocatable(MEMORY, 160);
+
+    // Slightly more than fits, so that the last ones meet cards that are nearly full.
+    let mut rng = fastrand::Rng::with_seed(15);
+    let burst: Vec<_> =
+        (0..60).map(|n| pod(&format!("p{n}"), MEMORY, rng.choice([1, 2, 3, 3, 6]).unwrap())).collect();
+    let creating = std::thread::spawn(|| create(burst));
+    wait_until(|| first.log().matches(" bound ").count() >= 15);
+    first.stop(Signal::KILL);
+    creating.join().unwrap();
+    let second = manager(&[]);
+
+    let has_no_room =
+        |pod: &Pod| ["no single card", "Insufficient"].iter().any(|reason| pod.message().contains(reason));
+    let pods = wait_for_pods(|pod| pod.phase() != "Pending" || has_no_room(pod));
+    assert!(second.log().contains(" bound "), "the kill came too late to test anything");
+    let mut used = BTreeMap::new();
+    for pod in pods.iter().filter(|pod| pod.phase() != "Pending") {
+        assert_eq!(pod.phase(), "Running", "{pod:?}");
+        let env = pod.env("main");
+        assert_eq!(env["LINKMAP_EXAMPLE_COM_MEMORY"], pod.annotation("linkmap/gpu-uuid"));
+        *used.entry(env["LINKMAP_EXAMPLE_COM_MEMORY"].clone()).or_insert(0) +=
+            env["LINKMAP_EXAMPLE_COM_MEMORY_MIB"].parse::<u32>().unwrap() >> 10;
+    }
+    assert!(used.values().all(|&gib| gib <= 10) && used.values().sum::<u32>() >= 130, "{used:?}");
+}
+
+cluster_test!(two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it);
+fn two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it() {
+    let addresses = [EXTENDER, "127.0.0.1:8889"];
+    create((0..10).map(|n| fake_memory_node(&format!("fake{n}"), &[("a", 8), ("b", 8)])));
+    create([fake_memory_node("lone", &[("a", 8)])]);
+    create((0..60).map(|n| unscheduled(pod(&format!("p{n}"), MEMORY, 5))));
+    let _managers = addresses.map(|address| manager(&["--extender-listen", address]));
+
+    std::thread::scope(|scope| {
+        for (n, pod) in Pod::all().into_iter().enumerate() {
+            scope.spawn(move || bind(addresses[n % 2], &pod, &format!("fake{}", n / 6)));
+        }
+    });
+    let (bound, left): (Vec<_>, Vec<_>) = Pod::all().into_iter().partition(|pod| !pod.node().is_empty());
+    let cards: std::collections::BTreeSet<_> =
+        bound.iter().map(|pod| (pod.node(), pod.annotation("linkmap/gpu-uuid"))).collect();
+    assert!(cards.len() == bound.len() && bound.len() >= 10, "{bound:#?}");
+    assert!(left.iter().all(|pod| pod.annotation("linkmap/gpu-node").is_empty()), "{left:#?}");
+
+    // The API server lets a gated pod be annotated, but not bound.
+    let mut gated = unscheduled(pod("gated", MEMORY, 8));
+    gated["spec"]["schedulingGates"] = json!([{"name": "closed"}]);
+    create([gated]);
+    assert_contains(bind(EXTENDER, &Pod::get("gated"), "lone"), "schedulingGates");
+    assert_eq!(bind(EXTENDER, &left[0], "lone"), "");
+}
+
+/// A running pod of kube-system, whose address is that of this process.
+fn node_daemon(name: &str, node: &str) {
+    let mut daemon = pod(name, "cpu", 0);
+    daemon["metadata"]["namespace"] = "kube-system".into();
+    daemon["spec"]["nodeName"] = node.into();
+    daemon["spec"]["hostNetwork"] = true.into();
+    create([daemon]);
+    sh(&format!(
+        r#"kubectl -n kube-system patch pod {name} --subresource=status -p '{{"status": {{"podIP": "{NODE_IP}", "podIPs": [{{"ip": "{NODE_IP}"}}]}}}}'"#
+    ));
+}
+
+fn connect(host: &str, lines: &str) -> TcpStream {
+    let mut stream = TcpStream::connect((host, 9797)).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    let _ = stream.write_all(lines.as_bytes());
+    stream
+}
+
+cluster_test!(a_time_share_reaches_the_nodes_files_whatever_other_clients_do);
+fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
+    sh("mkdir -p /kubeshare; mount -t tmpfs none /kubeshare");
+    write("/kubeshare/library/libgemhook.so.1", "");
+    node_daemon("plugin", NODE);
+    create([fake_memory_node("deaf", &[("gpu0", 1)])]);
+    node_daemon("deaf", "deaf");
+    let mut first = manager(&["--kubeshare-listen", ":9797"]);
+    let _plugin = Process::start(
+        plugin(&[&managed_memory(1, 8, "gemini")])
+            .args(["--manager", &format!("{NODE_IP}:9797")])
+            .env("POD_NAME", "plugin"),
+    );
+    configure_scheduler(json!({"extenders": extenders(true)}));
+    let (config, ports) = ("/kubeshare/scheduler/config/gpu0", "/kubeshare/scheduler/podmanagerport/gpu0");
+    wait_for_text(config, "0\n");
+    wait_for(
+        || object("node node1")["metadata"]["annotations"].clone(),
+        |all| all["kubeshare/gpu_info"] == "gpu0:8192,",
+    );
+
+    let _deaf = connect(NODE_IP, "hostname:deaf\ngpu0:1,\nheartbeat!\n");
+    let _mute = connect(NODE_IP, "");
+    let huge = "x".repeat(1 << 20);
+    for (host, lines) in [
+        (NODE_IP, "\0\u{7f}garbage\n"),
+        (NODE_IP, &huge),
+        (NODE_IP, "hostname::\n"),
+        (NODE_IP, "hostname:stranger\ngpu0:1,\n"),
+        (NODE_IP, "hostname:plugin\nno colon,\n"),
+        ("127.0.0.1", "hostname:plugin\ngpu0:1,\n"),
+    ] {
+        let mut reply = Vec::new();
+        let is_closed = connect(host, lines)
+            .read_to_end(&mut reply)
+            .err()
+            .is_none_or(|error| error.kind() == std::io::ErrorKind::ConnectionReset);
+        assert!(is_closed && reply.is_empty());
+    }
+
+    let timed = |name, request: &str| {
+        annotated(
+            pod(name, MEMORY, 2),
+            json!({"kubeshare/gpu_request": request, "kubeshare/gpu_limit": "0.9"}),
+        )
+    };
+    create([timed("first", "0.6")]);
+    let env = Pod::wait_for("first", "Running").env("main");
+    let names = ["POD_NAME", "POD_MANAGER_IP", "POD_MANAGER_PORT", "NVIDIA_VISIBLE_DEVICES", "LD_PRELOAD"];
+    assert_eq!(
+        names.map(|name| &env[name]),
+        ["default/first", NODE_IP, "50051", "gpu0", "/kubeshare/library/libgemhook.so.1"]
+    );
+    assert_eq!(
+        [read(config), read(ports)],
+        ["1\ndefault/first 0.600000 0.900000 2147483648\n", "1\ndefault/first 50051\n"]
+    );
+    assert_eq!(object("node node1")["metadata"]["annotations"]["kubeshare/gpu_info"], "gpu0:8192,");
+
+    first.stop(Signal::KILL);
+    let _second = manager(&["--kubeshare-listen", ":9797"]);
+    create([timed("second", "0.4"), timed("invalid", "half")]);
+    wait_for_text(ports, "2\ndefault/first 50051\ndefault/second 50052\n");
+    stays_pending("invalid", "kubeshare/gpu_request must be a number from 0 to 1");
+    create([timed("third", "0.1")]);
+    stays_pending("third", "has 0.1 of its time free");
+    sh("kubectl delete pod third invalid first second");
+    wait_until(|| [read(config), read(ports)] == ["0\n", "0\n"]);
+}
+
+cluster_test!(the_managers_side_of_a_transcript_is_reproduced_byte_for_byte);
+fn the_managers_side_of_a_transcript_is_reproduced_byte_for_byte() {
+    let _manager = manager(&["--kubeshare-listen", ":9797"]);
+    for (sample, node) in sample_sets("vendors/kubeshare").into_iter().zip(["fake0", "fake1"]) {
+        let transcript = read(sample.join("transcript.txt"));
+        let side =
+            |mark| transcript.lines().filter_map(move |line| line.strip_prefix(mark)).collect::<Vec<_>>();
+        let cards: Vec<_> = side("> ")[1]
+            .split_terminator(',')
+            .filter_map(|card| card.split_once(':'))
+            .map(|(id, mib)| (id, mib.parse().unwrap()))
+            .collect();
+        create([fake_memory_node(node, &cards)]);
+        node_daemon(&side("> ")[0]["hostname:".len()..], node);
+        let mut replies = BufReader::new(connect(NODE_IP, &(side("> ").join("\n") + "\n")))
+            .split(b'\n')
+            .map(|line| String::from_utf8(line.unwrap()).unwrap());
+        cards.iter().for_each(|(id, _)| assert_eq!(replies.next().unwrap(), format!("{id}::")));
+
+        // Each line shows a pod arriving, as its last entry, or the latest one leaving.
+        let mut latest = String::new();
+        for line in side("< ") {
+            if let Some(entry) = line.split(':').nth(1).unwrap().split_terminator(',').next_back() {
+                let [namespace, name, share, limit, bytes] = entry.split(['/', ' ']).collect::<Vec<_>>()[..]
+                else {
+                    panic!("{entry}")
+                };
+                // A pod that only the second card has room for must go there.
+                let mib = if line.starts_with(cards[0].0) {
+                    bytes.parse::<u32>().map_or(4096, |bytes| bytes >> 20)
+                } else {
+                    cards[0].1 + 1
+                };
+                let annotations = json!({"kubeshare/gpu_request": share, "kubeshare/gpu_limit": limit, "kubeshare/gpu_mem": bytes});
+                let mut pod = annotated(unscheduled(pod(name, MEMORY, mib)), annotations);
+                pod["metadata"]["namespace"] = namespace.into();
+                sh(&format!(
+                    "kubectl create namespace {namespace} || true; until kubectl -n {namespace} get sa default; do sleep 0.2; done"
+                ));
+                create([pod]);
+                latest = format!("{name} -n {namespace}");
+                let body = json!({"PodName": name, "PodNamespace": namespace, "PodUID": Pod::get(&latest).uid(), "Node": node});
+                assert_eq!(
+                    request(EXTENDER, "POST", "/bind", &body.to_string()).unwrap().1,
+                    r#"{"Error":""}"#
+                );
+            } else {
+                sh(&format!("kubectl delete pod {latest} --force --grace-period=0"));
+            }
+            assert_eq!(replies.next().unwrap(), line);
+        }
+        assert_eq!(
+            object(&format!("node {node}"))["metadata"]["annotations"]["kubeshare/gpu_info"],
+            side("> ")[1]
+        );
+    }
+}

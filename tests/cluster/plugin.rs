@@ -1,0 +1,125 @@
+use std::process::Command;
+
+use linkmap_tests::{
+    cluster::*,
+    http::{Exporter, Reply},
+    nfd::StandInNfd,
+    process::{Process, Signal, program},
+    wait_for_text, wait_until, write,
+    xpum::Node,
+};
+
+use crate::{ACCEL, I915, assert_has_the_wide_pair, make_node, root_with_intel_cards};
+
+cluster_test!(a_pod_gets_the_wide_pair_and_outlives_restarts_kills_and_overlaps);
+fn a_pod_gets_the_wide_pair_and_outlives_restarts_kills_and_overlaps() {
+    let root = root_with_intel_cards();
+    let _exporter = Exporter::on("127.0.0.1:29999", Reply::ok(Node::bridged_pairs().body()));
+    let _sidecar =
+        Process::start(Command::new(program("linkmap-sidecar")).args(["-v=2", "-startup-delay=0"]));
+    let start = || {
+        let plugin = Process::start(Command::new(program("linkmap-plugin")).arg("--root").arg(&root));
+        plugin.wait_for_log("registered");
+        plugin
+    };
+    let mut plugin = start();
+    wait_for_text(format!("{FEATURES}/xpum-sidecar-labels.txt"), "intel.mesh-lanes=24");
+    wait_for_allocatable(I915, 4);
+    create([pod("pair", I915, 2)]);
+    let pair = Pod::wait_for("pair", "Running");
+    assert_has_the_wide_pair(&pair);
+
+    let still_works = || {
+        // Node status lags by a second, so only a new pod shows that the kubelet has the devices now.
+        let mut probe = pod("probe", I915, 2);
+        probe["spec"]["nodeName"] = NODE.into();
+        create([probe]);
+        assert_eq!(holdings()[Pod::wait_for("probe", "Running").uid()], ["card3-0", "card4-0"]);
+        sh("kubectl delete pod probe");
+        wait_for_allocatable(I915, 4);
+        pair.assert_undisturbed();
+    };
+    for _ in 0..3 {
+        restart_kubelet(&plugin);
+        still_works();
+    }
+
+    plugin.stop(Signal::KILL);
+    wait_for_allocatable(I915, 0);
+    let mut older = start();
+    still_works();
+
+    let newer = start();
+    older.stop(Signal::TERM);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    still_works();
+
+    let registrations = newer.log().matches(" registered ").count();
+    start().stop(Signal::TERM);
+    wait_until(|| newer.log().matches(" registered ").count() > registrations);
+    still_works();
+}
+
+cluster_test!(a_pod_opens_a_hot_plugged_node_and_a_directory_under_smarters_ids);
+fn a_pod_opens_a_hot_plugged_node_and_a_directory_under_smarters_ids() {
+    sh("mkdir -p /dev/snd/sub; mknod /dev/snd/sub/timer c 1 5");
+    write(
+        scratch("conf.yaml"),
+        "- {devicematch: ^snd$, nummaxdevices: 20}\n- {devicematch: ^ttyUSB, nummaxdevices: 1}",
+    );
+    let plugin = Process::start(
+        Command::new(program("linkmap-plugin"))
+            .arg("-logtostderr=true")
+            .arg("-config")
+            .arg(scratch("conf.yaml")),
+    );
+    wait_for_allocatable("smarter-devices/snd", 20);
+
+    let mut both = pod("both", "smarter-devices/snd", 1);
+    both["spec"]["containers"][0]["resources"]["limits"]["smarter-devices/ttyUSB0"] = 1.into();
+    create([both]);
+    make_node("/dev/ttyUSB0".as_ref());
+    let both = Pod::wait_for("both", "Running");
+    assert_eq!(
+        sh("kubectl exec both -- sh -c 'head -qc2 /dev/ttyUSB0 /dev/snd/sub/timer | wc -c'").trim(),
+        "4"
+    );
+    assert!(holdings()[both.uid()].contains(&"\0".to_owned()));
+
+    restart_kubelet(&plugin);
+    sh("rm /dev/ttyUSB0");
+    wait_for_allocatable("smarter-devices/ttyUSB0", 0);
+    both.assert_undisturbed();
+}
+
+cluster_test!(free_mesh_size_follows_pods_and_expires_in_an_outage);
+fn free_mesh_size_follows_pods_and_expires_in_an_outage() {
+    let nfd = StandInNfd::start();
+    let expect = |size| nfd.wait_for_fact("file.free-mesh-size", size);
+    Relay::start();
+    let plugin = Process::start(
+        plugin(&[&cards(ACCEL, 2, 8)])
+            .args(["--watch-pods", "--expiry=6"])
+            .env("KUBECONFIG", Relay::kubeconfig()),
+    );
+    expect(Some("2"));
+    let mut finishing = pod("finishing", ACCEL, 1);
+    finishing["spec"]["restartPolicy"] = "Never".into();
+    create([finishing]);
+    expect(Some("1"));
+    create([pod("deleted", ACCEL, 1)]);
+    expect(Some("0"));
+    Pod::wait_for("finishing", "Running").env("main");
+    sh("kubectl exec finishing -- kill 1 || true");
+    expect(Some("1"));
+    sh("kubectl delete pod deleted");
+    expect(Some("2"));
+
+    Relay::signal("KILL");
+    expect(None);
+    plugin.wait_for_log("cannot watch pods");
+    create([pod("during", ACCEL, 2)]);
+    Pod::wait_for("during", "Running");
+    Relay::start();
+    expect(Some("0"));
+}
