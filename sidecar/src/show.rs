@@ -15,6 +15,7 @@ use crate::{
     source::Source,
 };
 
+const MAX_COLUMN: usize = 12;
 const LEGEND: &str = "\
 X     the card itself
 L<n>  a direct link of n lanes
@@ -49,10 +50,13 @@ fn matrix(topology: &Topology) -> String {
     let (graph, devices) = (Graph::new(topology), &topology.devices);
     let known = |value: Option<String>| value.map_or("-".into(), |text| printable(&text));
     let mut table = Table::new();
-    let ids = devices.iter().map(|device| device.id.as_str());
+    // UUIDs are too wide for columns.
+    let is_numbered = devices.iter().any(|device| device.id.len() > MAX_COLUMN);
+    let heading = |at: usize| if is_numbered { format!("#{at}") } else { devices[at].id.clone() };
+    let facts = ["NUMA", "PCI", "STATE", "MODEL"].into_iter().chain(is_numbered.then_some("ID")).map(String::from);
     table
         .load_style(presets::NOTHING)
-        .set_header([""].into_iter().chain(ids).chain(["NUMA", "PCI", "STATE", "MODEL"]));
+        .set_header([String::new()].into_iter().chain((0..devices.len()).map(heading)).chain(facts));
     for (a, device) in devices.iter().enumerate() {
         let cells = devices.iter().enumerate().map(|(b, other)| match graph.lanes(a, b) {
             _ if a == b => "X".into(),
@@ -65,7 +69,7 @@ fn matrix(topology: &Topology) -> String {
             state(device).unwrap_or("ok").into(),
             known(device.model.clone()),
         ];
-        table.add_row([device.id.clone()].into_iter().chain(cells).chain(facts));
+        table.add_row([heading(a)].into_iter().chain(cells).chain(facts).chain(is_numbered.then(|| device.id.clone())));
     }
     table.trim_fmt()
 }

@@ -136,7 +136,11 @@ fn title(topology: &Topology) -> String {
     let model =
         topology.devices.iter().map(|device| device.model.as_deref()).all_equal_value().ok().flatten();
     let fault = if topology.is_degraded() { " (degraded)" } else { "" };
-    format!("{} × {}{fault}", topology.devices.len(), shorten(model.unwrap_or("device"), 40))
+    match (topology.devices.len(), model) {
+        (count, Some(model)) => format!("{count} × {}{fault}", shorten(model, 40)),
+        (1, None) => format!("1 device{fault}"),
+        (count, None) => format!("{count} devices{fault}"),
+    }
 }
 
 fn numa_band(ring: &Ring, node: u32, places: &[usize], colour: &str) -> String {
@@ -190,10 +194,11 @@ fn text((x, y): Point, size: u32, colour: &str, content: &str) -> String {
     format!(r#"<text x="{x:.0}" y="{y:.0}" font-size="{size}" fill="{colour}">{content}</text>"#)
 }
 
+/// Keeps both ends, since ids often differ only in their last characters.
 fn shorten(name: &str, most: usize) -> String {
-    if name.chars().count() <= most {
-        name.to_owned()
-    } else {
-        name.chars().take(most - 1).chain(['…']).collect()
+    let all = name.chars().collect_vec();
+    if all.len() <= most {
+        return name.to_owned();
     }
+    all[..most / 2].iter().chain(&['…']).chain(&all[all.len() - (most - 1) / 2..]).collect()
 }
