@@ -45,32 +45,44 @@ struct Look {
 }
 
 /// One card, as it answered just now.
+#[derive(Clone)]
 struct Sighting {
     device: Device,
     number: u32,
-    /// Where each working port leads.
-    ports: Vec<Peer>,
+    ports: Vec<Port>,
     /// Why it is not healthy.
     fault: Option<String>,
 }
 
-#[derive(PartialEq)]
-enum Peer {
+/// Where a port leads.
+#[derive(Clone, PartialEq)]
+enum Port {
     Id(String),
     Address(Address),
     Switch,
+    Nowhere,
+    /// The query failed, which says nothing about the link.
+    Unknown,
 }
 
 /// Every card seen so far, so that a lost one is reported and not forgotten.
 #[derive(Default)]
 struct Roster {
-    /// With its number, and the most working ports that it has had.
-    known: HashMap<String, (Device, u32, usize)>,
+    known: HashMap<String, Known>,
+}
+
+struct Known {
+    last: Sighting,
+    /// The most working ports that it has had.
+    most_ports: usize,
 }
 
 impl Roster {
     fn update(&mut self, root: &Path, look: Result<Look>) -> Result<Inventory> {
         match look {
+            Ok(look) if self.known.is_empty() && look.seen.is_empty() && look.expected > 0 => {
+                anyhow::bail!("no card answers: {}", look.warnings.join("; "))
+            }
             Ok(look) => Ok(self.inventory(root, look)),
             Err(error) if self.known.is_empty() => Err(error),
             Err(error) => {
@@ -80,30 +92,29 @@ impl Roster {
         }
     }
 
-    fn inventory(&mut self, root: &Path, Look { seen, expected, mut warnings }: Look) -> Inventory {
+    fn inventory(&mut self, root: &Path, Look { mut seen, expected, mut warnings }: Look) -> Inventory {
         let degraded = seen.len() < expected;
-        self.known.values_mut().for_each(|(device, ..)| device.healthy = false);
-        for card in &seen {
-            let most = self.known.get(&card.device.id).map_or(0, |known| known.2).max(card.ports.len());
-            let mut device = Device {
-                healthy: card.fault.is_none(),
-                degraded: card.ports.len() < most,
-                ..card.device.clone()
-            };
-            if let Some((earlier, ..)) = self.known.get(&device.id) {
-                // Pods may require the labels made from these, so a failed query must not change them.
-                device.model = device.model.or_else(|| earlier.model.clone());
-                device.memory_mib = device.memory_mib.or(earlier.memory_mib);
-                device.pci = device.pci.or(earlier.pci);
+        self.known.values_mut().for_each(|known| known.last.device.healthy = false);
+        for card in &mut seen {
+            let known = self.known.get(&card.device.id);
+            if let Some(known) = known {
+                card.fill_gaps(&known.last);
             }
-            place(root, &mut device);
-            self.known.insert(device.id.clone(), (device, card.number, most));
+            let working =
+                card.ports.iter().filter(|port| !matches!(port, Port::Nowhere | Port::Unknown)).count();
+            let most_ports = known.map_or(0, |known| known.most_ports).max(working);
+            (card.device.healthy, card.device.degraded) = (card.fault.is_none(), working < most_ports);
+            place(root, &mut card.device);
+            self.known.insert(card.device.id.clone(), Known { last: card.clone(), most_ports });
         }
 
-        let cards =
-            self.known.values().sorted_by_key(|(device, number, _)| (device.pci, *number, &device.id));
+        let cards = self
+            .known
+            .values()
+            .map(|known| &known.last)
+            .sorted_by_key(|card| (card.device.pci, card.number, &card.device.id));
         let (devices, numbers): (Vec<_>, Vec<_>) =
-            cards.map(|(device, number, _)| (device.clone(), *number)).unzip();
+            cards.map(|card| (card.device.clone(), card.number)).unzip();
         for device in devices.iter().filter(|device| !device.healthy) {
             let fault =
                 seen.iter().find(|card| card.device.id == device.id).and_then(|card| card.fault.as_deref());
@@ -114,6 +125,21 @@ impl Roster {
             numbers,
             warnings,
             silence: None,
+        }
+    }
+}
+
+impl Sighting {
+    /// A failed query must not change a label.
+    fn fill_gaps(&mut self, earlier: &Self) {
+        let device = &mut self.device;
+        device.model = device.model.take().or_else(|| earlier.device.model.clone());
+        device.memory_mib = device.memory_mib.or(earlier.device.memory_mib);
+        device.pci = device.pci.or(earlier.device.pci);
+        for (port, earlier) in
+            self.ports.iter_mut().zip(&earlier.ports).filter(|(port, _)| **port == Port::Unknown)
+        {
+            port.clone_from(earlier);
         }
     }
 }
@@ -129,14 +155,14 @@ fn place(root: &Path, device: &mut Device) {
 /// A link is as wide as the narrower of its ends says. A switch links every two of its cards.
 fn links(cards: &[Sighting]) -> Vec<Link> {
     let direct = |from: &Sighting, to: &Device| {
-        let leads_there = |peer: &&Peer| match peer {
-            Peer::Id(id) => *id == to.id,
-            Peer::Address(address) => Some(*address) == to.pci,
-            Peer::Switch => false,
+        let leads_there = |port: &&Port| match port {
+            Port::Id(id) => *id == to.id,
+            Port::Address(address) => Some(*address) == to.pci,
+            _ => false,
         };
         from.ports.iter().filter(leads_there).count()
     };
-    let switched = |card: &Sighting| card.ports.iter().filter(|peer| **peer == Peer::Switch).count();
+    let switched = |card: &Sighting| card.ports.iter().filter(|port| **port == Port::Switch).count();
     let by_id: BTreeMap<_, _> = cards.iter().map(|card| (&card.device.id, card)).collect();
     let link = |(a, b): (&&Sighting, &&Sighting)| {
         let lanes = direct(a, &b.device).min(direct(b, &a.device)) + switched(a).min(switched(b));

@@ -90,7 +90,7 @@ pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
 /// An address to listen on. As in Go, `:8080` means every interface.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let full =
-        if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.replace("localhost", "127.0.0.1") };
+        if text.starts_with(':') { format!("[::]{text}") } else { text.replace("localhost", "127.0.0.1") };
     full.parse()
         .map_err(|_| "expected an address and port, such as :8080, 127.0.0.1:8080 or [::]:8080".into())
 }

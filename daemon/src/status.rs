@@ -1,6 +1,12 @@
 //! /healthz, /readyz and /metrics.
 
-use std::{convert::Infallible, future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::pending,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use hyper::{Response, StatusCode, header, server::conn::http1, service::service_fn};
@@ -25,8 +31,11 @@ pub trait Report: Send + Sync + 'static {
 }
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    Ok(listener)
+    // Every interface of both families, or of IPv4 on a host without IPv6.
+    let ipv4 =
+        (address.ip() == Ipv6Addr::UNSPECIFIED).then(|| (Ipv4Addr::UNSPECIFIED, address.port()).into());
+    let addresses: Vec<_> = [address].into_iter().chain(ipv4).collect();
+    TcpListener::bind(&*addresses).await.with_context(|| format!("cannot listen on {address}"))
 }
 
 /// Binds now, so that a port in use stops the program at start. The future never ends.

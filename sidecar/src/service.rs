@@ -38,7 +38,7 @@ pub async fn run(args: &Args) -> Result<()> {
         }
     }
 
-    let status = Arc::new(Status::new(if args.expiry.is_zero() { args.interval * 3 } else { args.expiry }));
+    let status = Arc::new(Status::new());
     let server = linkmap_daemon::status::serve(args.common.listen, status.clone()).await?;
     tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), source.place);
     tokio::select! {
@@ -65,7 +65,8 @@ async fn keep_current(source: &mut Source, publisher: &mut Publisher<'_>, status
             Ok(reading) => {
                 reads.recover(&format!("recovered: readings from {} are good again", source.place));
                 let written = publisher.publish(&reading).await;
-                status.read(&reading, &written);
+                let expires = publisher.file.as_ref().and_then(LabelFile::expires);
+                status.read(&reading, &written, expires.unwrap_or(SystemTime::now() + interval * 3));
                 if written.is_ok() {
                     writes.recover("recovered: the labels are written again");
                 }

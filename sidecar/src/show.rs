@@ -53,7 +53,8 @@ fn matrix(topology: &Topology) -> String {
     // UUIDs are too wide for columns.
     let is_numbered = devices.iter().any(|device| device.id.len() > MAX_COLUMN);
     let heading = |at: usize| if is_numbered { format!("#{at}") } else { devices[at].id.clone() };
-    let facts = ["NUMA", "PCI", "STATE", "MODEL"].into_iter().chain(is_numbered.then_some("ID")).map(String::from);
+    let facts =
+        ["NUMA", "PCI", "STATE", "MODEL"].into_iter().chain(is_numbered.then_some("ID")).map(String::from);
     table
         .load_style(presets::NOTHING)
         .set_header([String::new()].into_iter().chain((0..devices.len()).map(heading)).chain(facts));
@@ -69,7 +70,9 @@ fn matrix(topology: &Topology) -> String {
             state(device).unwrap_or("ok").into(),
             known(device.model.clone()),
         ];
-        table.add_row([heading(a)].into_iter().chain(cells).chain(facts).chain(is_numbered.then(|| device.id.clone())));
+        table.add_row(
+            [heading(a)].into_iter().chain(cells).chain(facts).chain(is_numbered.then(|| device.id.clone())),
+        );
     }
     table.trim_fmt()
 }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
-    time::{Duration, Instant},
+    time::{Instant, SystemTime},
 };
 
 use linkmap::graph::Graph;
@@ -22,8 +22,6 @@ use crate::{
 };
 
 pub struct Status {
-    /// How old the published reading may be for the labels to count as current.
-    max_age: Duration,
     started: Instant,
     failures: Family<[(&'static str, &'static str); 1], Counter>,
     write_failures: Counter,
@@ -33,7 +31,7 @@ pub struct Status {
 #[derive(Default)]
 struct State {
     good: Option<(Arc<Reading>, Instant)>,
-    published: bool,
+    current_until: Option<SystemTime>,
     problem: Option<String>,
     /// A link that dies is reported as 0 lanes, so that an alert can compare it with its past.
     lanes: Family<[(&'static str, String); 2], Gauge>,
@@ -41,13 +39,12 @@ struct State {
 }
 
 impl Status {
-    pub fn new(max_age: Duration) -> Self {
+    pub fn new() -> Self {
         let failures = Family::<_, Counter>::default();
         for (_, name) in Cause::ALL {
             failures.get_or_create_owned(&[("cause", name)]);
         }
         Self {
-            max_age,
             started: Instant::now(),
             failures,
             write_failures: Counter::default(),
@@ -60,13 +57,13 @@ impl Status {
         self.state().problem = Some(failure.to_string());
     }
 
-    pub fn read(&self, reading: &Arc<Reading>, written: &anyhow::Result<()>) {
+    pub fn read(&self, reading: &Arc<Reading>, written: &anyhow::Result<()>, until: SystemTime) {
         let mut state = self.state();
         if state.good.as_ref().is_none_or(|(last, _)| !Arc::ptr_eq(last, reading)) {
             state.track_links(reading);
         }
         state.good = Some((reading.clone(), Instant::now()));
-        state.published = written.is_ok();
+        state.current_until = written.is_ok().then_some(until);
         state.problem = written.as_ref().err().map(|error| format!("{error:#}"));
         self.write_failures.inc_by(written.is_err().into());
     }
@@ -96,7 +93,7 @@ impl State {
 impl Report for Status {
     fn ready(&self) -> Result<(), String> {
         let state = self.state();
-        if state.published && state.good.as_ref().is_some_and(|(_, time)| time.elapsed() < self.max_age) {
+        if state.current_until.is_some_and(|time| SystemTime::now() < time) {
             return Ok(());
         }
         Err(format!("the labels are not current: {}", state.problem.as_deref().unwrap_or("no reading yet")))

@@ -4,7 +4,7 @@ mod model;
 mod rows;
 mod sieve;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use self::rows::Rows;
 pub use self::sieve::Sieve;
@@ -20,6 +20,8 @@ pub const AGREEING_SCRAPES: usize = 3;
 pub struct Interpreter {
     last: Option<Parsed>,
     repeats: usize,
+    /// The latest status of each device's ports. A lost row does not mean that a fault has gone.
+    ports: BTreeMap<Option<u32>, bool>,
 }
 
 struct Parsed {
@@ -48,7 +50,11 @@ impl Interpreter {
                 if last.is_none_or(|last| last.rows != rows) {
                     self.repeats = 0;
                 }
-                Parsed { reading: Arc::new(model::build(&rows)), rows, lines }
+                let is_listed =
+                    |device: &Option<u32>| rows.tiles.iter().any(|tile| Some(tile.device) == *device);
+                self.ports.retain(|device, _| rows.promises_ports && is_listed(device));
+                self.ports.extend(&rows.ports);
+                Parsed { reading: Arc::new(model::build(&rows, &self.ports)), rows, lines }
             }
         };
         let parsed = self.last.insert(parsed);

@@ -8,10 +8,12 @@ use linkmap::topology::{Device, Link, MAX_LANES, TileLink, Topology};
 use super::rows::Rows;
 use crate::reading::Reading;
 
-pub fn build(rows: &Rows) -> Reading {
+pub fn build(rows: &Rows, ports: &BTreeMap<Option<u32>, bool>) -> Reading {
     let tiles_by_card = rows.tiles.iter().map(|tile| tile.device).dedup_with_count();
-    let devices = tiles_by_card.map(|(tiles, number)| device(rows, number, tiles as u32)).collect_vec();
-    let any_fault = rows.ports.values().any(|&fault| fault) || !rows.uncorrectable.is_empty();
+    let devices = tiles_by_card
+        .map(|(tiles, number)| device(rows, number, tiles as u32, ports.get(&Some(number)) == Some(&true)))
+        .collect_vec();
+    let any_fault = ports.values().any(|&fault| fault) || !rows.uncorrectable.is_empty();
     let degraded = any_fault && !devices.iter().any(|device| device.degraded);
     Reading {
         topology: Topology { devices, links: links(rows), degraded },
@@ -24,7 +26,7 @@ fn id(device: u32) -> String {
     format!("gpu{device}")
 }
 
-fn device(rows: &Rows, number: u32, tiles: u32) -> Device {
+fn device(rows: &Rows, number: u32, tiles: u32, has_bad_port: bool) -> Device {
     let card = rows.cards.get(&number).cloned().unwrap_or_default();
     let has_errors = card.pci.is_some() && rows.uncorrectable.contains(&card.pci);
     Device {
@@ -32,7 +34,7 @@ fn device(rows: &Rows, number: u32, tiles: u32) -> Device {
         pci: card.pci,
         numa: card.numa,
         tiles: Some(tiles),
-        degraded: has_errors || rows.ports.get(&Some(number)) == Some(&true),
+        degraded: has_errors || has_bad_port,
         ..Device::new(id(number))
     }
 }

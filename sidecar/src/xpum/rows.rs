@@ -31,7 +31,7 @@ pub struct Rows {
     pub ports: BTreeMap<Option<u32>, bool>,
     pub uncorrectable: BTreeSet<Option<Address>>,
     cells: BTreeSet<(Tile, Tile)>,
-    promises_ports: bool,
+    pub promises_ports: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -88,6 +88,8 @@ impl Rows {
         match row.sample.metric.as_str() {
             TOPOLOGY => self.add_cell(row)?,
             PORT_STATUS => {
+                // A device that has lost all its topology rows is still described here.
+                row.optional("device_id").into_iter().for_each(|device| self.describe(device, row));
                 *self.ports.entry(row.optional("device_id")).or_default() |=
                     DEGRADED_OR_FAILED.contains(&row.value);
             }
@@ -99,6 +101,15 @@ impl Rows {
         Ok(())
     }
 
+    fn describe(&mut self, device: u32, row: &Row) {
+        let card = self.cards.entry(device).or_default();
+        card.pci = card.pci.max(row.optional("pci_bdf"));
+        // An unknown node is -1, printed as unsigned.
+        card.numa =
+            card.numa.max(row.optional::<i32>("local_numa_index").and_then(|node| node.try_into().ok()));
+        card.model = card.model.take().max(row.optional("dev_name").filter(|name: &String| !name.is_empty()));
+    }
+
     fn add_cell(&mut self, row: &Row) -> Result<()> {
         let local = Tile { device: row.number("local_device_id")?, tile: row.number("local_subdevice_id")? };
         let remote =
@@ -106,12 +117,8 @@ impl Rows {
         self.tiles.extend([local, remote]);
         self.cells.insert((local, remote));
 
-        let card = self.cards.entry(local.device).or_default();
-        card.pci = card.pci.max(row.optional("pci_bdf"));
-        // An unknown node is -1, printed as unsigned.
-        card.numa =
-            card.numa.max(row.optional::<i32>("local_numa_index").and_then(|node| node.try_into().ok()));
-        card.model = card.model.take().max(row.optional("dev_name").filter(|name: &String| !name.is_empty()));
+        self.describe(local.device, row);
+        anyhow::ensure!(row.value.is_finite(), "its value is not a number");
 
         let lanes = ["lane_count", "lan_count"].into_iter().find(|key| row.text(key).is_some());
         if let Some(key) = lanes.filter(|_| row.value == DIRECT_LINK && local != remote) {

@@ -98,6 +98,7 @@ fn a_row_that_cannot_be_read_fails_the_reading() {
         row(r#"lane_count="4.0""#),
         good.replace("k{", "k {"),
         good.replace("} ", "}"),
+        good.replace("1.0", "NaN"),
         good.replace("\"1\"", "\"-1\""),
     ];
     for bad in bad {
@@ -124,4 +125,17 @@ fn only_port_faults_and_uncorrectable_errors_degrade() {
         assert_eq!(degraded(Node { port_status: vec![(1, status)], ..node.clone() }), [false, expected]);
     }
     assert_eq!(degraded(Node { uncorrectable: vec![0], ..node }), [true, false]);
+}
+
+#[test]
+fn lost_rows_that_come_to_be_believed_take_no_fault_or_model_with_them() {
+    let body = Node { port_status: vec![(0, 2)], ..Node::bridged_pairs() }.body();
+    let mut interpreter = Interpreter::default();
+    let whole = labels_of(&interpreter.accept(sift(body.as_bytes(), 4096)).unwrap());
+    for lost in ["xpum_xelink_port_status{", "local_device_id=\"3\""] {
+        let rest = body.lines().filter(|line| !line.contains(lost)).collect::<Vec<_>>().join("\n");
+        let believed =
+            (0..AGREEING_SCRAPES).map(|_| interpreter.accept(sift(rest.as_bytes(), 4096))).last().unwrap();
+        assert_eq!(labels_of(&believed.unwrap()), whole, "{lost}");
+    }
 }

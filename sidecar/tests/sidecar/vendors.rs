@@ -129,3 +129,24 @@ fn labels_follow_the_cards_but_not_a_silent_or_hung_driver() {
         assert!(sidecar.stop(Signal::TERM).success());
     }
 }
+
+#[test]
+fn a_failed_query_changes_no_label_then_or_afterwards() {
+    let driver = Driver::with("nvml", "", "lost\nlost");
+    assert_contains(fails(sidecar().args(["show", "--source=nvidia"]).envs(driver.env())), "no card answers");
+    driver.set("");
+    assert_contains(fails(sidecar().args(["show", "--source=nvidia"]).envs(driver.env())), "finds no cards");
+
+    driver.set("ok 1\nok 0");
+    let flags = ["-interval=1", "-startup-delay=0", "--source=nvidia", "--dst-file-path"];
+    let sidecar =
+        Process::start(sidecar().args(flags).arg(driver.path("features/labels")).envs(driver.env()));
+    sidecar.wait_for_log("mesh-size=2");
+    driver.set("down");
+    sidecar.wait_for_log("reading failed");
+    driver.set("ok ?\nok 0");
+    sidecar.wait_for_log("recovered");
+    driver.set("ok ?\nok 0\nok");
+    assert_contains(wait_for_text(driver.path("features/labels"), "count=3"), "mesh-size=2");
+    assert_eq!(sidecar.log().matches(" holds ").count(), 2);
+}
