@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1;
 
 use crate::annotations;
@@ -16,6 +17,8 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub version: String,
+    /// In Unix seconds.
+    pub created: i64,
     pub node: Option<String>,
     /// Whether the kubelet has admitted or rejected it.
     pub started: bool,
@@ -80,6 +83,33 @@ impl Pod {
         list.split(',').map(str::trim).filter(|card| !card.is_empty()).collect()
     }
 
+    /// The part of `cards` that is about `resource`. Two resources may use the same card ids, so a
+    /// list is split in the order of their names, if it has that shape. `offered` gives each resource
+    /// of the prefix, and whether it is a memory share.
+    pub fn cards_of<'a>(
+        &self,
+        prefix: &str,
+        resource: &str,
+        offered: impl Iterator<Item = (&'a str, bool)>,
+        is_card: impl Fn(&str) -> bool,
+    ) -> Vec<&str> {
+        let (mut cards, mut own, mut total) = (self.cards(prefix), 0..0, 0);
+        for (name, is_memory) in offered.sorted() {
+            let count = self.size(name).min(if is_memory { 1 } else { u32::MAX }) as usize;
+            if name == resource {
+                own = total..total + count;
+            }
+            total += count;
+        }
+        if cards.len() == total && cards[own.clone()].iter().all(|card| is_card(card)) {
+            return cards[own].to_vec();
+        }
+        cards.retain(|card| is_card(card));
+        // However long the list, a pod cannot hold more cards than it has units.
+        cards.truncate(self.size(resource) as usize);
+        cards
+    }
+
     pub fn requires_links(&self) -> Result<bool, String> {
         match self.annotation(annotations::LINKS).map(str::to_ascii_lowercase).as_deref() {
             Some("require") => Ok(true),
@@ -110,6 +140,7 @@ impl From<v1::Pod> for Pod {
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
+            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             node: spec.node_name.filter(|node| !node.is_empty()),
             started: status.start_time.is_some() || phase != "Pending",
             ended: ["Succeeded", "Failed"].contains(&phase),

@@ -18,6 +18,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// The server ends each watch after this, so silence for longer shows a dead connection.
 const WATCH_SECONDS: u32 = 30;
+const SILENCE: Duration = Duration::from_secs(15);
+const LIST_DEADLINE: Duration = Duration::from_secs(300);
 
 pub enum Change<T> {
     /// Everything, as of one moment. Changes follow in the server's order.
@@ -46,9 +48,15 @@ where
         let mut events = Box::pin(watcher(api.clone(), config.clone()));
         let (started, mut listed, mut synced) = (Instant::now(), Vec::new(), false);
         let cause = loop {
-            let patience = if synced { Duration::MAX } else { Duration::from_secs(WATCH_SECONDS.into()) };
-            let Ok(Some(event)) = tokio::time::timeout(patience, events.next()).await else {
-                break "the API server did not answer".to_owned();
+            // The watcher reconnects to a silent server without a word, so silence is checked here.
+            let event = match tokio::time::timeout(SILENCE, events.next()).await {
+                Ok(Some(event)) => event,
+                Ok(None) => break "the watch ended".to_owned(),
+                Err(_) => match crate::call(api.clone().into_client().apiserver_version()).await {
+                    Ok(_) if synced || started.elapsed() < LIST_DEADLINE => continue,
+                    Ok(_) => break "the list did not arrive".to_owned(),
+                    Err(error) => break error.to_string(),
+                },
             };
             match event {
                 Ok(Event::Init) => listed.clear(),

@@ -9,7 +9,7 @@ tests:
         alertname: LinkmapReadingsFail
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: No good reading for two minutes. The labels will expire.}
+            exp_annotations: {summary: No good reading for over a minute. The labels will expire.}
   - interval: 1m
     input_series:
       - {series: 'linkmap_link_lanes{a="gpu0",b="gpu1"}', values: 24 24 24 4x30}

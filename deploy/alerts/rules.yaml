@@ -2,11 +2,11 @@ groups:
   - name: linkmap
     rules:
       - alert: LinkmapReadingsFail
-        expr: linkmap_reading_age_seconds > 120
+        expr: linkmap_reading_age_seconds > 60
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: No good reading for two minutes. The labels will expire.
+          summary: No good reading for over a minute. The labels will expire.
       - alert: LinkmapLinkNarrowed
         expr: linkmap_link_lanes < max_over_time(linkmap_link_lanes[1d])
         for: 5m

@@ -98,6 +98,7 @@ impl Binder<'_> {
         let mut known = known.filter(|pod| {
             (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
         });
+        let mut obstacle = anyhow!("other pods kept claiming its cards first");
         for _ in 0..ATTEMPTS {
             let pod = match known.take() {
                 Some(pod) => pod,
@@ -105,12 +106,14 @@ impl Binder<'_> {
             };
             match self.attempt(pod).await {
                 Ok(true) => return Ok(()),
-                Err(error) if Refused::code_of(&error) != Some(Refused::CONFLICT) => return Err(error),
-                // Two managers that both gave way must not meet again.
-                _ => sleep(Duration::from_millis(fastrand::u64(..50))).await,
+                Ok(false) => {}
+                Err(error) if Refused::code_of(&error) == Some(Refused::CONFLICT) => obstacle = error,
+                Err(error) => return Err(error),
             }
+            // Two managers that both gave way must not meet again.
+            sleep(Duration::from_millis(fastrand::u64(..50))).await;
         }
-        Err(anyhow!("the pod or its cards kept changing"))
+        Err(obstacle)
     }
 
     async fn fetch(&self) -> Result<Pod> {

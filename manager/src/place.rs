@@ -1,9 +1,11 @@
 //! Whether a pod fits on a node, on which cards, and how good that is. No I/O.
 
+mod choice;
+
 use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::share::{self, Policy, Stock};
+use linkmap::share::{Policy, Stock};
 use linkmap_api::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP, TIME_MEMORY},
     kubeshare::{self, MAX_POD_KEY},
@@ -11,6 +13,8 @@ use linkmap_api::{
     pod::Pod,
 };
 
+pub use self::choice::Merit;
+use self::choice::{Choice, Question, thousandths};
 use crate::{
     demand::{ALL_TIME, Demand, TimeShare},
     ledger::{Ledger, Shelf, Usage},
@@ -40,31 +44,6 @@ impl Misfit {
 pub struct Placement<'a> {
     choices: Vec<(&'a Shelf, Arc<Choice>)>,
     pub port: Option<u16>,
-}
-
-struct Choice {
-    /// Once for each unit, but once only for a memory share.
-    cards: Vec<usize>,
-    merit: Merit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Merit {
-    /// One whole card: the lanes between it and the cards that stay free.
-    Cuts(u64),
-    /// A share: how full its card becomes, in thousandths.
-    Fills(u64),
-    /// Several cards: the lanes among them.
-    Lanes(u64),
-}
-
-#[derive(PartialEq, Eq, Hash)]
-struct Question {
-    wiring: u64,
-    policy: Policy,
-    stock: Vec<Stock>,
-    size: u32,
-    connected: bool,
 }
 
 /// Remembers its answers, since a fleet has few wirings and the same questions keep coming.
@@ -102,12 +81,7 @@ impl Placer {
                         placement.port = Some(free_port(&usage)?);
                         Arc::new(by_time(shelf, &usage.stock[at], &usage.time[at], size, time, demand.pod)?)
                     }
-                    None => self.by_units(
-                        shelf,
-                        &usage.stock[at],
-                        size,
-                        demand.requires_links || shelf.offer.require_links,
-                    )?,
+                    None => self.by_units(shelf, &usage.stock[at], size, demand)?,
                 };
             placement.choices.push((shelf, choice));
         }
@@ -128,7 +102,7 @@ impl Placer {
         shelf: &Shelf,
         stock: &[Stock],
         size: u32,
-        connected: bool,
+        demand: &Demand,
     ) -> Result<Arc<Choice>, Misfit> {
         let (name, policy) = (&shelf.offer.name, shelf.offer.policy);
         if policy == Policy::OneCard && stock.iter().all(|card| card.free < size) {
@@ -140,48 +114,23 @@ impl Placer {
         if self.0.len() >= MAX_REMEMBERED {
             self.0.clear();
         }
-        let question = Question { wiring: shelf.wiring, policy, stock: stock.to_vec(), size, connected };
-        let answer = self
-            .0
-            .entry(question)
-            .or_insert_with(|| choose(shelf, stock.to_vec(), size, connected).map(Arc::new));
+        let question = Question {
+            wiring: shelf.wiring,
+            policy,
+            stock: stock.to_vec(),
+            size,
+            containers: demand
+                .pod
+                .askers(name)
+                .map(|(container, units)| (units, container.finishes_first))
+                .collect(),
+            links_pod: demand.requires_links,
+            links_containers: shelf.offer.require_links,
+        };
+        let answer =
+            self.0.entry(question).or_insert_with_key(|question| question.answer(&shelf.graph).map(Arc::new));
         answer.clone().ok_or_else(|| Misfit::Full(format!("links connect no {size} of the free {name}")))
     }
-}
-
-/// As the plugin would.
-fn choose(
-    Shelf { offer, graph, .. }: &Shelf,
-    mut stock: Vec<Stock>,
-    size: u32,
-    connected: bool,
-) -> Option<Choice> {
-    share::take(graph, offer.policy, &mut stock, size, connected);
-    let held = stock.iter().positions(|card| card.taken > 0).collect_vec();
-    let merit = match held[..] {
-        [card]
-            if stock[card] != (Stock { taken: 1, ..Stock::default() }) || offer.policy == Policy::OneCard =>
-        {
-            let Stock { free, used, taken } = stock[card];
-            Merit::Fills(thousandths(used + taken, used + taken + free))
-        }
-        [card] => Merit::Cuts(
-            stock
-                .iter()
-                .positions(|card| card.free > 0)
-                .map(|other| u64::from(graph.lanes(card, other)))
-                .sum(),
-        ),
-        _ => Merit::Lanes(graph.lanes_within(&held)),
-    };
-    let repeats = |&card: &usize| {
-        std::iter::repeat_n(
-            card,
-            if offer.policy == Policy::OneCard { 1 } else { stock[card].taken as usize },
-        )
-    };
-    (!connected || graph.is_connected(&held))
-        .then(|| Choice { cards: held.iter().flat_map(repeats).collect(), merit })
 }
 
 /// Best fit on time, and then on memory.
@@ -230,10 +179,6 @@ fn free_port(usage: &Usage) -> Result<u16, Misfit> {
     let next = usage.ports.range(PORTS).next_back().map_or(*PORTS.start(), |highest| highest + 1);
     let free = (next..=*PORTS.end()).chain(PORTS).find(|port| !usage.ports.contains(port));
     free.ok_or(Misfit::Full("the node has no port left for a time share".into()))
-}
-
-fn thousandths(part: u32, whole: u32) -> u64 {
-    1000 * u64::from(part) / u64::from(whole.max(1))
 }
 
 impl Placement<'_> {

@@ -7,7 +7,7 @@ mod node;
 mod pods;
 mod write_back;
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1;
@@ -17,7 +17,7 @@ use linkmap_daemon::log::Outage;
 use tokio::{sync::watch, time::timeout};
 
 pub use self::{admissions::Admissions, pods::Pods};
-use crate::shared::Shared;
+use crate::{resource::Resource, shared::Shared};
 
 const RETRY: Duration = Duration::from_secs(5);
 const VCUDA_DEADLINE: Duration = Duration::from_secs(20);
@@ -58,6 +58,14 @@ async fn connect() -> Result<(Client, String)> {
     let node =
         std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).context("NODE_NAME is not set")?;
     Ok((linkmap_api::client().await?, node))
+}
+
+/// The cards of `resource` that the pod's annotation names.
+fn annotated_cards<'a>(pod: &'a Pod, resource: &Resource, all: &[Arc<Resource>]) -> Vec<&'a str> {
+    let siblings = all.iter().filter(|other| other.assigned_by() == resource.assigned_by());
+    let offered = siblings.map(|other| (other.name(), other.unit_mib().is_some()));
+    let is_card = |id: &str| resource.pool.cards.iter().any(|card| card.device.id == id);
+    pod.cards_of(resource.assigned_by().unwrap_or_default(), resource.name(), offered, is_card)
 }
 
 /// Waits until vCUDA's node daemon has set up the pod.

@@ -1,12 +1,15 @@
 //! From what each rule's source found to the resources that are offered. No I/O.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use crate::{
     config::Rule,
     kubelet::checkpoint::Checkpoint,
     resource::Resource,
-    source::Pool,
+    source::{Card, Pool},
     worker::{Report, Worker},
 };
 
@@ -27,11 +30,11 @@ impl Plan {
         let is_current = |resource: &&Arc<Resource>| {
             workers.iter().any(|worker| Arc::ptr_eq(&worker.rule, &resource.rule))
         };
-        let mut owners = HashMap::new();
+        let mut owners = Owners::default();
         for resource in before.iter().filter(is_current) {
-            owners.extend(
-                resource.pool.cards.iter().map(|card| (card.claim.clone(), resource.pool.name.clone())),
-            );
+            for card in &resource.pool.cards {
+                let _ = owners.take(card, resource.name(), resource.pool.fixed_replicas.is_none());
+            }
         }
 
         for (index, worker) in workers.iter().enumerate() {
@@ -70,6 +73,7 @@ impl Plan {
         may_yield: impl Fn(&str) -> bool,
         is_alive: impl Fn(&str) -> bool,
     ) {
+        let names: HashSet<_> = self.resources.iter().map(|resource| resource.name().to_owned()).collect();
         self.resources.retain(|resource| {
             let (name, orphan) = (resource.name(), checkpoint.orphan(resource, &is_alive));
             if let Some(id) = orphan.or_else(|| checkpoint.foreign_share(resource)).filter(|_| may_yield(name)) {
@@ -79,10 +83,12 @@ impl Plan {
                 ));
                 return false;
             }
-            self.warnings.extend(orphan.map(|id| {
+            let held = orphan.map(|id| format!("the id {id:?} of {name}, which is no longer offered"));
+            let held = held.or_else(|| checkpoint.hidden_holder(resource, |name| names.contains(name), &is_alive));
+            self.warnings.extend(held.map(|held| {
                 format!(
-                    "the kubelet's checkpoint holds the id {id:?} of {name}, which is no longer offered; its card can be \
-                     double-booked until that pod ends, so drain the node before changing how cards are shared"
+                    "the kubelet's checkpoint holds {held}; that card can be double-booked until its pod ends, \
+                     so drain the node before changing how cards are named or shared"
                 )
             }));
             true
@@ -94,7 +100,7 @@ impl Plan {
         place: &str,
         rule: &Arc<Rule>,
         mut pool: Pool,
-        owners: &mut HashMap<String, String>,
+        owners: &mut Owners,
         before: &[Arc<Resource>],
     ) {
         let name = pool.name.clone();
@@ -106,15 +112,20 @@ impl Plan {
             }
             return;
         }
-        pool.cards.retain(|card| {
-            let owner = owners.entry(card.claim.clone()).or_insert_with(|| name.clone());
-            if *owner != name {
-                self.faults.push(format!(
-                    "{place}: {} would be offered twice, as {owner} and as {name}",
-                    card.claim
-                ));
+        let has_own_nodes = pool.fixed_replicas.is_none();
+        pool.cards.retain(|card| match owners.take(card, &name, has_own_nodes) {
+            Ok(shared) => {
+                self.warnings.extend(
+                    shared.map(|(node, owner)| {
+                        format!("{place}: both {owner} and {name} give containers {node}")
+                    }),
+                );
+                true
             }
-            *owner == name
+            Err((what, owner)) => {
+                self.faults.push(format!("{place}: {what} would be offered twice, as {owner} and as {name}"));
+                false
+            }
         });
 
         let old = before.iter().find(|old| old.pool.name == name && Arc::ptr_eq(&old.rule, rule));
@@ -130,5 +141,35 @@ impl Plan {
             resource.iter().flat_map(|resource| &resource.warnings).map(|text| format!("{place}: {text}")),
         );
         self.resources.extend(resource.filter(|resource| !resource.units.is_empty() || old.is_some()));
+    }
+}
+
+/// Which resource has each card, and each card's device nodes.
+#[derive(Default)]
+struct Owners {
+    claims: HashMap<String, String>,
+    nodes: HashMap<String, String>,
+}
+
+/// A card or node, and the other resource that has it.
+type Clash = (String, String);
+
+impl Owners {
+    /// A node under /dev is its own claim, so offering it and its card is offering one thing twice.
+    /// A node that two cards merely list may be a control node.
+    fn take(&mut self, card: &Card, resource: &str, has_own_nodes: bool) -> Result<Option<Clash>, Clash> {
+        let other = |owners: &HashMap<String, String>, what: &str| {
+            owners.get(what).filter(|owner| *owner != resource).map(|owner| (what.to_owned(), owner.clone()))
+        };
+        let nodes = || card.grant.nodes().filter(|_| has_own_nodes);
+        let claimed = nodes().chain([card.claim.as_str()]).find_map(|what| other(&self.claims, what));
+        if let Some(clash) = claimed.or_else(|| other(&self.nodes, &card.claim)) {
+            return Err(clash);
+        }
+        self.claims.insert(card.claim.clone(), resource.to_owned());
+        for node in nodes() {
+            self.nodes.entry(node.to_owned()).or_insert_with(|| resource.to_owned());
+        }
+        Ok(nodes().find_map(|node| other(&self.nodes, node)))
     }
 }

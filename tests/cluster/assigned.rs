@@ -209,6 +209,8 @@ fn without_the_api_server_pods_are_admitted_except_under_vcuda() {
     }
     Relay::start();
     wait_for(|| Pod::get("silent"), |pod| is_served(pod) && pod.annotation("linkmap/gpu-uuid") == "gpu0");
+    Relay::signal("STOP");
+    plugin.wait_for_log("cannot watch pods: the API server did not answer");
 }
 
 cluster_test!(it_stands_in_for_kube_gpus_plugin);

@@ -31,14 +31,15 @@ fn load_images() {
 fn load_scheduler_image() {
     sh(
         r#"root=$TESTBED_STATE/scheduler; install -D "$(command -v kube-scheduler)" $root/usr/local/bin/kube-scheduler
-          (ldd $root/usr/local/bin/kube-scheduler || true) | (grep -o '/[^ ]*' || true) | xargs -r cp -L --parents -t $root
+          cp -r $TESTBED_STATE/image/lib* $root # for the loader
           $TESTBED load-image kube-scheduler.local/stock:1 $root /usr/local/bin/kube-scheduler"#,
     );
 }
 
 fn rolled_out() {
     sh(
-        "kubectl -n linkmap get daemonset,deployment -o name | xargs -n1 kubectl -n linkmap rollout status --timeout=2m",
+        "kubectl -n linkmap get daemonset,deployment -o name | xargs -n1 kubectl -n linkmap rollout status --timeout=1m \
+        || { kubectl -n linkmap get events; tail -n 20 /var/log/pods/linkmap_*/*/*; false; }",
     );
 }
 

@@ -138,7 +138,7 @@ fn two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it() {
     let mut gated = unscheduled(pod("gated", MEMORY, 8));
     gated["spec"]["schedulingGates"] = json!([{"name": "closed"}]);
     create([gated]);
-    assert_contains(bind(EXTENDER, &Pod::get("gated"), "lone"), "schedulingGates");
+    assert_contains(bind(EXTENDER, &Pod::get("gated"), "lone"), "cannot be fulfilled");
     assert_eq!(bind(EXTENDER, &left[0], "lone"), "");
 }
 

@@ -34,13 +34,18 @@ fn a_pod_gets_the_wide_pair_and_outlives_restarts_kills_and_overlaps() {
         let mut probe = pod("probe", I915, 2);
         probe["spec"]["nodeName"] = NODE.into();
         create([probe]);
-        assert_eq!(holdings()[Pod::wait_for("probe", "Running").uid()], ["card3-0", "card4-0"]);
+        let probe = Pod::wait_for("probe", "Running");
+        assert_eq!(holdings()[probe.uid()], ["card3-0", "card4-0"]);
         sh("kubectl delete pod probe");
         wait_for_allocatable(I915, 4);
         pair.assert_undisturbed();
     };
     for _ in 0..3 {
         restart_kubelet(&plugin);
+        // A kubelet frees the ids of ended pods only once it has heard from the API server.
+        create([pod("plain", "cpu", 0)]);
+        Pod::wait_for("plain", "Running");
+        sh("kubectl delete pod plain --wait=false --force --grace-period=0");
         still_works();
     }
 

@@ -1,7 +1,7 @@
 //! The cards that a fake vendor library shows. The file is read on every call, so tests can change it.
 //!
 //! Each line is a card: its state, and where each port leads: to a card's number, to a switch
-//! (`s`), off the node (`x`), or nowhere (`-`). The file `down` is a driver that is not ready, and
+//! (`s`), off the node (`x`), or nowhere (`-`); `?` makes NVML fail to say. The file `down` is a driver that is not ready, and
 //! `hang` one that never answers.
 
 /// C functions that give a status code.

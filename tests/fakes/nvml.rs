@@ -13,6 +13,7 @@ const NOT_SUPPORTED: i32 = 3;
 const DRIVER_NOT_LOADED: i32 = 9;
 const TIMEOUT: i32 = 10;
 const GPU_IS_LOST: i32 = 15;
+const UNKNOWN_ERROR: i32 = 999;
 const XID_EVENT: u64 = 8;
 
 /// A handle is an index plus one. Each event set has the handles that are registered with it.
@@ -25,6 +26,7 @@ fn with(gpu: usize, answer: impl FnOnce(Card) -> i32) -> i32 {
 fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
     with(gpu, |card| match card.ports.get(link as usize) {
         _ if card.ports.is_empty() && link < 18 => NOT_SUPPORTED,
+        Some(port) if port == "?" => UNKNOWN_ERROR,
         Some(port) => answer(port),
         None => INVALID_ARGUMENT,
     })

@@ -1,5 +1,5 @@
 # What to offer: the rules of the plugin's config (docs/config.md). Mounts, rights and sidecars
-# follow from them.
+# follow from them. Each source gets one sidecar, set up by its first rule.
 sources:
   - source: intel
 
@@ -27,6 +27,8 @@ tolerations: []
 priorityClassName: ""
 # NVIDIA's library reaches a pod through NVIDIA's runtime.
 runtimeClassName: ""
+# Where SELinux is enforced, a type that may use the kubelet's and NFD's directories, such as {type: spc_t}.
+seLinuxOptions: {}
 
 host:
   # The directory that holds the host's sys and dev.

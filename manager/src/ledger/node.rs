@@ -2,7 +2,7 @@
 
 use std::{
     borrow::Cow,
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     hash::{DefaultHasher, Hash, Hasher},
     sync::{Arc, OnceLock},
 };
@@ -81,11 +81,24 @@ impl Node {
     pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
         let mut usage = self.usage_without(pod).into_owned();
         let has_cards = |(at, shelf): (usize, &Shelf)| {
-            pod.size(&shelf.offer.name) == 0 || usage.charge(at, shelf, pod) == Some(true)
+            pod.size(&shelf.offer.name) == 0 || usage.charge(self, at, pod) == Some(true)
         };
         self.malformed.is_none()
             && self.shelves.iter().enumerate().all(has_cards)
             && port(pod).is_none_or(|port| !usage.ports.contains(&port))
+    }
+
+    /// The positions of the cards that `pod` names for this resource.
+    fn named(&self, offer: &Offer, pod: &Pod) -> Vec<usize> {
+        let position = |id: &str| offer.cards.iter().position(|card| card.device.id == id);
+        let offered = self
+            .shelves
+            .iter()
+            .map(|shelf| (shelf.offer.name.as_str(), shelf.offer.policy == Policy::OneCard));
+        pod.cards_of(LINKMAP, &offer.name, offered, |id| position(id).is_some())
+            .into_iter()
+            .filter_map(position)
+            .collect()
     }
 
     fn count<'a>(&self, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Usage {
@@ -100,7 +113,7 @@ impl Node {
             usage.time.push(vec![0; cards.len()]);
             let askers = pods.iter().filter(|pod| pod.size(name) > 0);
             // Pods that came past the manager: until the plugin writes back their cards, pick as it will.
-            for pod in askers.filter(|pod| usage.charge(at, shelf, pod).is_none()).collect_vec() {
+            for pod in askers.filter(|pod| usage.charge(self, at, pod).is_none()).collect_vec() {
                 share::take(&shelf.graph, *policy, &mut usage.stock[at], pod.size(name), *require_links);
                 usage.stock[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
             }
@@ -122,10 +135,7 @@ impl Node {
                 .map(|shelf| &shelf.offer)
                 .find(|offer| offer.unit_mib.is_some() && pod.size(&offer.name) > 0)?;
             let share = offer.unit_mib?.saturating_mul(u64::from(pod.size(&offer.name)) << 20);
-            let card = pod
-                .cards(LINKMAP)
-                .into_iter()
-                .find(|id| offer.cards.iter().any(|card| card.device.id == *id))?;
+            let card = &offer.cards[*self.named(offer, pod).first()?].device.id;
             let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::LEFTOVERS);
             let [request, limit] =
                 [time.request, time.limit].map(|part| f64::from(part) / f64::from(ALL_TIME));
@@ -138,18 +148,25 @@ impl Node {
             };
             (quota.pod.len() <= kubeshare::MAX_POD_KEY).then(|| (card.to_owned(), quota))
         };
-        Some(bound.into_iter().sorted_by_key(|pod| (assume_time(pod), &pod.uid)).filter_map(quota).collect())
+        let oldest_first = bound.into_iter().sorted_by_key(|pod| (pod.created, assume_time(pod), &pod.uid));
+        // A bound pod's annotations can be edited or copied, which must not break a table.
+        let mut quotas = oldest_first.filter_map(quota).unique_by(|(_, quota)| quota.port).collect_vec();
+        let mut time_left = HashMap::new();
+        for (card, quota) in &mut quotas {
+            let left = time_left.entry(card.clone()).or_insert(1.0);
+            quota.request = quota.request.min(*left);
+            *left -= quota.request;
+        }
+        Some(quotas)
     }
 }
 
 impl Usage {
     /// Books the cards that `pod` names, and says whether they had room. None if it names too few.
-    fn charge(&mut self, at: usize, Shelf { offer, .. }: &Shelf, pod: &Pod) -> Option<bool> {
+    fn charge(&mut self, node: &Node, at: usize, pod: &Pod) -> Option<bool> {
+        let offer = &node.shelves[at].offer;
+        let named = node.named(offer, pod);
         let size = pod.size(&offer.name);
-        // However long the list, a pod cannot hold more cards than it has units.
-        let most = pod.resources().into_iter().map(|resource| pod.size(resource) as usize).sum();
-        let position = |id| offer.cards.iter().position(|card| card.device.id == id);
-        let named = pod.cards(LINKMAP).into_iter().take(most).filter_map(position).collect_vec();
         let (cards, units, time) = match offer.policy {
             // Containers that the plugin could not attribute may sit on several cards. Each is charged in full.
             Policy::OneCard if !named.is_empty() => (

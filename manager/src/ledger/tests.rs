@@ -236,3 +236,51 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
     }
     assert!(conflicts > 50, "only {conflicts} conflicts were tried");
 }
+
+#[test]
+fn each_container_gets_linked_cards_of_the_pods() {
+    let mut two = pod("p", GPU, 2);
+    two.containers.push(two.containers[0].clone());
+    let wired = |links: &str, rule: bool| {
+        let text = pairs(4).replace("[[0,1,4],[2,3,4]]", &format!("{links},\"require_links\":{rule}"));
+        ledger_with([("n", text)], Vec::new())
+    };
+    let required = with(two.clone(), "linkmap/links", "require");
+    assert_eq!(place(&wired("[[0,2,24],[1,3,24],[2,3,4]]", false), &required), "a,c,b,d");
+    assert_eq!(place(&wired("[[0,2,4],[1,3,4]]", true), &two), "a,c,b,d");
+    assert!(place(&wired("[[0,2,4],[1,3,4]]", false), &required).starts_with("links connect no"));
+    assert!(place(&wired("[[0,1,4],[0,2,4],[0,3,4]]", true), &two).starts_with("links connect no"));
+
+    two.containers[0].finishes_first = true;
+    two.containers[0].asks.insert(GPU.into(), 1);
+    assert_eq!(place(&wired("[[0,2,4],[1,3,24]]", true), &two), "b,d");
+}
+
+#[test]
+fn two_resources_may_use_the_same_card_ids() {
+    let offers = [pairs(4), memory()]
+        .map(|text| serde_json::from_str::<serde_json::Value>(&text).unwrap()["resources"][0].take());
+    let mut ledger = ledger_with([("n", json!({"version": 1, "resources": offers}).to_string())], Vec::new());
+    let mut both = pod("p", GPU, 1);
+    both.containers[0].asks.insert(MEMORY.into(), 8);
+    assert!(ledger.node("n").unwrap().has_room_for_claim(&claim(&ledger, both.clone(), 1).unwrap()));
+
+    ledger.apply_pods(Change::Put(bound(both, "n", "a,b")), Instant::now());
+    assert_eq!([place(&ledger, &pod("q", GPU, 3)), place(&ledger, &pod("q", MEMORY, 8))], ["b,c,d", "a"]);
+}
+
+#[test]
+fn edited_or_copied_annotations_cannot_break_a_table() {
+    let running = |name, created, request, port| Pod {
+        created,
+        ..with(bound(timed(pod(name, MEMORY, 1), request, "1"), "n", "a"), "linkmap/gpu-port", port)
+    };
+    let pods = vec![
+        running("copy", 3, "0.5", "50051"),
+        running("p", 1, "0.5", "50051"),
+        running("q", 2, "1", "50052"),
+    ];
+    let quotas = ledger_with([("n", memory())], pods).node("n").unwrap().quotas().unwrap();
+    let table: Vec<_> = quotas.iter().map(|(_, quota)| (quota.pod.as_str(), quota.request)).collect();
+    assert_eq!(table, [("ns/p", 0.5), ("ns/q", 0.5)]);
+}

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Pods,
+    Pods, annotated_cards,
     identity::{Books, Turn, is_named},
 };
 use crate::{
@@ -30,6 +30,7 @@ use crate::{
         proto::Wish,
     },
     resource::{Hint, Resource},
+    shared::Shared,
 };
 
 /// For the whole look-up. Every other pod on the node waits behind it.
@@ -72,28 +73,28 @@ impl Admissions {
         state.pending.remove(resource);
     }
 
-    pub async fn preferring(&self, resource: &Resource, wish: &Wish, pods: &watch::Sender<Pods>) -> Hint {
+    pub async fn preferring(&self, resource: &Resource, wish: &Wish, shared: &Shared) -> Hint {
         let (Some(_), Ok(size)) = (resource.assigned_by(), u32::try_from(wish.size)) else {
             return Hint::default();
         };
         let admission = if wish.must_include.is_empty() {
-            self.look_up(resource, size, pods).await
+            self.look_up(resource, size, shared).await
         } else {
-            self.state().continuing(resource, &wish.must_include, size, &pods.borrow())
+            self.state().continuing(resource, &wish.must_include, size, shared)
         };
         let hint = admission.hint.clone();
         self.state().pending.insert(resource.name().to_owned(), (admission, size, Instant::now()));
         hint
     }
 
-    pub fn allocating(&self, resource: &Resource, ids: &[String], pods: &watch::Sender<Pods>) -> Admission {
+    pub fn allocating(&self, resource: &Resource, ids: &[String], shared: &Shared) -> Admission {
         if resource.assigned_by().is_none() {
             return Admission::default();
         }
         let (mut state, size) = (self.state(), ids.len() as u32);
         let admission = match state.pending.remove(resource.name()) {
             Some((admission, asked, time)) if asked == size && time.elapsed() < PENDING_LIFE => admission,
-            _ => state.continuing(resource, ids, size, &pods.borrow()),
+            _ => state.continuing(resource, ids, size, shared),
         };
         if let Some(pod) = &admission.pod {
             state.books.record((pod, admission.container), resource.name(), ids);
@@ -101,21 +102,32 @@ impl Admissions {
         admission
     }
 
-    async fn look_up(&self, resource: &Resource, size: u32, pods: &watch::Sender<Pods>) -> Admission {
+    async fn look_up(&self, resource: &Resource, size: u32, shared: &Shared) -> Admission {
         let deadline = Instant::now() + DEADLINE;
         let listed = timeout_at(deadline, self.list()).await.context("it did not answer").flatten();
         let listed = listed.with_context(|| format!("cannot ask the kubelet at {}", self.socket.display()));
         let found = match &listed {
-            Ok(listed) => self.identify(resource, size, listed, pods.subscribe(), deadline).await,
+            Ok(listed) => self.identify(resource, size, listed, shared.pods.subscribe(), deadline).await,
             Err(error) => Err(anyhow!("{error:#}")),
         };
 
+        let ids = |of: &dyn Fn(&ListedPod) -> bool| {
+            let containers =
+                listed.iter().flatten().filter(|entry| of(entry)).flat_map(|entry| &entry.containers);
+            let holdings = containers
+                .flat_map(|container| &container.devices)
+                .filter(|holding| holding.resource == resource.name());
+            holdings.flat_map(|holding| holding.ids.clone()).collect_vec()
+        };
         let mut state = self.state();
         let mut admission = match found {
             Ok((pod, container)) => {
                 state.outage.recover("recovered: pods are identified again");
                 state.books.attribute(&pod.uid);
-                state.admission(resource, (&pod, container))
+                let mut admission = state.admission(resource, (&pod, container), shared);
+                // For containers that were served before this process registered.
+                admission.hint.given.extend(ids(&|entry| is_named(&pod, entry)));
+                admission
             }
             Err(error) => {
                 state.outage.fail(format!(
@@ -124,15 +136,7 @@ impl Admissions {
                 Admission::default()
             }
         };
-        let holdings = listed
-            .into_iter()
-            .flatten()
-            .flat_map(|pod| pod.containers)
-            .flat_map(|container| container.devices);
-        admission.hint.held = holdings
-            .filter(|holding| holding.resource == resource.name())
-            .flat_map(|holding| holding.ids)
-            .collect();
+        admission.hint.held = ids(&|_| true).into_iter().collect();
         admission
     }
 
@@ -196,20 +200,18 @@ impl Admissions {
 
 impl State {
     /// The current pod's next container, if `ids` show that it is that.
-    fn continuing(&self, resource: &Resource, ids: &[String], size: u32, pods: &Pods) -> Admission {
+    fn continuing(&self, resource: &Resource, ids: &[String], size: u32, shared: &Shared) -> Admission {
+        let pods = shared.pods.borrow();
         let pod = self.books.current.as_deref().and_then(|uid| pods.get(uid));
         let turn = pod.and_then(|pod| self.books.reusing(pod, resource.name(), ids, size));
-        turn.map(|turn| self.admission(resource, turn)).unwrap_or_default()
+        turn.map(|turn| self.admission(resource, turn, shared)).unwrap_or_default()
     }
 
-    fn admission(&self, resource: &Resource, (pod, container): Turn) -> Admission {
+    fn admission(&self, resource: &Resource, (pod, container): Turn, shared: &Shared) -> Admission {
+        let cards = annotated_cards(pod, resource, &shared.resources.borrow());
         let hint = Hint {
             held: HashSet::new(),
-            cards: pod
-                .cards(resource.assigned_by().unwrap_or_default())
-                .into_iter()
-                .map(String::from)
-                .collect(),
+            cards: cards.into_iter().map(String::from).collect(),
             given: self.books.given(pod, resource.name()).to_vec(),
             pod_size: pod.size(resource.name()),
             requires_links: pod.requires_links() == Ok(true),

@@ -53,6 +53,11 @@ impl Pods {
         self.entries.iter().filter(|(pod, deleted)| !pod.ended && deleted.is_none()).map(|(pod, _)| pod)
     }
 
+    /// Seen to end. A pod that is merely unknown may be one that the watch has yet to show.
+    pub fn has_ended(&self, kubelet_uid: &str) -> bool {
+        self.all().any(|pod| pod.kubelet_uid == kubelet_uid) && !self.is_alive(kubelet_uid)
+    }
+
     pub fn is_alive(&self, kubelet_uid: &str) -> bool {
         self.alive().any(|pod| pod.kubelet_uid == kubelet_uid)
     }

@@ -78,8 +78,12 @@ fn corrections(
     resources: &[Arc<Resource>],
     checkpoint: &Checkpoint,
 ) -> Option<BTreeMap<String, String>> {
-    let mut by_prefix = BTreeMap::<_, Vec<&str>>::new();
-    for resource in resources.iter().filter(|resource| pod.size(resource.name()) > 0) {
+    let mut by_prefix = BTreeMap::<_, (Vec<&str>, bool)>::new();
+    for resource in resources
+        .iter()
+        .filter(|resource| pod.size(resource.name()) > 0)
+        .sorted_by_key(|resource| resource.name())
+    {
         let Some(prefix) = resource.assigned_by() else { continue };
         let mut ids = Vec::new();
         for (container, _) in pod.askers(resource.name()) {
@@ -94,13 +98,17 @@ fn corrections(
             .map(|id| Some(resource.card_of(id)?.device.id.as_str()))
             .collect::<Option<_>>()?;
         // A card is named once for each unit, but once only for a memory share.
-        let cards = if resource.unit_mib().is_some() { cards.into_iter().unique().collect() } else { cards };
-        by_prefix.entry(prefix).or_default().extend(cards);
+        let cards: Vec<_> =
+            if resource.unit_mib().is_some() { cards.into_iter().unique().collect() } else { cards };
+        let (all, differs) = by_prefix.entry(prefix).or_default();
+        *differs |=
+            !cards.iter().sorted().eq(super::annotated_cards(pod, resource, resources).iter().sorted());
+        all.extend(cards);
     }
 
     let mut annotations = BTreeMap::new();
-    for (prefix, cards) in by_prefix {
-        if !cards.iter().sorted().eq(pod.cards(prefix).iter().sorted()) {
+    for (prefix, (cards, differs)) in by_prefix {
+        if (differs || cards.len() != pod.cards(prefix).len()) && cards != pod.cards(prefix) {
             annotations.insert(key(prefix, CARDS), cards.join(","));
         }
         if pod.annotation(&key(prefix, ASSIGNED)) != Some("true") {

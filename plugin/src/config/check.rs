@@ -43,6 +43,10 @@ fn rule(rule: &Rule) -> Result<()> {
         ("console", rule.console.is_some(), &[Cambricon]),
         ("rpmsg", rule.rpmsg.is_some(), &[Cambricon]),
         ("cnmon", rule.cnmon.is_some(), &[Cambricon]),
+        ("limit: hami", rule.share.limit == Limit::Hami, &[Nvidia, Dev, File]),
+        ("limit: vcuda", rule.share.limit == Limit::Vcuda, &[Nvidia, Dev, File]),
+        ("limit: gemini", rule.share.limit == Limit::Gemini, &[Nvidia, Dev, File]),
+        ("limit: split", rule.share.limit == Limit::Split, &[Cambricon, Dev, File]),
         ("share.sriov", rule.share.sriov.is_some(), &[Intel, Cambricon]),
     ];
     for (key, is_set, sources) in keys {

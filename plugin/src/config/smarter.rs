@@ -58,7 +58,10 @@ fn entry(value: &Value) -> Result<Entry> {
     let pattern = value[MATCH].as_str().with_context(|| format!("it has no {MATCH} text"))?;
     let count = match &value[COUNT] {
         Value::Null => bail!("it has no {COUNT}"),
-        count => count.as_u64().filter(|count| (1..=MAX_COUNT).contains(count)),
+        count => count
+            .as_u64()
+            .or_else(|| count.as_str()?.trim().parse().ok())
+            .filter(|count| (1..=MAX_COUNT).contains(count)),
     };
     let count = count.with_context(|| format!("{COUNT} must be a number from 1 to {MAX_COUNT}"))?;
     Ok(Entry { pattern: pattern.to_owned().try_into()?, count: count as u32 })

@@ -13,6 +13,7 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: intel, model: \"(\"}", &["invalid regex", "line 2"]),
         ("{source: intel, unit: tile}", &["resources[0]", "needs a `name`"]),
         ("{source: nvidia, monitoring: split}", &["`monitoring` does not apply"]),
+        ("{source: intel, share: {memory: 1Gi, limit: hami}}", &["`limit: hami` does not apply"]),
         ("{source: file, name: a.b/c}", &["needs `file`"]),
         ("{source: dev, match: a}", &["needs a `name`"]),
         ("{source: intel}, {source: intel, unit: tile, name: a.b/c}", &["resources[1]", "twice"]),

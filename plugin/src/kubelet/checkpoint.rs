@@ -28,6 +28,8 @@ pub struct Entry {
     pub ids: Vec<String>,
     /// Host paths.
     pub mounts: Vec<String>,
+    /// The size of a memory share, as the container was told it.
+    mib: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +78,9 @@ impl Checkpoint {
                 StoredIds::ByNumaNode(ids) => ids.into_values().flatten().collect(),
                 StoredIds::Flat(ids) => ids,
             };
+            let size =
+                grant.envs.iter().find(|(name, _)| name.starts_with("LINKMAP_") && name.ends_with("_MIB"));
+            let mib = size.and_then(|(_, mib)| mib.parse().ok());
             let mounts = grant.mounts.into_iter().map(|mount| mount.host_path).collect();
             Entry {
                 pod: stored.pod,
@@ -83,6 +88,7 @@ impl Checkpoint {
                 resource: stored.resource_name,
                 ids,
                 mounts,
+                mib,
             }
         };
         let entries = data.pod_device_entries.into_iter().flatten().map(entry).collect();
@@ -105,15 +111,44 @@ impl Checkpoint {
             .find(|id| resource.unit(id).is_none())
     }
 
+    /// Who holds one of `resource`'s cards in a way that its ids do not show: in units of another
+    /// size, or under a name that `is_offered` does not know.
+    pub fn hidden_holder(
+        &self,
+        resource: &Resource,
+        is_offered: impl Fn(&str) -> bool,
+        is_alive: impl Fn(&str) -> bool,
+    ) -> Option<String> {
+        self.entries.iter().filter(|entry| is_alive(&entry.pod)).find_map(
+            |Entry { resource: name, ids, mib, .. }| {
+                if name == resource.name() {
+                    let now = resource.unit_mib().map(|unit| unit * ids.len() as u64);
+                    mib.filter(|_| *mib != now)
+                        .map(|mib| format!("a share of {mib} MiB of {name} in units of another size"))
+                } else {
+                    let id = ids.iter().find(|id| !is_offered(name) && names_a_card(resource, id))?;
+                    Some(format!("the id {id:?} of {name}, whose card is now offered as {}", resource.name()))
+                }
+            },
+        )
+    }
+
     /// An id that another plugin has registered for a share of one of `resource`'s cards. Other
     /// unknown ids say nothing: they are left by any card that failed while we were down.
     pub fn foreign_share<'a>(&'a self, resource: &Resource) -> Option<&'a String> {
-        let is_share = |id: &&String| {
-            let mut suffixes = resource.pool.cards.iter().filter_map(|card| id.strip_prefix(&card.device.id));
-            resource.unit(id).is_none() && suffixes.any(|suffix| suffix.starts_with(['-', ':']))
-        };
-        self.registered.get(resource.name())?.iter().flatten().find(is_share)
+        self.registered
+            .get(resource.name())?
+            .iter()
+            .flatten()
+            .find(|id| resource.unit(id).is_none() && names_a_card(resource, id))
     }
+}
+
+/// Every vendor's ids start with the card's.
+fn names_a_card(resource: &Resource, id: &str) -> bool {
+    let mut rests = resource.pool.cards.iter().filter_map(|card| id.strip_prefix(&card.device.id));
+    resource.pool.fixed_replicas.is_none()
+        && rests.any(|rest| rest.is_empty() || rest.starts_with(['-', ':']))
 }
 
 pub fn read(plugin_dir: &Path) -> Result<Arc<Checkpoint>, String> {

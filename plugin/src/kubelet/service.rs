@@ -2,7 +2,7 @@
 
 use std::{future::ready, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, stream::BoxStream};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
@@ -40,11 +40,18 @@ impl Drop for OpenStream {
 
 impl Service {
     async fn grant(&self, resource: &Resource, ids: &[String]) -> Result<ContainerGrant> {
-        let admission = self.shared.admissions.allocating(resource, ids, &self.shared.pods);
+        let admission = self.shared.admissions.allocating(resource, ids, &self.shared);
         if let Some(id) = ids.iter().find(|id| admission.hint.held.contains(*id)) {
             bail!("the kubelet gave out {id:?} of {}, which another pod holds", resource.name());
         }
         let admitted = resource.admit(ids)?;
+        if let Some(earlier) = admission.hint.given.first().and_then(|id| resource.card_of(id)) {
+            let (earlier, now) = (&earlier.device.id, admitted.held.card_ids());
+            ensure!(
+                admitted.held.mib.is_none() || *earlier == now,
+                "a pod's memory shares must sit on one card, but {earlier} has no room left for this container's"
+            );
+        }
         self.shared.status.allocated(resource.name(), admitted.is_connected);
         let mut grant = resource.grant(&admitted)?;
         limit::apply(resource, &admitted, admission.pod.as_ref(), &self.shared.host, &mut grant)?;
@@ -95,7 +102,7 @@ impl DevicePlugin for Service {
         let resource = self.resource.borrow().clone();
         let mut containers = Vec::new();
         for wish in request.into_inner().containers {
-            let hint = self.shared.admissions.preferring(&resource, &wish, &self.shared.pods).await;
+            let hint = self.shared.admissions.preferring(&resource, &wish, &self.shared).await;
             containers.push(Ids { ids: resource.prefer(&wish, &hint) });
         }
         Ok(Response::new(PreferResponse { containers }))

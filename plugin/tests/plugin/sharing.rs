@@ -98,3 +98,24 @@ fn hami_gets_a_fresh_directory_that_goes_with_its_container() {
     wait_until(|| !ended.exists());
     assert_eq!(std::fs::read_dir(ended.parent().unwrap()).unwrap().count(), 1);
 }
+
+#[test]
+fn a_changed_unit_or_name_under_a_running_pod_is_warned_of() {
+    let rig = Rig::new();
+    let _plugin = rig.start(&file_rule("share: {memory: 1Gi}"));
+    let grant = BASE64_STANDARD.encode(rig.kubelet.allocate(ACCEL, "gpu0::7").unwrap().encode_to_vec());
+    let entry = json!({"PodUID": "u", "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": {"0": ["gpu0::7"]}, "AllocResp": grant});
+    write(
+        rig.path("plugins/kubelet_internal_checkpoint"),
+        json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),
+    );
+
+    let warnings = |rule: &str| check(&mut rig.command(rule))["warnings"].to_string();
+    assert_eq!(warnings(&file_rule("share: {memory: 1Gi}")), "[]");
+    assert_contains(warnings(&file_rule("share: {memory: 2Gi}")), "no longer offered");
+    assert_contains(warnings(&file_rule("share: {memory: 256Mi}")), "units of another size");
+    assert_contains(
+        warnings("source: file, file: topology.json, name: a.b/whole"),
+        "now offered as a.b/whole",
+    );
+}

@@ -60,6 +60,9 @@ readinessProbe:
 securityContext:
   runAsUser: 0
   seccompProfile: {type: RuntimeDefault}
+  {{- with .Values.seLinuxOptions }}
+  seLinuxOptions: {{ toJson . }}
+  {{- end }}
 {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName" }}
 {{- with index $.Values $key }}
 {{ $key }}: {{ toJson . }}
@@ -86,6 +89,7 @@ securityContext:
   {{- $_ = set $needs ($share.limit | default "none") true }}
   {{- /* YAML reads a bare `off` as false. */}}
   {{- if kindIs "bool" .monitoring }}{{ $_ = set . "monitoring" "off" }}{{ end }}
+  {{- if and .library (eq .source "cambricon") }}{{ fail "sources: set host.cndevDir instead of `library`" }}{{ end }}
   {{- if $share.sriov }}{{ $_ = set $needs "sriov" true }}{{ end }}
   {{- if .cnmon }}{{ $_ = set $needs "cnmon" (dir .cnmon) }}{{ end }}
   {{- if $prefix }}{{ $prefixes = append $prefixes $prefix | uniq }}{{ end }}

@@ -32,8 +32,12 @@ spec:
             {{- if eq $source "cambricon" }}
             - --library=/opt/cndev/libcndev.so
             {{- end }}
-            {{- with get $rule "ignore-xids" }}
-            - --ignore-xids={{ join "," . }}
+            {{- with $rule.library }}
+            - {{ print "--library=" . | quote }}
+            {{- end }}
+            {{- if hasKey $rule "ignore-xids" }}
+            {{- /* There is no XID 0, so that stands for an empty list. */}}
+            - --ignore-xids={{ get $rule "ignore-xids" | join "," | default "0" }}
             {{- end }}
             {{- if hasKey $rule "recover-after-seconds" }}
             - --recover-after-seconds={{ get $rule "recover-after-seconds" | int }}

@@ -1,6 +1,6 @@
 //! Listing /dev without opening a device, which can reset or block it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
@@ -33,7 +33,6 @@ pub fn matches(
     watch.add(&dev);
     let dev = dev.canonicalize().unwrap_or(dev);
     let excluded = EXCLUDED.map(|name| dev.join(name));
-    let is_excluded = |path: &std::path::Path| excluded.iter().any(|excluded| path.starts_with(excluded));
 
     let mut found = Vec::new();
     let mut walk = WalkDir::new(&dev).follow_links(true).min_depth(1).max_depth(MAX_DEPTH).into_iter();
@@ -44,25 +43,33 @@ pub fn matches(
                 .push(format!("/dev has over {MAX_ENTRIES} entries, and the rest are not looked at"));
             break;
         }
-        // An error is a cycle, a broken link, or something that has just gone.
-        let Ok(entry) = entry else { continue };
-        let (path, is_directory) = (entry.path(), entry.file_type().is_dir());
+        let (path, is_directory) = match &entry {
+            Ok(entry) => (entry.path(), entry.file_type().is_dir()),
+            // A link that is broken here may lead somewhere on the host.
+            Err(error) if error.loop_ancestor().is_none() => (error.path().unwrap_or(&dev), false),
+            Err(_) => continue,
+        };
         let name = path.strip_prefix(&dev).ok().and_then(|name| name.to_str());
-        let name = name.filter(|name| is_match(name) && !name.contains(char::is_control));
+        let name = name.filter(|name| !name.is_empty() && is_match(name) && !name.contains(char::is_control));
         if !is_directory && name.is_none() {
             continue;
         }
-        let target = path.canonicalize().ok().filter(|target| !is_excluded(path) && !is_excluded(target));
-        if is_directory && target.as_ref().is_some_and(|target| target.starts_with(&dev)) {
+        let is_inside = |path: &Path| {
+            path.starts_with(&dev) && !excluded.iter().any(|excluded| path.starts_with(excluded))
+        };
+        if is_directory && is_inside(path) && path.canonicalize().is_ok_and(|target| is_inside(&target)) {
             watch.add(path);
         } else if is_directory {
             walk.skip_current_dir();
         }
-        found.extend(name.zip(target).map(|(name, target)| Entry {
-            name: name.to_owned(),
-            is_link: target != path,
-            target,
-        }));
+        let Some(name) = name.filter(|_| is_inside(path)) else { continue };
+        let absolute = path.read_link().ok().filter(|target| target.is_absolute());
+        let target =
+            absolute.map_or(path.to_owned(), |target| host.path(&target.to_string_lossy())).canonicalize();
+        match target.ok().filter(|target| is_inside(target)) {
+            Some(target) => found.push(Entry { name: name.to_owned(), is_link: target != path, target }),
+            None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
+        }
     }
     found.sort_by(|a, b| a.name.cmp(&b.name));
     found
