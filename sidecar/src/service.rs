@@ -27,8 +27,9 @@ use crate::{
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn run(args: &Args) -> Result<()> {
-    let stop = linkmap_daemon::stop_signal()?;
+    // This may wait on a pipe, which only an unhandled signal would interrupt.
     let mut source = Source::new(&args.input)?;
+    let stop = linkmap_daemon::stop_signal()?;
     let mut publisher = Publisher::new(args, source.name)?;
     if args.once {
         let once = async { publisher.publish(&source.read_settled().await?).await };

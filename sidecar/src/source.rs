@@ -1,13 +1,11 @@
 //! Where readings come from.
 
 use std::{
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use linkmap::topology::{Parsed, Topology};
 
 use crate::{
@@ -31,22 +29,28 @@ pub struct Source {
 
 enum Kind {
     Exporter(Exporter),
-    SavedBody(PathBuf),
-    TopologyFile(PathBuf),
+    SavedBody(Saved),
+    TopologyFile(Saved),
     Library(ProbeThread),
 }
 
 impl Source {
     pub fn new(input: &Input) -> Result<Self> {
         let vendor = input.source.unwrap_or(Vendor::Intel);
-        let (name, place, kind) = match &input.from {
-            Some(path) if is_topology_file(path)? => (
+        let (name, place, kind) = match input.from.as_deref().map(Saved::open).transpose()? {
+            Some(file) if file.is_topology => (
                 input.source.map_or("file", Vendor::name),
-                path.display().to_string(),
-                Kind::TopologyFile(path.clone()),
+                file.path.display().to_string(),
+                Kind::TopologyFile(file),
             ),
-            Some(path) if vendor != Vendor::Intel => {
-                bail!("{} is not a topology file, as --source {} needs", path.display(), vendor.name())
+            Some(file) => {
+                let place = file.path.display().to_string();
+                ensure!(
+                    vendor == Vendor::Intel,
+                    "{place} is not a topology file, as --source {} needs",
+                    vendor.name()
+                );
+                (vendor.name(), place, Kind::SavedBody(file))
             }
             None if vendor != Vendor::Intel => {
                 ensure!(input.url.is_none(), "--url applies to --source intel only");
@@ -56,7 +60,6 @@ impl Source {
                     Kind::Library(ProbeThread::start(vendor, input)?),
                 )
             }
-            Some(path) => (Vendor::Intel.name(), path.display().to_string(), Kind::SavedBody(path.clone())),
             None => {
                 let exporter = Exporter::new(input)?;
                 (vendor.name(), exporter.url().to_string(), Kind::Exporter(exporter))
@@ -68,11 +71,11 @@ impl Source {
     pub async fn read(&mut self) -> Result<Arc<Reading>, Failure> {
         match &mut self.kind {
             Kind::Exporter(exporter) => self.interpreter.accept(exporter.scrape().await),
-            Kind::SavedBody(path) => self.interpreter.accept(sift_file(path)),
+            Kind::SavedBody(file) => self.interpreter.accept(file.sift()),
             Kind::Library(probe) => probe.read().await.map(Arc::new),
-            Kind::TopologyFile(path) => {
-                let Parsed { topology, warnings } =
-                    Topology::load(path).map_err(|error| Cause::File.because(error))?;
+            Kind::TopologyFile(file) => {
+                let Parsed { topology, warnings } = Topology::parse_from(&file.path, &file.text()?)
+                    .map_err(|error| Cause::File.because(error))?;
                 let xe_links = (self.name == Vendor::Intel.name()).then(|| xe_links::of_topology(&topology));
                 Ok(Arc::new(Reading { topology, xe_links, warnings }))
             }
@@ -99,23 +102,32 @@ impl Source {
     }
 }
 
-fn is_topology_file(path: &Path) -> Result<bool> {
-    let unreadable = || format!("cannot read {}", path.display());
-    // It is opened again for each reading, which a pipe would not survive.
-    ensure!(
-        path.metadata().with_context(unreadable)?.is_file(),
-        "--from {}: not a regular file",
-        path.display()
-    );
-    let mut head = Vec::new();
-    File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head)).with_context(unreadable)?;
-    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-    Ok(is_json || head.into_iter().find(u8::is_ascii_graphic) == Some(b'{'))
+/// The file that `--from` names.
+struct Saved {
+    path: PathBuf,
+    is_topology: bool,
+    /// A pipe can be read only once.
+    piped: Option<String>,
 }
 
-fn sift_file(path: &Path) -> Result<Sieve, Failure> {
-    let text = linkmap::text::read(path).map_err(|error| Cause::File.because(error))?;
-    let mut sieve = Sieve::default();
-    sieve.push(text.as_bytes())?;
-    Ok(sieve)
+impl Saved {
+    fn open(path: &Path) -> Result<Self> {
+        let text = linkmap::text::read(path)?;
+        let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        let is_topology = is_json || text.trim_start().starts_with('{');
+        Ok(Self { path: path.to_owned(), is_topology, piped: (!path.is_file()).then_some(text) })
+    }
+
+    fn text(&self) -> Result<String, Failure> {
+        self.piped
+            .clone()
+            .map_or_else(|| linkmap::text::read(&self.path), Ok)
+            .map_err(|error| Cause::File.because(error))
+    }
+
+    fn sift(&self) -> Result<Sieve, Failure> {
+        let mut sieve = Sieve::default();
+        sieve.push(self.text()?.as_bytes())?;
+        Ok(sieve)
+    }
 }

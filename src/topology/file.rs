@@ -41,10 +41,13 @@ pub struct Parsed {
 }
 
 impl Topology {
-    /// Errors and warnings name the file.
     pub fn load(path: &Path) -> Result<Parsed> {
-        let mut parsed =
-            Self::parse(&crate::text::read(path)?).with_context(|| path.display().to_string())?;
+        Self::parse_from(path, &crate::text::read(path)?)
+    }
+
+    /// Errors and warnings name the file.
+    pub fn parse_from(path: &Path, text: &str) -> Result<Parsed> {
+        let mut parsed = Self::parse(text).with_context(|| path.display().to_string())?;
         for warning in &mut parsed.warnings {
             *warning = format!("{}: {warning}", path.display());
         }

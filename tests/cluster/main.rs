@@ -17,6 +17,7 @@ mod assigned;
 mod chart;
 mod manager;
 mod plugin;
+mod sidecar;
 
 use std::path::{Path, PathBuf};
 

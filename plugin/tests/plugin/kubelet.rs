@@ -31,7 +31,7 @@ struct Plugin {
 #[derive(Clone)]
 pub struct Kubelet {
     directory: PathBuf,
-    runtime: Handle,
+    pub runtime: Handle,
     plugins: Arc<Mutex<HashMap<String, Plugin>>>,
     server: Arc<Mutex<Option<AbortHandle>>>,
 }

@@ -4,6 +4,7 @@ mod commands;
 mod dev;
 mod intel;
 mod kubelet;
+mod pod_resources;
 mod protocol;
 mod sharing;
 mod time_shares;

@@ -63,4 +63,13 @@ fn from_reads_a_saved_body_or_a_topology_file() {
     let labels = from("topologies/bridged-pairs.json");
     assert_contains(&labels, "/file.mesh-lanes=24\n");
     assert!(!labels.contains("xe-links"));
+
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    std::io::Write::write_all(
+        &mut writer,
+        &std::fs::read(testdata("topologies/bridged-pairs.json")).unwrap(),
+    )
+    .unwrap();
+    drop(writer);
+    assert_eq!(succeeds(once(1).arg("--from=/dev/stdin").stdin(reader)), labels);
 }
