@@ -171,7 +171,7 @@ fn plot(bars: &[(&str, f64)]) -> String {
     let bar = |(row, &(name, share)): (usize, &(&str, f64))| {
         let (y, width, colour) = (56 + 28 * row, share * 3.2, if row == 0 { "#8593a3" } else { "#0b5cad" });
         format!(
-            r##"<text x="166" y="{0}" text-anchor="end">{name}</text><rect x="174" y="{y}" width="320" height="20" fill="#eef1f4"/><rect x="174" y="{y}" width="{width:.0}" height="20" fill="{colour}"/><text x="536" y="{0}" text-anchor="end">{share:.0}%</text>"##,
+            r##"<text x="166" y="{0}" text-anchor="end">{name}</text><rect x="174" y="{y}" width="320" height="20" fill="#eef1f4"/><rect x="174" y="{y}" width="{width:.0}" height="20" fill="{colour}"/><text x="542" y="{0}" text-anchor="end">{share:.1}%</text>"##,
             y + 15
         )
     };
