@@ -84,15 +84,13 @@ fn so_do_pods_with_several_and_init_containers_among_rejected_and_deleted_ones()
             }
             6 => pod["spec"]["containers"][0]["resources"]["requests"] = json!({"cpu": "1000"}),
             7 => pod["spec"]["nodeSelector"] = json!({"no": "such"}),
-            _ => pod["metadata"]["labels"] = json!({"delete": if n % 10 == 8 { "force" } else { "gently" }}),
+            _ => {}
         }
         assigned(pod, &format!("gpu{}", rng.u8(..8)), 1000 - n)
     };
     create((0..30).map(&mut burst));
     let deleting = std::thread::spawn(|| {
-        sh(
-            "kubectl delete pod -l delete=force --force --grace-period=0 & kubectl delete pod -l delete=gently; wait",
-        )
+        sh("kubectl delete pod p8 p18 p28 --force --grace-period=0 & kubectl delete pod p9 p19 p29; wait")
     });
     create((30..60).map(&mut burst));
     deleting.join().unwrap();

@@ -147,6 +147,7 @@ fn a_failed_query_changes_no_label_then_or_afterwards() {
     driver.set("ok ?\nok 0");
     sidecar.wait_for_log("recovered");
     driver.set("ok ?\nok 0\nok");
-    assert_contains(wait_for_text(driver.path("features/labels"), "count=3"), "mesh-size=2");
+    sidecar.wait_for_log("count=3");
+    assert_contains(read(driver.path("features/labels")), "mesh-size=2");
     assert_eq!(sidecar.log().matches(" holds ").count(), 2);
 }
