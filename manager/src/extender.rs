@@ -145,6 +145,7 @@ async fn filter(state: Shared, body: Bytes) -> Reply {
             Err(Misfit::Unfit(reason)) => drop(reply.failed_and_unresolvable_nodes.insert(name, reason)),
         }
     }
+    state.waiting().record(&candidates.pod.uid, reply.failed_nodes.keys().take_while(|_| names.is_empty()));
     reply.node_names = reply.nodes.is_none().then_some(names);
     Ok(Json(reply).into_response())
 }

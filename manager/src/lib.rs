@@ -7,6 +7,7 @@ pub mod extender;
 mod kubeshare;
 pub mod ledger;
 pub mod place;
+mod retry;
 pub mod state;
 
 use std::{future::pending, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
@@ -96,6 +97,7 @@ async fn run(args: &Args) -> Result<()> {
         served = extender => served.context("the extender stopped"),
         never = follow(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
         never = follow(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
+        never = retry::run(&state) => match never {},
         never = health => match never {},
         never = time_shares => match never {},
         never = expiry => never,

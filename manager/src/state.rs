@@ -10,7 +10,7 @@ use prometheus_client::{
 };
 use tokio::sync::watch;
 
-use crate::{kubeshare::Peers, ledger::Ledger, place::Placer};
+use crate::{kubeshare::Peers, ledger::Ledger, place::Placer, retry::Waiting};
 
 pub struct State {
     pub(crate) client: Client,
@@ -19,17 +19,19 @@ pub struct State {
     pub(crate) bind_failures: Counter,
     placer: Mutex<Placer>,
     peers: Mutex<Peers>,
+    waiting: Mutex<Waiting>,
 }
 
 impl State {
     pub fn new(client: Client, serves_time_shares: bool) -> Self {
-        let (ledger, binds, bind_failures, placer) = Default::default();
+        let (ledger, binds, bind_failures, placer, waiting) = Default::default();
         Self {
             client,
             ledger,
             binds,
             bind_failures,
             placer,
+            waiting,
             peers: Mutex::new(Peers::new(serves_time_shares)),
         }
     }
@@ -41,11 +43,16 @@ impl State {
             touched = ledger.take_touched();
         });
         self.peers().wake(&touched);
+        self.waiting().touch(touched);
         result.expect("send_modify calls its closure")
     }
 
     pub(crate) fn placer(&self) -> MutexGuard<'_, Placer> {
         self.placer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn peers(&self) -> MutexGuard<'_, Peers> {

@@ -59,8 +59,9 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
         &managed_memory(2, 8, "none"),
         &format!("{}, assigned-by: linkmap", cards(ACCEL, 4, 1)),
     ]));
-    let _manager = manager(&[]);
-    configure_scheduler(json!({"extenders": extenders(false)}));
+    Relay::start();
+    let _manager = manager_through(&Relay::kubeconfig(), &[]);
+    configure_scheduler(json!({"extenders": extenders(false), "podMaxBackoffSeconds": 1}));
     create([annotated(fake_node("malformed", MEMORY, 99), json!({"linkmap/topology": "{"}))]);
     wait_for_allocatable(MEMORY, 16);
 
@@ -69,7 +70,10 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
     let [running, waiting] =
         ["Running", "Pending"].map(|phase| pods.iter().find(|pod| pod.phase() == phase).unwrap());
     stays_pending(waiting.name(), "1 no single card has 5 of example.com/memory (5120 MiB) free");
-    sh(&format!("kubectl delete pod {}", running.name()));
+    // The scheduler's own retry comes before the manager has seen the pod go.
+    Relay::signal("STOP");
+    sh(&format!("kubectl delete pod {}; sleep 3", running.name()));
+    Relay::signal("CONT");
     assert_eq!(
         Pod::wait_for(waiting.name(), "Running").env("main")["LINKMAP_EXAMPLE_COM_MEMORY"],
         running.annotation("linkmap/gpu-uuid")

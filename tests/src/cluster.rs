@@ -222,9 +222,17 @@ pub fn plugin(rules: &[&str]) -> Command {
 
 /// Returns once it is ready.
 pub fn manager(args: &[&str]) -> Process {
+    manager_through(&scratch("kubeconfig"), args)
+}
+
+pub fn manager_through(kubeconfig: &Path, args: &[&str]) -> Process {
     let health = crate::http::free_address();
-    let manager =
-        Process::start(Command::new(program("linkmap-manager")).args(["--listen", &health]).args(args));
+    let manager = Process::start(
+        Command::new(program("linkmap-manager"))
+            .env("KUBECONFIG", kubeconfig)
+            .args(["--listen", &health])
+            .args(args),
+    );
     wait_until(|| get(&health, "/readyz").0 == 200);
     manager
 }
