@@ -38,6 +38,7 @@ pub struct Rule {
 
     pub unit: Option<Unit>,
     pub monitoring: Option<Monitoring>,
+    pub by_path: Option<ByPath>,
 
     pub file: Option<PathBuf>,
 
@@ -89,6 +90,18 @@ pub enum Monitoring {
     Off,
     Split,
     Single,
+}
+
+/// Says what a container gets of /dev/dri/by-path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ByPath {
+    /// It gets its own cards' entries, which arrive as device nodes and not as links.
+    #[default]
+    Single,
+    None,
+    /// It gets the whole directory, with its links intact.
+    All,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

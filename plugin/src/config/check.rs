@@ -33,6 +33,7 @@ fn rule(rule: &Rule) -> Result<()> {
     let keys: [(_, _, &[Kind]); _] = [
         ("unit", rule.unit == Some(Unit::Tile), &[Intel]),
         ("monitoring", rule.monitoring.is_some(), &[Intel]),
+        ("by-path", rule.by_path.is_some(), &[Intel]),
         ("file", rule.file.is_some(), &[File]),
         ("match", rule.pattern.is_some(), &[Dev]),
         ("model", rule.model.is_some(), &[Intel, Nvidia, Cambricon, File]),

@@ -14,6 +14,8 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: intel, unit: tile}", &["resources[0]", "needs a `name`"]),
         ("{source: nvidia, monitoring: split}", &["`monitoring` does not apply"]),
         ("{source: intel, share: {memory: 1Gi, limit: hami}}", &["`limit: hami` does not apply"]),
+        ("{source: nvidia, by-path: all}", &["`by-path` does not apply"]),
+        ("{source: intel, by-path: some}", &["some", "single, none, all", "line 2"]),
         ("{source: file, name: a.b/c}", &["needs `file`"]),
         ("{source: dev, match: a}", &["needs a `name`"]),
         ("{source: intel}, {source: intel, unit: tile, name: a.b/c}", &["resources[1]", "twice"]),

@@ -12,11 +12,11 @@ use linkmap::{
     topology::{Device, Topology},
 };
 
-use self::sysfs::Gpu;
+use self::sysfs::{BY_PATH, Gpu};
 use super::{Card, Dialect, Function, Held, Pool, Scan, Source, Stamps, sriov::Sriov};
 use crate::{
-    config::{Monitoring, Rule, Unit},
-    grant::Grant,
+    config::{ByPath, Monitoring, Rule, Unit},
+    grant::{Access, Grant},
     host::Host,
 };
 
@@ -58,7 +58,11 @@ impl Intel {
             let count = self.sriov.enable(&self.host, &self.rule.share, &card, scan);
             let functions = sysfs::functions(&self.host, gpu).into_iter();
             card.functions = functions
-                .map(|vf| Function { id: Cards.id(&vf, None), healthy: true, grant: vf.grant })
+                .map(|vf| Function {
+                    id: Cards.id(&vf, None),
+                    healthy: true,
+                    grant: self.workload_grant(&vf),
+                })
                 .collect();
             card.grant = Grant::default();
             if card.functions.len() < count as usize {
@@ -68,8 +72,27 @@ impl Intel {
         } else if gpu.has_functions {
             scan.skipped.push(format!("{id}: it has VFs, which are offered in its place"));
             return None;
+        } else {
+            card.grant = self.workload_grant(&card);
         }
         Some(card)
+    }
+
+    /// Gives the card's device nodes, and the mounts that the rule's `by-path` calls for.
+    fn workload_grant(&self, card: &Card) -> Grant {
+        let paths = match (self.rule.by_path.unwrap_or_default(), card.device.pci) {
+            // Exact names, since a framebuffer's entry starts the same way.
+            (ByPath::Single, Some(address)) => {
+                ["card", "render"].map(|kind| format!("{BY_PATH}/pci-{address}-{kind}")).into()
+            }
+            (ByPath::All, _) => vec![BY_PATH.to_owned()],
+            (ByPath::None, _) | (ByPath::Single, None) => Vec::new(),
+        };
+        let mut grant = card.grant.clone();
+        for path in paths.iter().filter(|path| self.host.has(path)) {
+            grant.mount(path, path, Access::ReadOnly);
+        }
+        grant
     }
 }
 
@@ -107,7 +130,10 @@ fn tiles(card: &Card) -> impl Iterator<Item = Card> {
     })
 }
 
-/// One device that opens every card. It claims none, since it is for watching only.
+/// Makes one device that opens every card. It claims none, since it is for watching only.
+///
+/// It never has by-path mounts. Level Zero's Sysman looks a card up in sysfs by the name of the file
+/// that it opened, so with those mounts xpumanager would find no card.
 fn monitoring(mode: Option<Monitoring>, gpus: &[Gpu]) -> impl Iterator<Item = Pool> {
     let mut grants = BTreeMap::<_, Grant>::new();
     for gpu in gpus {

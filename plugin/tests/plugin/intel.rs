@@ -78,11 +78,40 @@ fn monitoring_opens_every_card_whatever_the_rule_does_with_them() {
             rig.start(&format!("source: intel, monitoring: {mode}, model: Max 1550, share: {{replicas: 2}}"));
         rig.kubelet.expect(I915, "card1-0 card1-1");
         rig.kubelet.expect(name, "all");
-        let grant = rig.kubelet.grant(name, "all").join(" ");
-        assert!(
-            ["card0", "card1", "renderD160", "renderD159", "mei1"].iter().all(|node| grant.contains(node)),
-            "{grant}"
-        );
+        let nodes = "rw:/dev/dri/card0 rw:/dev/dri/card1 rw:/dev/dri/renderD159 rw:/dev/dri/renderD160";
+        rig.kubelet.expect_grant(name, "all", &format!("{nodes} rw:/dev/mei1"));
+    }
+}
+
+#[test]
+fn by_path_decides_the_mounts_of_cards_and_tiles_and_never_those_of_monitoring() {
+    let own = "mount-ro:/dev/dri/by-path/pci-0000:19:00.0";
+    let nodes = "rw:/dev/dri/card0 rw:/dev/dri/renderD160";
+    for (mode, mounts) in
+        [("single", &*format!("{own}-card {own}-render")), ("none", ""), ("all", "mount-ro:/dev/dri/by-path")]
+    {
+        let rig = rig_with([Gpu::new(0, 0)]);
+        let plugin = rig.start(&format!("source: intel, monitoring: split, by-path: {mode}"));
+        rig.kubelet.expect_grant(I915, "card0-0", &format!("{nodes} {mounts}"));
+        rig.kubelet.expect_grant("gpu.intel.com/i915_monitoring", "all", nodes);
+        drop(plugin);
+
+        let _plugin = rig.start(&format!("source: intel, unit: tile, name: a.b/tile, by-path: {mode}"));
+        let mask = "ZE_AFFINITY_MASK=0 ZE_FLAT_DEVICE_HIERARCHY=FLAT";
+        rig.kubelet.expect_grant("a.b/tile", "card0-tile0", &format!("{nodes} {mounts} {mask}"));
+    }
+}
+
+#[test]
+fn a_card_with_only_a_render_node_is_offered_and_no_missing_path_is_granted() {
+    for mode in ["single", "all"] {
+        let rig = Rig::new();
+        [Gpu::new(0, 0), Gpu::new(1, 1)].iter().for_each(|gpu| gpu.write_sysfs(&rig.root()));
+        rig.touch("/dev/dri/renderD160 /dev/dri/card1");
+        let plugin = rig.start(&format!("source: intel, by-path: {mode}"));
+        rig.kubelet.expect(I915, "card0-0");
+        rig.kubelet.expect_grant(I915, "card0-0", "rw:/dev/dri/renderD160");
+        assert_contains(plugin.log(), "card1 is skipped: /dev/dri/renderD159 is missing");
     }
 }
 

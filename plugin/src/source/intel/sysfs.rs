@@ -10,17 +10,19 @@ use linkmap::{
 };
 
 use crate::{
-    grant::{Access, Grant},
+    grant::Grant,
     host::{Host, names_in, numbered},
     source::{Card, Scan, Stamps},
 };
 
+pub const BY_PATH: &str = "/dev/dri/by-path";
 const INTEL: &str = "0x8086";
 /// sysfs has no names, and cards are offered before xpumanager can give any.
 const MODELS: [(&str, &str); 4] =
     [("0x0bd5", "Max 1550"), ("0x0bda", "Max 1100"), ("0x56c0", "Flex 170"), ("0x56c1", "Flex 140")];
 
 pub struct Gpu {
+    /// Its grant holds only its device nodes.
     pub card: Card,
     pub driver: String,
     /// The management nodes, which only monitoring needs.
@@ -33,9 +35,7 @@ pub struct Gpu {
 /// In PCI order.
 pub fn gpus(host: &Host, watch: &mut Stamps, scan: &mut Scan) -> Vec<Gpu> {
     let class = host.path("sys/class/drm");
-    [&class, &host.path("dev/dri"), &host.path("dev/dri/by-path")]
-        .into_iter()
-        .for_each(|path| watch.add(path));
+    [&class, &host.path("dev/dri"), &host.path(BY_PATH)].into_iter().for_each(|path| watch.add(path));
     let mut gpus = Vec::new();
     for name in names_in(&class).iter().filter(|name| numbered(name, "card").is_some()) {
         let directory = class.join(name).join("device");
@@ -83,7 +83,7 @@ fn gpu(host: &Host, name: &str, directory: &Path) -> Result<Gpu> {
         tiles: Some(tiles(directory, &drm, address)),
         ..Device::new(name)
     };
-    let card = Card::new(device, format!("the card at {address}"), nodes(host, directory, address)?);
+    let card = Card::new(device, format!("the card at {address}"), nodes(host, directory)?);
     Ok(Gpu {
         card: Card { alias: product, number: numbered(name, "card").unwrap_or(0), ..card },
         driver: last_name(directory.join("driver").read_link()).unwrap_or("i915".into()),
@@ -103,25 +103,21 @@ fn tiles(directory: &Path, drm: &Path, address: Address) -> u32 {
     count(directory, "tile").max(i915).max(1)
 }
 
-fn nodes(host: &Host, directory: &Path, address: Address) -> Result<Grant> {
-    let is_node = |name: &String| numbered(name, "card").or(numbered(name, "renderD")).is_some();
-    let paths = names_in(directory.join("drm"))
-        .into_iter()
-        .filter(is_node)
-        .map(|name| format!("/dev/dri/{name}"))
-        .collect_vec();
-    ensure!(!paths.is_empty(), "it has no device nodes");
-    if let Some(missing) = paths.iter().find(|path| !host.has(path)) {
+/// Finds the card's device nodes. Computing needs only the render node, and a Kubernetes node that
+/// is itself a container often has no other.
+fn nodes(host: &Host, directory: &Path) -> Result<Grant> {
+    let names = names_in(directory.join("drm"));
+    let paths = |prefix| {
+        let own = names.iter().filter(move |name| numbered(name, prefix).is_some());
+        own.map(|name| format!("/dev/dri/{name}")).collect_vec()
+    };
+    let (primary, render) = (paths("card"), paths("renderD"));
+    let required = if render.is_empty() { &primary } else { &render };
+    ensure!(!required.is_empty(), "it has no device nodes");
+    if let Some(missing) = required.iter().find(|path| !host.has(path)) {
         anyhow::bail!("{missing} is missing");
     }
-    let mut grant = Grant::of_nodes(paths);
-    // Level Zero and oneCCL find cards through these. Other names there only start the same way.
-    for path in ["card", "render"].map(|kind| format!("/dev/dri/by-path/pci-{address}-{kind}")) {
-        if host.has(&path) {
-            grant.mount(&path, &path, Access::ReadOnly);
-        }
-    }
-    Ok(grant)
+    Ok(Grant::of_nodes(primary.iter().chain(&render).filter(|path| host.has(path))))
 }
 
 fn firmware(host: &Host, directory: &Path) -> Grant {
