@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, de::DeserializeOwned};
 
-pub use self::values::{Mib, Name, Pattern};
+pub use self::values::{CdiKind, Mib, Name, Pattern};
 
 #[derive(Debug)]
 pub struct Config {
@@ -50,6 +50,7 @@ pub struct Rule {
     pub library: Option<PathBuf>,
 
     pub cdi: Option<bool>,
+    pub cdi_kind: Option<CdiKind>,
     pub ignore_xids: Option<Vec<u64>>,
     pub recover_after_seconds: Option<u32>,
 

@@ -160,7 +160,9 @@ impl Share<'_> {
     }
 
     fn show_to_nvidia_runtime(&self, grant: &mut Grant) {
-        grant.env("NVIDIA_VISIBLE_DEVICES", &self.card);
+        if self.resource.rule.cdi_kind.is_none() {
+            grant.env("NVIDIA_VISIBLE_DEVICES", &self.card);
+        }
         grant.env("NVIDIA_DRIVER_CAPABILITIES", "compute,utility");
     }
 

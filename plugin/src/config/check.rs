@@ -39,6 +39,7 @@ fn rule(rule: &Rule) -> Result<()> {
         ("model", rule.model.is_some(), &[Intel, Nvidia, Cambricon, File]),
         ("library", rule.library.is_some(), &[Nvidia, Cambricon]),
         ("cdi", rule.cdi.is_some(), &[Nvidia]),
+        ("cdi-kind", rule.cdi_kind.is_some(), &[Nvidia]),
         ("ignore-xids", rule.ignore_xids.is_some(), &[Nvidia]),
         ("recover-after-seconds", rule.recover_after_seconds.is_some(), &[Nvidia]),
         ("console", rule.console.is_some(), &[Cambricon]),
@@ -63,6 +64,10 @@ fn rule(rule: &Rule) -> Result<()> {
     );
     ensure!(rule.unit != Some(Unit::Tile) || rule.name.is_some(), "`unit: tile` needs a `name`");
     ensure!(rule.cnmon.as_ref().is_none_or(|path| path.starts_with('/')), "`cnmon` must be an absolute path");
+    ensure!(
+        rule.cdi_kind.is_none() || rule.cdi != Some(false),
+        "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`"
+    );
     if let Some(prefix) = &rule.assigned_by {
         ensure!(
             linkmap::labels::is_domain(prefix),

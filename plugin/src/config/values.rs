@@ -35,6 +35,34 @@ impl TryFrom<String> for Name {
     }
 }
 
+/// The `kind` of a CDI spec: a vendor and a class, such as nvidia.com/gpu.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CdiKind(String);
+
+impl CdiKind {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for CdiKind {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        let is_part = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphabetic())
+                && part.ends_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        ensure!(
+            text.split_once('/').is_some_and(|(vendor, class)| is_part(vendor) && is_part(class)),
+            "invalid CDI kind {text:?}: it must be a vendor, a slash and a class, such as nvidia.com/gpu"
+        );
+        Ok(Self(text))
+    }
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern(pub Regex);

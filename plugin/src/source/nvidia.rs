@@ -9,7 +9,11 @@ use linkmap::vendor::{
 };
 
 use super::{Card, Dialect, Held, Pool, Scan, Source, Stamps};
-use crate::{config::Rule, grant::Grant, host::Host};
+use crate::{
+    config::{CdiKind, Rule},
+    grant::Grant,
+    host::Host,
+};
 
 const CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
@@ -45,17 +49,17 @@ impl Source for Nvidia {
         let memory =
             if self.rule.stands_in_for_kube_gpu() { "doslab.io/gpu-memory" } else { "nvidia.com/gpu-memory" };
         let name = self.rule.name_or("nvidia.com/gpu", memory);
-        let mut pool = Pool {
-            links: topology.links,
-            common: control_nodes(&self.host),
-            ..Pool::new(name, &VisibleDevices)
-        };
+        let cdi_kind = self.rule.cdi_kind.as_ref().map(CdiKind::as_str);
+        let dialect: &dyn Dialect = if cdi_kind.is_some() { &CdiNamesOnly } else { &VisibleDevices };
+        let cdi_kind = cdi_kind.or((self.rule.cdi == Some(true)).then_some("nvidia.com/gpu"));
+        let mut pool =
+            Pool { links: topology.links, common: control_nodes(&self.host), ..Pool::new(name, dialect) };
         for (device, number) in topology.devices.into_iter().zip(numbers) {
             // Where the driver runs in a container the node is not in /dev, and NVIDIA's runtime adds it.
             let mut grant =
                 Grant::of_nodes(Some(format!("/dev/nvidia{number}")).filter(|node| self.host.has(node)));
-            if self.rule.cdi == Some(true) {
-                grant.cdi(format!("nvidia.com/gpu={}", device.id));
+            if let Some(kind) = cdi_kind {
+                grant.cdi(format!("{kind}={}", device.id));
             }
             let card = Card { number, ..Card::new(device.clone(), device.id, grant) };
             if scan.selects(&self.rule, &card) {
@@ -75,6 +79,14 @@ pub fn control_nodes(host: &Host) -> Grant {
     Grant::of_nodes(CONTROL_NODES.into_iter().filter(|node| host.has(node)))
 }
 
+/// Leaves out NVIDIA_VISIBLE_DEVICES. In its CDI mode, NVIDIA's runtime would look a bare UUID up
+/// under its own default kind, and fail the container if that has no such device.
+#[derive(Debug)]
+struct CdiNamesOnly;
+
+impl Dialect for CdiNamesOnly {}
+
+/// Names the cards to NVIDIA's runtime by their UUIDs.
 #[derive(Debug)]
 struct VisibleDevices;
 

@@ -58,6 +58,18 @@ fn a_fault_marks_the_whole_card_until_it_has_been_quiet() {
 }
 
 #[test]
+fn cdi_kind_names_each_card_once_and_leaves_out_the_bare_uuid() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+    rig.touch("/dev/nvidiactl /dev/nvidia7");
+    let _plugin = start(&rig, &driver, "source: nvidia, cdi-kind: example.com/gpu, share: {replicas: 2}");
+    rig.kubelet.expect_grant(
+        GPU,
+        "GPU-0::0 GPU-0::1 GPU-1::0",
+        "cdi:example.com/gpu=GPU-0 cdi:example.com/gpu=GPU-1 rw:/dev/nvidiactl rw:/dev/nvidia7",
+    );
+}
+
+#[test]
 fn the_ignore_list_can_be_changed_and_a_lost_gpu_fails_no_other() {
     let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\nok\nok"));
     let _plugin = start(&rig, &driver, "source: nvidia, ignore-xids: [79]");
