@@ -32,6 +32,8 @@ pub struct Inventory {
     /// For each device, the number in the names of its nodes under /dev.
     pub numbers: Vec<u32>,
     pub warnings: Vec<String>,
+    /// Cards that are left out as a matter of course, each with its reason.
+    pub skipped: Vec<String>,
     /// Why the driver as a whole gave no answer, which leaves every known card unhealthy.
     pub silence: Option<String>,
 }
@@ -42,6 +44,7 @@ struct Look {
     /// How many cards should have answered.
     expected: usize,
     warnings: Vec<String>,
+    skipped: Vec<String>,
 }
 
 /// One card, as it answered just now.
@@ -92,7 +95,11 @@ impl Roster {
         }
     }
 
-    fn inventory(&mut self, root: &Path, Look { mut seen, expected, mut warnings }: Look) -> Inventory {
+    fn inventory(
+        &mut self,
+        root: &Path,
+        Look { mut seen, expected, mut warnings, skipped }: Look,
+    ) -> Inventory {
         let degraded = seen.len() < expected;
         self.known.values_mut().for_each(|known| known.last.device.healthy = false);
         for card in &mut seen {
@@ -124,6 +131,7 @@ impl Roster {
             topology: Topology { devices, links: links(&seen), degraded },
             numbers,
             warnings,
+            skipped,
             silence: None,
         }
     }

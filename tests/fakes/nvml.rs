@@ -49,8 +49,18 @@ export! {
     fn nvmlDeviceGetUUID(gpu: usize, out: *mut u8, _: u32) {
         if is_gone(gpu) { GPU_IS_LOST } else { put_text(out, 0, &format!("GPU-{}", gpu - 1)) }
     }
-    fn nvmlDeviceGetName(gpu: usize, out: *mut u8, _: u32) { with(gpu, |_| put_text(out, 0, "NVIDIA A40")) }
+    fn nvmlDeviceGetName(gpu: usize, out: *mut u8, _: u32) {
+        with(gpu, |card| match &*card.state {
+            "display" => put_text(out, 0, "NVIDIA DGX Display"),
+            "old-display" => put_text(out, 0, "DGX Display"),
+            "nameless" => UNKNOWN_ERROR,
+            _ => put_text(out, 0, "NVIDIA A40"),
+        })
+    }
     fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
+    #[cfg(old)]
+    fn nvmlDeviceGetMemoryInfo(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 0, [48_u64 << 30, 47 << 30, 1 << 30])) }
+    #[cfg(not(old))]
     fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 8, 48_u64 << 30)) }
     // Unlike the index, as on real machines.
     fn nvmlDeviceGetMinorNumber(gpu: usize, out: *mut u8) { put(out, 0, 8 - gpu as u32) }
@@ -64,7 +74,8 @@ export! {
     }
     #[cfg(not(old))]
     fn nvmlDeviceGetNvLinkRemoteDeviceType(gpu: usize, link: u32, out: *mut u8) {
-        with_port(gpu, link, |port| put(out, 0, match port { "s" => 2_u32, "x" => 1, _ => 0 }))
+        let is_untyped = cards::answering(gpu - 1).is_some_and(|card| card.state == "untyped");
+        with_port(gpu, link, |port| put(out, 0, match port { _ if is_untyped => 0xFF_u32, "s" => 2, "x" => 1, _ => 0 }))
     }
 
     fn nvmlEventSetCreate(out: *mut u8) {

@@ -6,7 +6,7 @@ use linkmap_tests::{
     wait_until, write,
 };
 
-use crate::{ACCEL, Rig, file_rule};
+use crate::{ACCEL, Rig, check, file_rule};
 
 const GPU: &str = "nvidia.com/gpu";
 const MLU: &str = "cambricon.com/mlu";
@@ -67,6 +67,19 @@ fn cdi_kind_names_each_card_once_and_leaves_out_the_bare_uuid() {
         "GPU-0::0 GPU-0::1 GPU-1::0",
         "cdi:example.com/gpu=GPU-0 cdi:example.com/gpu=GPU-1 rw:/dev/nvidiactl rw:/dev/nvidia7",
     );
+}
+
+#[test]
+fn a_display_card_is_not_offered_even_when_its_name_cannot_be_read() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "display\nok\nold-display"));
+    let checked = check(rig.command("source: nvidia").envs(driver.env()));
+    assert_contains(checked["skipped"].to_string(), "GPU-0: it is a display card");
+    assert_eq!(checked["warnings"].to_string(), "[]");
+
+    let _plugin = start(&rig, &driver, "source: nvidia");
+    rig.kubelet.expect(GPU, "GPU-1");
+    driver.set("nameless\nok\nold-display\nok");
+    rig.kubelet.expect(GPU, "GPU-1 GPU-3");
 }
 
 #[test]

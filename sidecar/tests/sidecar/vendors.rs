@@ -50,7 +50,24 @@ fn nvlinks_are_found_directly_and_through_a_switch_with_old_and_new_drivers() {
         let shown = show("nvidia", &driver);
         assert_eq!(links(&shown), "01:3 02:2 12:2");
         assert_contains(facts(&shown), "count=4 degraded=false");
+
+        driver.set("ok\nlost");
+        assert_contains(facts(&show("nvidia", &driver)), "count=1 degraded=true");
     }
+}
+
+#[test]
+fn a_link_of_unknown_type_is_followed_by_its_address() {
+    let driver = Driver::with("nvml", "", "untyped 1 1\nuntyped 0 0\nuntyped s s s\nuntyped s s s");
+    assert_eq!(links(&show("nvidia", &driver)), "01:2 23:3");
+}
+
+#[test]
+fn a_display_card_sets_no_label() {
+    let driver = Driver::with("nvml", "", "ok 1\nok 0");
+    let without = facts(&show("nvidia", &driver));
+    driver.set("ok 1\nok 0\ndisplay\nold-display");
+    assert_eq!(facts(&show("nvidia", &driver)), without);
 }
 
 #[test]
