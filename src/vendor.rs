@@ -8,6 +8,7 @@ pub mod nvidia;
 use std::{
     collections::{BTreeMap, HashMap},
     path::Path,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -18,9 +19,13 @@ use crate::{
     topology::{Device, Link, Topology},
 };
 
+/// A driver that once answered is given this long to come back. It is less than half of the default
+/// expiry, so that a restarted sidecar can renew the labels before they lapse.
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+
 pub trait Probe {
-    /// Fails only while no card has ever been seen. After that, a silent card is unhealthy.
-    fn read(&mut self) -> Result<Inventory>;
+    /// Lists every card that has been seen so far. One that does not answer now is unhealthy.
+    fn read(&mut self) -> Inventory;
 
     /// A cheap look at whether any card's health has changed since `read`.
     fn has_news(&mut self) -> bool;
@@ -34,8 +39,27 @@ pub struct Inventory {
     pub warnings: Vec<String>,
     /// Cards that are left out as a matter of course, each with its reason.
     pub skipped: Vec<String>,
-    /// Why the driver as a whole gave no answer, which leaves every known card unhealthy.
-    pub silence: Option<String>,
+    /// Set if the driver as a whole gave no answer, which leaves every known card unhealthy.
+    pub outage: Option<DriverOutage>,
+}
+
+/// Says why a vendor's driver gives no answer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DriverOutage {
+    pub cause: String,
+    /// Whether only a new process can be expected to work. A container keeps the library version
+    /// that it was created with, and `systemctl daemon-reload` can revoke its access to devices.
+    pub needs_restart: bool,
+}
+
+impl DriverOutage {
+    /// Gives the error with which a program exits in order to be restarted.
+    pub fn exit_error(&self) -> anyhow::Error {
+        anyhow::anyhow!(
+            "{}; exiting, so that a restart brings a fresh library and access to the cards",
+            self.cause
+        )
+    }
 }
 
 #[derive(Default)]
@@ -72,6 +96,7 @@ enum Port {
 #[derive(Default)]
 struct Roster {
     known: HashMap<String, Known>,
+    silent_since: Option<Instant>,
 }
 
 struct Known {
@@ -81,17 +106,22 @@ struct Known {
 }
 
 impl Roster {
-    fn update(&mut self, root: &Path, look: Result<Look>) -> Result<Inventory> {
-        match look {
+    fn update(&mut self, root: &Path, look: Result<Look>, now: Instant) -> Inventory {
+        let cause = match look {
             Ok(look) if self.known.is_empty() && look.seen.is_empty() && look.expected > 0 => {
-                anyhow::bail!("no card answers: {}", look.warnings.join("; "))
+                format!("no card answers: {}", look.warnings.join("; "))
             }
-            Ok(look) => Ok(self.inventory(root, look)),
-            Err(error) if self.known.is_empty() => Err(error),
-            Err(error) => {
-                let look = Look { warnings: vec![format!("{error:#}")], ..Look::default() };
-                Ok(Inventory { silence: Some(format!("{error:#}")), ..self.inventory(root, look) })
+            Ok(look) => {
+                self.silent_since = None;
+                return self.inventory(root, look);
             }
+            Err(error) => format!("{error:#}"),
+        };
+        let silence = now - *self.silent_since.get_or_insert(now);
+        let needs_restart = !self.known.is_empty() && silence >= LONGEST_SILENCE;
+        Inventory {
+            outage: Some(DriverOutage { cause, needs_restart }),
+            ..self.inventory(root, Look::default())
         }
     }
 
@@ -132,7 +162,7 @@ impl Roster {
             numbers,
             warnings,
             skipped,
-            silence: None,
+            outage: None,
         }
     }
 }
@@ -184,4 +214,31 @@ fn check_id(id: String) -> Result<String> {
     let is_plain = id.len() > "GPU-".len() && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
     anyhow::ensure!(is_plain, "its UUID {id:?} is not usable");
     Ok(id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
+        let (mut roster, start) = (Roster::default(), Instant::now());
+        let card = Sighting { device: Device::new("GPU-0"), number: 0, ports: Vec::new(), fault: None };
+        for (seconds, answers, needs_restart) in [
+            (0, false, Some(false)),
+            (1000, false, Some(false)),
+            (1001, true, None),
+            (1002, false, Some(false)),
+            (1121, false, Some(false)),
+            (1122, true, None),
+            (1123, false, Some(false)),
+            (1242, false, Some(false)),
+            (1243, false, Some(true)),
+        ] {
+            let look = answers.then(|| Look { seen: vec![card.clone()], expected: 1, ..Look::default() });
+            let look = look.ok_or(anyhow::anyhow!("down"));
+            let inventory = roster.update(Path::new("/"), look, start + Duration::from_secs(seconds));
+            assert_eq!(inventory.outage.map(|outage| outage.needs_restart), needs_restart, "at {seconds} s");
+        }
+    }
 }

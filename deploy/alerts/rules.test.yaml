@@ -50,3 +50,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, resource: a.b/c}
             exp_annotations: {summary: Pods that ask for a.b/c fail at admission.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_source_up{source="nvidia"}', values: 0x30}
+      - {series: 'linkmap_source_up{source="cambricon"}', values: 0 1x30}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: LinkmapSourceDown}
+      - eval_time: 15m
+        alertname: LinkmapSourceDown
+        exp_alerts:
+          - exp_labels: {severity: warning, source: nvidia}
+            exp_annotations: {summary: The nvidia driver does not answer the plugin. Its /readyz says why.}

@@ -19,6 +19,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A device of {{ $labels.resource }} is unhealthy.
+      - alert: LinkmapSourceDown
+        expr: linkmap_source_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.source }} driver does not answer the plugin. Its /readyz says why.
       - alert: LinkmapNotRegistered
         expr: linkmap_registered == 0
         for: 2m

@@ -55,7 +55,9 @@ impl Plan {
             let Some(scan) = scan else { continue };
             plan.warnings.extend(scan.warnings.iter().map(placed));
             plan.skipped.extend(scan.skipped.iter().map(placed));
-            if scan.pools.is_empty() && scan.warnings.is_empty() && !is_implicit {
+            if let Some(outage) = &scan.outage {
+                plan.warnings.push(format!("{place}: {}; will keep trying", outage.cause));
+            } else if scan.pools.is_empty() && scan.warnings.is_empty() && !is_implicit {
                 plan.warnings.push(format!("{place} matches nothing"));
             }
             for pool in &scan.pools {

@@ -13,7 +13,10 @@ use std::{fmt::Debug, sync::Arc};
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::topology::{Device, Link, Topology};
+use linkmap::{
+    topology::{Device, Link, Topology},
+    vendor::DriverOutage,
+};
 
 pub use self::stamps::Stamps;
 use crate::{
@@ -50,6 +53,8 @@ pub struct Scan {
     pub warnings: Vec<String>,
     /// Devices that are left out as a matter of course, each with its reason.
     pub skipped: Vec<String>,
+    /// Set while the vendor's driver does not answer. It may yet start, so that is no error.
+    pub outage: Option<DriverOutage>,
 }
 
 /// The cards of one resource.
@@ -178,10 +183,5 @@ impl Scan {
             ));
         }
         is_selected
-    }
-
-    /// A vendor's driver may yet start, so its absence is only a warning.
-    fn waiting_for(error: &anyhow::Error) -> Self {
-        Self { warnings: vec![format!("{error:#}; will keep trying")], ..Self::default() }
     }
 }

@@ -1,5 +1,7 @@
 //! Readiness and metrics.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use linkmap_daemon::status::Report;
 use prometheus_client::{
@@ -10,6 +12,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use tokio::sync::watch;
 
 use crate::shared::Shared;
 
@@ -20,6 +23,8 @@ pub struct Status {
     /// Rules that have yet to be scanned for the first time.
     pub unscanned: Gauge,
     pub faults: Gauge,
+    /// Each source that should work, with the reason if its driver does not answer.
+    pub sources: watch::Sender<BTreeMap<&'static str, Option<String>>>,
     registered: ByResource<Gauge>,
     registrations: ByResource<Counter>,
     allocations: ByResource<Counter>,
@@ -66,8 +71,14 @@ impl Report for Shared {
     fn ready(&self) -> Result<(), String> {
         let resources = self.resources.borrow();
         let names = resources.iter().map(|resource| resource.name());
+        let sources = self.status.sources.borrow();
+        let down = sources
+            .iter()
+            .filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?)))
+            .join("; ");
         match names.filter(|name| of(&self.status.registered, name).get() == 0).join(", ") {
             _ if self.status.unscanned.get() > 0 => Err("still looking for devices".into()),
+            _ if !down.is_empty() => Err(format!("a source's driver does not answer: {down}")),
             waiting if waiting.is_empty() => Ok(()),
             waiting => Err(format!("not registered with the kubelet: {waiting}")),
         }
@@ -86,6 +97,11 @@ impl Report for Shared {
                     .set(count as i64);
             }
         }
+        let source_up = Family::<_, Gauge>::default();
+        for (&source, cause) in self.status.sources.borrow().iter() {
+            source_up.get_or_create(&[("source", source)]).set(cause.is_none().into());
+        }
+        registry.register("source_up", "1 while the source's driver answers", source_up);
         registry.register("devices", "Cards, tiles or nodes, by health", devices);
         registry.register("registered", "1 while the kubelet has the resource", registered);
         registry.register("registrations", "Registrations with the kubelet", registrations.clone());

@@ -1,7 +1,7 @@
 //! The running plugin: keeps one endpoint for each resource that the config and the hardware call for.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
@@ -87,6 +87,7 @@ impl<'a> Supervisor<'a> {
                 ensure!(plan.faults.is_empty(), "{}", plan.faults.join("; "));
             }
             starting = starting.filter(|time| unscanned > 0 && time.elapsed() < STARTING);
+            self.check_drivers(unscanned == 0 && plan.resources.is_empty())?;
             self.apply(plan);
             self.shared.status.unscanned.set(unscanned as i64);
 
@@ -109,6 +110,27 @@ impl<'a> Supervisor<'a> {
 
     fn unscanned(&self) -> usize {
         self.workers.iter().filter(|worker| !worker.has_reported()).count()
+    }
+
+    /// Reports which sources' drivers answer, and fails if the process must be restarted for one.
+    fn check_drivers(&self, serves_nothing: bool) -> Result<()> {
+        let mut sources = BTreeMap::new();
+        for worker in &self.workers {
+            let (outage, has_worked) = (worker.outage(), worker.has_found_devices());
+            // A source that is broken from the start would keep the others in a crash loop.
+            if let Some(outage) = outage.as_ref().filter(|outage| outage.needs_restart)
+                && (has_worked || serves_nothing)
+            {
+                return Err(outage.exit_error());
+            }
+            // Without a config, a missing driver only means that the node has no such cards.
+            if has_worked || !self.is_implicit {
+                let cause: &mut Option<_> = sources.entry(worker.rule.source.name()).or_default();
+                *cause = cause.take().or(outage.map(|outage| outage.cause));
+            }
+        }
+        self.shared.status.sources.send_replace(sources);
+        Ok(())
     }
 
     /// Takes up the config, unless it or what it would offer is faulty.

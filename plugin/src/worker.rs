@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use linkmap::vendor::DriverOutage;
 use tokio::sync::{Notify, watch};
 
 use crate::{
@@ -101,6 +102,23 @@ impl Worker {
 
     pub fn is_hung(&self) -> bool {
         self.last_tick.borrow().elapsed() > HUNG_AFTER
+    }
+
+    /// Says whether its source has ever found a device.
+    pub fn has_found_devices(&self) -> bool {
+        self.report().scan.is_some_and(|scan| !scan.pools.is_empty())
+    }
+
+    /// Says why its source's driver does not answer, or nothing if it does.
+    pub fn outage(&self) -> Option<DriverOutage> {
+        let waiting = |cause: &str| Some(DriverOutage { cause: cause.into(), needs_restart: false });
+        if self.is_hung() {
+            waiting("a call to the driver hangs")
+        } else if !self.has_reported() {
+            waiting("its first scan has not ended")
+        } else {
+            self.report().scan?.outage.clone()
+        }
     }
 }
 

@@ -5,6 +5,8 @@
 pub struct Failure {
     pub cause: Cause,
     pub message: String,
+    /// Whether this process can never get a good reading again.
+    pub is_fatal: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +52,6 @@ impl Cause {
 
     /// The alternate form prints an error's whole chain.
     pub fn because(self, message: impl std::fmt::Display) -> Failure {
-        Failure { cause: self, message: format!("{message:#}") }
+        Failure { cause: self, message: format!("{message:#}"), is_fatal: false }
     }
 }

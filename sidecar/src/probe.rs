@@ -22,7 +22,7 @@ use crate::{
 /// Waking eight sleeping GPUs takes several seconds.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-pub struct ProbeThread(mpsc::Sender<oneshot::Sender<Result<Inventory>>>);
+pub struct ProbeThread(mpsc::Sender<oneshot::Sender<Inventory>>);
 
 impl ProbeThread {
     pub fn start(vendor: Vendor, input: &Input) -> Result<Self> {
@@ -54,9 +54,12 @@ impl ProbeThread {
         let Ok(Some(((), inventory))) = timeout(DEADLINE, ask).await else {
             return Err(Cause::Timeout.because(format!("no answer within {} s", DEADLINE.as_secs())));
         };
-        match inventory.map_err(|error| Cause::Driver.because(error))? {
+        match inventory {
+            Inventory { outage: Some(outage), .. } if outage.needs_restart => {
+                Err(Failure { is_fatal: true, ..Cause::Driver.because(outage.exit_error()) })
+            }
             // The plugin must withdraw such cards. To the labels, a silent driver is a bad reading.
-            Inventory { silence: Some(cause), .. } => Err(Cause::Driver.because(cause)),
+            Inventory { outage: Some(outage), .. } => Err(Cause::Driver.because(outage.cause)),
             Inventory { topology, warnings, .. } => Ok(Reading { topology, xe_links: None, warnings }),
         }
     }

@@ -43,7 +43,8 @@ pub async fn run(args: &Args) -> Result<()> {
     let server = linkmap_daemon::status::serve(args.common.listen, status.clone()).await?;
     tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), source.place);
     tokio::select! {
-        never = keep_current(&mut source, &mut publisher, &status) => match never {},
+        // The labels stay whatever --on-exit says, since a bad reading never changes them.
+        Err(error) = keep_current(&mut source, &mut publisher, &status) => return Err(error),
         never = server => match never {},
         () = stop => {}
     }
@@ -53,7 +54,11 @@ pub async fn run(args: &Args) -> Result<()> {
     }
 }
 
-async fn keep_current(source: &mut Source, publisher: &mut Publisher<'_>, status: &Status) -> Infallible {
+async fn keep_current(
+    source: &mut Source,
+    publisher: &mut Publisher<'_>,
+    status: &Status,
+) -> Result<Infallible> {
     let interval = publisher.args.interval;
     let wait_until = |time: Option<SystemTime>| {
         let left = time.and_then(|time| time.duration_since(SystemTime::now()).ok());
@@ -74,6 +79,7 @@ async fn keep_current(source: &mut Source, publisher: &mut Publisher<'_>, status
                 // An interval longer than the expiry must not let the labels lapse.
                 (written, publisher.file.as_ref().and_then(LabelFile::renews))
             }
+            Err(failure) if failure.is_fatal => return Err(failure.into()),
             Err(failure) => {
                 let message =
                     format!("reading failed, so the labels stay as they are: {}", source.describe(&failure));

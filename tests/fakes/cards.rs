@@ -1,8 +1,8 @@
 //! The cards that a fake vendor library shows. The file is read on every call, so tests can change it.
 //!
 //! Each line is a card: its state, and where each port leads: to a card's number, to a switch
-//! (`s`), off the node (`x`), or nowhere (`-`); `?` makes NVML fail to say. The file `down` is a driver that is not ready, and
-//! `hang` one that never answers.
+//! (`s`), off the node (`x`), or nowhere (`-`); `?` makes NVML fail to say. The file `down` is a driver that is not ready,
+//! `mismatch` one of another version than the library, and `hang` one that never answers.
 
 /// C functions that give a status code.
 macro_rules! export {
@@ -22,7 +22,7 @@ pub fn path() -> String {
 
 pub fn all() -> Option<Vec<Card>> {
     let text = loop {
-        match std::fs::read_to_string(path()).ok().filter(|text| text != "down")? {
+        match std::fs::read_to_string(path()).ok().filter(|text| text != "down" && text != "mismatch")? {
             text if text == "hang" => std::thread::sleep(std::time::Duration::from_millis(50)),
             text => break text,
         }

@@ -13,6 +13,7 @@ const NOT_SUPPORTED: i32 = 3;
 const DRIVER_NOT_LOADED: i32 = 9;
 const TIMEOUT: i32 = 10;
 const GPU_IS_LOST: i32 = 15;
+const VERSION_MISMATCH: i32 = 18;
 const UNKNOWN_ERROR: i32 = 999;
 const XID_EVENT: u64 = 8;
 
@@ -20,7 +21,8 @@ const XID_EVENT: u64 = 8;
 static SETS: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
 
 fn with(gpu: usize, answer: impl FnOnce(Card) -> i32) -> i32 {
-    cards::answering(gpu - 1).map_or(GPU_IS_LOST, answer)
+    cards::answering(gpu - 1)
+        .map_or(GPU_IS_LOST, |card| if card.state == "denied" { UNKNOWN_ERROR } else { answer(card) })
 }
 
 fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
@@ -42,7 +44,10 @@ fn pci(out: *mut u8, index: usize) -> i32 {
 }
 
 export! {
-    fn nvmlInit_v2() { cards::all().map_or(DRIVER_NOT_LOADED, |_| 0) }
+    fn nvmlInit_v2() {
+        let is_mismatch = std::fs::read_to_string(cards::path()).is_ok_and(|text| text == "mismatch");
+        if is_mismatch { VERSION_MISMATCH } else { cards::all().map_or(DRIVER_NOT_LOADED, |_| 0) }
+    }
     fn nvmlShutdown() { 0 }
     fn nvmlDeviceGetCount_v2(out: *mut u8) { cards::all().map_or(DRIVER_NOT_LOADED, |all| put(out, 0, all.len() as u32)) }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut u8) { put(out, 0, index as usize + 1) }

@@ -87,12 +87,13 @@ impl Cambricon {
 
 impl Source for Cambricon {
     fn scan(&mut self, watch: &mut Stamps) -> Result<Scan> {
-        let Inventory { topology, numbers, warnings, .. } = match self.probe.read() {
-            Ok(inventory) => inventory,
-            Err(error) => return Ok(Scan::waiting_for(&error)),
-        };
+        let Inventory { topology, numbers, warnings, skipped, outage } = self.probe.read();
+        let mut scan = Scan { pools: Vec::new(), warnings, skipped, outage };
+        // Without a driver, a change in /dev is no reason to load the library again.
+        if topology.devices.is_empty() {
+            return Ok(scan);
+        }
         watch.add(self.host.path("dev"));
-        let mut scan = Scan { warnings, ..Scan::default() };
         let name = self.rule.name_or("cambricon.com/mlu", "cambricon.com/mlu-mem");
         let mut pool =
             Pool { links: topology.links, common: self.common(&mut scan), ..Pool::new(name, &Mlu) };

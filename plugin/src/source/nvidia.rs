@@ -41,11 +41,8 @@ impl Nvidia {
 
 impl Source for Nvidia {
     fn scan(&mut self, _: &mut Stamps) -> Result<Scan> {
-        let Inventory { topology, numbers, warnings, skipped, .. } = match self.probe.read() {
-            Ok(inventory) => inventory,
-            Err(error) => return Ok(Scan::waiting_for(&error)),
-        };
-        let mut scan = Scan { warnings, skipped, ..Scan::default() };
+        let Inventory { topology, numbers, warnings, skipped, outage } = self.probe.read();
+        let mut scan = Scan { pools: Vec::new(), warnings, skipped, outage };
         let memory =
             if self.rule.stands_in_for_kube_gpu() { "doslab.io/gpu-memory" } else { "nvidia.com/gpu-memory" };
         let name = self.rule.name_or("nvidia.com/gpu", memory);

@@ -6,6 +6,7 @@ mod intel;
 mod kubelet;
 mod pod_resources;
 mod protocol;
+mod readiness;
 mod sharing;
 mod time_shares;
 mod vendors;

@@ -168,3 +168,19 @@ fn a_failed_query_changes_no_label_then_or_afterwards() {
     assert_contains(read(driver.path("features/labels")), "mesh-size=2");
     assert_eq!(sidecar.log().matches(" holds ").count(), 2);
 }
+
+#[test]
+fn lost_access_changes_no_label_and_a_version_mismatch_ends_it_and_leaves_them() {
+    let driver = Driver::with("nvml", "", "ok 1\nok 0");
+    let (flags, file) =
+        (["-interval=1", "-startup-delay=0", "--source=nvidia"], driver.path("features/labels"));
+    let mut sidecar =
+        Process::start(sidecar().args(flags).arg("--dst-file-path").arg(&file).envs(driver.env()));
+    let labels = wait_for_text(&file, "count=2");
+    driver.set("denied\ndenied");
+    sidecar.wait_for_log("so the labels stay as they are: no card answers");
+    driver.set("mismatch");
+    assert_eq!(sidecar.wait().code(), Some(1));
+    assert_contains(sidecar.log(), "version mismatch");
+    assert_eq!(read(&file), labels);
+}
