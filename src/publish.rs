@@ -1,7 +1,9 @@
 //! Writing label files so that NFD never sees half of one, and never misses one.
 //!
 //! NFD acts on the first event in its directory each second and discards the rest. So files are
-//! staged in a subdirectory, arrive by one rename, and wait until the directory has been quiet.
+//! staged in a subdirectory, arrive by one rename, and wait for their turn.
+
+mod turn;
 
 use std::{
     ffi::OsString,
@@ -9,17 +11,18 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
 
+use self::turn::Turn;
 use crate::labels::{self, Label};
 
 pub const FEATURES_DIR: &str = "/etc/kubernetes/node-feature-discovery/features.d";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
-const QUIET: Duration = Duration::from_millis(1050);
 const EXPIRY: &str = "# +expiry-time=";
 const RANDOM_CHARACTERS: usize = 6;
 
@@ -38,9 +41,13 @@ pub fn directory_of(path: &Path) -> &Path {
 
 /// Replaces `path` in one step with a file of mode 0644, staged in `staging`.
 pub fn replace(path: &Path, staging: &Path, contents: &[u8]) -> Result<()> {
+    move_into_place(stage(path, staging, contents)?, path)
+}
+
+fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFile> {
     let mut prefix = OsString::from(".");
     prefix.extend([path.file_name().unwrap_or_default(), ".staged-".as_ref()]);
-    let stage = || {
+    let write = || {
         make_directory(staging)?;
         // What a killed run left of this file. Other writers share the directory.
         for entry in fs::read_dir(staging)?.flatten() {
@@ -59,8 +66,12 @@ pub fn replace(path: &Path, staging: &Path, contents: &[u8]) -> Result<()> {
         io::Result::Ok(file)
     };
     // Only the kind is kept: the message would hold the random name, and so never repeat.
-    let file = stage().map_err(|error| io::Error::from(error.kind()));
-    let file = file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))?;
+    let file = write().map_err(|error| io::Error::from(error.kind()));
+    file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))
+}
+
+fn move_into_place(file: NamedTempFile, path: &Path) -> Result<()> {
+    let staging = directory_of(file.path()).to_owned();
     file.persist(path).map_err(|failed| failed.error).with_context(|| {
         format!(
             "cannot move {} into place from {}, which must be on its filesystem",
@@ -84,14 +95,13 @@ pub struct LabelFile {
     path: PathBuf,
     staging: PathBuf,
     expiry: Option<Duration>,
-    written: Option<Instant>,
 }
 
 impl LabelFile {
     /// An `expiry` of zero is for ever.
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
         let staging = hidden(staging_parent.unwrap_or(directory_of(&path)));
-        Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()), written: None }
+        Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()) }
     }
 
     pub fn path(&self) -> &Path {
@@ -109,17 +119,13 @@ impl LabelFile {
         })
     }
 
-    /// How long to wait before `write`, so that NFD notices it.
-    pub fn settle(&self) -> Duration {
-        // Making the staging directory is an event too. If it fails, `write` reports that.
-        let _ = make_directory(&self.staging);
-        let changed = fs::metadata(directory_of(&self.path)).and_then(|directory| directory.modified());
-        let quiet = changed.map_or(QUIET, |time| time.elapsed().unwrap_or_default());
-        QUIET.saturating_sub(quiet.min(self.written.map_or(QUIET, |time| time.elapsed())))
+    /// Waits until a write would most likely go through at once, for a caller whose labels change fast.
+    pub async fn wait_for_turn(&self) {
+        self.turn().wait().await;
     }
 
-    /// `seen` is the time of the reading, from which the expiry counts.
-    pub fn write(&mut self, labels: &[Label], seen: SystemTime) -> Result<()> {
+    /// Writes the labels when it is this writer's turn. The expiry counts from `seen`, the time of the reading.
+    pub async fn write(&self, labels: &[Label], seen: SystemTime) -> Result<()> {
         let header = self
             .expiry
             .map(|expiry| format!("{EXPIRY}{}\n", humantime::format_rfc3339_seconds(seen + expiry)));
@@ -129,9 +135,14 @@ impl LabelFile {
             "the labels take {} bytes, and NFD skips a file over {MAX_FILE}",
             text.len()
         );
-        replace(&self.path, &self.staging, text.as_bytes())?;
-        self.written = Some(Instant::now());
-        Ok(())
+        let turn = self.turn();
+        loop {
+            turn.wait().await;
+            let staged = stage(&self.path, &self.staging, text.as_bytes())?;
+            if let Some(moved) = turn.try_change(|| move_into_place(staged, &self.path)).await {
+                return moved;
+            }
+        }
     }
 
     /// When the file on disk runs out.
@@ -143,20 +154,39 @@ impl LabelFile {
         self.expires()?.checked_sub(self.expiry? / 2)
     }
 
-    /// Says whether it removed the file.
+    /// Removes the file if it has expired, and says whether it did. That takes no turn, since NFD
+    /// drops expired labels by itself at its next scan.
     pub fn remove_if_expired(&self, now: SystemTime) -> Result<bool> {
         let expired = self.expires().is_some_and(|expires| expires <= now);
         if expired {
-            self.remove()?;
+            self.unlink()?;
         }
         Ok(expired)
     }
 
-    pub fn remove(&self) -> Result<()> {
+    /// Removes the file when it is this writer's turn, since NFD can miss a removal too.
+    pub async fn remove(&self) -> Result<()> {
+        if self.path.symlink_metadata().is_err() {
+            return Ok(());
+        }
+        let turn = self.turn();
+        loop {
+            turn.wait().await;
+            if let Some(removed) = turn.try_change(|| self.unlink()).await {
+                return removed;
+            }
+        }
+    }
+
+    fn unlink(&self) -> Result<()> {
         match fs::remove_file(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result.with_context(|| format!("cannot remove {}", self.path.display())),
         }
+    }
+
+    fn turn(&self) -> Turn {
+        Turn::new(directory_of(&self.path))
     }
 
     fn stored(&self) -> Option<(Option<SystemTime>, String)> {
@@ -180,13 +210,13 @@ mod tests {
         vec![Label::try_new("example.com", "x", value).unwrap()]
     }
 
-    #[test]
-    fn a_file_is_due_on_change_at_half_its_expiry_and_when_gone() {
+    #[tokio::test]
+    async fn a_file_is_due_on_change_at_half_its_expiry_and_when_gone() {
         let directory = tempfile::tempdir().unwrap();
         let open =
             |expiry| LabelFile::new(directory.path().join("labels"), None, Duration::from_secs(expiry));
-        let mut file = open(300);
-        file.write(&labels("1"), at(0)).unwrap();
+        let file = open(300);
+        file.write(&labels("1"), at(0)).await.unwrap();
         assert_eq!(
             fs::read_to_string(file.path()).unwrap(),
             "# +expiry-time=1970-01-01T00:05:00Z\nexample.com/x=1\n"
@@ -220,12 +250,12 @@ mod tests {
         assert_eq!(left, [".ab.staged-123456", "intel.json"]);
     }
 
-    #[test]
-    fn a_file_that_nfd_would_skip_is_not_written() {
+    #[tokio::test]
+    async fn a_file_that_nfd_would_skip_is_not_written() {
         let directory = tempfile::tempdir().unwrap();
-        let mut file = LabelFile::new(directory.path().join("labels"), None, Duration::ZERO);
+        let file = LabelFile::new(directory.path().join("labels"), None, Duration::ZERO);
         let many = labels::split("example.com", "x", &"a".repeat(60_000)).unwrap();
-        assert!(file.write(&many, at(0)).unwrap_err().to_string().contains("NFD skips"));
+        assert!(file.write(&many, at(0)).await.unwrap_err().to_string().contains("NFD skips"));
         assert!(!file.path().exists());
     }
 }

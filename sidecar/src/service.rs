@@ -49,7 +49,7 @@ pub async fn run(args: &Args) -> Result<()> {
         () = stop => {}
     }
     match &publisher.file {
-        Some(file) if args.on_exit == OnExit::Remove => file.remove(),
+        Some(file) if args.on_exit == OnExit::Remove => file.remove().await,
         _ => Ok(()),
     }
 }
@@ -151,16 +151,14 @@ impl<'a> Publisher<'a> {
         let Derived { labels, snapshot, .. } = self.last.insert(derived);
         let is_news = self.announced != *labels;
 
-        if let Some(file) = &mut self.file {
+        if let Some(file) = &self.file {
             let seen = SystemTime::now();
-            let wait = file.is_due(labels, seen).then(|| file.settle());
             match save(&self.snapshot, snapshot) {
                 Ok(()) => self.snapshots.recover("recovered: the snapshot is written again"),
                 Err(error) => self.snapshots.fail(format!("{error:#}; the plugin will not see new links")),
             }
-            if let Some(wait) = wait {
-                sleep(wait).await;
-                file.write(labels, seen)?;
+            if file.is_due(labels, seen) {
+                file.write(labels, seen).await?;
             }
             if is_news {
                 tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" "));

@@ -24,7 +24,7 @@ use crate::{config::Kind, kubelet::checkpoint::Checkpoint, resource::Resource, s
 const FILE: &str = "linkmap-plugin.txt";
 
 pub async fn publish(shared: &Shared, expiry: Duration) -> Infallible {
-    let mut file = LabelFile::new(shared.host.features_dir.join(FILE), None, expiry);
+    let file = LabelFile::new(shared.host.features_dir.join(FILE), None, expiry);
     let mut changes = shared.changes();
     let (mut reads, mut writes) = (Outage::default(), Outage::default());
     loop {
@@ -40,11 +40,14 @@ pub async fn publish(shared: &Shared, expiry: Duration) -> Infallible {
             }
         };
         let written = match look() {
-            Some(labels) if labels.is_empty() => file.remove(),
+            Some(labels) if labels.is_empty() => file.remove().await,
             Some(labels) if file.is_due(&labels, SystemTime::now()) => {
-                tokio::time::sleep(file.settle()).await;
+                file.wait_for_turn().await;
                 // Pods have come and gone during that wait.
-                look().map_or(Ok(()), |labels| file.write(&labels, SystemTime::now()))
+                match look() {
+                    Some(labels) => file.write(&labels, SystemTime::now()).await,
+                    None => Ok(()),
+                }
             }
             Some(_) => Ok(()),
             None => file.remove_if_expired(SystemTime::now()).map(drop),

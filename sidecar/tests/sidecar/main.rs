@@ -7,6 +7,7 @@ mod publishing;
 mod samples;
 mod show;
 mod status;
+mod turns;
 mod vendors;
 
 use std::{path::PathBuf, process::Command};
