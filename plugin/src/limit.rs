@@ -1,5 +1,6 @@
 //! Telling a sharing runtime about a memory share. linkmap ships none of them.
 
+mod hami;
 pub mod sweep;
 
 use std::{
@@ -17,12 +18,6 @@ use crate::{
     resource::{Admitted, Resource},
 };
 
-const HAMI: &str = "/usr/local/vgpu";
-const HAMI_LIBRARY: &str = "/usr/local/vgpu/libvgpu.so";
-/// Apart from HAMi's own `containers`, which its monitor sweeps by other rules.
-const HAMI_CONTAINERS: &str = "/usr/local/vgpu/linkmap";
-const HAMI_PRELOAD: &str = "/usr/local/vgpu/ld.so.preload";
-const HAMI_LOCKS: &str = "/tmp/vgpulock";
 const SPLIT_NODE: &str = "/dev/cambricon-split";
 const SPLIT_PROGRAM: &str = "/usr/bin/smlu-containerd";
 const VCUDA_DRIVER: &str = "/etc/kube-gpu/vdriver/nvidia";
@@ -33,9 +28,9 @@ pub const GEMINI_ADDRESS: &str = "/kubeshare/library/schedulerIP.txt";
 
 /// A container whose runtime is missing would start, and use the whole card.
 pub fn check_runtime(limit: Limit, host: &Host) -> Result<()> {
-    let (name, paths): (_, &[_]) = match limit {
+    let (name, paths): (_, &[&str]) = match limit {
         Limit::None => return Ok(()),
-        Limit::Hami => ("hami", &[HAMI_LIBRARY]),
+        Limit::Hami => ("hami", &[&hami::installed_library(host)]),
         Limit::Split => ("split", &[SPLIT_NODE, SPLIT_PROGRAM]),
         Limit::Vcuda => ("vcuda", &[VCUDA_DRIVER]),
         Limit::Gemini => ("gemini", &[GEMINI_HOOK]),
@@ -78,7 +73,7 @@ pub fn apply(
     };
     match resource.limit() {
         Limit::None => Ok(()),
-        Limit::Hami => hami(&share, grant),
+        Limit::Hami => hami::apply(&share, grant),
         Limit::Split => {
             split(&share, grant);
             Ok(())
@@ -86,26 +81,6 @@ pub fn apply(
         Limit::Vcuda => vcuda(&share, grant),
         Limit::Gemini => gemini(&share, grant),
     }
-}
-
-fn hami(share: &Share, grant: &mut Grant) -> Result<()> {
-    let name = format!("{:032x}", fastrand::u128(..));
-    let directory = format!("{HAMI_CONTAINERS}/{name}");
-    let (preload, line) = (share.host.path(HAMI_PRELOAD), format!("{HAMI_LIBRARY}\n"));
-    if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {
-        linkmap::publish::replace(&preload, &share.host.path(HAMI), line.as_bytes())?;
-    }
-    for path in [HAMI_LOCKS, &directory] {
-        share.make_open_directory(path)?;
-    }
-    grant.env("CUDA_DEVICE_MEMORY_LIMIT_0", format!("{}m", share.mib));
-    grant.env("CUDA_DEVICE_SM_LIMIT", share.resource.rule.share.cores.unwrap_or(0));
-    grant.env("CUDA_DEVICE_MEMORY_SHARED_CACHE", format!("{HAMI}/{name}.cache"));
-    grant.mount(&directory, HAMI, Access::ReadWrite);
-    grant.mount(HAMI_LIBRARY, HAMI_LIBRARY, Access::ReadOnly);
-    grant.mount(HAMI_LOCKS, HAMI_LOCKS, Access::ReadWrite);
-    grant.mount(HAMI_PRELOAD, "/etc/ld.so.preload", Access::ReadOnly);
-    Ok(())
 }
 
 fn split(share: &Share, grant: &mut Grant) {

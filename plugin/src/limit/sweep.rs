@@ -9,7 +9,7 @@ use std::{
 
 use linkmap_daemon::log::Warnings;
 
-use super::{HAMI_CONTAINERS, VCUDA_PODS};
+use super::{VCUDA_PODS, hami::CONTAINERS as HAMI_CONTAINERS};
 use crate::{config::Limit, host::names_in, shared::Shared};
 
 const PERIOD: Duration = Duration::from_secs(5);

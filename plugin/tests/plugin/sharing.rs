@@ -100,6 +100,33 @@ fn hami_gets_a_fresh_directory_that_goes_with_its_container() {
 }
 
 #[test]
+fn hami_gets_the_plain_library_or_else_the_newest_version() {
+    let (rig, library) = (Rig::new(), "/usr/local/vgpu/libvgpu.so");
+    for empty_mount_point in ["", ".v9.0.0"] {
+        std::fs::create_dir_all(rig.path(&format!("root{library}{empty_mount_point}"))).unwrap();
+    }
+    let _plugin = rig.start(&file_rule("share: {memory: 1Gi, limit: hami}"));
+    let mounted = || {
+        let mounts = rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap().mounts;
+        mounts.into_iter().find(|mount| mount.container_path == library).unwrap().host_path
+    };
+    for (installed, chosen) in [
+        (".master", ".master"),
+        (".v2.9.0", ".v2.9.0"),
+        (".v2.10.0-rc1", ".v2.10.0-rc1"),
+        (".v2.10.0", ".v2.10.0"),
+        (".v2.5.1", ".v2.10.0"),
+        (".v2.11.0.bak", ".v2.10.0"),
+    ] {
+        rig.touch(&format!("{library}{installed}"));
+        assert_eq!(mounted(), format!("{library}{chosen}"));
+    }
+    std::fs::remove_dir(rig.path(&format!("root{library}"))).unwrap();
+    rig.touch(library);
+    assert_eq!(mounted(), library);
+}
+
+#[test]
 fn a_changed_unit_or_name_under_a_running_pod_is_warned_of() {
     let rig = Rig::new();
     let _plugin = rig.start(&file_rule("share: {memory: 1Gi}"));

@@ -1,0 +1,67 @@
+//! What a container needs in order to be limited by HAMi-core.
+
+use std::fs;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::Share;
+use crate::{
+    grant::{Access, Grant},
+    host::{Host, names_in},
+};
+
+const DIRECTORY: &str = "/usr/local/vgpu";
+const LIBRARY: &str = "/usr/local/vgpu/libvgpu.so";
+/// Apart from HAMi's own `containers`, which its monitor sweeps by other rules.
+pub const CONTAINERS: &str = "/usr/local/vgpu/linkmap";
+const PRELOAD: &str = "/usr/local/vgpu/ld.so.preload";
+const LOCKS: &str = "/tmp/vgpulock";
+
+/// Gives the host path of HAMi-core. From 2.5, HAMi installs it only as `libvgpu.so.<version>`, and
+/// leaves earlier versions behind. So without the plain name, this is the newest of those.
+pub fn installed_library(host: &Host) -> String {
+    let paths = names_in(host.path(DIRECTORY)).into_iter().map(|name| format!("{DIRECTORY}/{name}"));
+    let files = paths.filter(|path| host.path(path).is_file());
+    let ranked = files.filter_map(|path| match path.strip_prefix(LIBRARY)? {
+        "" => Some((true, Version::default(), path)),
+        suffix => Some((false, Version::parse(suffix.strip_prefix('.')?), path)),
+    });
+    ranked.max().map_or(LIBRARY.into(), |(.., path)| path)
+}
+
+/// A version such as `v2.6.0` or `v2.6.0-rc1`, ordered from old to new.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Version {
+    /// Empty for a name that is no version, such as a branch's.
+    numbers: Vec<u32>,
+    is_release: bool,
+}
+
+impl Version {
+    fn parse(text: &str) -> Self {
+        let (core, prerelease) = text.split_once('-').unwrap_or((text, ""));
+        let numbers = core.trim_start_matches('v').split('.').map(str::parse).try_collect();
+        Self { numbers: numbers.unwrap_or_default(), is_release: prerelease.is_empty() }
+    }
+}
+
+pub(super) fn apply(share: &Share, grant: &mut Grant) -> Result<()> {
+    let name = format!("{:032x}", fastrand::u128(..));
+    let directory = format!("{CONTAINERS}/{name}");
+    let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));
+    if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {
+        linkmap::publish::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
+    }
+    for path in [LOCKS, &directory] {
+        share.make_open_directory(path)?;
+    }
+    grant.env("CUDA_DEVICE_MEMORY_LIMIT_0", format!("{}m", share.mib));
+    grant.env("CUDA_DEVICE_SM_LIMIT", share.resource.rule.share.cores.unwrap_or(0));
+    grant.env("CUDA_DEVICE_MEMORY_SHARED_CACHE", format!("{DIRECTORY}/{name}.cache"));
+    grant.mount(&directory, DIRECTORY, Access::ReadWrite);
+    grant.mount(&installed_library(share.host), LIBRARY, Access::ReadOnly);
+    grant.mount(LOCKS, LOCKS, Access::ReadWrite);
+    grant.mount(PRELOAD, "/etc/ld.so.preload", Access::ReadOnly);
+    Ok(())
+}
