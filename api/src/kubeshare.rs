@@ -9,14 +9,17 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     time::timeout,
 };
-use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::{
+    bytes::BytesMut,
+    codec::{Decoder, FramedRead, LinesCodec},
+};
 
 pub const HELLO: &str = "hostname:";
 pub const HEARTBEAT: &str = "heartbeat!";
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(15);
 pub const STALE_AFTER: Duration = Duration::from_secs(60);
-/// Gemini reads a pod's namespace and name into a 64-byte buffer, unchecked.
-pub const MAX_POD_KEY: usize = 63;
+/// Gemini copies a pod's `namespace/name`, unchecked, into an 80-byte message with 33 bytes of other fields.
+pub const MAX_POD_KEY: usize = 47;
 const MAX_CARDS: usize = 256;
 const MAX_LINE: usize = 128 << 10;
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
@@ -37,7 +40,7 @@ impl Devices {
             let (card, mib) = entry.split_once(':').filter(|(card, _)| is_card_id(card))?;
             Some((card.to_owned(), mib.parse().ok()?))
         };
-        let cards: Option<_> = line.split_terminator(',').map(entry).collect();
+        let cards: Option<_> = line.split(',').filter(|entry| !entry.is_empty()).map(entry).collect();
         let devices = Self(cards.context("the device list is not UUID:MiB, repeated")?);
         ensure!(devices.0.len() <= MAX_CARDS, "the device list is over the limit of {MAX_CARDS}");
         Ok(devices)
@@ -77,7 +80,19 @@ impl Quota {
 }
 
 impl Table {
-    pub fn parse(line: &str) -> Option<Self> {
+    /// Reads a line, and refuses a table that Gemini could not keep to.
+    pub fn parse(line: &str) -> Result<Self> {
+        let table = Self::parse_fields(line).context("it is not a table")?;
+        let quotas = || table.quotas.iter();
+        let millionths: f64 = quotas().map(|quota| (quota.request * 1e6).round()).sum();
+        ensure!(millionths <= 1e6, "its requests sum to more than 1");
+        ensure!(quotas().all(|quota| quota.request <= quota.limit), "a request is above its limit");
+        ensure!(quotas().all(|quota| quota.port != 0), "it has the port 0");
+        ensure!(quotas().map(|quota| quota.port).all_unique(), "it has a pod or a port twice");
+        Ok(table)
+    }
+
+    fn parse_fields(line: &str) -> Option<Self> {
         let (card, shares, ports) = line.split(':').collect_tuple()?;
         let ports: Vec<_> =
             ports.split_terminator(',').map(|entry| entry.split_once(' ')).collect::<Option<_>>()?;
@@ -85,15 +100,12 @@ impl Table {
         let quota = |entry: &str| {
             let (pod, request, limit, bytes) = entry.split(' ').collect_tuple()?;
             let port = ports.iter().find(|(owner, _)| *owner == pod)?.1.parse().ok()?;
-            let is_safe =
-                (1..=MAX_POD_KEY).contains(&pod.len()) && pod.bytes().all(|byte| byte.is_ascii_graphic());
+            let is_plain = !pod.is_empty() && pod.bytes().all(|byte| byte.is_ascii_graphic());
             let (request, limit, bytes) = (fraction(request)?, fraction(limit)?, bytes.parse().ok()?);
-            is_safe.then(|| Quota { pod: pod.to_owned(), request, limit, bytes, port })
+            is_plain.then(|| Quota { pod: pod.to_owned(), request, limit, bytes, port })
         };
-        Some(Self {
-            card: card.to_owned(),
-            quotas: shares.split_terminator(',').map(quota).collect::<Option<_>>()?,
-        })
+        let quotas: Vec<_> = shares.split_terminator(',').map(quota).collect::<Option<_>>()?;
+        (quotas.len() == ports.len()).then(|| Self { card: card.to_owned(), quotas })
     }
 }
 
@@ -105,15 +117,31 @@ impl fmt::Display for Table {
 }
 
 /// Lines of bounded length. `next` may be cancelled without losing any.
-pub struct Lines<R>(FramedRead<R, LinesCodec>);
+pub struct Lines<R>(FramedRead<R, WholeLines>);
 
 impl<R: AsyncRead + Unpin> Lines<R> {
     pub fn new(reader: R) -> Self {
-        Self(FramedRead::new(reader, LinesCodec::new_with_max_length(MAX_LINE)))
+        Self(FramedRead::new(reader, WholeLines(LinesCodec::new_with_max_length(MAX_LINE))))
     }
 
     pub async fn next(&mut self) -> Result<String> {
-        self.0.next().await.context("the connection was closed")?.map_err(|error| anyhow!("{error}"))
+        self.0.next().await.context("the connection was closed")?
+    }
+}
+
+/// Drops a last line that lacks its newline. `LinesCodec` would pass it on, though it has been cut.
+struct WholeLines(LinesCodec);
+
+impl Decoder for WholeLines {
+    type Item = String;
+    type Error = anyhow::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<String>> {
+        self.0.decode(buffer).map_err(|error| anyhow!("{error}"))
+    }
+
+    fn decode_eof(&mut self, buffer: &mut BytesMut) -> Result<Option<String>> {
+        self.decode(buffer)
     }
 }
 
@@ -135,23 +163,45 @@ mod tests {
         {
             assert_eq!(Table::parse(line).unwrap().to_string(), line);
         }
-        assert_eq!(Devices::parse("b:2,a:1,").unwrap().to_string(), "a:1,b:2,");
+        assert_eq!(Devices::parse(",b:2,,a:1,").unwrap().to_string(), "a:1,b:2,");
+    }
+
+    #[test]
+    fn requests_may_sum_to_exactly_1_however_floats_round() {
+        let table = Table::parse("a:p 0.33 1 1,q 0.56 1 1,r 0.11 1 1,:p 1,q 2,r 3,").unwrap();
+        assert!(table.quotas.iter().map(|quota| quota.request).sum::<f64>() > 1.0);
+    }
+
+    #[tokio::test]
+    async fn a_line_that_a_closing_connection_cuts_is_dropped_wherever_the_cut_falls() {
+        let text = "one\r\ntwo 500\nthree\n";
+        for cut in 0..=text.len() {
+            let (mut lines, mut read) = (Lines::new(&text.as_bytes()[..cut]), Vec::new());
+            while let Ok(line) = lines.next().await {
+                read.push(line);
+            }
+            assert_eq!(read, ["one", "two 500", "three"][..text[..cut].matches('\n').count()]);
+        }
     }
 
     #[test]
     fn what_could_harm_a_node_is_refused() {
-        let long = "p".repeat(64);
         for line in [
             "a:",
             "a:::",
             "a:p 1 1 1,:",
             "a:p NaN 1 1,:p 1,",
             "a:p 0 2 1,:p 1,",
-            &format!("a:{long} 0 1 1,:{long} 1,"),
+            "a:p 0.6 1 1,q 0.400001 1 1,:p 1,q 2,",
+            "a:p 0.6 0.5 1,:p 1,",
+            "a:p 0 1 1,:p 0,",
+            "a:p 0 1 1,q 0 1 1,:p 1,q 1,",
+            "a:p 0 1 1,p 0 1 1,:p 1,p 2,",
+            "a:p 0 1 1,:p 1,q 2,",
         ] {
-            assert_eq!(Table::parse(line), None, "{line}");
+            assert!(Table::parse(line).is_err(), "{line}");
         }
-        for line in ["a", "a:,", ":1,", "../a:1,", "a:1:2,", "a b:1,", ",,"] {
+        for line in ["a", "a:,", ":1,", "../a:1,", "a:1:2,", "a b:1,"] {
             assert!(Devices::parse(line).is_err(), "{line}");
         }
     }

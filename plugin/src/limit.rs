@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use linkmap_api::{annotations, pod::Pod};
+use linkmap_api::{annotations, kubeshare::MAX_POD_KEY, pod::Pod};
 
 use crate::{
     config::Limit,
@@ -113,6 +113,11 @@ fn vcuda(share: &Share, grant: &mut Grant) -> Result<()> {
 
 fn gemini(share: &Share, grant: &mut Grant) -> Result<()> {
     let pod = share.pod()?;
+    ensure!(
+        pod.key().len() <= MAX_POD_KEY,
+        "Gemini takes at most {MAX_POD_KEY} bytes for a pod's namespace/name, and {} has more",
+        pod.key()
+    );
     let port = pod.annotation(annotations::PORT).and_then(|port| port.parse::<u16>().ok());
     let port = port.with_context(|| {
         format!("{} has no {}; schedule it through linkmap-manager", pod.key(), annotations::PORT)

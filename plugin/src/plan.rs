@@ -5,8 +5,10 @@ use std::{
     sync::Arc,
 };
 
+use linkmap_api::kubeshare;
+
 use crate::{
-    config::Rule,
+    config::{Limit, Rule},
     kubelet::checkpoint::Checkpoint,
     resource::Resource,
     source::{Card, Pool},
@@ -115,6 +117,17 @@ impl Plan {
             return;
         }
         let has_own_nodes = pool.fixed_replicas.is_none();
+        if has_own_nodes && rule.share.limit == Limit::Gemini {
+            for Card { device, .. } in
+                pool.cards.extract_if(.., |card| !kubeshare::is_card_id(&card.device.id))
+            {
+                self.faults.push(format!(
+                    "{place}: `limit: gemini` cannot use the id {:?}, which must be a file name of up to 128 \
+                     letters, digits, '-', '_' and '.', with no '.' at the start",
+                    device.id
+                ));
+            }
+        }
         pool.cards.retain(|card| match owners.take(card, &name, has_own_nodes) {
             Ok(shared) => {
                 self.warnings.extend(

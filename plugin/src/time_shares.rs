@@ -6,13 +6,16 @@ use std::{
     convert::Infallible,
     fs::{self, OpenOptions},
     future::pending,
+    path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::publish;
-use linkmap_api::kubeshare::{self, Devices, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, Lines, Quota, Table};
+use linkmap_api::kubeshare::{
+    self, Devices, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, Lines, MAX_POD_KEY, Quota, Table,
+};
 use linkmap_daemon::log::Outage;
 use tokio::{
     net::TcpStream,
@@ -24,7 +27,7 @@ use crate::{host::Host, limit::GEMINI_ADDRESS, shared::Shared};
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(8);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
-/// Gemini's launcher resets the files when it starts, and says nothing.
+/// When KubeShare's launcher starts, it resets the quota files and forgets the ports, and says nothing.
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn run(manager: Option<&str>, shared: &Shared) -> Infallible {
@@ -106,12 +109,16 @@ async fn session(
                 bail!("the node's cards have changed");
             },
             line = lines.next() => match Table::parse(&line?) {
-                Some(table) if devices.0.contains_key(&table.card) => {
+                Ok(mut table) if devices.0.contains_key(&table.card) => {
                     outage.recover(&format!("recovered: time shares come from {manager} again"));
+                    // An older manager admits longer names. Such a pod must not cost the others their table.
+                    for Quota { pod, .. } in table.quotas.extract_if(.., |quota| quota.pod.len() > MAX_POD_KEY) {
+                        tracing::warn!("{pod} gets no time share: Gemini takes at most {MAX_POD_KEY} bytes for that name");
+                    }
                     files.take(table);
                 }
-                Some(_) => outage.fail(format!("{manager} sent a table for a card that is not ours; it is ignored")),
-                None => outage.fail(format!("{manager} sent a malformed line; it is ignored")),
+                Ok(_) => outage.fail(format!("{manager} sent a table for a card that is not ours; it is ignored")),
+                Err(error) => outage.fail(format!("{manager} sent a malformed line, which is ignored: {error}")),
             },
         }
     }
@@ -139,11 +146,14 @@ impl Files<'_> {
             [quotas.len().to_string()].into_iter().chain(quotas.iter().map(entry)).join("\n") + "\n"
         };
         write(self.host, &format!("/kubeshare/scheduler/config/{card}"), &text(Quota::share_entry))?;
-        write(self.host, &format!("/kubeshare/scheduler/podmanagerport/{card}"), &text(Quota::port_entry))
+        let ports = format!("/kubeshare/scheduler/podmanagerport/{card}");
+        write(self.host, &ports, &text(Quota::port_entry))?;
+        // A restarted launcher starts no pod manager until it is told of this file again.
+        announce(&self.host.path(&ports))
     }
 }
 
-/// Gemini watches only for a file being closed after writing, which a rename alone never shows.
+/// Replaces the file and announces it, unless it already holds `text`.
 fn write(host: &Host, host_path: &str, text: &str) -> Result<()> {
     let path = host.path(host_path);
     if fs::read(&path).is_ok_and(|stored| stored == text.as_bytes()) {
@@ -153,9 +163,14 @@ fn write(host: &Host, host_path: &str, text: &str) -> Result<()> {
     fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
     // Staged elsewhere, since the launcher takes every name in these directories for a card's.
     publish::replace(&path, &publish::hidden(&host.path("/kubeshare")), text.as_bytes())?;
+    announce(&path)
+}
+
+/// Opens the file for writing and closes it. That is all that Gemini watches for, and a rename never shows it.
+fn announce(path: &Path) -> Result<()> {
     OpenOptions::new()
         .write(true)
-        .open(&path)
+        .open(path)
         .map(drop)
         .with_context(|| format!("cannot open {}", path.display()))
 }

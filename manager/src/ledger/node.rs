@@ -49,7 +49,7 @@ pub struct Usage {
 }
 
 fn port(pod: &Pod) -> Option<u16> {
-    pod.annotation(PORT)?.parse().ok()
+    pod.annotation(PORT)?.parse().ok().filter(|&port| port != 0)
 }
 
 impl Node {

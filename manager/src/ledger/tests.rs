@@ -150,7 +150,7 @@ fn time_is_placed_by_best_fit_with_a_port_of_its_own() {
         (with(pod("r", MEMORY, 1), "kubeshare/gpu_limit", "1"), "needs both"),
         (with(good.clone(), "kubeshare/gpu_mem", "1073741825"), "more than the pod's share"),
         (with(good.clone(), "kubeshare/gpu_mem", "lots"), "number of bytes"),
-        (Pod { name: "p".repeat(61), ..good }, "at most 63"),
+        (Pod { name: "p".repeat(45), ..good }, "at most 47"),
         (timed(pod("r", "other.com/nic", 1), "0", "1"), "needs a memory share"),
     ] {
         assert!(place(&ledger, &pod).contains(reason), "{}", place(&ledger, &pod));
