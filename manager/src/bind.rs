@@ -169,11 +169,8 @@ impl Binder<'_> {
         let claim = {
             let ledger = self.state.ledger.borrow();
             ensure!(!ledger.is_reserved(&pod.uid), "the pod is already being bound");
-            let placed =
-                self.state.placer().place(&ledger, node, &Demand::of(pod).map_err(anyhow::Error::msg)?);
-            let placed = placed.and_then(|placement| {
-                self.state.peers().admits(&ledger, node, &placement).map(|()| placement)
-            });
+            let demand = Demand::of(pod).map_err(anyhow::Error::msg)?;
+            let placed = self.state.peers().place(&mut self.state.placer(), &ledger, node, &demand);
             let placement = placed.map_err(|misfit| anyhow!(misfit.into_reason()))?;
             if placement.is_empty() {
                 return Ok(None);

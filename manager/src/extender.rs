@@ -108,13 +108,8 @@ impl<'a> Candidates<'a> {
         let (ledger, mut placer, peers) = (state.ledger.borrow(), state.placer(), state.peers());
         let demand = Demand::of(&self.pod);
         let judge = |node: &String| {
-            let placement = placer.place(
-                &ledger,
-                node,
-                demand.as_ref().map_err(|reason| Misfit::Unfit(reason.clone()))?,
-            )?;
-            peers.admits(&ledger, node, &placement)?;
-            Ok(placement.merit())
+            let demand = demand.as_ref().map_err(|reason| Misfit::Unfit(reason.clone()))?;
+            Ok(peers.place(&mut placer, &ledger, node, demand)?.merit())
         };
         self.names.iter().map(judge).collect()
     }

@@ -5,7 +5,7 @@ mod peers;
 
 use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1;
 use kube::{
     Api,
@@ -18,15 +18,21 @@ use linkmap_api::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
+use self::peers::Connection;
 pub use self::peers::Peers;
 use crate::{ledger::Node, state::State};
 
 const GPU_INFO: &str = "kubeshare/gpu_info";
 const MAX_CONNECTIONS: usize = 10_000;
 const GREETING_DEADLINE: Duration = Duration::from_secs(10);
+/// The kubelet reports a pod's address some seconds after the pod has started.
+const ADDRESS_DEADLINE: Duration = Duration::from_secs(30);
+const ADDRESS_POLL: Duration = Duration::from_secs(1);
+/// KubeShare's client exits when its connection ends, so a silent one is kept long after it is stale.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 const ANNOTATE_RETRY: Duration = Duration::from_secs(5);
 
 pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -> Infallible {
@@ -52,11 +58,10 @@ async fn connection(
 ) -> Result<Infallible> {
     let (reader, mut writer) = stream.split();
     let mut lines = Lines::new(reader);
-    let greeting = async {
-        let node = node_of(&lines.next().await?, address, pods).await?;
-        anyhow::Ok((node, Devices::parse(&lines.next().await?)?))
-    };
-    let (node, devices) = timeout(GREETING_DEADLINE, greeting).await.context("no greeting in time")??;
+    let mut greeting_line =
+        async || timeout(GREETING_DEADLINE, lines.next()).await.context("no greeting in time")?;
+    let node = node_of(&greeting_line().await?, address, pods).await?;
+    let devices = Devices::parse(&greeting_line().await?)?;
     tracing::info!("{node} is connected for time shares, with {} cards", devices.0.len());
     tokio::select! {
         ended = converse(&mut lines, &mut writer, state, &node, &devices) => ended.context(node.clone()),
@@ -70,18 +75,23 @@ async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<St
         .strip_prefix(HELLO)
         .filter(|name| linkmap::labels::is_domain(name))
         .context("the first line is no hello")?;
-    let pod = call(pods.get(name)).await.context("its hello is refused")?;
-    let status = pod.status.unwrap_or_default();
-    let addresses = status.pod_ips.into_iter().flatten().map(|entry| entry.ip).chain(status.pod_ip);
-    ensure!(
-        addresses.filter_map(|text| text.parse().ok()).any(|own: IpAddr| own == address),
-        "the pod {name} has another address"
-    );
-    ensure!(!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")), "the pod {name} has ended");
-    pod.spec
-        .and_then(|spec| spec.node_name)
-        .filter(|node| !node.is_empty())
-        .with_context(|| format!("the pod {name} has no node"))
+    // KubeShare's client connects as soon as it starts, and never tries again.
+    let started = Instant::now();
+    loop {
+        let pod = call(pods.get(name)).await.context("its hello is refused")?;
+        let status = pod.status.unwrap_or_default();
+        ensure!(!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")), "the pod {name} has ended");
+        let node = pod.spec.and_then(|spec| spec.node_name).filter(|node| !node.is_empty());
+        let node = node.with_context(|| format!("the pod {name} has no node"))?;
+        let addresses = status.pod_ips.into_iter().flatten().map(|entry| entry.ip).chain(status.pod_ip);
+        let addresses: Vec<IpAddr> = addresses.filter_map(|text| text.parse().ok()).collect();
+        if !addresses.is_empty() {
+            ensure!(addresses.contains(&address), "the pod {name} has another address");
+            return Ok(node);
+        }
+        ensure!(started.elapsed() < ADDRESS_DEADLINE, "the pod {name} has no address");
+        sleep(ADDRESS_POLL).await;
+    }
 }
 
 async fn annotate(state: &State, node: &str, devices: &Devices) -> Infallible {
@@ -103,12 +113,16 @@ async fn converse(
     node: &str,
     devices: &Devices,
 ) -> Result<Infallible> {
-    let mut changes = state.peers().connect(node);
+    let Connection { heard, mut changes } = state.peers().connect(node, devices.clone());
+    let retry_waiting_pods = || state.waiting().touch(vec![node.to_owned()]);
+    retry_waiting_pods();
     let listen = async {
         loop {
-            let line = timeout(STALE_AFTER, lines.next()).await.context("no heartbeat for 60 s")??;
+            let line = timeout(LONGEST_SILENCE, lines.next()).await.context("no heartbeat for an hour")??;
             ensure!(line == HEARTBEAT, "it sent a line that is no heartbeat");
-            state.peers().heard(node);
+            if heard.send_replace(Instant::now()).elapsed() > STALE_AFTER {
+                retry_waiting_pods();
+            }
         }
     };
     let tell = async {
@@ -124,7 +138,7 @@ async fn converse(
                     sent.insert(card, table);
                 }
             }
-            changes.changed().await.map_err(|_| anyhow!("a newer connection has taken over"))?;
+            changes.changed().await?;
         }
     };
     tokio::select! {
@@ -135,24 +149,28 @@ async fn converse(
 
 #[cfg(test)]
 mod tests {
-    use linkmap_api::watch::Change;
+    use linkmap_api::{pod::Pod, watch::Change};
     use tokio::{
         io::{AsyncWriteExt, DuplexStream},
         task::JoinHandle,
-        time::Instant,
     };
 
     use super::*;
     use crate::{
         demand::Demand,
         ledger::tests::{MEMORY, bound, memory, pod, state_with, timed},
+        place::Misfit,
     };
 
     fn connect(state: &Arc<State>, buffer: usize) -> (DuplexStream, JoinHandle<String>) {
+        connect_listing("b:8192,a:8192,", state, buffer)
+    }
+
+    fn connect_listing(cards: &str, state: &Arc<State>, buffer: usize) -> (DuplexStream, JoinHandle<String>) {
+        let devices = Devices::parse(cards).unwrap();
         let ((ours, theirs), state) = (tokio::io::duplex(buffer), state.clone());
         let server = async move {
             let (reader, mut writer) = tokio::io::split(ours);
-            let devices = Devices::parse("b:8192,a:8192,").unwrap();
             converse(&mut Lines::new(reader), &mut writer, &state, "n", &devices)
                 .await
                 .unwrap_err()
@@ -161,10 +179,11 @@ mod tests {
         (theirs, tokio::spawn(server))
     }
 
-    fn admits_time_shares(state: &State) -> bool {
+    /// Gives the card on which a time share would be placed, or the reason why it waits.
+    fn place_time_share(state: &State) -> String {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
-        let placement = state.placer().place(&ledger, "n", &Demand::of(&pod).unwrap()).unwrap();
-        state.peers().admits(&ledger, "n", &placement).is_ok()
+        let placed = state.peers().place(&mut state.placer(), &ledger, "n", &Demand::of(&pod).unwrap());
+        placed.map_or_else(Misfit::into_reason, |placement| placement.cards().join(","))
     }
 
     #[tokio::test(start_paused = true)]
@@ -182,20 +201,54 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_node_is_stale_60_s_after_it_was_last_heard_on_any_connection() {
+    async fn a_node_is_stale_after_60_s_of_silence_and_its_next_heartbeat_revives_it() {
         let state = state_with([("n", memory())]);
-        let (_old, old_end) = connect(&state, 4096);
-        sleep(Duration::from_secs(30)).await;
-        let (mut new, new_end) = connect(&state, 4096);
-        assert_eq!(old_end.await.unwrap(), "a newer connection has taken over");
+        let (mut client, end) = connect(&state, 4096);
+        for _ in 0..2 {
+            sleep(Duration::from_secs(59)).await;
+            assert_eq!((place_time_share(&state), state.peers().connected()), ("a".into(), 1));
+            sleep(Duration::from_secs(2)).await;
+            assert_eq!(place_time_share(&state), "the node has not asked for its time shares for 60 s");
+            assert_eq!(state.peers().connected(), 0);
+            sleep(Duration::from_secs(600)).await;
+            client.write_all(b"heartbeat!\r\n").await.unwrap();
+        }
+        assert_eq!(end.await.unwrap(), "no heartbeat for an hour");
+    }
 
-        sleep(Duration::from_secs(59)).await;
-        new.write_all(b"heartbeat!\r\n").await.unwrap();
-        sleep(Duration::from_secs(59)).await;
-        assert!(admits_time_shares(&state));
-        sleep(Duration::from_secs(2)).await;
-        assert!(!admits_time_shares(&state));
-        assert_eq!(new_end.await.unwrap(), "no heartbeat for 60 s");
+    #[tokio::test(start_paused = true)]
+    async fn two_clients_of_one_node_both_stay_and_both_get_each_table() {
+        let state = state_with([("n", memory())]);
+        let mut clients = [(); 2].map(|()| Lines::new(connect_listing("b:1,", &state, 4096).0));
+        for client in &mut clients {
+            assert_eq!(client.next().await.unwrap(), "b::");
+        }
+        let mut running = bound(timed(pod("p", MEMORY, 1), "0", "1"), "n", "b");
+        running.annotations.insert("linkmap/gpu-port".into(), "50051".into());
+        let mut edited = Pod { uid: "edited".into(), name: "edited".into(), ..running.clone() };
+        edited.annotations.insert("linkmap/gpu-port".into(), "0".into());
+        state.update(|ledger| ledger.apply_pods(Change::Reset(vec![running, edited]), Instant::now()));
+        for client in &mut clients {
+            assert_eq!(client.next().await.unwrap(), "b:ns/p 0.000000 1.000000 1073741824,:ns/p 50051,");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_time_share_goes_only_to_a_card_that_a_client_lists() {
+        let gemini = memory().replace("\"policy\"", "\"time_shared\":true,\"policy\"");
+        let state = state_with([("n", gemini)]);
+        let after_a_moment = async || {
+            sleep(Duration::from_secs(1)).await;
+            place_time_share(&state)
+        };
+        let unlisted = "the node's time share client lists no card that has room";
+        assert_eq!(after_a_moment().await, "the node has not asked for its time shares for 60 s");
+        let _first = connect_listing("c:1,", &state, 4096);
+        assert_eq!(after_a_moment().await, unlisted);
+        let second = connect_listing("b:1,", &state, 4096);
+        assert_eq!(after_a_moment().await, "b");
+        drop(second);
+        assert_eq!(after_a_moment().await, unlisted);
     }
 
     #[tokio::test(start_paused = true)]

@@ -27,7 +27,7 @@ const TOP_SCORE: u64 = 10;
 /// The scheduler groups nodes by these texts, so they say nothing that is particular to one node.
 #[derive(Debug, PartialEq)]
 pub enum Misfit {
-    /// Until some pod ends.
+    /// Until some pod ends, or a node asks for its time shares.
     Full(String),
     Unfit(String),
 }
@@ -57,6 +57,17 @@ impl Placer {
         node: &str,
         demand: &Demand,
     ) -> Result<Placement<'a>, Misfit> {
+        self.place_with_tables_for(ledger, node, demand, |_| true)
+    }
+
+    /// Places a pod, and puts a time share only on a card for whose id `has_table` holds.
+    pub fn place_with_tables_for<'a>(
+        &mut self,
+        ledger: &'a Ledger,
+        node: &str,
+        demand: &Demand,
+        has_table: impl Fn(&str) -> bool,
+    ) -> Result<Placement<'a>, Misfit> {
         let node = ledger.node(node);
         if node.is_some_and(|node| node.malformed.is_some()) && !demand.sizes.is_empty() {
             return Err(Misfit::Unfit(format!("the node's {} annotation is malformed", offer::ANNOTATION)));
@@ -79,7 +90,15 @@ impl Placer {
                 match time.filter(|_| shelf.offer.policy == Policy::OneCard && placement.port.is_none()) {
                     Some(time) => {
                         placement.port = Some(free_port(&usage)?);
-                        Arc::new(by_time(shelf, &usage.stock[at], &usage.time[at], size, time, demand.pod)?)
+                        Arc::new(by_time(
+                            shelf,
+                            &usage.stock[at],
+                            &usage.time[at],
+                            size,
+                            time,
+                            demand.pod,
+                            &has_table,
+                        )?)
                     }
                     None => self.by_units(shelf, &usage.stock[at], size, demand)?,
                 };
@@ -141,6 +160,7 @@ fn by_time(
     size: u32,
     time: TimeShare,
     pod: &Pod,
+    has_table: impl Fn(&str) -> bool,
 ) -> Result<Choice, Misfit> {
     let mib = shelf.offer.unit_mib.unwrap_or(0).saturating_mul(size.into());
     if time.bytes.is_some_and(|bytes| bytes.div_ceil(1 << 20) > mib) {
@@ -151,9 +171,12 @@ fn by_time(
             "a time-shared pod's namespace/name may have at most {MAX_POD_KEY} bytes"
         )));
     }
-    let is_open =
-        |&card: &usize| stock[card].free >= size && kubeshare::is_card_id(&shelf.offer.cards[card].device.id);
-    let open = (0..stock.len()).filter(is_open).collect_vec();
+    let with_room = stock.iter().positions(|card| card.free >= size).collect_vec();
+    let is_open = |&card: &usize| {
+        let id = &shelf.offer.cards[card].device.id;
+        kubeshare::is_card_id(id) && has_table(id)
+    };
+    let open = with_room.iter().copied().filter(is_open).collect_vec();
     let time_left = |card: usize| {
         Some((ALL_TIME.checked_sub(used[card])?.checked_sub(time.request)?, stock[card].free, card))
     };
@@ -161,7 +184,10 @@ fn by_time(
         Some((left, _, card)) => {
             Ok(Choice { cards: vec![card], merit: Merit::Fills(thousandths(ALL_TIME - left, ALL_TIME)) })
         }
-        None if open.is_empty() => Err(no_card_has(shelf, size)),
+        None if with_room.is_empty() => Err(no_card_has(shelf, size)),
+        None if open.is_empty() => {
+            Err(Misfit::Full("the node's time share client lists no card that has room".into()))
+        }
         None => {
             let request = f64::from(time.request) / f64::from(ALL_TIME);
             Err(Misfit::Full(format!("no card with room for the memory has {request} of its time free")))

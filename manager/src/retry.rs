@@ -76,14 +76,15 @@ pub async fn run(state: &State) -> Infallible {
 /// Takes out the waiting pods that now fit on one of `nodes` that was full for them.
 fn fitting(state: &State, nodes: &HashSet<String>) -> Vec<Pod> {
     let (ledger, mut placer, mut waiting) = (state.ledger.borrow(), state.placer(), state.waiting());
+    let peers = state.peers();
     let nodes: Vec<_> = nodes.iter().map(|node| (node, waiting.hasher.hash_one(node))).collect();
     let mut found = Vec::new();
     waiting.pods.retain(|uid, (since, full)| {
         let Some(pod) = ledger.pod(uid) else { return since.elapsed() < PERIOD * 10 };
         let has_room = |demand| {
-            nodes
-                .iter()
-                .any(|(node, hash)| full.contains(hash) && placer.place(&ledger, node, &demand).is_ok())
+            nodes.iter().any(|(node, hash)| {
+                full.contains(hash) && peers.place(&mut placer, &ledger, node, &demand).is_ok()
+            })
         };
         let fits = pod.node.is_none() && found.len() < MAX_AT_ONCE && Demand::of(pod).is_ok_and(has_room);
         found.extend(fits.then(|| Pod::clone(pod)));

@@ -148,11 +148,19 @@ fn two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it() {
 
 /// A running pod of kube-system, whose address is that of this process.
 fn node_daemon(name: &str, node: &str) {
+    start_node_daemon(name, node);
+    report_address(name);
+}
+
+fn start_node_daemon(name: &str, node: &str) {
     let mut daemon = pod(name, "cpu", 0);
     daemon["metadata"]["namespace"] = "kube-system".into();
     daemon["spec"]["nodeName"] = node.into();
     daemon["spec"]["hostNetwork"] = true.into();
     create([daemon]);
+}
+
+fn report_address(name: &str) {
     sh(&format!(
         r#"kubectl -n kube-system patch pod {name} --subresource=status -p '{{"status": {{"podIP": "{NODE_IP}", "podIPs": [{{"ip": "{NODE_IP}"}}]}}}}'"#
     ));
@@ -195,10 +203,13 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
         (NODE_IP, "hostname::\n"),
         (NODE_IP, "hostname:stranger\ngpu0:1,\n"),
         (NODE_IP, "hostname:plugin\nno colon,\n"),
+        (NODE_IP, "hostname:plugin\ngpu0:16"),
         ("127.0.0.1", "hostname:plugin\ngpu0:1,\n"),
     ] {
         let mut reply = Vec::new();
-        let is_closed = connect(host, lines)
+        let mut stream = connect(host, lines);
+        let _ = stream.shutdown(std::net::Shutdown::Write);
+        let is_closed = stream
             .read_to_end(&mut reply)
             .err()
             .is_none_or(|error| error.kind() == std::io::ErrorKind::ConnectionReset);
@@ -233,6 +244,27 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
     stays_pending("third", "has 0.1 of its time free");
     sh("kubectl delete pod third invalid first second");
     wait_until(|| [read(config), read(ports)] == ["0\n", "0\n"]);
+}
+
+cluster_test!(a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed);
+fn a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed() {
+    let _manager = manager(&["--kubeshare-listen", ":9797"]);
+    configure_scheduler(json!({"extenders": extenders(true)}));
+    create([fake_memory_node("fake", &[("a", 8), ("b", 8)])]);
+    start_node_daemon("client", "fake");
+    let mut early = BufReader::new(connect(NODE_IP, "hostname:client\nc:1,,d:1,\nheartbeat!\n")).lines();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    report_address("client");
+    assert_eq!(early.next().unwrap().unwrap(), "c::");
+
+    let time = json!({"kubeshare/gpu_request": "0.5", "kubeshare/gpu_limit": "1"});
+    create([annotated(pod("timed", MEMORY, 1), time)]);
+    stays_pending("timed", "lists no card that has room");
+    let later = BufReader::new(connect(NODE_IP, "hostname:client\nb:8,\nheartbeat!\n")).lines();
+    assert_eq!(
+        later.take(2).map(Result::unwrap).collect::<Vec<_>>(),
+        ["b::", "b:default/timed 0.500000 1.000000 1048576,:default/timed 50051,"]
+    );
 }
 
 cluster_test!(the_managers_side_of_a_transcript_is_reproduced_byte_for_byte);

@@ -6,34 +6,54 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use linkmap_api::kubeshare::STALE_AFTER;
+use linkmap_api::kubeshare::{Devices, STALE_AFTER};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
+    demand::Demand,
     ledger::Ledger,
-    place::{Misfit, Placement},
+    place::{Misfit, Placement, Placer},
 };
 
 /// So that one stranger cannot take every connection.
 const MAX_PER_ADDRESS: usize = 32;
 
 pub struct Peers {
-    /// Since when nodes could connect, if they can at all.
-    listening: Option<Instant>,
-    /// Only time makes a node stale. The end of a connection says nothing, as there may be a newer one.
-    nodes: HashMap<String, (Instant, watch::Sender<()>)>,
+    is_listening: bool,
+    /// Each node's clients. It can have several, as while one pod replaces another.
+    nodes: HashMap<String, Vec<Client>>,
     slots: HashMap<IpAddr, Weak<()>>,
     reported: HashMap<IpAddr, Instant>,
 }
 
+/// What is known of one connection.
+struct Client {
+    devices: Devices,
+    heard: watch::Receiver<Instant>,
+    changes: watch::Sender<()>,
+}
+
+impl Client {
+    fn is_open(&self) -> bool {
+        !self.changes.is_closed()
+    }
+
+    fn is_fresh(&self) -> bool {
+        self.heard.borrow().elapsed() <= STALE_AFTER
+    }
+}
+
+/// The connection's own ends of a `Client`.
+pub struct Connection {
+    /// Takes the time of each heartbeat.
+    pub heard: watch::Sender<Instant>,
+    /// Ticks when the node's pods change.
+    pub changes: watch::Receiver<()>,
+}
+
 impl Peers {
     pub fn new(is_listening: bool) -> Self {
-        Self {
-            listening: is_listening.then(Instant::now),
-            nodes: HashMap::new(),
-            slots: HashMap::new(),
-            reported: HashMap::new(),
-        }
+        Self { is_listening, nodes: HashMap::new(), slots: HashMap::new(), reported: HashMap::new() }
     }
 
     /// Counts against the address until it is dropped.
@@ -53,42 +73,58 @@ impl Peers {
         });
     }
 
-    /// Ticks when the node's pods change, and closes when a newer connection takes over.
-    pub fn connect(&mut self, node: &str) -> watch::Receiver<()> {
-        let (sender, receiver) = watch::channel(());
-        self.nodes.insert(node.to_owned(), (Instant::now(), sender));
-        receiver
-    }
-
-    pub fn heard(&mut self, node: &str) {
-        self.nodes.entry(node.to_owned()).and_modify(|(time, _)| *time = Instant::now());
+    pub fn connect(&mut self, node: &str, devices: Devices) -> Connection {
+        let ((heard, last_heard), (notify, changes)) = (watch::channel(Instant::now()), watch::channel(()));
+        let clients = self.nodes.entry(node.to_owned()).or_default();
+        clients.retain(Client::is_open);
+        clients.push(Client { devices, heard: last_heard, changes: notify });
+        Connection { heard, changes }
     }
 
     pub fn wake(&self, nodes: &[String]) {
-        nodes
-            .iter()
-            .filter_map(|node| self.nodes.get(node))
-            .for_each(|(_, changes)| changes.send_replace(()));
+        for client in nodes.iter().filter_map(|node| self.nodes.get(node)).flatten() {
+            client.changes.send_replace(());
+        }
     }
 
     pub fn connected(&self) -> usize {
-        self.nodes.values().filter(|(_, changes)| !changes.is_closed()).count()
+        let is_live = |client: &Client| client.is_open() && client.is_fresh();
+        self.nodes.values().filter(|clients| clients.iter().any(is_live)).count()
     }
 
-    /// A time share is not placed where its quota would not arrive. A node that has never
-    /// connected is expected to only if its pods cannot run without that.
-    pub fn admits(&self, ledger: &Ledger, node: &str, placement: &Placement) -> Result<(), Misfit> {
+    /// Places a pod, but puts a time share only on a card whose table a client would receive.
+    pub fn place<'a>(
+        &self,
+        placer: &mut Placer,
+        ledger: &'a Ledger,
+        node: &str,
+        demand: &Demand,
+    ) -> Result<Placement<'a>, Misfit> {
+        let placement = placer.place(ledger, node, demand)?;
+        // A node that has never connected is expected to only if its pods cannot run without that.
         let must_connect =
             || ledger.node(node).is_some_and(|node| node.shelves.iter().any(|shelf| shelf.offer.time_shared));
         if placement.port.is_none() || !self.nodes.contains_key(node) && !must_connect() {
-            return Ok(());
+            return Ok(placement);
         }
-        match self.nodes.get(node).map(|(time, _)| *time).or(self.listening) {
-            Some(heard) if heard.elapsed() <= STALE_AFTER => Ok(()),
-            Some(_) => Err(Misfit::Unfit("the node has not asked for its time shares for 60 s".into())),
-            None => Err(Misfit::Unfit(
+        if !self.is_listening {
+            return Err(Misfit::Unfit(
                 "`limit: gemini` needs linkmap-manager to run with --kubeshare-listen".into(),
-            )),
+            ));
         }
+        let clients = self.current_clients(node);
+        if clients.is_empty() {
+            return Err(Misfit::Full("the node has not asked for its time shares for 60 s".into()));
+        }
+        let is_listed = |card: &str| clients.iter().any(|client| client.devices.0.contains_key(card));
+        placer.place_with_tables_for(ledger, node, demand, is_listed)
+    }
+
+    /// Gives the clients that were heard lately. One that has left counts only while there is no
+    /// other, since it is probably about to connect again.
+    fn current_clients(&self, node: &str) -> Vec<&Client> {
+        let fresh = self.nodes.get(node).into_iter().flatten().filter(|client| client.is_fresh());
+        let (open, closed): (Vec<_>, Vec<_>) = fresh.partition(|client| client.is_open());
+        if open.is_empty() { closed } else { open }
     }
 }
