@@ -245,9 +245,16 @@ fn it_stands_in_for_kube_gpus_plugin() {
     first.stop(Signal::TERM);
     wait_for_allocatable("doslab.io/gpu-memory", 0);
     assert_eq!(object("node node1")["status"]["capacity"]["doslab.io/gpu-count"], "2");
-    let _second = Process::start(&mut plugin(&[&rule]));
+    let second = Process::start(&mut plugin(&[&rule]));
     sh("kubectl delete pod shared");
     wait_until(|| !directory.exists());
+
+    write(scratch("config.yaml"), format!("resources: [{{{}}}]", cards(ACCEL, 1, 1)));
+    second.signal(Signal::HUP);
+    for count in ["doslab.io/gpu-count", "doslab.io/gpu-core"] {
+        wait_for_allocatable(count, 0);
+        assert_eq!(object("node node1")["status"]["capacity"][count], "0");
+    }
 }
 
 cluster_test!(a_hami_container_gets_its_library_and_a_directory_of_its_own);

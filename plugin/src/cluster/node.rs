@@ -29,6 +29,8 @@ pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
     let api = Api::<Node>::all(client.clone());
     let (mut changes, mut outage, mut is_published) =
         (shared.resources.subscribe(), Outage::default(), false);
+    // Set from when kube-gpu's counts are first due until they have been zeroed.
+    let mut has_counts = false;
     loop {
         let resources = changes.borrow_and_update().clone();
         let offers = resources
@@ -40,6 +42,10 @@ pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
             .iter()
             .filter(|resource| resource.assigned_by().is_some() && resource.rule.stands_in_for_kube_gpu());
         let cards = kube_gpu.map(|resource| resource.pool.cards.len()).sum1::<usize>();
+        let is_counted = cards.is_some();
+        has_counts |= is_counted;
+        // kube-gpu's scheduler keeps sending pods to a node until its counts are 0.
+        let cards = cards.or(has_counts.then_some(0));
         is_published |= !offers.is_empty();
 
         // Without either there may be no right to read the Node.
@@ -48,6 +54,7 @@ pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
             true => match update(&api, node, is_published.then_some(&offers), cards).await {
                 Ok(()) => {
                     outage.recover("recovered: the node is up to date again");
+                    has_counts = is_counted;
                     RECHECK
                 }
                 Err(error) => {
