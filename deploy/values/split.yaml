@@ -2,3 +2,5 @@
 sources:
   - source: cambricon
     share: {memory: 1Gi, limit: split}
+tolerations:
+  - {key: cambricon.com/mlu, operator: Exists, effect: NoSchedule}

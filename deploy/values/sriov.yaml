@@ -2,3 +2,5 @@
 sources:
   - source: cambricon
     share: {sriov: 4}
+tolerations:
+  - {key: cambricon.com/mlu, operator: Exists, effect: NoSchedule}

@@ -78,6 +78,9 @@ pub struct Input {
     /// The path of NVML or cndev [default: found as installed]
     #[arg(long, value_name = "FILE", global = true)]
     pub library: Option<PathBuf>,
+    /// Where the host's /sys, and cndev under its /usr, are looked up
+    #[arg(long, value_name = "DIR", default_value = "/", global = true)]
+    pub root: PathBuf,
     /// NVIDIA's XIDs that leave a card healthy [default: those of application errors]
     #[arg(long, value_name = "XID,...", value_delimiter = ',', global = true)]
     pub ignore_xids: Option<Vec<u64>>,

@@ -2,11 +2,11 @@
 
 use std::{thread, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use linkmap::vendor::{
     Inventory, Probe,
     cambricon::Cambricon,
-    nvidia::{Nvidia, Settings},
+    nvidia::{APPLICATION_XIDS, Nvidia, Settings},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -26,13 +26,13 @@ pub struct ProbeThread(mpsc::Sender<oneshot::Sender<Inventory>>);
 
 impl ProbeThread {
     pub fn start(vendor: Vendor, input: &Input) -> Result<Self> {
-        let default = Settings::default();
-        let ignored_xids = input.ignore_xids.clone().unwrap_or(default.ignored_xids);
+        ensure!(input.root.is_dir(), "--root {} is not a directory", input.root.display());
+        let ignored_xids = input.ignore_xids.clone().unwrap_or(APPLICATION_XIDS.into());
         let settings = Settings {
+            root: input.root.clone(),
             library: input.library.clone(),
             ignored_xids,
             quiet: input.recover_after_seconds,
-            ..default
         };
         let (sender, mut requests) = mpsc::channel::<oneshot::Sender<_>>(1);
         let work = move || {

@@ -36,7 +36,7 @@ host:
   featuresDir: /etc/kubernetes/node-feature-discovery/features.d
   pluginDir: /var/lib/kubelet/device-plugins
   podResourcesDir: /var/lib/kubelet/pod-resources
-  # The directory that holds libcndev.so.
+  # Where libcndev.so is looked for before /usr/lib/<arch>-linux-gnu and /usr/lib64.
   cndevDir: /usr/local/neuware/lib64
 
 plugin:

@@ -104,6 +104,19 @@ fn a_missing_symbol_costs_only_its_answer() {
 }
 
 #[test]
+fn cndev_is_found_in_each_of_its_usual_places_under_the_root() {
+    let driver = Driver::with("cndev", "", "ok");
+    for place in ["lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "lib64", "local/neuware/lib64"] {
+        let root = tempfile::tempdir().unwrap();
+        let library = std::fs::read(driver.path("libcndev.so")).unwrap();
+        linkmap_tests::write(root.path().join("usr").join(place).join("libcndev.so"), library);
+        let mut show = sidecar();
+        show.args(["show", "--source=cambricon", "--root"]).arg(root.path());
+        assert_contains(succeeds(show.envs(driver.env()).env_remove("LD_LIBRARY_PATH")), "cambricon.count=1");
+    }
+}
+
+#[test]
 fn a_missing_library_is_named() {
     for source in ["nvidia", "cambricon"] {
         assert_contains(

@@ -55,6 +55,24 @@ readinessProbe:
 - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
 {{- end }}
 
+{{/*
+What cndev needs in both pods: the host's directories in which it is looked for, and the host's /dev.
+A privileged container's own /dev is fixed at its start, and would never show a driver that is loaded later.
+*/}}
+{{- define "linkmap.cndevMounts" -}}
+- {name: cndev, mountPath: /host/usr/local/neuware/lib64, readOnly: true}
+- {name: lib, mountPath: /host/usr/lib, readOnly: true}
+- {name: lib64, mountPath: /host/usr/lib64, readOnly: true}
+- {name: live-dev, mountPath: /dev}
+{{- end }}
+
+{{- define "linkmap.cndevVolumes" -}}
+- {name: cndev, hostPath: {path: {{ quote .Values.host.cndevDir }}, type: DirectoryOrCreate}}
+- {name: lib, hostPath: {path: /usr/lib, type: Directory}}
+- {name: lib64, hostPath: {path: /usr/lib64, type: DirectoryOrCreate}}
+- {name: live-dev, hostPath: {path: /dev, type: Directory}}
+{{- end }}
+
 {{/* What the pods on each node have in common. The host's directories belong to root. */}}
 {{- define "linkmap.nodePod" -}}
 securityContext:

@@ -74,7 +74,7 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             {{- end }}
             {{- if $needs.cambricon }}
-            - {name: cndev, mountPath: /host/usr/local/neuware/lib64, readOnly: true}
+            {{- include "linkmap.cndevMounts" . | nindent 12 }}
             {{- end }}
             {{- range $index, $path := keys $directories | sortAlpha }}
             - {name: host-{{ $index }}, mountPath: {{ print "/host" $path | quote }}, readOnly: {{ not (get $directories $path) }}}
@@ -89,7 +89,7 @@ spec:
         - {name: pod-resources, hostPath: {path: {{ quote $host.podResourcesDir }}, type: Directory}}
         {{- end }}
         {{- if $needs.cambricon }}
-        - {name: cndev, hostPath: {path: {{ quote $host.cndevDir }}, type: DirectoryOrCreate}}
+        {{- include "linkmap.cndevVolumes" . | nindent 8 }}
         {{- end }}
         {{- range $index, $path := keys $directories | sortAlpha }}
         - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}

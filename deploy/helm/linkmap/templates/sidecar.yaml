@@ -30,7 +30,7 @@ spec:
             - --source={{ $source }}
             {{- end }}
             {{- if eq $source "cambricon" }}
-            - --library=/opt/cndev/libcndev.so
+            - --root=/host
             {{- end }}
             {{- with $rule.library }}
             - {{ print "--library=" . | quote }}
@@ -64,13 +64,15 @@ spec:
             - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d}
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
             {{- if eq $source "cambricon" }}
-            - {name: cndev, mountPath: /opt/cndev, readOnly: true}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            {{- include "linkmap.cndevMounts" $ | nindent 12 }}
             {{- end }}
         {{- end }}
       volumes:
         - {name: features, hostPath: {path: {{ quote .Values.host.featuresDir }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ include "linkmap.name" . }}-config}}
         {{- if $plan.needs.cambricon }}
-        - {name: cndev, hostPath: {path: {{ quote .Values.host.cndevDir }}, type: DirectoryOrCreate}}
+        - {name: sys, hostPath: {path: {{ print .Values.host.root "/sys" | clean | quote }}, type: Directory}}
+        {{- include "linkmap.cndevVolumes" . | nindent 8 }}
         {{- end }}
 {{- end }}
