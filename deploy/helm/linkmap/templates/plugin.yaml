@@ -27,9 +27,11 @@ spec:
         checksum/config: {{ list $plan.rules .Values.smarter | toJson | sha256sum }}
     spec:
       {{- include "linkmap.nodePod" . | nindent 6 }}
-      {{- if $plan.api }}
-      serviceAccountName: {{ $name }}-plugin
-      {{- else }}
+      {{- /* Kubernetes fills each of these from the other, so one that is left out keeps its last value. */}}
+      {{- $account := ternary (print $name "-plugin") "default" $plan.api }}
+      serviceAccountName: {{ $account }}
+      serviceAccount: {{ $account }}
+      {{- if not $plan.api }}
       automountServiceAccountToken: false
       {{- end }}
       containers:
