@@ -2,7 +2,9 @@
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- $name := include "linkmap.name" . }}
 {{- $scheduler := .Values.manager.scheduler }}
-{{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- /* Argo CD gives no patch number, and managed clusters add a suffix. */}}
+{{- $cluster := semver (regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version) }}
+{{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}

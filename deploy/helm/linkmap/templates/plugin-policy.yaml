@@ -1,12 +1,16 @@
 {{- /* Takes (list PATH KEYS): the map at PATH may differ from its old self only in KEYS. */}}
 {{- define "linkmap.onlyKeys" -}}
-{{- $new := printf "object.%s.orValue({})" (first .) }}
-{{- $old := printf "oldObject.%s.orValue({})" (first .) }}
+{{- /* The object is a Pod or a Node, so it has no one type to check against. */}}
+{{- $new := printf "dyn(object).%s.orValue({})" (first .) }}
+{{- $old := printf "dyn(oldObject).%s.orValue({})" (first .) }}
 {{- $keys := toJson (last .) -}}
 {{ $new }}.all(k, k in {{ $keys }} || (k in {{ $old }} && {{ $old }}[k] == {{ $new }}[k])) && {{ $old }}.all(k, k in {{ $keys }} || k in {{ $new }})
 {{- end }}
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- if and .Values.plugin.enabled .Values.plugin.admissionPolicy $plan.prefixes }}
+{{- if semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- fail (printf "the admission policy that confines the plugin needs Kubernetes 1.30, not %s; set plugin.admissionPolicy=false to go without it, or give `helm template` a --kube-version" .Capabilities.KubeVersion.Version) }}
+{{- end }}
 {{- $name := printf "%s-plugin" (include "linkmap.clusterName" .) }}
 {{- $podKeys := list }}
 {{- range $plan.prefixes }}{{ $podKeys = concat $podKeys (list (print . "/gpu-uuid") (print . "/gpu-assigned")) }}{{ end }}
