@@ -7,5 +7,6 @@ RUN cargo build --release --locked -p linkmap-sidecar -p linkmap-plugin -p linkm
 
 FROM scratch
 COPY --from=build /image /
-ENV PATH=/usr/local/bin
+# NVIDIA's runtime puts nvidia-smi in /usr/bin, for `linkmap-plugin verify`.
+ENV PATH=/usr/local/bin:/usr/bin
 ENTRYPOINT ["/usr/local/bin/linkmap-sidecar"]
