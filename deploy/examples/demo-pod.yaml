@@ -23,3 +23,9 @@ spec:
       command: [sh, -c, "env | grep LINKMAP; sleep 3600"]
       resources:
         limits: {example.com/accel: 2}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}

@@ -1,4 +1,4 @@
-# Two workers with two NVIDIA cards each, preferably linked.
+# Two workers with two NVIDIA cards each, preferably linked. Add the runtimeClassName that your recipe in docs/install.md needs.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -19,6 +19,8 @@ spec:
               preference:
                 matchExpressions:
                   - {key: linkmap.feature.node.kubernetes.io/nvidia.mesh-size, operator: Gt, values: ["1"]}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       restartPolicy: Never
       terminationGracePeriodSeconds: 1
       containers:
@@ -27,3 +29,9 @@ spec:
           command: [sh, -c, "env | grep NVIDIA"]
           resources:
             limits: {nvidia.com/gpu: 2}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

@@ -22,3 +22,9 @@ spec:
       command: [sh, -c, "ls /dev/dri; sleep 3600"]
       resources:
         limits: {gpu.intel.com/i915: 1}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}

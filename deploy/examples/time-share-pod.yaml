@@ -8,6 +8,8 @@ metadata:
     kubeshare/gpu_limit: "0.5"
 spec:
   schedulerName: linkmap
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   restartPolicy: Never
   terminationGracePeriodSeconds: 1
   containers:
@@ -16,3 +18,9 @@ spec:
       command: [sh, -c, "env | grep POD_; sleep 3600"]
       resources:
         limits: {nvidia.com/gpu-memory: 4}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}

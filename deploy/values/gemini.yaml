@@ -4,5 +4,7 @@ sources:
     share: {memory: 1Gi, limit: gemini}
     assigned-by: linkmap
 runtimeClassName: nvidia
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 manager:
   enabled: true

@@ -3,3 +3,5 @@ sources:
   - source: nvidia
     share: {memory: 1Gi, limit: hami}
 runtimeClassName: nvidia
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -4,3 +4,5 @@ sources:
     share: {memory: 256Mi, limit: vcuda}
     assigned-by: doslab.io
 runtimeClassName: nvidia
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

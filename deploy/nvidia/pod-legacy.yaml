@@ -1,0 +1,22 @@
+# One card, under GPU Operator 25.10 or later with its default of CDI.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: gpu
+spec:
+  runtimeClassName: nvidia-legacy
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  restartPolicy: Never
+  containers:
+    - name: main
+      image: ubuntu:24.04
+      command: [nvidia-smi, -L]
+      resources:
+        limits: {nvidia.com/gpu: 1}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
