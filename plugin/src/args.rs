@@ -54,6 +54,12 @@ pub enum Command {
     },
     /// Explain which devices of a topology file a request would get
     Pick(Pick),
+    /// Compare the cards that linkmap sees with those of nvidia-smi and xpu-smi, and change nothing
+    Verify {
+        /// Print JSON instead of text
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Debug, clap::Args)]

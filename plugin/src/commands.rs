@@ -2,3 +2,4 @@
 
 pub mod check;
 pub mod pick;
+pub mod verify;

@@ -29,6 +29,7 @@ pub fn main() -> std::process::ExitCode {
         match &args.command {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,
             Some(Command::Pick(pick)) => commands::pick::run(pick),
+            Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
             None => supervisor::run(&args).await,
         }
     })

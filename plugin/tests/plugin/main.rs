@@ -10,6 +10,7 @@ mod readiness;
 mod sharing;
 mod time_shares;
 mod vendors;
+mod verify;
 
 use std::{path::PathBuf, process::Command};
 

@@ -1,0 +1,165 @@
+//! Finding where linkmap's cards differ from a tool's. No I/O.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use linkmap::pci::Address;
+use serde::Serialize;
+
+use crate::source::{Card, Pool};
+
+/// A driver reserves some of a card's physical memory, but less than this.
+const MAX_RESERVED_PERCENT: u64 = 5;
+
+/// What a vendor's tool says of the node.
+pub struct Expected {
+    pub tool: &'static str,
+    pub cards: Vec<ExpectedCard>,
+    /// The lanes between two cards, by their numbers; or why links cannot be compared.
+    pub links: Result<BTreeMap<(u32, u32), u32>, String>,
+    /// Where linkmap may see a card that the tool does not list, such as a virtual function.
+    pub other_addresses: Vec<Address>,
+}
+
+/// One card as the tool describes it. What the tool does not say is `None`.
+pub struct ExpectedCard {
+    pub number: u32,
+    pub id: Option<String>,
+    pub pci: Address,
+    pub memory: Option<Memory>,
+    pub tiles: Option<u64>,
+    pub node: Option<String>,
+    /// Why linkmap should not offer it.
+    pub left_out: Option<&'static str>,
+}
+
+/// A card's memory in MiB.
+#[derive(Clone, Copy)]
+pub enum Memory {
+    /// The very figure that linkmap reads, give or take its rounding.
+    Exact(u64),
+    /// All that is fitted. linkmap reads what the driver can use, and not every driver says.
+    Physical(u64),
+}
+
+#[derive(Default, Serialize)]
+pub struct Comparison {
+    pub differences: Vec<String>,
+    pub not_compared: Vec<String>,
+}
+
+pub fn compare(pools: &[Pool], expected: &Expected) -> Comparison {
+    let mut comparison = Comparison::default();
+    let tool = expected.tool;
+    let mut unmatched = pools.iter().flat_map(|pool| &pool.cards).collect_vec();
+    let (mut pairs, mut missing) = (Vec::new(), Vec::new());
+    for theirs in &expected.cards {
+        // By address, or else by id, so that a wrong one of either shows as just that.
+        let is_unlisted = |ours: &Card| expected.cards.iter().all(|card| Some(card.pci) != ours.device.pci);
+        let same_address = unmatched.iter().position(|ours| ours.device.pci == Some(theirs.pci));
+        let same_id = || {
+            unmatched.iter().position(|ours| Some(&ours.device.id) == theirs.id.as_ref() && is_unlisted(ours))
+        };
+        match (same_address.or_else(same_id).map(|at| unmatched.remove(at)), theirs.left_out) {
+            (Some(ours), None) => pairs.push((ours, theirs)),
+            (None, None) => missing.push(theirs),
+            (None, Some(reason)) => comparison.not_compared.push(format!("{}: {reason}", name(theirs))),
+            (Some(_), Some(reason)) => {
+                comparison.differences.push(format!("{}: linkmap offers it, though {reason}", name(theirs)));
+            }
+        }
+    }
+    let (excused, extra): (Vec<&Card>, Vec<_>) = unmatched
+        .into_iter()
+        .partition(|ours| expected.other_addresses.iter().any(|&pci| ours.device.pci == Some(pci)));
+    comparison
+        .not_compared
+        .extend(excused.iter().map(|ours| format!("{}: {tool} does not list it", ours.device.id)));
+
+    comparison.check(tool, "count", pairs.len() + extra.len(), pairs.len() + missing.len());
+    comparison
+        .differences
+        .extend(missing.iter().map(|theirs| format!("{}: only {tool} has it", name(theirs))));
+    comparison
+        .differences
+        .extend(extra.iter().map(|ours| format!("{}: only linkmap has it", ours.device.id)));
+    for (ours, theirs) in &pairs {
+        comparison.check_card(tool, ours, theirs);
+    }
+    match &expected.links {
+        Ok(links) => comparison.check_links(tool, &pairs, pools, links),
+        Err(reason) => comparison.not_compared.push(format!("links: {reason}")),
+    }
+    comparison
+}
+
+fn name(card: &ExpectedCard) -> String {
+    format!("{} at {}", card.id.as_deref().unwrap_or("the card"), card.pci)
+}
+
+fn or_none(value: Option<impl ToString>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
+}
+
+impl Comparison {
+    fn check(&mut self, tool: &str, what: &str, ours: impl ToString, theirs: impl ToString) {
+        let (ours, theirs) = (ours.to_string(), theirs.to_string());
+        if ours != theirs {
+            self.differences.push(format!("{what}: linkmap has {ours}, and {tool} has {theirs}"));
+        }
+    }
+
+    fn check_card(&mut self, tool: &str, Card { device, grant, .. }: &Card, theirs: &ExpectedCard) {
+        let about = |what| format!("{}: {what}", name(theirs));
+        self.check(tool, &about("PCI address"), or_none(device.pci), theirs.pci);
+        match &theirs.id {
+            Some(id) => self.check(tool, &about("id"), &device.id, id),
+            None => self.not_compared.push(format!("{}: {tool} gives none", about("id"))),
+        }
+        if let Some(tiles) = theirs.tiles {
+            self.check(tool, &about("tiles"), or_none(device.tiles), tiles);
+        }
+        match &theirs.node {
+            Some(node) if grant.nodes().contains(node.as_str()) => {}
+            Some(node) => self.check(
+                tool,
+                &about("device nodes"),
+                or_none(grant.nodes().map(String::from).reduce(|all, node| all + " " + &node)),
+                node,
+            ),
+            None => {
+                self.not_compared.push(format!("{}: {tool} names none on this host", about("device nodes")))
+            }
+        }
+        match (device.memory_mib, theirs.memory) {
+            (_, None) => self.not_compared.push(format!("{}: {tool} gives none", about("memory"))),
+            (None, Some(Memory::Physical(_))) => {
+                self.not_compared.push(format!("{}: the driver does not state it in sysfs", about("memory")));
+            }
+            (Some(ours), Some(Memory::Exact(mib))) if ours.abs_diff(mib) <= 1 => {}
+            (Some(ours), Some(Memory::Physical(mib)))
+                if ours <= mib && mib - ours <= mib * MAX_RESERVED_PERCENT / 100 => {}
+            (ours, Some(Memory::Exact(mib) | Memory::Physical(mib))) => {
+                self.check(tool, &about("memory in MiB"), or_none(ours), mib);
+            }
+        }
+    }
+
+    fn check_links(
+        &mut self,
+        tool: &str,
+        pairs: &[(&Card, &ExpectedCard)],
+        pools: &[Pool],
+        links: &BTreeMap<(u32, u32), u32>,
+    ) {
+        for ((ours_a, a), (ours_b, b)) in pairs.iter().tuple_combinations() {
+            let ends = [&ours_a.device.id, &ours_b.device.id];
+            let mut own_links = pools.iter().flat_map(|pool| &pool.links);
+            let ours = own_links
+                .find(|link| ends.contains(&&link.a) && ends.contains(&&link.b))
+                .map_or(0, |link| link.lanes);
+            let theirs = links.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&0);
+            self.check(tool, &format!("lanes between {} and {}", ends[0], ends[1]), ours, theirs);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What `nvidia-smi` says of NVIDIA's cards.
+
+use anyhow::{Context, Result, ensure};
+use linkmap::vendor::nvidia::DISPLAY_CARDS;
+use roxmltree::{Document, Node, ParsingOptions};
+
+use super::{
+    compare::{Expected, ExpectedCard, Memory},
+    matrix, tool,
+};
+
+pub const TOOL: &str = "nvidia-smi";
+
+pub async fn read() -> Result<Expected> {
+    // Unlike --query-gpu, this report has the minor numbers, which name the device nodes.
+    let cards = tool::ask(TOOL, &["-q", "-x"], cards).await?;
+    let matrix = tool::ask(TOOL, &["topo", "-m"], matrix::parse).await?;
+    ensure!(
+        cards.iter().map(|card| card.number).eq(matrix.cards),
+        "`{TOOL} -q -x` and `{TOOL} topo -m` list different cards"
+    );
+    Ok(Expected { tool: TOOL, cards, links: Ok(matrix.links), other_addresses: Vec::new() })
+}
+
+/// Reads the XML report, which lists the cards in the order of their numbers.
+fn cards(xml: &str) -> Result<Vec<ExpectedCard>> {
+    let report =
+        Document::parse_with_options(xml, ParsingOptions { allow_dtd: true, ..ParsingOptions::default() })?;
+    let gpus = report.root_element().children().filter(|node| node.has_tag_name("gpu"));
+    gpus.zip(0..).map(|(gpu, number)| card(gpu, number).with_context(|| format!("GPU {number}"))).collect()
+}
+
+fn card(gpu: Node, number: u32) -> Result<ExpectedCard> {
+    // By path, since each MIG instance has elements of the same names.
+    let text = |path: &str| {
+        let element = path
+            .split('/')
+            .try_fold(gpu, |parent, name| parent.children().find(|child| child.has_tag_name(name)));
+        element?.text().map(str::trim)
+    };
+    let left_out = if text("mig_mode/current_mig") == Some("Enabled") {
+        Some("it is in MIG mode")
+    } else {
+        text("product_name").filter(|name| DISPLAY_CARDS.contains(name)).map(|_| "it is a display card")
+    };
+    let mib = text("fb_memory_usage/total").and_then(|total| total.strip_suffix(" MiB")?.parse().ok());
+    Ok(ExpectedCard {
+        number,
+        id: Some(text("uuid").context("it has no uuid")?.into()),
+        pci: text("pci/pci_bus_id").or(gpu.attribute("id")).context("it has no pci_bus_id")?.parse()?,
+        memory: mib.map(Memory::Exact),
+        tiles: None,
+        node: text("minor_number")
+            .and_then(|minor| minor.parse::<u32>().ok())
+            .map(|minor| format!("/dev/nvidia{minor}")),
+        left_out,
+    })
+}

@@ -1,0 +1,84 @@
+//! What `xpu-smi` says of Intel's cards.
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use linkmap::{
+    pci::{self, Address},
+    publish,
+};
+use serde_json::Value;
+
+use super::{
+    compare::{Expected, ExpectedCard, Memory},
+    matrix, tool,
+};
+use crate::host::{Host, names_in};
+
+pub const TOOL: &str = "xpu-smi";
+
+pub async fn read(host: &Host) -> Result<Expected> {
+    let list = tool::ask(TOOL, &["discovery", "-j"], json).await?;
+    let listed = list["device_list"].as_array().into_iter().flatten();
+    let listed = listed.filter_map(|device| u32::try_from(number(&device["device_id"])?).ok()).collect_vec();
+    let matrix = match tool::ask(TOOL, &["topology", "-m"], matrix::parse).await {
+        // On a node without cards it prints no matrix.
+        Err(_) if listed.is_empty() => matrix::Matrix::default(),
+        matrix => matrix?,
+    };
+
+    // The list leaves out virtual functions, which may be all that a virtual machine has.
+    let mut cards = Vec::new();
+    for number in listed.into_iter().chain(matrix.cards).sorted().dedup() {
+        let parse = |text: &str| card(&json(text)?, number, host);
+        cards.push(tool::ask(TOOL, &["discovery", "-d", &number.to_string(), "-j"], parse).await?);
+    }
+    let is_function =
+        |address: &String| host.path(&format!("sys/bus/pci/devices/{address}/physfn")).is_symlink();
+    let functions = names_in(host.path("sys/bus/pci/devices")).into_iter().filter(is_function);
+    let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
+
+    let snapshot = publish::snapshot_path(&host.features_dir, "intel");
+    let links = if matrix.links.is_empty() || snapshot.exists() {
+        Ok(matrix.links)
+    } else {
+        Err(format!(
+            "{TOOL} shows {}, but linkmap takes them from {}, which is missing; run `linkmap-sidecar --once` beside xpumanager",
+            matrix.links.len(),
+            snapshot.display()
+        ))
+    };
+    Ok(Expected { tool: TOOL, cards, links, other_addresses })
+}
+
+fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard> {
+    let pci: Address =
+        properties["pci_bdf_address"].as_str().context("it has no pci_bdf_address")?.parse()?;
+    let node = properties["drm_device"].as_str().filter(|path| !path.is_empty());
+    let functions: Option<u32> =
+        pci::attribute(host.path(&format!("sys/bus/pci/devices/{pci}/sriov_numvfs")));
+    Ok(ExpectedCard {
+        number: device_id,
+        id: node.and_then(|path| path.strip_prefix("/dev/dri/")).map(String::from),
+        pci,
+        memory: number(&properties["memory_physical_size_byte"]).map(|bytes| Memory::Physical(bytes >> 20)),
+        tiles: number(&properties["number_of_tiles"]).map(|tiles| tiles.max(1)),
+        // It names the card node even on a host that has only the render node.
+        node: node.filter(|path| host.has(path)).map(String::from),
+        left_out: functions
+            .filter(|&count| count > 0)
+            .map(|_| "its virtual functions are offered in its place"),
+    })
+}
+
+fn json(text: &str) -> Result<Value> {
+    let reply: Value = serde_json::from_str(text)?;
+    if let Some(error) = reply.get("error") {
+        bail!("it reports the error {error}");
+    }
+    Ok(reply)
+}
+
+/// Reads a number, which some versions print as a string.
+fn number(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| value.as_str()?.parse().ok())
+}
