@@ -1,3 +1,7 @@
+mod intel;
+mod vendors;
+mod walk;
+
 use std::process::Command;
 
 use linkmap_tests::{
@@ -8,7 +12,7 @@ use linkmap_tests::{
     process::{fails, program},
     repository,
     vendor::Driver,
-    wait_for, wait_for_text, write,
+    wait_for, write,
     xpum::Node,
 };
 use serde_json::json;
@@ -18,10 +22,18 @@ use crate::{I915, assert_has_the_wide_pair, root_with_intel_cards};
 const INSTALL: &str =
     "helm upgrade --install linkmap deploy/helm/linkmap -n linkmap --create-namespace --timeout 2m";
 
-/// Under the names that the chart and the examples use.
-fn load_images() {
+const STOCK_SCHEDULER: &str = "--set-string manager.scheduler.image.repository=kube-scheduler.local/stock,manager.scheduler.image.tag=1";
+
+/// Lays out the image's files beside any that the test has put there, and gives their root.
+fn image_root() -> std::path::PathBuf {
     let binaries = program("linkmap-plugin").with_file_name("");
     sh(&format!("deploy/image-root {} $TESTBED_STATE/image", binaries.display()));
+    scratch("image")
+}
+
+/// Under the names that the chart and the examples use.
+fn load_images() {
+    image_root();
     sh(
         "$TESTBED load-image docker.io/library/linkmap:0.1.0 $TESTBED_STATE/image /usr/local/bin/linkmap-sidecar",
     );
@@ -36,11 +48,35 @@ fn load_scheduler_image() {
     );
 }
 
+/// Makes the namespace refuse pods that do not meet the Pod Security level `restricted`.
+fn restrict(namespace: &str) {
+    sh(&format!("kubectl label namespace {namespace} pod-security.kubernetes.io/enforce=restricted"));
+}
+
+/// Gives the pod what the level `restricted` demands.
+fn restricted(mut pod: serde_json::Value) -> serde_json::Value {
+    pod["spec"]["containers"][0]["securityContext"] = json!({
+        "runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"},
+        "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]},
+    });
+    pod
+}
+
 fn rolled_out() {
     sh(
         "kubectl -n linkmap get daemonset,deployment -o name | xargs -n1 kubectl -n linkmap rollout status --timeout=1m \
         || { kubectl -n linkmap get events; tail -n 20 /var/log/pods/linkmap_*/*/*; false; }",
     );
+}
+
+/// Makes a root that has something to offer under each values file, given one fake card of each library.
+fn root_with_every_kind_of_device() -> std::path::PathBuf {
+    let root = root_with_intel_cards();
+    sh("for node in fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done");
+    for name in ["sriov_totalvfs", "sriov_numvfs"] {
+        write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");
+    }
+    root
 }
 
 fn refusal(script: &str) -> String {
@@ -96,6 +132,7 @@ cluster_test!(the_demo_runs_and_the_stock_scheduler_prefers_the_larger_mesh);
 fn the_demo_runs_and_the_stock_scheduler_prefers_the_larger_mesh() {
     load_images();
     let nfd = StandInNfd::start();
+    restrict("default");
     sh(&format!("{INSTALL} --set demo=true; kubectl apply -f deploy/examples/demo-pod.yaml"));
     wait_for(|| sh("kubectl logs demo || true"), |log| log == "LINKMAP_EXAMPLE_COM_ACCEL=accel2,accel3\n");
     nfd.wait_for_fact("file.mesh-size", Some("4"));
@@ -122,14 +159,15 @@ fn the_demo_runs_and_the_stock_scheduler_prefers_the_larger_mesh() {
         assert_eq!(wait_for(|| Pod::get("linked"), |pod| !pod.node().is_empty()).node(), "mesh");
         sh("kubectl delete pod linked --force --grace-period=0");
     }
-    sh("kubectl apply -f deploy/examples");
+    // A Job whose pods would be refused draws only a warning.
+    sh("kubectl label namespace default pod-security.kubernetes.io/warn=restricted");
+    sh("kubectl apply --warnings-as-errors -f deploy/examples");
 }
 
 cluster_test!(the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin);
 fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
     load_images();
     load_scheduler_image();
-    let image = "--set-string manager.scheduler.image.repository=kube-scheduler.local/stock,manager.scheduler.image.tag=1";
     let kube_gpu = json!({"source": "file", "file": "two.json", "name": "doslab.io/gpu-memory", "assigned-by": "doslab.io", "share": {"memory": "1Gi", "limit": "vcuda"}});
     let managed = json!({"source": "file", "file": "demo.json", "name": "example.com/memory", "assigned-by": "linkmap", "share": {"memory": "1Gi"}});
     let two =
@@ -138,7 +176,7 @@ fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
         scratch("values.json"),
         json!({"sources": [managed, kube_gpu], "files": {"two.json": two}}).to_string(),
     );
-    sh(&format!("{INSTALL} -f deploy/values/manager.yaml -f $TESTBED_STATE/values.json {image}"));
+    sh(&format!("{INSTALL} -f deploy/values/manager.yaml -f $TESTBED_STATE/values.json {STOCK_SCHEDULER}"));
     rolled_out();
     sh("kubectl apply -f deploy/examples/memory-share-pod.yaml");
     let placed = wait_for(
@@ -147,6 +185,12 @@ fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
     );
     assert_eq!(placed.annotation("linkmap/gpu-node"), NODE);
     wait_for_allocatable("doslab.io/gpu-count", 2);
+
+    let policy = wait_for(
+        || object("validatingadmissionpolicy linkmap-linkmap-plugin")["status"].clone(),
+        |status| status["typeChecking"].is_object(),
+    );
+    assert_eq!(policy["typeChecking"], json!({}));
 
     // With the token that the plugin's pod has.
     let mut elsewhere = pod("elsewhere", "cpu", 0);
@@ -214,11 +258,7 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     assert!(!default.contains("privileged") && !default.contains("hostNetwork"));
     assert_contains(refusal(&format!("{render} --set plugin.watchpods=true")), "watchpods");
 
-    let root = root_with_intel_cards();
-    sh("for node in fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done");
-    for name in ["sriov_totalvfs", "sriov_numvfs"] {
-        write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");
-    }
+    let root = root_with_every_kind_of_device();
     let driver = Driver::with("nvml", "", "ok");
     driver.install("cndev", "");
     let env = driver.env().map(|(name, value)| format!("{name}={}", value.display())).join(" ");
@@ -241,23 +281,23 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     }
 }
 
-cluster_test!(the_patch_replaces_intels_sidecar_in_xpumanagers_pod);
-fn the_patch_replaces_intels_sidecar_in_xpumanagers_pod() {
-    load_images();
-    let _exporter = Exporter::on("127.0.0.1:29999", Reply::ok(Node::bridged_pairs().body()));
-    let intels = json!({
-        "name": "xelink-sidecar", "image": "intel/intel-xpumanager-sidecar:0.32.1", "args": ["-v=2", "-allow-subdeviceless-links"],
-        "volumeMounts": [{"name": "features-d", "mountPath": format!("{FEATURES}/")}],
-    });
-    let spec = json!({"hostNetwork": true, "containers": [container("xpumd", "cpu", 0), intels], "volumes": [{"name": "features-d", "hostPath": {"path": FEATURES}}]});
-    let (labels, metadata) = (json!({"app": "xpum"}), json!({"name": "intel-xpumanager"}));
-    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
-    write(
-        scratch("overlay/xpum.json"),
-        json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec}).to_string(),
-    );
-    write(scratch("overlay/kustomization.yaml"), "resources: [xpum.json]\ncomponents: [linkmap]\n");
-    sh("cp -r deploy/xpumanager $TESTBED_STATE/overlay/linkmap; kubectl apply -k $TESTBED_STATE/overlay");
-    wait_for_text(format!("{FEATURES}/xpum-sidecar-labels.txt"), "gpu.intel.com/xe-links=0.0-1.0_2.0-3.0\n");
-    assert_eq!(Pod::all()[0].0["spec"]["containers"].as_array().unwrap().len(), 2);
+cluster_test!(it_renders_for_any_spelling_of_a_version_and_as_a_subchart);
+fn it_renders_for_any_spelling_of_a_version_and_as_a_subchart() {
+    let render = "helm template linkmap deploy/helm/linkmap -f deploy/values/manager.yaml --kube-version";
+    for (version, tag) in [("1.34", "v1.34.0"), ("v1.30.3", "v1.30.3"), ("v1.33.5-eks-113cf36", "v1.33.5")] {
+        assert_contains(sh(&format!("{render} {version}")), &format!("/kube-scheduler:{tag}\""));
+    }
+    assert_contains(refusal(&format!("{render} 1.29.4")), "set plugin.admissionPolicy=false");
+    sh(&format!("{render} 1.29.4 --set plugin.admissionPolicy=false"));
+
+    let dependency = json!({"name": "linkmap", "version": "*", "condition": "linkmap.enabled"});
+    let parent =
+        json!({"apiVersion": "v2", "name": "parent", "version": "1.0.0", "dependencies": [dependency]});
+    write(scratch("parent/Chart.yaml"), parent.to_string());
+    sh("mkdir $TESTBED_STATE/parent/charts; cp -r deploy/helm/linkmap $TESTBED_STATE/parent/charts");
+    let render =
+        "helm template platform $TESTBED_STATE/parent --set global.team=a,linkmap.demo=true,linkmap.enabled";
+    let made = sh(&format!("{render}=true | kubectl create --dry-run=server -f- -o name"));
+    assert_contains(made, "daemonset.apps/platform-linkmap-plugin");
+    assert_eq!(sh(&format!("{render}=false")).trim(), "");
 }

@@ -16,8 +16,9 @@ pub struct Card {
     pub ports: Vec<String>,
 }
 
+/// The chart gives its pods no such variable, so a test's image holds the file at a fixed path.
 pub fn path() -> String {
-    std::env::var("LINKMAP_FAKE_CARDS").unwrap()
+    std::env::var("LINKMAP_FAKE_CARDS").unwrap_or("/etc/fake-cards".into())
 }
 
 pub fn all() -> Option<Vec<Card>> {

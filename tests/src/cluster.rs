@@ -179,7 +179,8 @@ pub fn wait_for_pods(is_done: impl Fn(&Pod) -> bool) -> Vec<Pod> {
 pub fn wait_for_allocatable(resource: &str, count: u32) {
     wait_for(
         || object("node node1")["status"]["allocatable"][resource].clone(),
-        |now| now.as_str() == Some(&count.to_string()),
+        // The API server writes 1000 as 1k.
+        |now| now.as_str().is_some_and(|now| now.replace('k', "000") == count.to_string()),
     );
 }
 

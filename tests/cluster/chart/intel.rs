@@ -1,0 +1,72 @@
+//! The main job: from xpumanager's exporter to a node's labels.
+
+use linkmap_tests::{
+    cluster::*,
+    http::{Exporter, Reply},
+    nfd::StandInNfd,
+    read, read_json, sample_sets, wait_for, wait_for_text, write,
+    xpum::Node,
+};
+use serde_json::json;
+
+use super::{INSTALL, load_images, rolled_out};
+use crate::{I915, root_with_intel_cards};
+
+cluster_test!(xpumanagers_pod_gets_plain_device_nodes_and_its_links_become_labels);
+fn xpumanagers_pod_gets_plain_device_nodes_and_its_links_become_labels() {
+    load_images();
+    let (_nfd, root) = (StandInNfd::start(), root_with_intel_cards());
+    let values = "-f deploy/values/intel.yaml --set sidecar.interval=1";
+    sh(&format!("{INSTALL} {values} --set host.root={}", root.display()));
+
+    // In the order of a real node: the exporter can start only once it has the monitoring resource.
+    create([pod("xpumanager", "gpu.intel.com/i915_monitoring", 1)]);
+    Pod::wait_for("xpumanager", "Running");
+    let nodes = "card1 card10 card3 card4 renderD150 renderD156 renderD157 renderD159";
+    let listing: String = nodes.split(' ').map(|node| format!("{node}: character special file\n")).collect();
+    assert_eq!(sh("kubectl exec xpumanager -- sh -c 'cd /dev/dri; stat -c \"%n: %F\" *'"), listing);
+    assert!(!sh("kubectl exec xpumanager -- cat /proc/mounts").contains("/dev/dri"));
+
+    let exporter = Exporter::on(&format!("{NODE_IP}:29999"), Reply::status(503, ""));
+    for samples in sample_sets("xpum") {
+        let (cases, body) = (read_json(samples.join("expected.json")), "max1550-x4.prom");
+        let case =
+            cases.as_array().unwrap().iter().find(|case| case["file"] == body && case["args"] == json!([]));
+        exporter.reply([Reply::ok(read(samples.join(body)))]);
+        for label in case.unwrap()["sorted"].as_array().unwrap() {
+            let (key, value) = label.as_str().unwrap().split_once('=').unwrap();
+            assert!(value.contains('-'), "the sample has no links");
+            wait_for(|| object("node node1")["metadata"]["labels"][key].clone(), |now| now == value);
+        }
+    }
+    rolled_out();
+
+    sh(&format!("{INSTALL} --reuse-values --set 'sources[0].source=intel,sources[0].by-path=all'"));
+    rolled_out();
+    create([pod("workload", I915, 1)]);
+    Pod::wait_for("workload", "Running");
+    let live_links =
+        "for link in /dev/dri/by-path/*; do if test -L $link -a -c $link; then echo $link; fi; done";
+    assert_eq!(sh(&format!("kubectl exec workload -- sh -c '{live_links}'")).lines().count(), 2);
+}
+
+cluster_test!(the_patch_replaces_intels_sidecar_in_xpumanagers_pod);
+fn the_patch_replaces_intels_sidecar_in_xpumanagers_pod() {
+    load_images();
+    let _exporter = Exporter::on("127.0.0.1:29999", Reply::ok(Node::bridged_pairs().body()));
+    let intels = json!({
+        "name": "xelink-sidecar", "image": "intel/intel-xpumanager-sidecar:0.32.1", "args": ["-v=2", "-allow-subdeviceless-links"],
+        "volumeMounts": [{"name": "features-d", "mountPath": format!("{FEATURES}/")}],
+    });
+    let spec = json!({"hostNetwork": true, "containers": [container("xpumd", "cpu", 0), intels], "volumes": [{"name": "features-d", "hostPath": {"path": FEATURES}}]});
+    let (labels, metadata) = (json!({"app": "xpum"}), json!({"name": "intel-xpumanager"}));
+    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
+    write(
+        scratch("overlay/xpum.json"),
+        json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec}).to_string(),
+    );
+    write(scratch("overlay/kustomization.yaml"), "resources: [xpum.json]\ncomponents: [linkmap]\n");
+    sh("cp -r deploy/xpumanager $TESTBED_STATE/overlay/linkmap; kubectl apply -k $TESTBED_STATE/overlay");
+    wait_for_text(format!("{FEATURES}/xpum-sidecar-labels.txt"), "gpu.intel.com/xe-links=0.0-1.0_2.0-3.0\n");
+    assert_eq!(Pod::all()[0].0["spec"]["containers"].as_array().unwrap().len(), 2);
+}

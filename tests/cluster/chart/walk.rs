@@ -1,0 +1,112 @@
+//! One release, upgraded through every values file and setting, and then rolled back step by step.
+
+use std::collections::BTreeSet;
+
+use linkmap_tests::{
+    cluster::*,
+    http::{Exporter, Reply},
+    read_json, repository, wait_for,
+    xpum::Node,
+};
+
+use super::{
+    INSTALL, STOCK_SCHEDULER, load_images, load_scheduler_image, restrict, restricted, rolled_out,
+    root_with_every_kind_of_device, vendors::install_fake_drivers,
+};
+use crate::{ACCEL, I915, MEMORY};
+
+const GPU: &str = "nvidia.com/gpu";
+/// Every switch that leaves the ids as they are and the plugin running, away from its default.
+const SWITCHES: &str = "--set plugin.watchPods=true,plugin.admissionPolicy=false,sidecar.enabled=false,\
+    manager.enabled=true,manager.timeShares=true,logFormat=json,runtimeClassName=nvidia,seLinuxOptions.type=spc_t,\
+    priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,nodeSelector.kubernetes\\\\.io/os=linux,\
+    tolerations[0].operator=Exists,plugin.extraArgs[0]=-v=3";
+
+/// A values file, more arguments for Helm, and the resource and count that the node then offers.
+type Step = (&'static str, &'static str, &'static str, u32);
+
+/// The steps within one stage keep the ids of their resource.
+const STAGES: &[&[Step]] = &[
+    &[("intel", "", I915, 4), ("intel", SWITCHES, I915, 4), ("replicas", "", I915, 16)],
+    &[("intel-tiles", "", "gpu.intel.com/tile", 4)],
+    &[("nvidia", "", GPU, 1), ("nvidia-cdi", "", GPU, 1), ("nvidia-operator", "", GPU, 1)],
+    &[("nvidia-labels", "", GPU, 0)],
+    &[("hami", "", "nvidia.com/gpu-memory", 48)],
+    &[("kube-gpu", "", "doslab.io/gpu-memory", 192)],
+    &[("gemini", "", "nvidia.com/gpu-memory", 48)],
+    &[("manager", "", MEMORY, 128)],
+    &[("cambricon", "", "cambricon.com/mlu", 1)],
+    &[("split", "", "cambricon.com/mlu-mem", 16)],
+    &[("sriov", "", "cambricon.com/mlu", 4)],
+    &[("serial", "", "example.com/serial", 1)],
+    &[("serial", "--set demo=true", ACCEL, 8)],
+    &[("smarter", "", "smarter-devices/fuse", 1000)],
+];
+
+/// Takes each step with `change`. Through a stage of several steps, a pod holds one of its devices.
+fn walk(stages: impl Iterator<Item = Vec<Step>>, mut change: impl FnMut(&Step)) {
+    for stage in stages {
+        let mut holder = None;
+        for step @ (_, _, resource, count) in &stage {
+            eprintln!("step: {step:?}");
+            change(step);
+            rolled_out();
+            wait_for_allocatable(resource, *count);
+            if stage.len() > 1 {
+                assert_still_holds(holder.get_or_insert_with(|| start_holder(resource)), resource);
+            }
+        }
+        if holder.is_some() {
+            sh("kubectl delete pod holder");
+        }
+    }
+}
+
+fn start_holder(resource: &str) -> Pod {
+    create([restricted(pod("holder", resource, 1))]);
+    Pod::wait_for("holder", "Running")
+}
+
+/// A kubelet that restarts kills a pod whose ids are no longer offered, so those are checked too.
+fn assert_still_holds(holder: &Pod, resource: &str) {
+    holder.assert_undisturbed();
+    let id = holdings()[holder.uid()][0].as_str().into();
+    wait_for(
+        || {
+            read_json(format!("{PLUGINS}/kubelet_internal_checkpoint"))["Data"]["RegisteredDevices"][resource]
+                .take()
+        },
+        |offered| offered.as_array().is_some_and(|ids| ids.contains(&id)),
+    );
+}
+
+cluster_test!(under_restricted_the_pods_come_back_after_each_upgrade_and_rollback);
+fn under_restricted_the_pods_come_back_after_each_upgrade_and_rollback() {
+    let files = std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten();
+    let files: BTreeSet<_> = files.map(|file| file.file_name().into_string().unwrap()).collect();
+    assert_eq!(files, STAGES.concat().iter().map(|step| format!("{}.yaml", step.0)).collect());
+
+    install_fake_drivers("ok");
+    load_images();
+    load_scheduler_image();
+    let root = root_with_every_kind_of_device();
+    let _exporter = Exporter::on(&format!("{NODE_IP}:29999"), Reply::ok(Node::bridged_pairs().body()));
+    sh("kubectl label node node1 nvidia.com/gpu.deploy.device-plugin=true; kubectl create namespace linkmap");
+    ["default", "linkmap"].into_iter().for_each(restrict);
+
+    let install = format!("{INSTALL} --history-max 0 {STOCK_SCHEDULER} --set host.root={}", root.display());
+    sh(&install);
+    wait_for(|| sh("kubectl -n linkmap get events"), |events| events.contains("violates PodSecurity"));
+    sh("kubectl apply -f deploy/namespace.yaml");
+
+    let mut revision = 1;
+    walk(STAGES.iter().map(|stage| stage.to_vec()), |(file, more, ..)| {
+        sh(&format!("set -f; {install} -f deploy/values/{file}.yaml {more}"));
+        revision += 1;
+    });
+    revision += 1;
+    walk(STAGES.iter().rev().map(|stage| stage.iter().rev().copied().collect()), |_| {
+        revision -= 1;
+        sh(&format!("helm rollback linkmap {revision} -n linkmap --history-max 0"));
+    });
+}
