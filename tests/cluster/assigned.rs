@@ -6,6 +6,7 @@ use linkmap_tests::{
     assert_contains,
     cluster::*,
     process::{Process, Signal},
+    vendor::Driver,
     wait_for, wait_until, write,
 };
 use serde_json::{Value, json};
@@ -255,6 +256,25 @@ fn it_stands_in_for_kube_gpus_plugin() {
         wait_for_allocatable(count, 0);
         assert_eq!(object("node node1")["status"]["capacity"][count], "0");
     }
+}
+
+cluster_test!(under_cdi_kind_a_limit_adds_no_bare_uuid_either);
+fn under_cdi_kind_a_limit_adds_no_bare_uuid_either() {
+    vcuda_rule("");
+    let device = json!({"name": "GPU-0", "containerEdits": {"env": ["FROM_THE_SPEC=GPU-0"]}});
+    write(
+        "/var/run/cdi/spec.json",
+        json!({"cdiVersion": "0.5.0", "kind": "example.com/gpu", "devices": [device]}).to_string(),
+    );
+    let driver = Driver::with("nvml", "", "ok");
+    let rule = "source: nvidia, cdi-kind: example.com/gpu, share: {memory: 1Gi, limit: vcuda}, assigned-by: doslab.io";
+    let _plugin = Process::start(plugin(&[rule]).envs(driver.env()));
+    wait_for_allocatable("doslab.io/gpu-count", 1);
+    wait_for_allocatable("doslab.io/gpu-memory", 48);
+    create([pod("shared", "doslab.io/gpu-memory", 1)]);
+    let env = Pod::wait_for("shared", "Running").env("main");
+    let names = ["FROM_THE_SPEC", "DOSLAB_IO_GPU_UUID", "NVIDIA_VISIBLE_DEVICES"];
+    assert_eq!(names.map(|name| env.get(name).map(String::as_str)), [Some("GPU-0"), Some("GPU-0"), None]);
 }
 
 cluster_test!(a_hami_container_gets_its_library_and_a_directory_of_its_own);

@@ -244,6 +244,13 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
     stays_pending("third", "has 0.1 of its time free");
     sh("kubectl delete pod third invalid first second");
     wait_until(|| [read(config), read(ports)] == ["0\n", "0\n"]);
+
+    // With "default/" this name has 48 bytes, and its pod comes past the manager.
+    let name = "p".repeat(40);
+    let mut long = annotated(pod(&name, MEMORY, 1), json!({"linkmap/gpu-port": "50100"}));
+    long["spec"]["nodeName"] = NODE.into();
+    create([long]);
+    assert_contains(Pod::wait_for(&name, "Failed").message(), "at most 47 bytes");
 }
 
 cluster_test!(a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed);
