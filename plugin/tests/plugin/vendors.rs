@@ -58,6 +58,20 @@ fn a_fault_marks_the_whole_card_until_it_has_been_quiet() {
 }
 
 #[test]
+fn a_nodes_only_card_is_held_back_after_any_failure_of_its_own() {
+    for failure in ["lost", "denied"] {
+        let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok"));
+        let plugin = start(&rig, &driver, "source: nvidia");
+        rig.kubelet.expect(GPU, "GPU-0");
+        driver.set(failure);
+        rig.kubelet.expect(GPU, "!GPU-0");
+        driver.set("ok");
+        plugin.wait_for_log("GPU-0 is unhealthy: it was lost a moment ago");
+        assert_eq!(rig.kubelet.devices(GPU), "!GPU-0");
+    }
+}
+
+#[test]
 fn cdi_kind_names_each_card_once_and_leaves_out_the_bare_uuid() {
     let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
     rig.touch("/dev/nvidiactl /dev/nvidia7");
