@@ -52,14 +52,9 @@ pub struct DriverOutage {
     pub needs_restart: bool,
 }
 
-impl DriverOutage {
-    /// Gives the error with which a program exits in order to be restarted.
-    pub fn exit_error(&self) -> anyhow::Error {
-        anyhow::anyhow!(
-            "{}; exiting, so that a restart brings a fresh library and access to the cards",
-            self.cause
-        )
-    }
+/// Gives the error with which a program exits in order to be restarted.
+pub fn restart_error(cause: &str) -> anyhow::Error {
+    anyhow::anyhow!("{cause}; exiting, so that a restart brings a fresh library and access to the cards")
 }
 
 #[derive(Default)]

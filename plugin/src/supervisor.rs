@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use linkmap::vendor::restart_error;
 use linkmap_daemon::log::Warnings;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -121,7 +122,7 @@ impl<'a> Supervisor<'a> {
             if let Some(outage) = outage.as_ref().filter(|outage| outage.needs_restart)
                 && (has_worked || serves_nothing)
             {
-                return Err(outage.exit_error());
+                return Err(restart_error(&outage.cause));
             }
             // Without a config, a missing driver only means that the node has no such cards.
             if has_worked || !self.is_implicit {

@@ -5,8 +5,8 @@
 pub struct Failure {
     pub cause: Cause,
     pub message: String,
-    /// Whether this process can never get a good reading again.
-    pub is_fatal: bool,
+    /// Whether only a new process can be expected to get a good reading.
+    pub needs_restart: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,6 +52,6 @@ impl Cause {
 
     /// The alternate form prints an error's whole chain.
     pub fn because(self, message: impl std::fmt::Display) -> Failure {
-        Failure { cause: self, message: format!("{message:#}"), is_fatal: false }
+        Failure { cause: self, message: format!("{message:#}"), needs_restart: false }
     }
 }

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use linkmap::vendor::{
-    Inventory, Probe,
+    DriverOutage, Inventory, Probe,
     cambricon::Cambricon,
     nvidia::{APPLICATION_XIDS, Nvidia, Settings},
 };
@@ -55,11 +55,10 @@ impl ProbeThread {
             return Err(Cause::Timeout.because(format!("no answer within {} s", DEADLINE.as_secs())));
         };
         match inventory {
-            Inventory { outage: Some(outage), .. } if outage.needs_restart => {
-                Err(Failure { is_fatal: true, ..Cause::Driver.because(outage.exit_error()) })
-            }
             // The plugin must withdraw such cards. To the labels, a silent driver is a bad reading.
-            Inventory { outage: Some(outage), .. } => Err(Cause::Driver.because(outage.cause)),
+            Inventory { outage: Some(DriverOutage { cause, needs_restart }), .. } => {
+                Err(Failure { needs_restart, ..Cause::Driver.because(cause) })
+            }
             Inventory { topology, warnings, .. } => Ok(Reading { topology, xe_links: None, warnings }),
         }
     }

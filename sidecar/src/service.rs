@@ -13,6 +13,7 @@ use itertools::Itertools;
 use linkmap::{
     labels::{self, Label},
     publish::{self, LabelFile},
+    vendor::restart_error,
 };
 use linkmap_daemon::log::{Outage, Warnings};
 use tokio::time::sleep;
@@ -79,7 +80,7 @@ async fn keep_current(
                 // An interval longer than the expiry must not let the labels lapse.
                 (written, publisher.file.as_ref().and_then(LabelFile::renews))
             }
-            Err(failure) if failure.is_fatal => return Err(failure.into()),
+            Err(failure) if failure.needs_restart => return Err(restart_error(&failure.message)),
             Err(failure) => {
                 let message =
                     format!("reading failed, so the labels stay as they are: {}", source.describe(&failure));

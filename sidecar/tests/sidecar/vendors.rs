@@ -194,6 +194,9 @@ fn lost_access_changes_no_label_and_a_version_mismatch_ends_it_and_leaves_them()
     sidecar.wait_for_log("so the labels stay as they are: no card answers");
     driver.set("mismatch");
     assert_eq!(sidecar.wait().code(), Some(1));
-    assert_contains(sidecar.log(), "version mismatch");
+    assert_contains(sidecar.log(), "version mismatch; exiting, so that a restart");
     assert_eq!(read(&file), labels);
+
+    let refusal = fails(crate::sidecar().args(["show", "--source=nvidia"]).envs(driver.env()));
+    assert!(refusal.trim_end().ends_with("version mismatch"), "{refusal}");
 }
