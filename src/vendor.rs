@@ -19,8 +19,8 @@ use crate::{
     topology::{Device, Link, Topology},
 };
 
-/// A driver that once answered is given this long to come back. It is less than half of the default
-/// expiry, so that a restarted sidecar can renew the labels before they lapse.
+/// A driver that is known to be there is given this long to answer. It is less than half of the
+/// default expiry, so that a restarted sidecar can renew the labels before they lapse.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
 pub trait Probe {

@@ -61,3 +61,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, source: nvidia}
             exp_annotations: {summary: The nvidia driver does not answer the plugin. Its /readyz says why.}
+  - interval: 1m
+    input_series:
+      - {series: 'linkmap_source_up{source="nvidia"}', values: 0 0 stale _x4 0 0 stale}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: LinkmapSourceDown
+        exp_alerts:
+          - exp_labels: {severity: warning, source: nvidia}
+            exp_annotations: {summary: The nvidia driver does not answer the plugin. Its /readyz says why.}
+      - {eval_time: 16m, alertname: LinkmapSourceDown}

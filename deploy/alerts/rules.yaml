@@ -20,7 +20,8 @@ groups:
         annotations:
           summary: A device of {{ $labels.resource }} is unhealthy.
       - alert: LinkmapSourceDown
-        expr: linkmap_source_up == 0
+        # The plugin may exit over this, and the kubelet then waits up to 5 minutes to restart it.
+        expr: last_over_time(linkmap_source_up[6m]) == 0
         for: 2m
         labels: {severity: warning}
         annotations:
