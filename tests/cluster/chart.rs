@@ -284,7 +284,12 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
 cluster_test!(it_renders_for_any_spelling_of_a_version_and_as_a_subchart);
 fn it_renders_for_any_spelling_of_a_version_and_as_a_subchart() {
     let render = "helm template linkmap deploy/helm/linkmap -f deploy/values/manager.yaml --kube-version";
-    for (version, tag) in [("1.34", "v1.34.0"), ("v1.30.3", "v1.30.3"), ("v1.33.5-eks-113cf36", "v1.33.5")] {
+    for (version, tag) in [
+        ("1.34", "v1.34.0"),
+        ("1.30+", "v1.30.0"),
+        ("v1.30.3", "v1.30.3"),
+        ("v1.33.5-eks-113cf36", "v1.33.5"),
+    ] {
         assert_contains(sh(&format!("{render} {version}")), &format!("/kube-scheduler:{tag}\""));
     }
     assert_contains(refusal(&format!("{render} 1.29.4")), "set plugin.admissionPolicy=false");

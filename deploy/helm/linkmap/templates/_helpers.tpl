@@ -7,6 +7,12 @@
 {{ .Release.Namespace }}-{{ include "linkmap.name" . }}
 {{- end }}
 
+{{/* The cluster's version, as in v1.34.0. Argo CD gives no patch number, and managed clusters add a suffix. */}}
+{{- define "linkmap.kubeVersion" -}}
+{{- $version := semver (regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version) -}}
+v{{ $version.Major }}.{{ $version.Minor }}.{{ $version.Patch }}
+{{- end }}
+
 {{/* These two take (list $ COMPONENT). */}}
 {{- define "linkmap.selector" -}}
 app.kubernetes.io/name: linkmap

@@ -2,9 +2,6 @@
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- $name := include "linkmap.name" . }}
 {{- $scheduler := .Values.manager.scheduler }}
-{{- /* Argo CD gives no patch number, and managed clusters add a suffix. */}}
-{{- $cluster := semver (regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version) }}
-{{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
@@ -64,7 +61,7 @@ spec:
           {{- include "linkmap.probes" 8080 | nindent 10 }}
           resources: {{ toJson .Values.manager.resources }}
         - name: scheduler
-          image: {{ printf "%s:%s" $scheduler.image.repository ($scheduler.image.tag | default $version) | quote }}
+          image: {{ printf "%s:%s" $scheduler.image.repository ($scheduler.image.tag | default (include "linkmap.kubeVersion" .)) | quote }}
           command: [kube-scheduler]
           args: [--config=/etc/linkmap/scheduler.yaml, --authentication-skip-lookup]
           securityContext: {{- include "linkmap.security" false | nindent 12 }}

@@ -8,7 +8,7 @@
 {{- end }}
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- if and .Values.plugin.enabled .Values.plugin.admissionPolicy $plan.prefixes }}
-{{- if semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- if semverCompare "<1.30.0" (include "linkmap.kubeVersion" .) }}
 {{- fail (printf "the admission policy that confines the plugin needs Kubernetes 1.30, not %s; set plugin.admissionPolicy=false to go without it, or give `helm template` a --kube-version" .Capabilities.KubeVersion.Version) }}
 {{- end }}
 {{- $name := printf "%s-plugin" (include "linkmap.clusterName" .) }}
