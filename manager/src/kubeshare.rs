@@ -208,7 +208,10 @@ mod tests {
             sleep(Duration::from_secs(59)).await;
             assert_eq!((place_time_share(&state), state.peers().connected()), ("a".into(), 1));
             sleep(Duration::from_secs(2)).await;
-            assert_eq!(place_time_share(&state), "the node has not asked for its time shares for 60 s");
+            assert_eq!(
+                place_time_share(&state),
+                "neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s"
+            );
             assert_eq!(state.peers().connected(), 0);
             sleep(Duration::from_secs(600)).await;
             client.write_all(b"heartbeat!\r\n").await.unwrap();
@@ -241,8 +244,11 @@ mod tests {
             sleep(Duration::from_secs(1)).await;
             place_time_share(&state)
         };
-        let unlisted = "the node's time share client lists no card that has room";
-        assert_eq!(after_a_moment().await, "the node has not asked for its time shares for 60 s");
+        let unlisted = "no card with room is among those that the node listed for time shares";
+        assert_eq!(
+            after_a_moment().await,
+            "neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s"
+        );
         let _first = connect_listing("c:1,", &state, 4096);
         assert_eq!(after_a_moment().await, unlisted);
         let second = connect_listing("b:1,", &state, 4096);

@@ -186,7 +186,7 @@ fn by_time(
         }
         None if with_room.is_empty() => Err(no_card_has(shelf, size)),
         None if open.is_empty() => {
-            Err(Misfit::Full("the node's time share client lists no card that has room".into()))
+            Err(Misfit::Full("no card with room is among those that the node listed for time shares".into()))
         }
         None => {
             let request = f64::from(time.request) / f64::from(ALL_TIME);

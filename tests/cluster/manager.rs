@@ -266,7 +266,7 @@ fn a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_
 
     let time = json!({"kubeshare/gpu_request": "0.5", "kubeshare/gpu_limit": "1"});
     create([annotated(pod("timed", MEMORY, 1), time)]);
-    stays_pending("timed", "lists no card that has room");
+    stays_pending("timed", "among those that the node listed for time shares");
     let later = BufReader::new(connect(NODE_IP, "hostname:client\nb:8,\nheartbeat!\n")).lines();
     assert_eq!(
         later.take(2).map(Result::unwrap).collect::<Vec<_>>(),

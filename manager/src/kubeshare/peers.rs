@@ -114,7 +114,7 @@ impl Peers {
         }
         let clients = self.current_clients(node);
         if clients.is_empty() {
-            return Err(Misfit::Full("the node has not asked for its time shares for 60 s".into()));
+            return Err(Misfit::Full("neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s".into()));
         }
         let is_listed = |card: &str| clients.iter().any(|client| client.devices.0.contains_key(card));
         placer.place_with_tables_for(ledger, node, demand, is_listed)
