@@ -64,6 +64,8 @@ spec:
             - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d}
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
             {{- if eq $source "cambricon" }}
+            {{- /* Existing values may name a library under this path. */}}
+            - {name: cndev, mountPath: /opt/cndev, readOnly: true}
             - {name: sys, mountPath: /host/sys, readOnly: true}
             {{- include "linkmap.cndevMounts" $ | nindent 12 }}
             {{- end }}
