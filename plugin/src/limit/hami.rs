@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use itertools::Itertools;
+use semver::Version;
 
 use super::Share;
 use crate::{
@@ -24,26 +24,11 @@ pub fn installed_library(host: &Host) -> String {
     let paths = names_in(host.path(DIRECTORY)).into_iter().map(|name| format!("{DIRECTORY}/{name}"));
     let files = paths.filter(|path| host.path(path).is_file());
     let ranked = files.filter_map(|path| match path.strip_prefix(LIBRARY)? {
-        "" => Some((true, Version::default(), path)),
-        suffix => Some((false, Version::parse(suffix.strip_prefix('.')?), path)),
+        "" => Some((true, None, path)),
+        // A suffix that is no version, such as a branch's name, ranks below every version.
+        suffix => Some((false, Version::parse(suffix.strip_prefix('.')?.trim_start_matches('v')).ok(), path)),
     });
     ranked.max().map_or(LIBRARY.into(), |(.., path)| path)
-}
-
-/// A version such as `v2.6.0` or `v2.6.0-rc1`, ordered from old to new.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Version {
-    /// Empty for a name that is no version, such as a branch's.
-    numbers: Vec<u32>,
-    is_release: bool,
-}
-
-impl Version {
-    fn parse(text: &str) -> Self {
-        let (core, prerelease) = text.split_once('-').unwrap_or((text, ""));
-        let numbers = core.trim_start_matches('v').split('.').map(str::parse).try_collect();
-        Self { numbers: numbers.unwrap_or_default(), is_release: prerelease.is_empty() }
-    }
 }
 
 pub(super) fn apply(share: &Share, grant: &mut Grant) -> Result<()> {

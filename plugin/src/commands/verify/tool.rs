@@ -1,6 +1,6 @@
 //! Running a vendor's tool.
 
-use std::{fmt, io::ErrorKind, process::Stdio, time::Duration};
+use std::{io::ErrorKind, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -10,16 +10,9 @@ const DEADLINE: Duration = Duration::from_secs(120);
 const MAX_LINES_OF_ERROR: usize = 4;
 
 /// The error for a tool that is not on the PATH.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is not on the PATH")]
 pub struct NotInstalled(&'static str);
-
-impl fmt::Display for NotInstalled {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} is not on the PATH", self.0)
-    }
-}
-
-impl std::error::Error for NotInstalled {}
 
 /// Runs the tool, and reads what it prints with `parse`. Every error names the command.
 pub async fn ask<T>(tool: &'static str, args: &[&str], parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
