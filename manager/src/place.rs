@@ -27,7 +27,7 @@ const TOP_SCORE: u64 = 10;
 /// The scheduler groups nodes by these texts, so they say nothing that is particular to one node.
 #[derive(Debug, PartialEq)]
 pub enum Misfit {
-    /// Until some pod ends, or a node asks for its time shares.
+    /// The pod may fit later, when another ends or when the node connects for time shares.
     Full(String),
     Unfit(String),
 }
@@ -57,16 +57,16 @@ impl Placer {
         node: &str,
         demand: &Demand,
     ) -> Result<Placement<'a>, Misfit> {
-        self.place_with_tables_for(ledger, node, demand, |_| true)
+        self.place_on_listed_cards(ledger, node, demand, |_| true)
     }
 
-    /// Places a pod, and puts a time share only on a card for whose id `has_table` holds.
-    pub fn place_with_tables_for<'a>(
+    /// Places a pod, and puts a time share only on a card whose id passes `is_listed`.
+    pub fn place_on_listed_cards<'a>(
         &mut self,
         ledger: &'a Ledger,
         node: &str,
         demand: &Demand,
-        has_table: impl Fn(&str) -> bool,
+        is_listed: impl Fn(&str) -> bool,
     ) -> Result<Placement<'a>, Misfit> {
         let node = ledger.node(node);
         if node.is_some_and(|node| node.malformed.is_some()) && !demand.sizes.is_empty() {
@@ -97,7 +97,7 @@ impl Placer {
                             size,
                             time,
                             demand.pod,
-                            &has_table,
+                            &is_listed,
                         )?)
                     }
                     None => self.by_units(shelf, &usage.stock[at], size, demand)?,
@@ -160,7 +160,7 @@ fn by_time(
     size: u32,
     time: TimeShare,
     pod: &Pod,
-    has_table: impl Fn(&str) -> bool,
+    is_listed: impl Fn(&str) -> bool,
 ) -> Result<Choice, Misfit> {
     let mib = shelf.offer.unit_mib.unwrap_or(0).saturating_mul(size.into());
     if time.bytes.is_some_and(|bytes| bytes.div_ceil(1 << 20) > mib) {
@@ -174,7 +174,7 @@ fn by_time(
     let with_room = stock.iter().positions(|card| card.free >= size).collect_vec();
     let is_open = |&card: &usize| {
         let id = &shelf.offer.cards[card].device.id;
-        kubeshare::is_card_id(id) && has_table(id)
+        kubeshare::is_card_id(id) && is_listed(id)
     };
     let open = with_room.iter().copied().filter(is_open).collect_vec();
     let time_left = |card: usize| {

@@ -43,7 +43,7 @@ impl Client {
     }
 }
 
-/// The connection's own ends of a `Client`.
+/// Lets the task that serves a client record its heartbeats and learn of changes.
 pub struct Connection {
     /// Takes the time of each heartbeat.
     pub heard: watch::Sender<Instant>,
@@ -92,7 +92,7 @@ impl Peers {
         self.nodes.values().filter(|clients| clients.iter().any(is_live)).count()
     }
 
-    /// Places a pod, but puts a time share only on a card whose table a client would receive.
+    /// Places a pod, but puts a time share only on a card that one of the node's clients has listed.
     pub fn place<'a>(
         &self,
         placer: &mut Placer,
@@ -117,7 +117,7 @@ impl Peers {
             return Err(Misfit::Full("neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s".into()));
         }
         let is_listed = |card: &str| clients.iter().any(|client| client.devices.0.contains_key(card));
-        placer.place_with_tables_for(ledger, node, demand, is_listed)
+        placer.place_on_listed_cards(ledger, node, demand, is_listed)
     }
 
     /// Gives the clients that were heard lately. One that has left counts only while there is no
