@@ -11,11 +11,11 @@ use kube::{
     Api, Resource,
     runtime::watcher::{self, Event, watcher},
 };
-use linkmap_daemon::log::Outage;
+use linkmap_daemon::{backoff::Backoff, log::Outage};
 use serde::de::DeserializeOwned;
 
-const FIRST_WAIT: Duration = Duration::from_millis(250);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// A watch that has lasted this long counts as a success.
+const STEADY: Duration = Duration::from_secs(5);
 /// The server ends each watch after this, so silence for longer shows a dead connection.
 const WATCH_SECONDS: u32 = 30;
 const SILENCE: Duration = Duration::from_secs(15);
@@ -42,7 +42,7 @@ where
 {
     let kind = K::plural(&());
     let config = watcher::Config::default().fields(fields).timeout(WATCH_SECONDS);
-    let (mut outage, mut wait) = (Outage::default(), FIRST_WAIT);
+    let (mut outage, mut backoff) = (Outage::default(), Backoff::default());
     loop {
         // A watcher that resumes by itself says nothing when it has, so each error starts a new one.
         let mut events = Box::pin(watcher(api.clone(), config.clone()));
@@ -73,10 +73,10 @@ where
         };
         apply(Change::Lost);
         outage.fail(format!("cannot watch {kind}: {cause}. Until that is mended, {stopped}"));
-        wait =
-            if synced && started.elapsed() > LONGEST_WAIT { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
-        // Spread out, since every node loses the server at the same moment.
-        tokio::time::sleep(wait.mul_f32(0.5 + fastrand::f32())).await;
+        if synced && started.elapsed() > STEADY {
+            backoff.reset();
+        }
+        backoff.wait().await;
     }
 }
 

@@ -4,7 +4,7 @@ use std::{ffi::OsString, net::SocketAddr};
 
 use clap::{Arg, ArgAction, Command, Parser};
 
-use crate::log;
+use crate::{log, process};
 
 /// Logging flags of klog and glog that are accepted and have no effect.
 const IGNORED_SWITCHES: [&str; 6] =
@@ -43,7 +43,7 @@ pub struct Common {
 pub fn parse<T: Parser>() -> T {
     try_parse(std::env::args_os()).unwrap_or_else(|error| {
         if error.use_stderr() {
-            crate::record_fatal(&error.to_string());
+            process::record_fatal(&error.to_string());
         }
         error.exit()
     })

@@ -5,21 +5,20 @@ use std::collections::BTreeSet;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use crate::flags::Common;
-
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
 }
 
-pub fn init(flags: &Common) {
-    let level = if flags.verbosity >= 3 { Level::DEBUG } else { Level::INFO };
+/// Sends log lines to standard error. As with klog, a `verbosity` of 3 or more adds debug lines.
+pub fn init(format: Format, verbosity: i32) {
+    let level = if verbosity >= 3 { Level::DEBUG } else { Level::INFO };
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false);
-    let lines = match flags.log_format {
+    let lines = match format {
         Format::Text => lines.boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),
     };

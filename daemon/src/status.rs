@@ -18,6 +18,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use crate::process::on_own_thread;
+
 const MAX_CONNECTIONS: usize = 256;
 const DEADLINE: Duration = Duration::from_secs(5);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -38,18 +40,23 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(&*addresses).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Binds now, so that a port in use stops the program at start. The future never ends.
+/// Binds the address now, so that a port in use stops the program at start. The returned future
+/// serves the endpoints, on a thread of their own so that slow work elsewhere fails no probe.
 pub async fn serve(
     address: Option<SocketAddr>,
     report: Arc<dyn Report>,
-) -> Result<impl Future<Output = Infallible>> {
+) -> Result<impl Future<Output = Result<Infallible>>> {
     let listener = match address {
-        Some(address) => Some(bind(address).await?),
+        Some(address) => Some(bind(address).await?.into_std()?),
         None => None,
     };
     Ok(async move {
         let Some(listener) = listener else { return pending().await };
-        accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, report.clone())).await
+        let serve = async move {
+            let listener = TcpListener::from_std(listener)?;
+            Ok(accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, report.clone())).await)
+        };
+        on_own_thread("health", serve).await?
     })
 }
 

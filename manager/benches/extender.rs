@@ -82,7 +82,7 @@ fn serve(nodes: usize, resource: &'static str) -> String {
 
     let (bound, address) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        linkmap_daemon::run(async {
+        linkmap_daemon::process::run(async {
             let state =
                 Arc::new(State::new(kube::Config::new("http://127.0.0.1:1".parse()?).try_into()?, false));
             state.update(|ledger| ledger.apply_nodes(Change::Reset(nodes)));

@@ -15,6 +15,7 @@ use linkmap_api::{
     call,
     kubeshare::{Devices, HEARTBEAT, HELLO, Lines, STALE_AFTER, Table, send},
 };
+use linkmap_daemon::{backoff::Backoff, log::Outage};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -33,7 +34,6 @@ const ADDRESS_DEADLINE: Duration = Duration::from_secs(30);
 const ADDRESS_POLL: Duration = Duration::from_secs(1);
 /// KubeShare's client exits when its connection ends, so a silent one is kept long after it is stale.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
-const ANNOTATE_RETRY: Duration = Duration::from_secs(5);
 
 pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -> Infallible {
     // Tables from a ledger that is still empty would make every node drop its pods.
@@ -98,10 +98,10 @@ async fn annotate(state: &State, node: &str, devices: &Devices) -> Infallible {
     let api = Api::<v1::Node>::all(state.client.clone());
     let patch =
         Patch::Merge(serde_json::json!({"metadata": {"annotations": {GPU_INFO: devices.to_string()}}}));
-    let mut outage = linkmap_daemon::log::Outage::default();
+    let (mut outage, mut backoff) = (Outage::default(), Backoff::default());
     while let Err(error) = call(api.patch(node, &PatchParams::default(), &patch)).await {
         outage.fail(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
-        sleep(ANNOTATE_RETRY).await;
+        backoff.wait().await;
     }
     std::future::pending().await
 }

@@ -51,11 +51,11 @@ fn namespace(text: &str) -> Result<String, String> {
 
 pub fn main() -> ExitCode {
     let args: Args = flags::parse();
-    log::init(&args.common);
-    linkmap_daemon::run(async {
+    log::init(args.common.log_format, args.common.verbosity);
+    linkmap_daemon::process::run(async {
         tokio::select! {
             biased;
-            () = linkmap_daemon::stop_signal()? => Ok(()),
+            () = linkmap_daemon::process::stop_signal()? => Ok(()),
             result = run(&args) => result,
         }
     })
@@ -98,7 +98,7 @@ async fn run(args: &Args) -> Result<()> {
         never = follow(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
         never = follow(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
         never = retry::run(&state) => match never {},
-        never = health => match never {},
+        Err(error) = health => Err(error),
         never = time_shares => match never {},
         never = expiry => never,
     }

@@ -24,8 +24,8 @@ use crate::args::{Args, Command};
 
 pub fn main() -> std::process::ExitCode {
     let args: Args = flags::parse();
-    log::init(&args.common);
-    linkmap_daemon::run(async {
+    log::init(args.common.log_format, args.common.verbosity);
+    linkmap_daemon::process::run(async {
         match &args.command {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,
             Some(Command::Pick(pick)) => commands::pick::run(pick),

@@ -38,7 +38,7 @@ const RELOAD_SCANS: Duration = Duration::from_secs(10);
 const HANG_CHECK: Duration = Duration::from_secs(10);
 
 pub async fn run(args: &Args) -> Result<()> {
-    let stop = linkmap_daemon::stop_signal()?;
+    let stop = linkmap_daemon::process::stop_signal()?;
     let hangup = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
     let shared = Arc::new(Shared::new(args)?);
     let server = linkmap_daemon::status::serve(args.common.listen, shared.clone()).await?;
@@ -48,7 +48,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let result = tokio::select! {
         () = stop => Ok(()),
         Err(error) = supervisor.run(hangup) => Err(error),
-        never = server => match never {},
+        Err(error) = server => Err(error),
         never = directory::watch(&shared.plugin_dir, &shared.directory) => match never {},
         never = checkpoint::follow(&shared) => match never {},
         never = limit::sweep::run(&shared) => match never {},

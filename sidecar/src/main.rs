@@ -21,8 +21,8 @@ use crate::args::{Args, Command};
 
 fn main() -> ExitCode {
     let args: Args = flags::parse();
-    log::init(&args.common);
-    linkmap_daemon::run(async {
+    log::init(args.common.log_format, args.common.verbosity);
+    linkmap_daemon::process::run(async {
         match &args.command {
             Some(Command::Show(show)) => show::run(&args, show).await,
             None => service::run(&args).await,

@@ -30,7 +30,7 @@ const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 pub async fn run(args: &Args) -> Result<()> {
     // This may wait on a pipe, which only an unhandled signal would interrupt.
     let mut source = Source::new(&args.input)?;
-    let stop = linkmap_daemon::stop_signal()?;
+    let stop = linkmap_daemon::process::stop_signal()?;
     let mut publisher = Publisher::new(args, source.name)?;
     if args.once {
         let once = async { publisher.publish(&source.read_settled().await?).await };
@@ -46,7 +46,7 @@ pub async fn run(args: &Args) -> Result<()> {
     tokio::select! {
         // The labels stay whatever --on-exit says, since a bad reading never changes them.
         Err(error) = keep_current(&mut source, &mut publisher, &status) => return Err(error),
-        never = server => match never {},
+        Err(error) = server => return Err(error),
         () = stop => {}
     }
     match &publisher.file {
@@ -165,7 +165,7 @@ impl<'a> Publisher<'a> {
                 tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" "));
             }
         } else if is_news {
-            linkmap_daemon::print(&labels::render(labels))?;
+            linkmap_daemon::process::print(&labels::render(labels))?;
         }
         if is_news {
             self.announced.clone_from(labels);

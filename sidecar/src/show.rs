@@ -36,7 +36,7 @@ pub async fn run(args: &Args, show: &Show) -> Result<()> {
         std::fs::write(path, svg::draw(&reading.topology))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    linkmap_daemon::print(&if show.json {
+    linkmap_daemon::process::print(&if show.json {
         let labels: serde_json::Map<_, _> =
             labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
         let topology = reading.topology.to_json();

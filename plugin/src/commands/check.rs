@@ -35,7 +35,11 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     if let Ok(checkpoint) = Checkpoint::load(&args.plugin_dir) {
         plan.heed(&checkpoint, |_| config.is_implicit, |_| true);
     }
-    linkmap_daemon::print(&if as_json { format!("{:#}\n", to_json(&plan)) } else { to_text(&plan) })?;
+    linkmap_daemon::process::print(&if as_json {
+        format!("{:#}\n", to_json(&plan))
+    } else {
+        to_text(&plan)
+    })?;
     ensure!(plan.faults.is_empty(), "{}", plan.faults.join("; "));
     Ok(())
 }

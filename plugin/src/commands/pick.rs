@@ -37,7 +37,7 @@ pub fn run(args: &Pick) -> Result<()> {
     let (lanes, connected) = (graph.lanes_within(&picked), graph.is_connected(&picked));
     let best = graph.lanes_within(&pick(&graph, Request { free: &healthy, must: &[], ..request }));
     let (rest_lanes, rest_mesh) = (graph.lanes_within(&rest), mesh::largest(&graph, &rest).size);
-    linkmap_daemon::print(&if args.json {
+    linkmap_daemon::process::print(&if args.json {
         let free = serde_json::json!({"devices": ids(&rest), "lanes": rest_lanes, "mesh_size": rest_mesh});
         let all = serde_json::json!({"devices": ids(&picked), "lanes": lanes, "best_lanes": best, "connected": connected, "free": free});
         format!("{all:#}\n")

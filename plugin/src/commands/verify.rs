@@ -49,7 +49,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
         let scan = scan(&Rule { source, library: rule.library.clone(), ..Rule::default() }, &host).await?;
         outcomes.extend(verify(source, &scan, &host, !config.is_implicit).await);
     }
-    linkmap_daemon::print(&if as_json {
+    linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", serde_json::json!({"sources": outcomes}))
     } else {
         outcomes.iter().map(to_text).join("")
