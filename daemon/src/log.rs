@@ -28,11 +28,11 @@ pub fn init(format: Format, verbosity: i32) {
 
 /// Something that is retried: each cause is logged once, and so is the recovery.
 #[derive(Debug, Default)]
-pub struct Outage {
+pub struct RetryLog {
     causes: BTreeSet<String>,
 }
 
-impl Outage {
+impl RetryLog {
     const MAX_CAUSES: usize = 32;
 
     pub fn fail(&mut self, message: String) {
@@ -55,11 +55,11 @@ impl Outage {
 
 /// Standing warnings: each is logged when it starts to apply.
 #[derive(Debug, Default)]
-pub struct Warnings {
+pub struct WarningLog {
     standing: BTreeSet<String>,
 }
 
-impl Warnings {
+impl WarningLog {
     pub fn set(&mut self, warnings: impl IntoIterator<Item = String>) {
         let now: BTreeSet<_> = warnings.into_iter().collect();
         for warning in now.difference(&self.standing) {

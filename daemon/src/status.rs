@@ -24,7 +24,7 @@ const MAX_CONNECTIONS: usize = 256;
 const DEADLINE: Duration = Duration::from_secs(5);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub trait Report: Send + Sync + 'static {
+pub trait Monitored: Send + Sync + 'static {
     /// The error says what is missing.
     fn ready(&self) -> Result<(), String>;
 
@@ -44,7 +44,7 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
 /// serves the endpoints, on a thread of their own so that slow work elsewhere fails no probe.
 pub async fn serve(
     address: Option<SocketAddr>,
-    report: Arc<dyn Report>,
+    program: Arc<dyn Monitored>,
 ) -> Result<impl Future<Output = Result<Infallible>>> {
     let listener = match address {
         Some(address) => Some(bind(address).await?.into_std()?),
@@ -54,7 +54,7 @@ pub async fn serve(
         let Some(listener) = listener else { return pending().await };
         let serve = async move {
             let listener = TcpListener::from_std(listener)?;
-            Ok(accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, report.clone())).await)
+            Ok(accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, program.clone())).await)
         };
         on_own_thread("health", serve).await?
     })
@@ -86,13 +86,13 @@ where
     }
 }
 
-async fn answer(stream: TcpStream, report: Arc<dyn Report>) {
-    let service = service_fn(|request| std::future::ready(page(request.uri().path(), &*report)));
+async fn answer(stream: TcpStream, program: Arc<dyn Monitored>) {
+    let service = service_fn(|request| std::future::ready(page(request.uri().path(), &*program)));
     let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
     let _ = timeout(DEADLINE, connection).await;
 }
 
-fn page(path: &str, report: &dyn Report) -> hyper::http::Result<Response<String>> {
+fn page(path: &str, program: &dyn Monitored) -> hyper::http::Result<Response<String>> {
     let plain = |status, text: &str| {
         Response::builder()
             .status(status)
@@ -101,13 +101,13 @@ fn page(path: &str, report: &dyn Report) -> hyper::http::Result<Response<String>
     };
     match path {
         "/healthz" => plain(StatusCode::OK, "ok"),
-        "/readyz" => match report.ready() {
+        "/readyz" => match program.ready() {
             Ok(()) => plain(StatusCode::OK, "ok"),
             Err(reason) => plain(StatusCode::SERVICE_UNAVAILABLE, &reason),
         },
         "/metrics" => {
             let (mut registry, mut text) = (Registry::with_prefix("linkmap"), String::new());
-            report.metrics(&mut registry);
+            program.metrics(&mut registry);
             match encode(&mut text, &registry) {
                 Ok(()) => Response::builder().header(header::CONTENT_TYPE, OPENMETRICS).body(text),
                 Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),

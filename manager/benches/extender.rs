@@ -3,9 +3,9 @@
 use std::{sync::Arc, time::Instant};
 
 use itertools::Itertools;
-use linkmap_api::{
+use linkmap_k8s::{
     pod::{Container, Pod},
-    watch::Change,
+    watch::WatchEvent,
 };
 use linkmap_manager::{extender, ledger::Published, state::State};
 use linkmap_tests::http::request;
@@ -65,8 +65,8 @@ fn serve(nodes: usize, resource: &'static str) -> String {
     let pod = |(node, card)| {
         let containers = vec![Container {
             name: "c".into(),
-            finishes_first: false,
-            asks: [(resource.into(), rng.u32(1..=units))].into(),
+            is_init: false,
+            requests: [(resource.into(), rng.u32(1..=units))].into(),
         }];
         let annotations = [("linkmap/gpu-uuid".into(), format!("gpu{card}"))].into();
         (rng.u8(..10) < 4).then(|| Pod {
@@ -85,8 +85,8 @@ fn serve(nodes: usize, resource: &'static str) -> String {
         linkmap_daemon::process::run(async {
             let state =
                 Arc::new(State::new(kube::Config::new("http://127.0.0.1:1".parse()?).try_into()?, false));
-            state.update(|ledger| ledger.apply_nodes(Change::Reset(nodes)));
-            state.update(|ledger| ledger.apply_pods(Change::Reset(pods), tokio::time::Instant::now()));
+            state.update(|ledger| ledger.apply_nodes(WatchEvent::Listed(nodes)));
+            state.update(|ledger| ledger.apply_pods(WatchEvent::Listed(pods), tokio::time::Instant::now()));
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
             bound.send(listener.local_addr()?.to_string())?;
             Ok(axum::serve(listener, extender::router(state)).await?)

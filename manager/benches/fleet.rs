@@ -10,10 +10,10 @@ use linkmap::{
     mesh,
     pick::{Request, pick},
 };
-use linkmap_api::{
-    offer,
+use linkmap_k8s::{
+    node_annotation,
     pod::{Container, Pod},
-    watch::Change,
+    watch::WatchEvent,
 };
 use linkmap_manager::{
     demand::Demand,
@@ -89,7 +89,7 @@ fn annotation(node: usize) -> String {
 
 fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
     let graphs: Vec<Graph> =
-        (0..NODES).map(|node| offer::decode(&annotation(node)).unwrap().remove(0).1).collect();
+        (0..NODES).map(|node| node_annotation::decode(&annotation(node)).unwrap().remove(0).1).collect();
     let all = (0..CARDS).collect_vec();
     let best_of =
         |graph: &Graph, free: &[usize], size| pick(graph, Request { free, size, ..Request::default() });
@@ -101,7 +101,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
     let (mut ledger, mut placer) = (Ledger::default(), Placer::default());
     let nodes =
         (0..NODES).map(|node| Published { name: node.to_string(), annotation: Some(annotation(node)) });
-    ledger.apply_nodes(Change::Reset(nodes.collect()));
+    ledger.apply_nodes(WatchEvent::Listed(nodes.collect()));
     // Apart, so that every chooser meets the same jobs.
     let (mut arrivals, mut chance) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut free, mut running, mut shares) =
@@ -115,13 +115,13 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
         while is_over(&free) || free.iter().all(|cards| cards.len() < size) {
             let (node, cards, pod) = running.swap_remove(chance.usize(..running.len()));
             free[node].extend(cards);
-            ledger.apply_pods(Change::Gone(pod), Instant::now());
+            ledger.apply_pods(WatchEvent::Deleted(pod), Instant::now());
         }
 
         let containers = vec![Container {
             name: "c".into(),
-            finishes_first: false,
-            asks: [(GPU.into(), size as u32)].into(),
+            is_init: false,
+            requests: [(GPU.into(), size as u32)].into(),
         }];
         let mut pod = Pod { uid: job.to_string(), containers, ..Pod::default() };
         let open = (0..NODES).filter(|&node| free[node].len() >= size).collect_vec();
@@ -161,7 +161,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
         free[node].retain(|card| !cards.contains(card));
         pod.node = Some(node.to_string());
         pod.annotations.insert("linkmap/gpu-uuid".into(), cards.iter().join(","));
-        ledger.apply_pods(Change::Put(pod.clone()), Instant::now());
+        ledger.apply_pods(WatchEvent::Applied(pod.clone()), Instant::now());
         running.push((node, cards, pod));
     }
     100.0 * shares.iter().sum::<f64>() / shares.len() as f64

@@ -18,8 +18,12 @@ use kube::{
     Api,
     api::{Patch, PatchParams, PostParams},
 };
-use linkmap_api::{Refused, annotations, call, pod::Pod};
-use linkmap_daemon::status::Report;
+use linkmap_daemon::status::Monitored;
+use linkmap_k8s::{
+    annotations,
+    client::{ApiError, call},
+    pod::Pod,
+};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -107,7 +111,7 @@ impl Binder<'_> {
             match self.attempt(pod).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
-                Err(error) if Refused::code_of(&error) == Some(Refused::CONFLICT) => obstacle = error,
+                Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => obstacle = error,
                 Err(error) => return Err(error),
             }
             // Two managers that both gave way must not meet again.
@@ -158,7 +162,11 @@ impl Binder<'_> {
         ))
         .await?;
         if self.written.is_some() {
-            tracing::info!("bound {}, on {}", self.request, pod.cards(annotations::LINKMAP).join(","));
+            tracing::info!(
+                "bound {}, on {}",
+                self.request,
+                pod.annotated_cards(annotations::LINKMAP).join(",")
+            );
         }
         Ok(true)
     }

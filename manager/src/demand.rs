@@ -1,6 +1,6 @@
 //! What a pod asks for, checked.
 
-use linkmap_api::{
+use linkmap_k8s::{
     annotations::{TIME_LIMIT, TIME_MEMORY, TIME_REQUEST},
     pod::Pod,
 };
@@ -27,7 +27,7 @@ pub struct TimeShare {
 impl<'a> Demand<'a> {
     /// The error is for the pod's author.
     pub fn of(pod: &'a Pod) -> Result<Self, String> {
-        let sizes = pod.resources().into_iter().map(|resource| (resource, pod.size(resource))).collect();
+        let sizes = pod.resources().into_iter().map(|resource| (resource, pod.units_of(resource))).collect();
         Ok(Self { pod, sizes, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
     }
 }

@@ -11,8 +11,8 @@ use axum::{
     routing::post,
 };
 use k8s_openapi::api::core::v1;
-use linkmap_api::pod::Pod;
-use linkmap_daemon::status::Report;
+use linkmap_daemon::status::Monitored;
+use linkmap_k8s::pod::Pod;
 use serde::{Deserialize, Serialize};
 use serde_json::{json, value::RawValue};
 
@@ -217,7 +217,7 @@ mod tests {
         }
         assert_eq!(post("/bind", &json!([1])).await, 400);
 
-        state.update(|ledger| ledger.apply_nodes(linkmap_api::watch::Change::Lost));
+        state.update(|ledger| ledger.apply_nodes(linkmap_k8s::watch::WatchEvent::Disconnected));
         assert!(post("/filter", &by_name).await["Error"].as_str().unwrap().contains("not caught up"));
     }
 }

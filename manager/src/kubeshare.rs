@@ -11,11 +11,11 @@ use kube::{
     Api,
     api::{Patch, PatchParams},
 };
-use linkmap_api::{
-    call,
-    kubeshare::{Devices, HEARTBEAT, HELLO, Lines, STALE_AFTER, Table, send},
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use linkmap_k8s::{
+    client::call,
+    kubeshare::{CardList, HEARTBEAT, HELLO, LineReader, QuotaTable, STALE_AFTER, send},
 };
-use linkmap_daemon::{backoff::Backoff, log::Outage};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -57,11 +57,11 @@ async fn connection(
     pods: &Api<v1::Pod>,
 ) -> Result<Infallible> {
     let (reader, mut writer) = stream.split();
-    let mut lines = Lines::new(reader);
+    let mut lines = LineReader::new(reader);
     let mut greeting_line =
         async || timeout(GREETING_DEADLINE, lines.next()).await.context("no greeting in time")?;
     let node = node_of(&greeting_line().await?, address, pods).await?;
-    let devices = Devices::parse(&greeting_line().await?)?;
+    let devices = CardList::parse(&greeting_line().await?)?;
     tracing::info!("{node} is connected for time shares, with {} cards", devices.0.len());
     tokio::select! {
         ended = converse(&mut lines, &mut writer, state, &node, &devices) => ended.context(node.clone()),
@@ -94,24 +94,24 @@ async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<St
     }
 }
 
-async fn annotate(state: &State, node: &str, devices: &Devices) -> Infallible {
+async fn annotate(state: &State, node: &str, devices: &CardList) -> Infallible {
     let api = Api::<v1::Node>::all(state.client.clone());
     let patch =
         Patch::Merge(serde_json::json!({"metadata": {"annotations": {GPU_INFO: devices.to_string()}}}));
-    let (mut outage, mut backoff) = (Outage::default(), Backoff::default());
+    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
     while let Err(error) = call(api.patch(node, &PatchParams::default(), &patch)).await {
-        outage.fail(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
+        retry_log.fail(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
         backoff.wait().await;
     }
     std::future::pending().await
 }
 
 async fn converse(
-    lines: &mut Lines<impl AsyncRead + Unpin>,
+    lines: &mut LineReader<impl AsyncRead + Unpin>,
     writer: &mut (impl AsyncWrite + Unpin),
     state: &State,
     node: &str,
-    devices: &Devices,
+    devices: &CardList,
 ) -> Result<Infallible> {
     let Connection { heard, mut changes } = state.peers().connect(node, devices.clone());
     let retry_waiting_pods = || state.waiting().touch(vec![node.to_owned()]);
@@ -132,7 +132,7 @@ async fn converse(
             for card in devices.0.keys() {
                 let Some(quotas) = &quotas else { break };
                 let own = quotas.iter().filter(|(on, _)| on == card).map(|(_, quota)| quota.clone());
-                let table = Table { card: card.clone(), quotas: own.collect() };
+                let table = QuotaTable { card: card.clone(), quotas: own.collect() };
                 if sent.get(card) != Some(&table) {
                     send(writer, &table).await?;
                     sent.insert(card, table);
@@ -149,7 +149,7 @@ async fn converse(
 
 #[cfg(test)]
 mod tests {
-    use linkmap_api::{pod::Pod, watch::Change};
+    use linkmap_k8s::{pod::Pod, watch::WatchEvent};
     use tokio::{
         io::{AsyncWriteExt, DuplexStream},
         task::JoinHandle,
@@ -167,11 +167,11 @@ mod tests {
     }
 
     fn connect_listing(cards: &str, state: &Arc<State>, buffer: usize) -> (DuplexStream, JoinHandle<String>) {
-        let devices = Devices::parse(cards).unwrap();
+        let devices = CardList::parse(cards).unwrap();
         let ((ours, theirs), state) = (tokio::io::duplex(buffer), state.clone());
         let server = async move {
             let (reader, mut writer) = tokio::io::split(ours);
-            converse(&mut Lines::new(reader), &mut writer, &state, "n", &devices)
+            converse(&mut LineReader::new(reader), &mut writer, &state, "n", &devices)
                 .await
                 .unwrap_err()
                 .to_string()
@@ -189,14 +189,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn every_table_is_sent_on_connect_and_then_only_what_changes() {
         let state = state_with([("n", memory())]);
-        let mut lines = Lines::new(connect(&state, 4096).0);
+        let mut lines = LineReader::new(connect(&state, 4096).0);
         assert_eq!([lines.next().await.unwrap(), lines.next().await.unwrap()], ["a::", "b::"]);
 
         let mut running = bound(timed(pod("p", MEMORY, 2), "0.25", "1"), "n", "b");
         running.annotations.insert("linkmap/gpu-port".into(), "50051".into());
-        state.update(|ledger| ledger.apply_pods(Change::Put(running.clone()), Instant::now()));
+        state.update(|ledger| ledger.apply_pods(WatchEvent::Applied(running.clone()), Instant::now()));
         assert_eq!(lines.next().await.unwrap(), "b:ns/p 0.250000 1.000000 2147483648,:ns/p 50051,");
-        state.update(|ledger| ledger.apply_pods(Change::Gone(running), Instant::now()));
+        state.update(|ledger| ledger.apply_pods(WatchEvent::Deleted(running), Instant::now()));
         assert_eq!(lines.next().await.unwrap(), "b::");
     }
 
@@ -222,7 +222,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn two_clients_of_one_node_both_stay_and_both_get_each_table() {
         let state = state_with([("n", memory())]);
-        let mut clients = [(); 2].map(|()| Lines::new(connect_listing("b:1,", &state, 4096).0));
+        let mut clients = [(); 2].map(|()| LineReader::new(connect_listing("b:1,", &state, 4096).0));
         for client in &mut clients {
             assert_eq!(client.next().await.unwrap(), "b::");
         }
@@ -230,7 +230,7 @@ mod tests {
         running.annotations.insert("linkmap/gpu-port".into(), "50051".into());
         let mut edited = Pod { uid: "edited".into(), name: "edited".into(), ..running.clone() };
         edited.annotations.insert("linkmap/gpu-port".into(), "0".into());
-        state.update(|ledger| ledger.apply_pods(Change::Reset(vec![running, edited]), Instant::now()));
+        state.update(|ledger| ledger.apply_pods(WatchEvent::Listed(vec![running, edited]), Instant::now()));
         for client in &mut clients {
             assert_eq!(client.next().await.unwrap(), "b:ns/p 0.000000 1.000000 1073741824,:ns/p 50051,");
         }

@@ -9,11 +9,11 @@ mod node;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1;
-use linkmap_api::{
+use linkmap_k8s::{
     annotations::{self, ASSUME_TIME, LINKMAP},
-    offer,
+    node_annotation,
     pod::Pod,
-    watch::Change,
+    watch::WatchEvent,
 };
 use tokio::time::Instant;
 
@@ -31,7 +31,7 @@ pub struct Published {
 impl From<v1::Node> for Published {
     fn from(v1::Node { metadata, .. }: v1::Node) -> Self {
         let annotation =
-            metadata.annotations.and_then(|mut annotations| annotations.remove(offer::ANNOTATION));
+            metadata.annotations.and_then(|mut annotations| annotations.remove(node_annotation::ANNOTATION));
         Self { name: metadata.name.unwrap_or_default(), annotation }
     }
 }
@@ -92,17 +92,17 @@ impl Ledger {
     }
 
     /// Gives a message for each annotation that has turned malformed.
-    pub fn apply_nodes(&mut self, change: Change<Published>) -> Vec<String> {
+    pub fn apply_nodes(&mut self, change: WatchEvent<Published>) -> Vec<String> {
         let updates = match change {
-            Change::Reset(all) => {
+            WatchEvent::Listed(all) => {
                 self.nodes_synced = true;
                 let mut updates: HashMap<_, _> = self.nodes.keys().map(|name| (name.clone(), None)).collect();
                 updates.extend(all.into_iter().map(|node| (node.name, node.annotation)));
                 updates
             }
-            Change::Put(node) => [(node.name, node.annotation)].into(),
-            Change::Gone(node) => [(node.name, None)].into(),
-            Change::Lost => {
+            WatchEvent::Applied(node) => [(node.name, node.annotation)].into(),
+            WatchEvent::Deleted(node) => [(node.name, None)].into(),
+            WatchEvent::Disconnected => {
                 self.nodes_synced = false;
                 HashMap::new()
             }
@@ -132,25 +132,27 @@ impl Ledger {
         self.publishers.retain(|_, count| *count > 0);
         Some(format!(
             "{name} gets no pods: its {} is malformed: {}",
-            offer::ANNOTATION,
+            node_annotation::ANNOTATION,
             self.node(name)?.malformed.as_ref()?
         ))
     }
 
-    pub fn apply_pods(&mut self, change: Change<Pod>, now: Instant) {
+    pub fn apply_pods(&mut self, change: WatchEvent<Pod>, now: Instant) {
         match change {
-            Change::Reset(all) => {
+            WatchEvent::Listed(all) => {
                 let mut gone = self.pods.clone();
                 for pod in all {
                     gone.remove(&pod.uid);
-                    self.apply_pods(Change::Put(pod), now);
+                    self.apply_pods(WatchEvent::Applied(pod), now);
                 }
                 gone.keys().for_each(|uid| self.remove(uid));
                 self.pods_synced = true;
             }
-            Change::Put(pod) if !pod.ended && !pod.containers.is_empty() => self.put(Arc::new(pod), now),
-            Change::Put(pod) | Change::Gone(pod) => self.remove(&pod.uid),
-            Change::Lost => self.pods_synced = false,
+            WatchEvent::Applied(pod) if !pod.ended && !pod.containers.is_empty() => {
+                self.put(Arc::new(pod), now)
+            }
+            WatchEvent::Applied(pod) | WatchEvent::Deleted(pod) => self.remove(&pod.uid),
+            WatchEvent::Disconnected => self.pods_synced = false,
         }
     }
 

@@ -16,11 +16,11 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use k8s_openapi::api::core::v1;
 use kube::Api;
-use linkmap_api::watch::follow;
 use linkmap_daemon::{
     flags::{self, Common},
     log, status,
 };
+use linkmap_k8s::watch::watch;
 use tokio::time::Instant;
 
 use crate::state::State;
@@ -62,7 +62,7 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(args: &Args) -> Result<()> {
-    let client = linkmap_api::client().await?;
+    let client = linkmap_k8s::client::connect().await?;
     let state = Arc::new(State::new(client.clone(), args.kubeshare_listen.is_some()));
     let health = status::serve(args.common.listen, state.clone()).await?;
     let extender = axum::serve(status::bind(args.extender_listen).await?, extender::router(state.clone()));
@@ -95,8 +95,8 @@ async fn run(args: &Args) -> Result<()> {
     };
     tokio::select! {
         served = extender => served.context("the extender stopped"),
-        never = follow(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
-        never = follow(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
+        never = watch(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
+        never = watch(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

@@ -6,10 +6,10 @@ use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use itertools::Itertools;
 use linkmap::share::{Policy, Stock};
-use linkmap_api::{
+use linkmap_k8s::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP, TIME_MEMORY},
     kubeshare::{self, MAX_POD_KEY},
-    offer,
+    node_annotation,
     pod::Pod,
 };
 
@@ -70,7 +70,10 @@ impl Placer {
     ) -> Result<Placement<'a>, Misfit> {
         let node = ledger.node(node);
         if node.is_some_and(|node| node.malformed.is_some()) && !demand.sizes.is_empty() {
-            return Err(Misfit::Unfit(format!("the node's {} annotation is malformed", offer::ANNOTATION)));
+            return Err(Misfit::Unfit(format!(
+                "the node's {} annotation is malformed",
+                node_annotation::ANNOTATION
+            )));
         }
         let usage = node.map(|node| node.usage_without(demand.pod)).unwrap_or_default();
         let mut placement = Placement::default();
@@ -140,8 +143,8 @@ impl Placer {
             size,
             containers: demand
                 .pod
-                .askers(name)
-                .map(|(container, units)| (units, container.finishes_first))
+                .requests_for(name)
+                .map(|(container, units)| (units, container.is_init))
                 .collect(),
             links_pod: demand.requires_links,
             links_containers: shelf.offer.require_links,

@@ -16,7 +16,7 @@ use kube::{
     Api,
     api::{Patch, PatchParams},
 };
-use linkmap_api::pod::Pod;
+use linkmap_k8s::pod::Pod;
 use tokio::time::{Instant, sleep};
 
 use crate::{demand::Demand, state::State};
@@ -65,7 +65,8 @@ pub async fn run(state: &State) -> Infallible {
                 serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}}),
             );
             let api = Api::<v1::Pod>::namespaced(state.client.clone(), &pod.namespace);
-            if let Err(error) = linkmap_api::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await
+            if let Err(error) =
+                linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await
             {
                 tracing::warn!("{} fits now, but waits for the scheduler's next round: {error:#}", pod.key());
             }

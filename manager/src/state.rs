@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kube::Client;
-use linkmap_daemon::status::Report;
+use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{counter::Counter, gauge::ConstGauge},
     registry::Registry,
@@ -60,7 +60,7 @@ impl State {
     }
 }
 
-impl Report for State {
+impl Monitored for State {
     fn ready(&self) -> Result<(), String> {
         self.ledger
             .borrow()

@@ -12,8 +12,8 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client};
-use linkmap_api::{annotations::VCUDA_READY, pod::Pod};
-use linkmap_daemon::log::Outage;
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::{annotations::VCUDA_READY, pod::Pod};
 use tokio::{sync::watch, time::timeout};
 
 pub use self::{admissions::Admissions, pods::Pods};
@@ -34,12 +34,12 @@ pub async fn run(shared: &Shared, expiry: Duration) -> Infallible {
 }
 
 async fn talk(shared: &Shared) -> Infallible {
-    let mut outage = Outage::default();
+    let mut retry_log = RetryLog::default();
     let (client, node) = loop {
         match connect().await {
             Ok(connected) => break connected,
             Err(error) => {
-                outage.fail(format!("cannot watch pods: {error:#}. Until that is mended, {STOPPED}"))
+                retry_log.fail(format!("cannot watch pods: {error:#}. Until that is mended, {STOPPED}"))
             }
         }
         shared.pods.send_modify(|pods| pods.failed = true);
@@ -48,7 +48,7 @@ async fn talk(shared: &Shared) -> Infallible {
     let fields = format!("spec.nodeName={node}");
     let apply = |change| shared.pods.send_modify(|pods| pods.apply(change));
     tokio::select! {
-        never = linkmap_api::watch::follow(Api::<v1::Pod>::all(client.clone()), &fields, STOPPED, apply) => never,
+        never = linkmap_k8s::watch::watch(Api::<v1::Pod>::all(client.clone()), &fields, STOPPED, apply) => never,
         never = write_back::run(shared, &client) => never,
         never = node::run(shared, &client, &node) => never,
     }
@@ -57,7 +57,7 @@ async fn talk(shared: &Shared) -> Infallible {
 async fn connect() -> Result<(Client, String)> {
     let node =
         std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).context("NODE_NAME is not set")?;
-    Ok((linkmap_api::client().await?, node))
+    Ok((linkmap_k8s::client::connect().await?, node))
 }
 
 /// The cards of `resource` that the pod's annotation names.
@@ -65,7 +65,7 @@ fn annotated_cards<'a>(pod: &'a Pod, resource: &Resource, all: &[Arc<Resource>])
     let siblings = all.iter().filter(|other| other.assigned_by() == resource.assigned_by());
     let offered = siblings.map(|other| (other.name(), other.unit_mib().is_some()));
     let is_card = |id: &str| resource.pool.cards.iter().any(|card| card.device.id == id);
-    pod.cards_of(resource.assigned_by().unwrap_or_default(), resource.name(), offered, is_card)
+    pod.annotated_cards_of(resource.assigned_by().unwrap_or_default(), resource.name(), offered, is_card)
 }
 
 /// Waits until vCUDA's node daemon has set up the pod.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use linkmap_api::{annotations, kubeshare::MAX_POD_KEY, pod::Pod};
+use linkmap_k8s::{annotations, kubeshare::MAX_POD_KEY, pod::Pod};
 
 use crate::{
     config::Limit,

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use linkmap_api::kubeshare;
+use linkmap_k8s::kubeshare;
 
 use crate::{
     config::{Limit, Rule},

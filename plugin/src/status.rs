@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use linkmap_daemon::status::Report;
+use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -67,7 +67,7 @@ impl Status {
     }
 }
 
-impl Report for Shared {
+impl Monitored for Shared {
     fn ready(&self) -> Result<(), String> {
         let resources = self.resources.borrow();
         let names = resources.iter().map(|resource| resource.name());

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use linkmap::vendor::restart_error;
-use linkmap_daemon::log::Warnings;
+use linkmap_daemon::log::WarningLog;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::{Notify, watch},
@@ -68,7 +68,7 @@ struct Supervisor<'a> {
     is_implicit: bool,
     endpoints: HashMap<String, (watch::Sender<Arc<Resource>>, AbortHandle)>,
     tasks: JoinSet<Infallible>,
-    warnings: Warnings,
+    warnings: WarningLog,
 }
 
 impl<'a> Supervisor<'a> {

@@ -13,10 +13,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::publish;
-use linkmap_api::kubeshare::{
-    self, Devices, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, Lines, MAX_POD_KEY, Quota, Table,
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::kubeshare::{
+    self, CardList, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, LineReader, MAX_POD_KEY, Quota, QuotaTable,
 };
-use linkmap_daemon::log::Outage;
 use tokio::{
     net::TcpStream,
     time::{interval, sleep, timeout},
@@ -34,22 +34,22 @@ pub async fn run(manager: Option<&str>, shared: &Shared) -> Infallible {
     let Some(manager) = manager else { return pending().await };
     let files = Files { host: &shared.host, tables: RefCell::default() };
     let talk = async {
-        let (mut outage, mut wait) = (Outage::default(), FIRST_WAIT);
+        let (mut retry_log, mut wait) = (RetryLog::default(), FIRST_WAIT);
         loop {
             let started = Instant::now();
-            let Err(error) = session(manager, shared, &files, &mut outage).await;
-            outage.fail(format!("no time shares from {manager}: {error:#}; the last ones stay in force"));
+            let Err(error) = session(manager, shared, &files, &mut retry_log).await;
+            retry_log.fail(format!("no time shares from {manager}: {error:#}; the last ones stay in force"));
             wait = if started.elapsed() > LONGEST_WAIT { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
             sleep(wait.mul_f32(0.5 + fastrand::f32())).await;
         }
     };
     let mend = async {
-        let mut outage = Outage::default();
+        let mut retry_log = RetryLog::default();
         loop {
             sleep(RECHECK).await;
             match files.write_all() {
-                Ok(()) => outage.recover("recovered: Gemini's files are written again"),
-                Err(error) => outage.fail(format!("{error:#}; will retry")),
+                Ok(()) => retry_log.recover("recovered: Gemini's files are written again"),
+                Err(error) => retry_log.fail(format!("{error:#}; will retry")),
             }
         }
     };
@@ -60,8 +60,8 @@ pub async fn run(manager: Option<&str>, shared: &Shared) -> Infallible {
 }
 
 /// The cards that are shared by memory.
-fn own_cards(shared: &Shared) -> Devices {
-    let mut devices = Devices::default();
+fn own_cards(shared: &Shared) -> CardList {
+    let mut devices = CardList::default();
     for resource in shared.resources.borrow().iter() {
         let Some(unit) = resource.unit_mib() else { continue };
         for (units, at) in resource.units.iter().map(|unit| unit.card).dedup_with_count() {
@@ -78,7 +78,7 @@ async fn session(
     manager: &str,
     shared: &Shared,
     files: &Files<'_>,
-    outage: &mut Outage,
+    retry_log: &mut RetryLog,
 ) -> Result<Infallible> {
     let mut changes = shared.resources.subscribe();
     while shared.status.unscanned.get() > 0 && own_cards(shared).0.is_empty() {
@@ -101,24 +101,24 @@ async fn session(
     let (reader, mut writer) = stream.split();
     kubeshare::send(&mut writer, format!("{HELLO}{name}\n{devices}")).await?;
 
-    let (mut lines, mut heartbeat) = (Lines::new(reader), interval(HEARTBEAT_PERIOD));
+    let (mut lines, mut heartbeat) = (LineReader::new(reader), interval(HEARTBEAT_PERIOD));
     loop {
         tokio::select! {
             _ = heartbeat.tick() => kubeshare::send(&mut writer, HEARTBEAT).await?,
             _ = changes.changed() => if own_cards(shared) != devices {
                 bail!("the node's cards have changed");
             },
-            line = lines.next() => match Table::parse(&line?) {
+            line = lines.next() => match QuotaTable::parse(&line?) {
                 Ok(mut table) if devices.0.contains_key(&table.card) => {
-                    outage.recover(&format!("recovered: time shares come from {manager} again"));
+                    retry_log.recover(&format!("recovered: time shares come from {manager} again"));
                     // An older manager admits longer names. Such a pod must not cost the others their table.
                     for Quota { pod, .. } in table.quotas.extract_if(.., |quota| quota.pod.len() > MAX_POD_KEY) {
                         tracing::warn!("{pod} gets no time share: Gemini takes at most {MAX_POD_KEY} bytes for that name");
                     }
                     files.take(table);
                 }
-                Ok(_) => outage.fail(format!("{manager} sent a table for a card that is not ours; it is ignored")),
-                Err(error) => outage.fail(format!("{manager} sent a malformed line, which is ignored: {error}")),
+                Ok(_) => retry_log.fail(format!("{manager} sent a table for a card that is not ours; it is ignored")),
+                Err(error) => retry_log.fail(format!("{manager} sent a malformed line, which is ignored: {error}")),
             },
         }
     }
@@ -126,11 +126,11 @@ async fn session(
 
 struct Files<'a> {
     host: &'a Host,
-    tables: RefCell<HashMap<String, Table>>,
+    tables: RefCell<HashMap<String, QuotaTable>>,
 }
 
 impl Files<'_> {
-    fn take(&self, table: Table) {
+    fn take(&self, table: QuotaTable) {
         // A failure is reported, and mended, by the next `write_all`.
         let _ = self.write(&table);
         self.tables.borrow_mut().insert(table.card.clone(), table);
@@ -141,7 +141,7 @@ impl Files<'_> {
         results.into_iter().collect()
     }
 
-    fn write(&self, Table { card, quotas }: &Table) -> Result<()> {
+    fn write(&self, QuotaTable { card, quotas }: &QuotaTable) -> Result<()> {
         let text = |entry: fn(&Quota) -> String| {
             [quotas.len().to_string()].into_iter().chain(quotas.iter().map(entry)).join("\n") + "\n"
         };

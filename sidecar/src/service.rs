@@ -15,7 +15,7 @@ use linkmap::{
     publish::{self, LabelFile},
     vendor::restart_error,
 };
-use linkmap_daemon::log::{Outage, Warnings};
+use linkmap_daemon::log::{RetryLog, WarningLog};
 use tokio::time::sleep;
 
 use crate::{
@@ -65,7 +65,7 @@ async fn keep_current(
         let left = time.and_then(|time| time.duration_since(SystemTime::now()).ok());
         left.map_or(interval, |left| left.clamp(SHORTEST_WAIT, interval))
     };
-    let (mut reads, mut writes) = (Outage::default(), Outage::default());
+    let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
     sleep(publisher.args.startup_delay).await;
     loop {
         let (written, next) = match source.read().await {
@@ -104,8 +104,8 @@ struct Publisher<'a> {
     snapshot: PathBuf,
     last: Option<Derived>,
     announced: Vec<Label>,
-    warnings: Warnings,
-    snapshots: Outage,
+    warnings: WarningLog,
+    snapshots: RetryLog,
 }
 
 struct Derived {
@@ -131,8 +131,8 @@ impl<'a> Publisher<'a> {
             file: (path != *"-").then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             announced: Vec::new(),
-            warnings: Warnings::default(),
-            snapshots: Outage::default(),
+            warnings: WarningLog::default(),
+            snapshots: RetryLog::default(),
         })
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use linkmap::graph::Graph;
-use linkmap_daemon::status::Report;
+use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -90,7 +90,7 @@ impl State {
     }
 }
 
-impl Report for Status {
+impl Monitored for Status {
     fn ready(&self) -> Result<(), String> {
         let state = self.state();
         if state.current_until.is_some_and(|time| SystemTime::now() < time) {

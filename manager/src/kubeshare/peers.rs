@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use linkmap_api::kubeshare::{Devices, STALE_AFTER};
+use linkmap_k8s::kubeshare::{CardList, STALE_AFTER};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -28,7 +28,7 @@ pub struct Peers {
 
 /// What is known of one connection.
 struct Client {
-    devices: Devices,
+    devices: CardList,
     heard: watch::Receiver<Instant>,
     changes: watch::Sender<()>,
 }
@@ -73,7 +73,7 @@ impl Peers {
         });
     }
 
-    pub fn connect(&mut self, node: &str, devices: Devices) -> Connection {
+    pub fn connect(&mut self, node: &str, devices: CardList) -> Connection {
         let ((heard, last_heard), (notify, changes)) = (watch::channel(Instant::now()), watch::channel(()));
         let clients = self.nodes.entry(node.to_owned()).or_default();
         clients.retain(Client::is_open);

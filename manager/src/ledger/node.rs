@@ -12,10 +12,10 @@ use linkmap::{
     graph::Graph,
     share::{self, Policy, Stock},
 };
-use linkmap_api::{
+use linkmap_k8s::{
     annotations::{LINKMAP, PORT},
     kubeshare::{self, Quota},
-    offer::{self, Offer},
+    node_annotation::{self, AnnotatedResource},
     pod::Pod,
 };
 
@@ -34,7 +34,7 @@ pub struct Node {
 
 /// One resource of one node.
 pub struct Shelf {
-    pub offer: Offer,
+    pub offer: AnnotatedResource,
     pub graph: Graph,
     /// Equal for nodes that are wired alike.
     pub wiring: u64,
@@ -54,7 +54,7 @@ fn port(pod: &Pod) -> Option<u16> {
 
 impl Node {
     pub(super) fn publish(&mut self, annotation: Option<String>) {
-        let decoded = annotation.as_deref().map_or(Ok(Vec::new()), offer::decode);
+        let decoded = annotation.as_deref().map_or(Ok(Vec::new()), node_annotation::decode);
         self.malformed = decoded.as_ref().err().map(|error| format!("{error:#}"));
         let shelf = |(offer, graph): (_, Graph)| {
             let mut hasher = DefaultHasher::new();
@@ -81,7 +81,7 @@ impl Node {
     pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
         let mut usage = self.usage_without(pod).into_owned();
         let has_cards = |(at, shelf): (usize, &Shelf)| {
-            pod.size(&shelf.offer.name) == 0 || usage.charge(self, at, pod) == Some(true)
+            pod.units_of(&shelf.offer.name) == 0 || usage.charge(self, at, pod) == Some(true)
         };
         self.malformed.is_none()
             && self.shelves.iter().enumerate().all(has_cards)
@@ -89,13 +89,13 @@ impl Node {
     }
 
     /// The positions of the cards that `pod` names for this resource.
-    fn named(&self, offer: &Offer, pod: &Pod) -> Vec<usize> {
+    fn named(&self, offer: &AnnotatedResource, pod: &Pod) -> Vec<usize> {
         let position = |id: &str| offer.cards.iter().position(|card| card.device.id == id);
         let offered = self
             .shelves
             .iter()
             .map(|shelf| (shelf.offer.name.as_str(), shelf.offer.policy == Policy::OneCard));
-        pod.cards_of(LINKMAP, &offer.name, offered, |id| position(id).is_some())
+        pod.annotated_cards_of(LINKMAP, &offer.name, offered, |id| position(id).is_some())
             .into_iter()
             .filter_map(position)
             .collect()
@@ -106,15 +106,15 @@ impl Node {
         let mut usage =
             Usage { ports: pods.iter().filter_map(|pod| port(pod)).collect(), ..Usage::default() };
         for (at, shelf) in self.shelves.iter().enumerate() {
-            let Offer { name, cards, policy, require_links, .. } = &shelf.offer;
+            let AnnotatedResource { name, cards, policy, require_links, .. } = &shelf.offer;
             usage
                 .stock
                 .push(cards.iter().map(|card| Stock { free: card.units, ..Stock::default() }).collect());
             usage.time.push(vec![0; cards.len()]);
-            let askers = pods.iter().filter(|pod| pod.size(name) > 0);
+            let askers = pods.iter().filter(|pod| pod.units_of(name) > 0);
             // Pods that came past the manager: until the plugin writes back their cards, pick as it will.
             for pod in askers.filter(|pod| usage.charge(self, at, pod).is_none()).collect_vec() {
-                share::take(&shelf.graph, *policy, &mut usage.stock[at], pod.size(name), *require_links);
+                share::take(&shelf.graph, *policy, &mut usage.stock[at], pod.units_of(name), *require_links);
                 usage.stock[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
             }
         }
@@ -133,8 +133,8 @@ impl Node {
                 .shelves
                 .iter()
                 .map(|shelf| &shelf.offer)
-                .find(|offer| offer.unit_mib.is_some() && pod.size(&offer.name) > 0)?;
-            let share = offer.unit_mib?.saturating_mul(u64::from(pod.size(&offer.name)) << 20);
+                .find(|offer| offer.unit_mib.is_some() && pod.units_of(&offer.name) > 0)?;
+            let share = offer.unit_mib?.saturating_mul(u64::from(pod.units_of(&offer.name)) << 20);
             let card = &offer.cards[*self.named(offer, pod).first()?].device.id;
             let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::LEFTOVERS);
             let [request, limit] =
@@ -166,7 +166,7 @@ impl Usage {
     fn charge(&mut self, node: &Node, at: usize, pod: &Pod) -> Option<bool> {
         let offer = &node.shelves[at].offer;
         let named = node.named(offer, pod);
-        let size = pod.size(&offer.name);
+        let size = pod.units_of(&offer.name);
         let (cards, units, time) = match offer.policy {
             // Containers that the plugin could not attribute may sit on several cards. Each is charged in full.
             Policy::OneCard if !named.is_empty() => (

@@ -1,4 +1,4 @@
-use linkmap_api::pod::Container;
+use linkmap_k8s::pod::Container;
 use serde_json::json;
 
 use super::*;
@@ -27,7 +27,7 @@ pub fn memory() -> String {
 
 pub fn pod(name: &str, resource: &str, size: u32) -> Pod {
     let containers =
-        vec![Container { name: "c".into(), finishes_first: false, asks: [(resource.into(), size)].into() }];
+        vec![Container { name: "c".into(), is_init: false, requests: [(resource.into(), size)].into() }];
     Pod { uid: name.into(), name: name.into(), namespace: "ns".into(), containers, ..Pod::default() }
 }
 
@@ -46,10 +46,10 @@ pub fn timed(pod: Pod, request: &str, limit: &str) -> Pod {
 
 fn ledger_with<const N: usize>(nodes: [(&str, String); N], pods: Vec<Pod>) -> Ledger {
     let mut ledger = Ledger::default();
-    ledger.apply_nodes(Change::Reset(
+    ledger.apply_nodes(WatchEvent::Listed(
         nodes.map(|(name, text)| Published { name: name.into(), annotation: Some(text) }).into(),
     ));
-    ledger.apply_pods(Change::Reset(pods), Instant::now());
+    ledger.apply_pods(WatchEvent::Listed(pods), Instant::now());
     ledger
 }
 
@@ -165,7 +165,7 @@ fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
     ledger.reserve(Arc::new(claimed.clone()));
     assert!(!has_room(&ledger, "q", 2));
 
-    ledger.apply_pods(Change::Put(claimed.clone()), now);
+    ledger.apply_pods(WatchEvent::Applied(claimed.clone()), now);
     assert!(
         !ledger.is_reserved("p")
             && has_room(&ledger, "q", 1)
@@ -174,7 +174,7 @@ fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
     );
 
     ledger.expire_claims(now + CLAIM_LIFE * 2);
-    ledger.apply_pods(Change::Reset(vec![claimed]), now + CLAIM_LIFE * 2);
+    ledger.apply_pods(WatchEvent::Listed(vec![claimed]), now + CLAIM_LIFE * 2);
     assert!(has_room(&ledger, "q", 4));
 }
 
@@ -198,7 +198,7 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
                     writes.push(claimed);
                 }
             } else if let Some(next) = log.get(*seen) {
-                ledger.apply_pods(Change::Put(next.clone()), Instant::now());
+                ledger.apply_pods(WatchEvent::Applied(next.clone()), Instant::now());
                 *seen += 1;
             }
             for claimed in waiting.extract_if(.., |claimed| !ledger.is_reserved(&claimed.uid)) {
@@ -216,8 +216,8 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
 
         let placed: Vec<_> = stored.values().filter(|pod| pod.node.is_some()).collect();
         for card in ["a", "b"] {
-            let here = || placed.iter().filter(|pod| pod.cards(LINKMAP) == [card]);
-            assert!(here().map(|pod| pod.size(MEMORY)).sum::<u32>() <= 8);
+            let here = || placed.iter().filter(|pod| pod.annotated_cards(LINKMAP) == [card]);
+            assert!(here().map(|pod| pod.units_of(MEMORY)).sum::<u32>() <= 8);
             assert!(
                 here().map(|pod| Demand::of(pod).unwrap().time.unwrap().request).sum::<u32>() <= 1_000_000
             );
@@ -227,7 +227,9 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
         ));
 
         let (ledger, seen, _) = &mut managers[0];
-        log[*seen..].iter().for_each(|pod| ledger.apply_pods(Change::Put(pod.clone()), Instant::now()));
+        log[*seen..]
+            .iter()
+            .for_each(|pod| ledger.apply_pods(WatchEvent::Applied(pod.clone()), Instant::now()));
         let restarted = ledger_with([("n", memory())], stored.into_values().collect());
         assert_eq!(
             ledger.node("n").unwrap().usage_without(&Pod::default()),
@@ -251,8 +253,8 @@ fn each_container_gets_linked_cards_of_the_pods() {
     assert!(place(&wired("[[0,2,4],[1,3,4]]", false), &required).starts_with("links connect no"));
     assert!(place(&wired("[[0,1,4],[0,2,4],[0,3,4]]", true), &two).starts_with("links connect no"));
 
-    two.containers[0].finishes_first = true;
-    two.containers[0].asks.insert(GPU.into(), 1);
+    two.containers[0].is_init = true;
+    two.containers[0].requests.insert(GPU.into(), 1);
     assert_eq!(place(&wired("[[0,2,4],[1,3,24]]", true), &two), "b,d");
 }
 
@@ -262,10 +264,10 @@ fn two_resources_may_use_the_same_card_ids() {
         .map(|text| serde_json::from_str::<serde_json::Value>(&text).unwrap()["resources"][0].take());
     let mut ledger = ledger_with([("n", json!({"version": 1, "resources": offers}).to_string())], Vec::new());
     let mut both = pod("p", GPU, 1);
-    both.containers[0].asks.insert(MEMORY.into(), 8);
+    both.containers[0].requests.insert(MEMORY.into(), 8);
     assert!(ledger.node("n").unwrap().has_room_for_claim(&claim(&ledger, both.clone(), 1).unwrap()));
 
-    ledger.apply_pods(Change::Put(bound(both, "n", "a,b")), Instant::now());
+    ledger.apply_pods(WatchEvent::Applied(bound(both, "n", "a,b")), Instant::now());
     assert_eq!([place(&ledger, &pod("q", GPU, 3)), place(&ledger, &pod("q", MEMORY, 8))], ["b,c,d", "a"]);
 }
 

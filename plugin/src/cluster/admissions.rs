@@ -12,8 +12,8 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
-use linkmap_api::pod::Pod;
-use linkmap_daemon::log::Outage;
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::pod::Pod;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
@@ -59,7 +59,7 @@ struct State {
     pending: HashMap<String, (Admission, u32, Instant)>,
     /// Listed pods that the API did not know in time, such as static ones. Not waited for again.
     strangers: HashSet<(String, String)>,
-    outage: Outage,
+    retry_log: RetryLog,
 }
 
 impl Admissions {
@@ -122,7 +122,7 @@ impl Admissions {
         let mut state = self.state();
         let mut admission = match found {
             Ok((pod, container)) => {
-                state.outage.recover("recovered: pods are identified again");
+                state.retry_log.recover("recovered: pods are identified again");
                 state.books.attribute(&pod.uid);
                 let mut admission = state.admission(resource, (&pod, container), shared);
                 // For containers that were served before this process registered.
@@ -130,7 +130,7 @@ impl Admissions {
                 admission
             }
             Err(error) => {
-                state.outage.fail(format!(
+                state.retry_log.fail(format!(
                     "cannot tell which pod is being admitted, so the plugin picks by itself: {error}"
                 ));
                 Admission::default()
@@ -213,7 +213,7 @@ impl State {
             held: HashSet::new(),
             cards: cards.into_iter().map(String::from).collect(),
             given: self.books.given(pod, resource.name()).to_vec(),
-            pod_size: pod.size(resource.name()),
+            pod_size: pod.units_of(resource.name()),
             requires_links: pod.requires_links() == Ok(true),
         };
         Admission { pod: Some(pod.clone()), container, hint }

@@ -16,7 +16,7 @@ use linkmap::{
     publish::LabelFile,
     topology::{Device, Link, Topology},
 };
-use linkmap_daemon::log::Outage;
+use linkmap_daemon::log::RetryLog;
 
 use super::Pods;
 use crate::{config::Kind, kubelet::checkpoint::Checkpoint, resource::Resource, shared::Shared};
@@ -26,7 +26,7 @@ const FILE: &str = "linkmap-plugin.txt";
 pub async fn publish(shared: &Shared, expiry: Duration) -> Infallible {
     let file = LabelFile::new(shared.host.features_dir.join(FILE), None, expiry);
     let mut changes = shared.changes();
-    let (mut reads, mut writes) = (Outage::default(), Outage::default());
+    let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
     loop {
         let mut look = || match &*shared.checkpoint.borrow() {
             _ if !*shared.wants_pods.borrow() || !shared.pods.borrow().synced => None,

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use linkmap_api::pod::Pod;
+use linkmap_k8s::pod::Pod;
 
 use crate::kubelet::pod_resources::ListedPod;
 
@@ -67,7 +67,7 @@ impl Books {
                 };
                 // The list also covers containers that were served before this process started.
                 let held = pod
-                    .askers(resource)
+                    .requests_for(resource)
                     .enumerate()
                     .filter(|(_, (container, _))| holds(&container.name))
                     .last();
@@ -80,7 +80,7 @@ impl Books {
     /// Ids that an init container had are passed on without a word, so they name the pod.
     pub fn reusing<'a>(&self, pod: &'a Pod, resource: &str, ids: &[String], size: u32) -> Option<Turn<'a>> {
         let given = self.given(pod, resource);
-        let has_init = pod.askers(resource).any(|(container, _)| container.finishes_first);
+        let has_init = pod.requests_for(resource).any(|(container, _)| container.is_init);
         self.next(pod, resource, 0, size)
             .filter(|_| has_init && !ids.is_empty() && ids.iter().all(|id| given.contains(id)))
     }
@@ -90,7 +90,7 @@ impl Books {
         let served =
             self.served.get(&(pod.uid.clone(), resource.to_owned())).map_or(0, |(served, _)| *served);
         let at = served.max(from);
-        pod.askers(resource).nth(at).filter(|(_, asked)| *asked == size).map(|_| (pod, at))
+        pod.requests_for(resource).nth(at).filter(|(_, asked)| *asked == size).map(|_| (pod, at))
     }
 }
 
@@ -100,7 +100,7 @@ pub fn is_named(pod: &Pod, entry: &ListedPod) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use linkmap_api::pod::Container;
+    use linkmap_k8s::pod::Container;
 
     use super::*;
     use crate::kubelet::pod_resources::{Holding, ListedContainer};
@@ -111,8 +111,8 @@ mod tests {
     fn pod(uid: &str, sizes: &[i32]) -> Pod {
         let container = |(at, size): (usize, &i32)| Container {
             name: at.to_string(),
-            finishes_first: *size < 0,
-            asks: [(GPU.into(), size.unsigned_abs())].into(),
+            is_init: *size < 0,
+            requests: [(GPU.into(), size.unsigned_abs())].into(),
         };
         Pod {
             uid: uid.into(),

@@ -10,12 +10,12 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use linkmap::topology::Device;
-use linkmap_api::{
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::{
     annotations::LINKMAP,
-    call,
-    offer::{self, Card, Offer},
+    client::call,
+    node_annotation::{self, AnnotatedDevice, AnnotatedResource},
 };
-use linkmap_daemon::log::Outage;
 use serde_json::json;
 
 use crate::{config::Limit, resource::Resource, shared::Shared};
@@ -27,8 +27,8 @@ const CORES_PER_CARD: usize = 100;
 
 pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
     let api = Api::<Node>::all(client.clone());
-    let (mut changes, mut outage, mut is_published) =
-        (shared.resources.subscribe(), Outage::default(), false);
+    let (mut changes, mut retry_log, mut is_published) =
+        (shared.resources.subscribe(), RetryLog::default(), false);
     // Set from when kube-gpu's counts are first due until they have been zeroed.
     let mut has_counts = false;
     loop {
@@ -53,12 +53,12 @@ pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
             false => Duration::MAX,
             true => match update(&api, node, is_published.then_some(&offers), cards).await {
                 Ok(()) => {
-                    outage.recover("recovered: the node is up to date again");
+                    retry_log.recover("recovered: the node is up to date again");
                     has_counts = is_counted;
                     RECHECK
                 }
                 Err(error) => {
-                    outage.fail(format!("cannot update the node {node}: {error:#}; will retry"));
+                    retry_log.fail(format!("cannot update the node {node}: {error:#}; will retry"));
                     RETRY
                 }
             },
@@ -71,14 +71,15 @@ pub async fn run(shared: &Shared, client: &Client, node: &str) -> Infallible {
 async fn update(
     api: &Api<Node>,
     name: &str,
-    offers: Option<&Vec<Offer>>,
+    offers: Option<&Vec<AnnotatedResource>>,
     kube_gpu_cards: Option<usize>,
 ) -> Result<()> {
     let node = call(api.get(name)).await?;
     if let Some(offers) = offers {
-        let text = (!offers.is_empty()).then(|| offer::encode(offers));
-        if node.annotations().get(offer::ANNOTATION) != text.as_ref() {
-            let patch = Patch::Merge(json!({"metadata": {"annotations": {offer::ANNOTATION: text}}}));
+        let text = (!offers.is_empty()).then(|| node_annotation::encode(offers));
+        if node.annotations().get(node_annotation::ANNOTATION) != text.as_ref() {
+            let patch =
+                Patch::Merge(json!({"metadata": {"annotations": {node_annotation::ANNOTATION: text}}}));
             call(api.patch(name, &PatchParams::default(), &patch)).await?;
         }
     }
@@ -96,17 +97,17 @@ async fn update(
     Ok(())
 }
 
-fn describe(resource: &Arc<Resource>) -> Offer {
+fn describe(resource: &Arc<Resource>) -> AnnotatedResource {
     let healthy = resource.units.iter().filter(|unit| unit.healthy).counts_by(|unit| unit.card);
     let card = |(at, card): (usize, &crate::source::Card)| {
         let Device { id, numa, pcie, healthy: is_healthy, .. } = card.device.clone();
-        Card {
+        AnnotatedDevice {
             device: Device { numa, pcie, healthy: is_healthy, ..Device::new(id) },
             units: healthy.get(&at).map_or(0, |&units| units as u32),
         }
     };
     let pairs = (0..resource.graph.size()).tuple_combinations();
-    Offer {
+    AnnotatedResource {
         name: resource.name().to_owned(),
         policy: resource.policy(),
         unit_mib: resource.unit_mib(),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use linkmap_api::{pod::Pod, watch::Change};
+use linkmap_k8s::{pod::Pod, watch::WatchEvent};
 
 /// The kubelet still admits a queued pod after it has been deleted by force.
 const KEEP_DELETED: Duration = Duration::from_secs(300);
@@ -17,18 +17,18 @@ pub struct Pods {
 }
 
 impl Pods {
-    pub fn apply(&mut self, change: Change<Pod>) {
+    pub fn apply(&mut self, change: WatchEvent<Pod>) {
         match change {
-            Change::Reset(pods) => {
+            WatchEvent::Listed(pods) => {
                 for (_, deleted) in &mut self.entries {
                     deleted.get_or_insert_with(Instant::now);
                 }
                 pods.into_iter().for_each(|pod| self.put(pod, None));
                 (self.synced, self.failed) = (true, false);
             }
-            Change::Put(pod) => self.put(pod, None),
-            Change::Gone(pod) => self.put(pod, Some(Instant::now())),
-            Change::Lost => (self.synced, self.failed) = (false, true),
+            WatchEvent::Applied(pod) => self.put(pod, None),
+            WatchEvent::Deleted(pod) => self.put(pod, Some(Instant::now())),
+            WatchEvent::Disconnected => (self.synced, self.failed) = (false, true),
         }
         self.entries.retain(|(_, deleted)| deleted.is_none_or(|time| time.elapsed() < KEEP_DELETED));
     }

@@ -16,19 +16,19 @@ use kube::{
     Api, Client,
     api::{Patch, PatchParams},
 };
-use linkmap_api::{
-    Refused,
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::{
     annotations::{ASSIGNED, CARDS, key},
+    client::ApiError,
     pod::Pod,
 };
-use linkmap_daemon::log::Outage;
 
 use crate::{kubelet::checkpoint::Checkpoint, resource::Resource, shared::Shared};
 
 const RETRY: Duration = Duration::from_secs(2);
 
 pub async fn run(shared: &Shared, client: &Client) -> Infallible {
-    let (mut changes, mut outage) = (shared.changes(), Outage::default());
+    let (mut changes, mut retry_log) = (shared.changes(), RetryLog::default());
     // The version of each pod that was patched, until the watch shows a later one.
     let mut patched = HashMap::new();
     loop {
@@ -52,10 +52,10 @@ pub async fn run(shared: &Shared, client: &Client) -> Infallible {
             let patch =
                 Patch::Merge(serde_json::json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
             let api = Api::<v1::Pod>::namespaced(client.clone(), &pod.namespace);
-            match linkmap_api::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await {
-                Err(error) if Refused::code_of(&error) != Some(404) => {
-                    outage.fail_with(
-                        &format!("{:?}", Refused::code_of(&error)),
+            match linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await {
+                Err(error) if ApiError::code_of(&error) != Some(404) => {
+                    retry_log.fail_with(
+                        &format!("{:?}", ApiError::code_of(&error)),
                         &format!("cannot annotate {}: {error:#}; will retry", pod.key()),
                     );
                     has_failed = true;
@@ -66,7 +66,7 @@ pub async fn run(shared: &Shared, client: &Client) -> Infallible {
         if has_failed {
             tokio::time::sleep(RETRY).await;
         } else {
-            outage.recover("recovered: pods are annotated again");
+            retry_log.recover("recovered: pods are annotated again");
             changes.next(Duration::MAX).await;
         }
     }
@@ -81,12 +81,12 @@ fn corrections(
     let mut by_prefix = BTreeMap::<_, (Vec<&str>, bool)>::new();
     for resource in resources
         .iter()
-        .filter(|resource| pod.size(resource.name()) > 0)
+        .filter(|resource| pod.units_of(resource.name()) > 0)
         .sorted_by_key(|resource| resource.name())
     {
         let Some(prefix) = resource.assigned_by() else { continue };
         let mut ids = Vec::new();
-        for (container, _) in pod.askers(resource.name()) {
+        for (container, _) in pod.requests_for(resource.name()) {
             let entry = checkpoint
                 .of(resource)
                 .find(|entry| entry.pod == pod.kubelet_uid && entry.container == container.name)?;
@@ -108,7 +108,9 @@ fn corrections(
 
     let mut annotations = BTreeMap::new();
     for (prefix, (cards, differs)) in by_prefix {
-        if (differs || cards.len() != pod.cards(prefix).len()) && cards != pod.cards(prefix) {
+        if (differs || cards.len() != pod.annotated_cards(prefix).len())
+            && cards != pod.annotated_cards(prefix)
+        {
             annotations.insert(key(prefix, CARDS), cards.join(","));
         }
         if pod.annotation(&key(prefix, ASSIGNED)) != Some("true") {

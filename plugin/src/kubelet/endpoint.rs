@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use linkmap_daemon::log::Outage;
+use linkmap_daemon::log::RetryLog;
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -46,7 +46,7 @@ const MAX_REQUEST: usize = 64 << 20;
 pub async fn run(resource: watch::Receiver<Arc<Resource>>, shared: Arc<Shared>) -> Infallible {
     let name = resource.borrow().name().to_owned();
     let mut endpoint =
-        Endpoint { prefix: socket_prefix(&name), name, resource, shared, outage: Outage::default() };
+        Endpoint { prefix: socket_prefix(&name), name, resource, shared, retry_log: RetryLog::default() };
     let mut steps = 0;
     loop {
         let mut registered = None;
@@ -54,7 +54,7 @@ pub async fn run(resource: watch::Receiver<Arc<Resource>>, shared: Arc<Shared>) 
         let name = &endpoint.name;
         match registered {
             Some(_) => tracing::info!("{name} must register again: {error:#}"),
-            None => endpoint.outage.fail(format!("cannot register {name}: {error:#}; will keep trying")),
+            None => endpoint.retry_log.fail(format!("cannot register {name}: {error:#}; will keep trying")),
         }
         steps = if registered.is_some_and(|time| time.elapsed() > STEADY) {
             1
@@ -70,7 +70,7 @@ struct Endpoint {
     prefix: String,
     resource: watch::Receiver<Arc<Resource>>,
     shared: Arc<Shared>,
-    outage: Outage,
+    retry_log: RetryLog,
 }
 
 impl Endpoint {
@@ -108,7 +108,7 @@ impl Endpoint {
                 .map_err(|status| anyhow!("{}", status.message()))?;
             drop(turn);
             *registered = Some(Instant::now());
-            self.outage = Outage::default();
+            self.retry_log = RetryLog::default();
             let _registration = shared.status.registered(&self.name);
             tracing::info!("registered {} with {} ids", self.name, self.resource.borrow().units.len());
 

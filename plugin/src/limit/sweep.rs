@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use linkmap_daemon::log::Warnings;
+use linkmap_daemon::log::WarningLog;
 
 use super::{VCUDA_PODS, hami::CONTAINERS as HAMI_CONTAINERS};
 use crate::{config::Limit, host::names_in, shared::Shared};
@@ -21,7 +21,7 @@ pub fn is_uid(name: &str) -> bool {
 }
 
 pub async fn run(shared: &Shared) -> Infallible {
-    let mut warnings = Warnings::default();
+    let mut warnings = WarningLog::default();
     // The first time that each directory was found unused. Its own times are the container's to set.
     let mut unused_since = HashMap::new();
     loop {

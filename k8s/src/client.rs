@@ -1,11 +1,4 @@
-//! What the plugin and the manager read from, and say through, the Kubernetes API.
-#![doc(hidden)]
-
-pub mod annotations;
-pub mod kubeshare;
-pub mod offer;
-pub mod pod;
-pub mod watch;
+//! Sends requests to the API server.
 
 use std::time::Duration;
 
@@ -15,7 +8,7 @@ use kube::{Client, Config};
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 
 /// Finds the API server as kubectl does, or from inside a pod. It sends nothing yet.
-pub async fn client() -> Result<Client> {
+pub async fn connect() -> Result<Client> {
     let mut config =
         Config::infer().await.map_err(|error| anyhow!("no access to the API server: {error}"))?;
     config.connect_timeout = Some(Duration::from_secs(5));
@@ -31,13 +24,14 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 }
 
 /// The API server's refusal of a request.
-#[derive(Debug)]
-pub struct Refused {
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
     pub code: u16,
     message: String,
 }
 
-impl Refused {
+impl ApiError {
     pub const CONFLICT: u16 = 409;
 
     pub fn code_of(error: &anyhow::Error) -> Option<u16> {
@@ -45,17 +39,9 @@ impl Refused {
     }
 }
 
-impl std::fmt::Display for Refused {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refused {}
-
-fn explain(error: kube::Error) -> anyhow::Error {
+pub(crate) fn explain(error: kube::Error) -> anyhow::Error {
     match error {
-        kube::Error::Api(status) => Refused { code: status.code, message: status.message }.into(),
+        kube::Error::Api(status) => ApiError { code: status.code, message: status.message }.into(),
         error => anyhow!("cannot reach the API server: {}", anyhow::Error::from(error).root_cause()),
     }
 }

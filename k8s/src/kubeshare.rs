@@ -32,9 +32,9 @@ pub fn is_card_id(text: &str) -> bool {
 
 /// A node's cards with their MiB. Sorted, it is also the annotation `kubeshare/gpu_info`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Devices(pub std::collections::BTreeMap<String, u64>);
+pub struct CardList(pub std::collections::BTreeMap<String, u64>);
 
-impl Devices {
+impl CardList {
     pub fn parse(line: &str) -> Result<Self> {
         let entry = |entry: &str| {
             let (card, mib) = entry.split_once(':').filter(|(card, _)| is_card_id(card))?;
@@ -47,7 +47,7 @@ impl Devices {
     }
 }
 
-impl fmt::Display for Devices {
+impl fmt::Display for CardList {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.0.iter().try_for_each(|(card, mib)| write!(f, "{card}:{mib},"))
     }
@@ -55,7 +55,7 @@ impl fmt::Display for Devices {
 
 /// Every pod on one card.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Table {
+pub struct QuotaTable {
     pub card: String,
     pub quotas: Vec<Quota>,
 }
@@ -79,7 +79,7 @@ impl Quota {
     }
 }
 
-impl Table {
+impl QuotaTable {
     /// Reads a line, and refuses a table that Gemini could not keep to.
     pub fn parse(line: &str) -> Result<Self> {
         let table = Self::parse_fields(line).context("it is not a table")?;
@@ -109,7 +109,7 @@ impl Table {
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for QuotaTable {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let list = |entry: fn(&Quota) -> String| self.quotas.iter().map(|quota| entry(quota) + ",").join("");
         write!(f, "{}:{}:{}", self.card, list(Quota::share_entry), list(Quota::port_entry))
@@ -117,11 +117,11 @@ impl fmt::Display for Table {
 }
 
 /// Lines of bounded length. `next` may be cancelled without losing any.
-pub struct Lines<R>(FramedRead<R, WholeLines>);
+pub struct LineReader<R>(FramedRead<R, CompleteLinesCodec>);
 
-impl<R: AsyncRead + Unpin> Lines<R> {
+impl<R: AsyncRead + Unpin> LineReader<R> {
     pub fn new(reader: R) -> Self {
-        Self(FramedRead::new(reader, WholeLines(LinesCodec::new_with_max_length(MAX_LINE))))
+        Self(FramedRead::new(reader, CompleteLinesCodec(LinesCodec::new_with_max_length(MAX_LINE))))
     }
 
     pub async fn next(&mut self) -> Result<String> {
@@ -130,9 +130,9 @@ impl<R: AsyncRead + Unpin> Lines<R> {
 }
 
 /// Drops a last line that lacks its newline. `LinesCodec` would pass it on, though it has been cut.
-struct WholeLines(LinesCodec);
+struct CompleteLinesCodec(LinesCodec);
 
-impl Decoder for WholeLines {
+impl Decoder for CompleteLinesCodec {
     type Item = String;
     type Error = anyhow::Error;
 
@@ -161,14 +161,14 @@ mod tests {
         for line in
             ["GPU-a::", "GPU-a:ns/p 0.500000 1.000000 1024,ns/q 0.000000 0.250000 1,:ns/p 50051,ns/q 50052,"]
         {
-            assert_eq!(Table::parse(line).unwrap().to_string(), line);
+            assert_eq!(QuotaTable::parse(line).unwrap().to_string(), line);
         }
-        assert_eq!(Devices::parse(",b:2,,a:1,").unwrap().to_string(), "a:1,b:2,");
+        assert_eq!(CardList::parse(",b:2,,a:1,").unwrap().to_string(), "a:1,b:2,");
     }
 
     #[test]
     fn requests_may_sum_to_exactly_1_however_floats_round() {
-        let table = Table::parse("a:p 0.33 1 1,q 0.56 1 1,r 0.11 1 1,:p 1,q 2,r 3,").unwrap();
+        let table = QuotaTable::parse("a:p 0.33 1 1,q 0.56 1 1,r 0.11 1 1,:p 1,q 2,r 3,").unwrap();
         assert!(table.quotas.iter().map(|quota| quota.request).sum::<f64>() > 1.0);
     }
 
@@ -176,7 +176,7 @@ mod tests {
     async fn a_line_that_a_closing_connection_cuts_is_dropped_wherever_the_cut_falls() {
         let text = "one\r\ntwo 500\nthree\n";
         for cut in 0..=text.len() {
-            let (mut lines, mut read) = (Lines::new(&text.as_bytes()[..cut]), Vec::new());
+            let (mut lines, mut read) = (LineReader::new(&text.as_bytes()[..cut]), Vec::new());
             while let Ok(line) = lines.next().await {
                 read.push(line);
             }
@@ -199,10 +199,10 @@ mod tests {
             "a:p 0 1 1,p 0 1 1,:p 1,p 2,",
             "a:p 0 1 1,:p 1,q 2,",
         ] {
-            assert!(Table::parse(line).is_err(), "{line}");
+            assert!(QuotaTable::parse(line).is_err(), "{line}");
         }
         for line in ["a", "a:,", ":1,", "../a:1,", "a:1:2,", "a b:1,"] {
-            assert!(Devices::parse(line).is_err(), "{line}");
+            assert!(CardList::parse(line).is_err(), "{line}");
         }
     }
 }

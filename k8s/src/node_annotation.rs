@@ -16,7 +16,7 @@ const VERSION: u64 = 1;
 const MAX_UNITS: u32 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Offer {
+pub struct AnnotatedResource {
     pub name: String,
     pub policy: Policy,
     /// The size of a unit, for memory shares.
@@ -27,14 +27,14 @@ pub struct Offer {
     /// Whether every pod needs a place in its card's table of time shares.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub time_shared: bool,
-    pub cards: Vec<Card>,
+    pub cards: Vec<AnnotatedDevice>,
     /// Two positions in `cards`, and lanes. Terse, since a node's annotations share 256 KiB.
     #[serde(default)]
     pub links: Vec<(usize, usize, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct AnnotatedDevice {
     #[serde(flatten)]
     pub device: Device,
     /// Its healthy ids.
@@ -47,24 +47,24 @@ struct Annotation<T> {
     resources: T,
 }
 
-pub fn encode(offers: &[Offer]) -> String {
-    serde_json::json!(Annotation { version: VERSION, resources: offers }).to_string()
+pub fn encode(resources: &[AnnotatedResource]) -> String {
+    serde_json::json!(Annotation { version: VERSION, resources }).to_string()
 }
 
-pub fn decode(text: &str) -> Result<Vec<(Offer, Graph)>> {
+pub fn decode(text: &str) -> Result<Vec<(AnnotatedResource, Graph)>> {
     let Annotation::<Option<serde::de::IgnoredAny>> { version, .. } = serde_json::from_str(text)?;
     ensure!(version == VERSION, "it has version {version}, not {VERSION}; upgrade the manager");
-    let Annotation::<Vec<Offer>> { resources, .. } = serde_json::from_str(text)?;
+    let Annotation::<Vec<AnnotatedResource>> { resources, .. } = serde_json::from_str(text)?;
     let mut names = HashSet::new();
-    let check = |offer: Offer| {
-        ensure!(names.insert(offer.name.clone()), "{:?} is listed twice", offer.name);
-        let graph = offer.graph().with_context(|| format!("{:?}", offer.name))?;
-        Ok((offer, graph))
+    let check = |resource: AnnotatedResource| {
+        ensure!(names.insert(resource.name.clone()), "{:?} is listed twice", resource.name);
+        let graph = resource.graph().with_context(|| format!("{:?}", resource.name))?;
+        Ok((resource, graph))
     };
     resources.into_iter().map(check).collect()
 }
 
-impl Offer {
+impl AnnotatedResource {
     fn graph(&self) -> Result<Graph> {
         ensure!(self.cards.iter().all(|card| card.units <= MAX_UNITS), "a card has over {MAX_UNITS} units");
         let id =
@@ -85,10 +85,10 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_annotation_opens_whole() {
-        let (offers, graphs): (Vec<_>, Vec<_>) = decode(STORED).unwrap().into_iter().unzip();
+        let (resources, graphs): (Vec<_>, Vec<_>) = decode(STORED).unwrap().into_iter().unzip();
         assert_eq!(graphs[0].lanes(1, 0), 24);
         let parse = |text| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        assert_eq!(parse(&encode(&offers)), parse(STORED));
+        assert_eq!(parse(&encode(&resources)), parse(STORED));
     }
 
     #[test]

@@ -32,8 +32,8 @@ pub struct Pod {
 pub struct Container {
     pub name: String,
     /// An ordinary init container, whose devices later containers reuse.
-    pub finishes_first: bool,
-    pub asks: BTreeMap<String, u32>,
+    pub is_init: bool,
+    pub requests: BTreeMap<String, u32>,
 }
 
 impl Pod {
@@ -43,21 +43,23 @@ impl Pod {
     }
 
     pub fn resources(&self) -> BTreeSet<&str> {
-        self.containers.iter().flat_map(|container| container.asks.keys()).map(String::as_str).collect()
+        self.containers.iter().flat_map(|container| container.requests.keys()).map(String::as_str).collect()
     }
 
     /// The containers that ask for `resource`, each with how many units.
-    pub fn askers(&self, resource: &str) -> impl Iterator<Item = (&Container, u32)> {
-        self.containers.iter().filter_map(move |container| Some((container, *container.asks.get(resource)?)))
+    pub fn requests_for(&self, resource: &str) -> impl Iterator<Item = (&Container, u32)> {
+        self.containers
+            .iter()
+            .filter_map(move |container| Some((container, *container.requests.get(resource)?)))
     }
 
     /// The most units that it holds at one time, as Kubernetes counts them.
-    pub fn size(&self, resource: &str) -> u32 {
+    pub fn units_of(&self, resource: &str) -> u32 {
         let (mut running, mut most) = (0_u32, 0);
-        for (container, units) in self.askers(resource) {
+        for (container, units) in self.requests_for(resource) {
             let now = running.saturating_add(units);
             most = most.max(now);
-            if !container.finishes_first {
+            if !container.is_init {
                 running = now;
             }
         }
@@ -78,7 +80,7 @@ impl Pod {
         }
     }
 
-    pub fn cards(&self, prefix: &str) -> Vec<&str> {
+    pub fn annotated_cards(&self, prefix: &str) -> Vec<&str> {
         let list = self.annotation(&annotations::key(prefix, annotations::CARDS)).unwrap_or_default();
         list.split(',').map(str::trim).filter(|card| !card.is_empty()).collect()
     }
@@ -86,16 +88,16 @@ impl Pod {
     /// The part of `cards` that is about `resource`. Two resources may use the same card ids, so a
     /// list is split in the order of their names, if it has that shape. `offered` gives each resource
     /// of the prefix, and whether it is a memory share.
-    pub fn cards_of<'a>(
+    pub fn annotated_cards_of<'a>(
         &self,
         prefix: &str,
         resource: &str,
         offered: impl Iterator<Item = (&'a str, bool)>,
         is_card: impl Fn(&str) -> bool,
     ) -> Vec<&str> {
-        let (mut cards, mut own, mut total) = (self.cards(prefix), 0..0, 0);
+        let (mut cards, mut own, mut total) = (self.annotated_cards(prefix), 0..0, 0);
         for (name, is_memory) in offered.sorted() {
-            let count = self.size(name).min(if is_memory { 1 } else { u32::MAX }) as usize;
+            let count = self.units_of(name).min(if is_memory { 1 } else { u32::MAX }) as usize;
             if name == resource {
                 own = total..total + count;
             }
@@ -106,7 +108,7 @@ impl Pod {
         }
         cards.retain(|card| is_card(card));
         // However long the list, a pod cannot hold more cards than it has units.
-        cards.truncate(self.size(resource) as usize);
+        cards.truncate(self.units_of(resource) as usize);
         cards
     }
 
@@ -145,20 +147,20 @@ impl From<v1::Pod> for Pod {
             started: status.start_time.is_some() || phase != "Pending",
             ended: ["Succeeded", "Failed"].contains(&phase),
             annotations,
-            containers: containers.filter(|container| !container.asks.is_empty()).collect(),
+            containers: containers.filter(|container| !container.requests.is_empty()).collect(),
         }
     }
 }
 
 impl Container {
-    fn new(container: v1::Container, finishes_first: bool) -> Self {
+    fn new(container: v1::Container, is_init: bool) -> Self {
         let resources = container.resources.unwrap_or_default();
         let all = resources.requests.into_iter().chain(resources.limits).flatten();
-        let asks = all.filter(|(name, _)| name.contains('/')).filter_map(|(name, quantity)| {
+        let requests = all.filter(|(name, _)| name.contains('/')).filter_map(|(name, quantity)| {
             let units = linkmap::quantity::parse(&quantity.0).filter(|&units| units > 0)?;
             Some((name, units.try_into().unwrap_or(u32::MAX)))
         });
-        Self { name: container.name, finishes_first, asks: asks.collect() }
+        Self { name: container.name, is_init, requests: requests.collect() }
     }
 }
 
@@ -176,7 +178,7 @@ mod tests {
         sidecar["restartPolicy"] = "Always".into();
         let size = |init, main| {
             let pod = json!({"spec": {"initContainers": init, "containers": main}});
-            Pod::from(serde_json::from_value::<v1::Pod>(pod).unwrap()).size("a/b")
+            Pod::from(serde_json::from_value::<v1::Pod>(pod).unwrap()).units_of("a/b")
         };
         assert_eq!(size(json!([]), json!([container("1k"), container("0"), container("2")])), 1002);
         assert_eq!(size(json!([container("5")]), json!([container("1"), container("2")])), 5);

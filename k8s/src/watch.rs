@@ -11,7 +11,7 @@ use kube::{
     Api, Resource,
     runtime::watcher::{self, Event, watcher},
 };
-use linkmap_daemon::{backoff::Backoff, log::Outage};
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use serde::de::DeserializeOwned;
 
 /// A watch that has lasted this long counts as a success.
@@ -21,28 +21,28 @@ const WATCH_SECONDS: u32 = 30;
 const SILENCE: Duration = Duration::from_secs(15);
 const LIST_DEADLINE: Duration = Duration::from_secs(300);
 
-pub enum Change<T> {
+pub enum WatchEvent<T> {
     /// Everything, as of one moment. Changes follow in the server's order.
-    Reset(Vec<T>),
-    Put(T),
-    Gone(T),
-    /// What is known may be out of date, until the next `Reset`.
-    Lost,
+    Listed(Vec<T>),
+    Applied(T),
+    Deleted(T),
+    /// What is known may be out of date, until the next `Listed`.
+    Disconnected,
 }
 
-/// `fields` is a field selector, or empty. `stopped` says what cannot be done during an outage.
-pub async fn follow<K, T>(
+/// `fields` is a field selector, or empty. `stopped` says what cannot be done during an retry_log.
+pub async fn watch<K, T>(
     api: Api<K>,
     fields: &str,
-    stopped: &str,
-    mut apply: impl FnMut(Change<T>),
+    consequence: &str,
+    mut apply: impl FnMut(WatchEvent<T>),
 ) -> Infallible
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Into<T> + 'static,
 {
     let kind = K::plural(&());
     let config = watcher::Config::default().fields(fields).timeout(WATCH_SECONDS);
-    let (mut outage, mut backoff) = (Outage::default(), Backoff::default());
+    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
     loop {
         // A watcher that resumes by itself says nothing when it has, so each error starts a new one.
         let mut events = Box::pin(watcher(api.clone(), config.clone()));
@@ -52,7 +52,7 @@ where
             let event = match tokio::time::timeout(SILENCE, events.next()).await {
                 Ok(Some(event)) => event,
                 Ok(None) => break "the watch ended".to_owned(),
-                Err(_) => match crate::call(api.clone().into_client().apiserver_version()).await {
+                Err(_) => match crate::client::call(api.clone().into_client().apiserver_version()).await {
                     Ok(_) if synced || started.elapsed() < LIST_DEADLINE => continue,
                     Ok(_) => break "the list did not arrive".to_owned(),
                     Err(error) => break error.to_string(),
@@ -62,17 +62,17 @@ where
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(object)) => listed.push(object.into()),
                 Ok(Event::InitDone) => {
-                    apply(Change::Reset(std::mem::take(&mut listed)));
-                    outage.recover(&format!("recovered: watching {kind} again"));
+                    apply(WatchEvent::Listed(std::mem::take(&mut listed)));
+                    retry_log.recover(&format!("recovered: watching {kind} again"));
                     synced = true;
                 }
-                Ok(Event::Apply(object)) => apply(Change::Put(object.into())),
-                Ok(Event::Delete(object)) => apply(Change::Gone(object.into())),
+                Ok(Event::Apply(object)) => apply(WatchEvent::Applied(object.into())),
+                Ok(Event::Delete(object)) => apply(WatchEvent::Deleted(object.into())),
                 Err(error) => break describe(error),
             }
         };
-        apply(Change::Lost);
-        outage.fail(format!("cannot watch {kind}: {cause}. Until that is mended, {stopped}"));
+        apply(WatchEvent::Disconnected);
+        retry_log.fail(format!("cannot watch {kind}: {cause}. Until that is mended, {consequence}"));
         if synced && started.elapsed() > STEADY {
             backoff.reset();
         }
@@ -84,7 +84,7 @@ fn describe(error: watcher::Error) -> String {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            crate::explain(error).to_string()
+            crate::client::explain(error).to_string()
         }
         WatchError(status) => status.message,
         error => error.to_string(),

@@ -1,0 +1,9 @@
+//! Holds what the plugin and the manager share: their use of the Kubernetes API, the annotations
+//! through which they talk, and KubeShare's protocol. The crate is internal, and promises no API.
+
+pub mod annotations;
+pub mod client;
+pub mod kubeshare;
+pub mod node_annotation;
+pub mod pod;
+pub mod watch;
