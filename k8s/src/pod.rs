@@ -70,6 +70,11 @@ impl Pod {
         self.annotations.get(key).map(|value| value.trim())
     }
 
+    /// Returns the time at which the manager claimed cards for the pod.
+    pub fn assume_time(&self) -> Option<&str> {
+        self.annotation(&annotations::key(annotations::LINKMAP, annotations::ASSUME_TIME))
+    }
+
     /// As a merge patch would.
     pub fn annotate(&mut self, changes: impl IntoIterator<Item = (String, Option<String>)>) {
         for (key, value) in changes {

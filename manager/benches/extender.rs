@@ -7,7 +7,7 @@ use linkmap_k8s::{
     pod::{Container, Pod},
     watch::WatchEvent,
 };
-use linkmap_manager::{extender, ledger::Published, state::State};
+use linkmap_manager::{extender, ledger::WatchedNode, state::State};
 use linkmap_tests::http::request;
 use serde_json::json;
 
@@ -55,11 +55,11 @@ fn serve(nodes: usize, resource: &'static str) -> String {
         let cards = (0..8)
             .map(|card| json!({"id": format!("gpu{card}"), "numa": card / 4, "units": units}))
             .collect_vec();
-        let offer =
+        let spec =
             json!({"name": resource, "policy": policy, "unit_mib": unit_mib, "cards": cards, "links": links});
-        Published {
+        WatchedNode {
             name: format!("node{node}"),
-            annotation: Some(json!({"version": 1, "resources": [offer]}).to_string()),
+            annotation: Some(json!({"version": 1, "resources": [spec]}).to_string()),
         }
     };
     let pod = |(node, card)| {

@@ -16,9 +16,9 @@ use linkmap_k8s::{
     watch::WatchEvent,
 };
 use linkmap_manager::{
-    demand::Demand,
-    ledger::{Ledger, Published},
+    ledger::{Ledger, WatchedNode},
     place::{self, Placer},
+    pod_request::PodRequest,
 };
 use serde_json::json;
 use tokio::time::Instant;
@@ -100,7 +100,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
 
     let (mut ledger, mut placer) = (Ledger::default(), Placer::default());
     let nodes =
-        (0..NODES).map(|node| Published { name: node.to_string(), annotation: Some(annotation(node)) });
+        (0..NODES).map(|node| WatchedNode { name: node.to_string(), annotation: Some(annotation(node)) });
     ledger.apply_nodes(WatchEvent::Listed(nodes.collect()));
     // Apart, so that every chooser meets the same jobs.
     let (mut arrivals, mut chance) = (Rng::with_seed(seed), Rng::with_seed(!seed));
@@ -137,11 +137,11 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
                     .collect()
             }
             Chooser::Manager => {
-                let demand = Demand::of(&pod).unwrap();
-                place::scores(
+                let request = PodRequest::of(&pod).unwrap();
+                place::normalize_scores(
                     &open
                         .iter()
-                        .map(|node| placer.place(&ledger, &node.to_string(), &demand).unwrap().merit())
+                        .map(|node| placer.place(&ledger, &node.to_string(), &request).unwrap().score())
                         .collect_vec(),
                 )
             }

@@ -29,17 +29,17 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    demand::Demand,
     ledger::{CLAIM_LIFE, Ledger},
+    pod_request::PodRequest,
     state::State,
 };
 
 const ATTEMPTS: usize = 4;
-const ECHO_DEADLINE: Duration = Duration::from_secs(5);
+const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Request {
+pub struct ExtenderBindingArgs {
     pod_name: String,
     pod_namespace: String,
     #[serde(rename = "PodUID")]
@@ -47,7 +47,7 @@ pub struct Request {
     node: String,
 }
 
-impl fmt::Display for Request {
+impl fmt::Display for ExtenderBindingArgs {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(
             f,
@@ -59,9 +59,9 @@ impl fmt::Display for Request {
     }
 }
 
-type Claim = BTreeMap<String, Option<String>>;
+type ClaimAnnotations = BTreeMap<String, Option<String>>;
 
-pub async fn run(state: &State, request: &Request) -> Result<()> {
+pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
     let names = [&request.pod_name, &request.pod_namespace, &request.node];
     ensure!(
         names.into_iter().all(|name| linkmap::labels::is_domain(name)),
@@ -82,9 +82,9 @@ pub async fn run(state: &State, request: &Request) -> Result<()> {
 
 struct Binder<'a> {
     state: &'a State,
-    request: &'a Request,
+    request: &'a ExtenderBindingArgs,
     api: Api<v1::Pod>,
-    written: Option<Claim>,
+    written: Option<ClaimAnnotations>,
 }
 
 /// Also when the scheduler hangs up half way.
@@ -102,7 +102,7 @@ impl Binder<'_> {
         let mut known = known.filter(|pod| {
             (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
         });
-        let mut obstacle = anyhow!("other pods kept claiming its cards first");
+        let mut last_error = anyhow!("other pods kept claiming its cards first");
         for _ in 0..ATTEMPTS {
             let pod = match known.take() {
                 Some(pod) => pod,
@@ -111,13 +111,13 @@ impl Binder<'_> {
             match self.attempt(pod).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
-                Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => obstacle = error,
+                Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => last_error = error,
                 Err(error) => return Err(error),
             }
             // Two managers that both gave way must not meet again.
             sleep(Duration::from_millis(fastrand::u64(..50))).await;
         }
-        Err(obstacle)
+        Err(last_error)
     }
 
     async fn fetch(&self) -> Result<Pod> {
@@ -128,7 +128,7 @@ impl Binder<'_> {
 
     /// False if another claim came first.
     async fn attempt(&mut self, mut pod: Pod) -> Result<bool> {
-        let Request { pod_uid: uid, node, .. } = self.request;
+        let ExtenderBindingArgs { pod_uid: uid, node, .. } = self.request;
         if let Some(bound) = &pod.node {
             ensure!(bound == node, "the pod is already bound to {bound}");
             return Ok(true);
@@ -172,18 +172,18 @@ impl Binder<'_> {
     }
 
     /// None for a pod that asks for nothing of ours.
-    fn reserve(&self, pod: &Pod) -> Result<Option<Claim>> {
+    fn reserve(&self, pod: &Pod) -> Result<Option<ClaimAnnotations>> {
         let node = &self.request.node;
         let claim = {
             let ledger = self.state.ledger.borrow();
             ensure!(!ledger.is_reserved(&pod.uid), "the pod is already being bound");
-            let demand = Demand::of(pod).map_err(anyhow::Error::msg)?;
-            let placed = self.state.peers().place(&mut self.state.placer(), &ledger, node, &demand);
-            let placement = placed.map_err(|misfit| anyhow!(misfit.into_reason()))?;
+            let wanted = PodRequest::of(pod).map_err(anyhow::Error::msg)?;
+            let placed = self.state.clients().place(&mut self.state.placer(), &ledger, node, &wanted);
+            let placement = placed.map_err(|rejection| anyhow!(rejection.into_reason()))?;
             if placement.is_empty() {
                 return Ok(None);
             }
-            Claim::from(
+            ClaimAnnotations::from(
                 placement.claim(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos()),
             )
         };
@@ -194,21 +194,21 @@ impl Binder<'_> {
     }
 
     /// Fails if the pod has changed since it was read, so a bound pod's cards are never touched.
-    async fn annotate(&self, pod: &Pod, annotations: &Claim) -> Result<Pod> {
+    async fn annotate(&self, pod: &Pod, annotations: &ClaimAnnotations) -> Result<Pod> {
         let patch =
             Patch::Merge(json!({"metadata": {"resourceVersion": pod.version, "annotations": annotations}}));
         Ok(call(self.api.patch(&pod.name, &PatchParams::default(), &patch)).await?.into())
     }
 
     async fn wait_until(&self, holds: impl Fn(&Ledger) -> bool) -> Option<()> {
-        timeout(ECHO_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.ok().map(drop)
+        timeout(WATCH_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.ok().map(drop)
     }
 
     /// If this fails too, the claim expires.
     async fn withdraw(&self) -> Option<()> {
-        let nothing = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
+        let removals = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
         let pod = self.fetch().await.ok().filter(|pod| pod.node.is_none())?;
-        self.annotate(&pod, &nothing).await.ok()?;
+        self.annotate(&pod, &removals).await.ok()?;
         self.wait_until(|ledger| {
             ledger.pod(&pod.uid).is_none_or(|pod| pod.annotation(annotations::NODE).is_none())
         })

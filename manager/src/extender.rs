@@ -18,15 +18,15 @@ use serde_json::{json, value::RawValue};
 
 use crate::{
     bind,
-    demand::Demand,
-    place::{self, Merit, Misfit},
+    place::{self, Rejection, Score},
+    pod_request::PodRequest,
     state::State,
 };
 
 /// Room for 5,000 whole Node objects.
 const MAX_BODY: usize = 256 << 20;
 
-type Shared = extract::State<Arc<State>>;
+type StateParam = extract::State<Arc<State>>;
 type Reply = Result<Response, (StatusCode, String)>;
 
 pub fn router(state: Arc<State>) -> Router {
@@ -41,7 +41,7 @@ pub fn router(state: Arc<State>) -> Router {
 /// The scheduler sends names if it is told that we have a node cache, and whole objects if not.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Question<'a> {
+struct ExtenderArgs<'a> {
     pod: v1::Pod,
     #[serde(borrow)]
     nodes: Option<NodeList<'a>>,
@@ -55,18 +55,18 @@ struct NodeList<'a> {
 }
 
 #[derive(Deserialize)]
-struct Named {
-    metadata: Name,
+struct NodeObject {
+    metadata: ObjectMeta,
 }
 
 #[derive(Deserialize)]
-struct Name {
+struct ObjectMeta {
     name: String,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Filtered<'a> {
+struct ExtenderFilterResult<'a> {
     nodes: Option<NodeList<'a>>,
     node_names: Option<Vec<String>>,
     failed_nodes: BTreeMap<String, String>,
@@ -77,7 +77,7 @@ struct Filtered<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Scored {
+struct HostPriority {
     host: String,
     score: u64,
 }
@@ -95,67 +95,79 @@ struct Candidates<'a> {
 
 impl<'a> Candidates<'a> {
     fn parse(body: &'a [u8]) -> Result<Self, (StatusCode, String)> {
-        let Question { pod, nodes, node_names } = parse(body)?;
+        let ExtenderArgs { pod, nodes, node_names } = parse(body)?;
         let objects = nodes.filter(|_| node_names.is_none()).map(|list| list.items.unwrap_or_default());
         let named = objects
             .iter()
             .flatten()
-            .map(|object| parse(object.get().as_bytes()).map(|named: Named| named.metadata.name));
+            .map(|object| parse(object.get().as_bytes()).map(|named: NodeObject| named.metadata.name));
         Ok(Self { pod: pod.into(), names: node_names.map_or_else(|| named.collect(), Ok)?, objects })
     }
 
-    fn judge(&self, state: &State) -> Vec<Result<Option<Merit>, Misfit>> {
-        let (ledger, mut placer, peers) = (state.ledger.borrow(), state.placer(), state.peers());
-        let demand = Demand::of(&self.pod);
-        let judge = |node: &String| {
-            let demand = demand.as_ref().map_err(|reason| Misfit::Unfit(reason.clone()))?;
-            Ok(peers.place(&mut placer, &ledger, node, demand)?.merit())
+    fn evaluate(&self, state: &State) -> Vec<Result<Option<Score>, Rejection>> {
+        let (ledger, mut placer, clients) = (state.ledger.borrow(), state.placer(), state.clients());
+        let request = PodRequest::of(&self.pod);
+        let evaluate = |node: &String| {
+            let request = request.as_ref().map_err(|reason| Rejection::Unresolvable(reason.clone()))?;
+            Ok(clients.place(&mut placer, &ledger, node, request)?.score())
         };
-        self.names.iter().map(judge).collect()
+        self.names.iter().map(evaluate).collect()
     }
 }
 
-async fn filter(state: Shared, body: Bytes) -> Reply {
+async fn filter(state: StateParam, body: Bytes) -> Reply {
     let candidates = Candidates::parse(&body)?;
-    let mut reply = Filtered::default();
+    let mut reply = ExtenderFilterResult::default();
     if let Err(error) = state.ready() {
-        return Ok(Json(Filtered { error, ..reply }).into_response());
+        return Ok(Json(ExtenderFilterResult { error, ..reply }).into_response());
     }
-    let verdicts = candidates.judge(&state);
+    let results = candidates.evaluate(&state);
     let passed = |objects: Vec<_>| {
         objects
             .into_iter()
-            .zip(&verdicts)
-            .filter(|(_, verdict)| verdict.is_ok())
+            .zip(&results)
+            .filter(|(_, result)| result.is_ok())
             .map(|(object, _)| object)
             .collect()
     };
     reply.nodes = candidates.objects.map(|objects| NodeList { items: Some(passed(objects)) });
 
     let mut names = Vec::new();
-    for (name, verdict) in candidates.names.into_iter().zip(verdicts) {
-        match verdict {
+    for (name, result) in candidates.names.into_iter().zip(results) {
+        match result {
             Ok(_) => names.push(name),
-            Err(Misfit::Full(reason)) => drop(reply.failed_nodes.insert(name, reason)),
-            Err(Misfit::Unfit(reason)) => drop(reply.failed_and_unresolvable_nodes.insert(name, reason)),
+            Err(Rejection::Unschedulable(reason)) => drop(reply.failed_nodes.insert(name, reason)),
+            Err(Rejection::Unresolvable(reason)) => {
+                drop(reply.failed_and_unresolvable_nodes.insert(name, reason))
+            }
         }
     }
+    tracing::debug!(
+        "{} fits on {} nodes, and not yet on {:?}",
+        candidates.pod.key(),
+        names.len(),
+        reply.failed_nodes
+    );
     state.waiting().record(&candidates.pod.uid, reply.failed_nodes.keys().take_while(|_| names.is_empty()));
     reply.node_names = reply.nodes.is_none().then_some(names);
     Ok(Json(reply).into_response())
 }
 
-async fn prioritize(state: Shared, body: Bytes) -> Reply {
+async fn prioritize(state: StateParam, body: Bytes) -> Reply {
     let candidates = Candidates::parse(&body)?;
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
-    let merits: Vec<_> = candidates.judge(&state).into_iter().map(|verdict| verdict.ok().flatten()).collect();
-    let scored =
-        candidates.names.into_iter().zip(place::scores(&merits)).map(|(host, score)| Scored { host, score });
+    let scores: Vec<_> =
+        candidates.evaluate(&state).into_iter().map(|result| result.ok().flatten()).collect();
+    let scored = candidates
+        .names
+        .into_iter()
+        .zip(place::normalize_scores(&scores))
+        .map(|(host, score)| HostPriority { host, score });
     Ok(Json(scored.collect::<Vec<_>>()).into_response())
 }
 
-async fn bind(state: Shared, body: Bytes) -> Reply {
-    let request: bind::Request = parse(&body)?;
+async fn bind(state: StateParam, body: Bytes) -> Reply {
+    let request: bind::ExtenderBindingArgs = parse(&body)?;
     let error = match bind::run(&state, &request).await {
         Ok(()) => {
             state.binds.inc();
@@ -210,10 +222,10 @@ mod tests {
         let objects = names.map(|name| json!({"metadata": {"name": name, "labels": {"kept": "yes"}}}));
         let whole = json!({"Pod": pod, "Nodes": {"items": objects}, "NodeNames": null});
         assert_eq!(post("/filter", &whole).await["Nodes"]["items"], json!(objects[..2]));
-        for question in [&by_name, &whole] {
+        for args in [&by_name, &whole] {
             let scores =
                 names.iter().zip([1, 10, 0, 0, 0]).map(|(name, score)| json!({"Host": name, "Score": score}));
-            assert_eq!(post("/prioritize", question).await, scores.collect::<Value>());
+            assert_eq!(post("/prioritize", args).await, scores.collect::<Value>());
         }
         assert_eq!(post("/bind", &json!([1])).await, 400);
 

@@ -1,8 +1,6 @@
 //! The manager's end of KubeShare's protocol. Each node has a task of its own, and none holds
 //! anything shared while it writes.
 
-mod peers;
-
 use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
@@ -22,9 +20,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use self::peers::Connection;
-pub use self::peers::Peers;
-use crate::{ledger::Node, state::State};
+use crate::{kubeshare_clients::Connection, ledger::Node, state::State};
 
 const GPU_INFO: &str = "kubeshare/gpu_info";
 const MAX_CONNECTIONS: usize = 10_000;
@@ -42,9 +38,9 @@ pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -
     linkmap_daemon::status::accept(listener, MAX_CONNECTIONS, |stream, peer| {
         let (state, pods, address) = (state.clone(), pods.clone(), peer.ip().to_canonical());
         async move {
-            let Some(_slot) = state.peers().slot(address) else { return };
+            let Some(_slot) = state.clients().slot(address) else { return };
             let Err(error) = connection(stream, address, &state, &pods).await;
-            state.peers().report(address, format!("{error:#}"));
+            state.clients().report(address, format!("{error:#}"));
         }
     })
     .await
@@ -64,7 +60,7 @@ async fn connection(
     let devices = CardList::parse(&greeting_line().await?)?;
     tracing::info!("{node} is connected for time shares, with {} cards", devices.0.len());
     tokio::select! {
-        ended = converse(&mut lines, &mut writer, state, &node, &devices) => ended.context(node.clone()),
+        ended = serve_client(&mut lines, &mut writer, state, &node, &devices) => ended.context(node.clone()),
         never = annotate(state, &node, &devices) => match never {},
     }
 }
@@ -106,17 +102,17 @@ async fn annotate(state: &State, node: &str, devices: &CardList) -> Infallible {
     std::future::pending().await
 }
 
-async fn converse(
+async fn serve_client(
     lines: &mut LineReader<impl AsyncRead + Unpin>,
     writer: &mut (impl AsyncWrite + Unpin),
     state: &State,
     node: &str,
     devices: &CardList,
 ) -> Result<Infallible> {
-    let Connection { heard, mut changes } = state.peers().connect(node, devices.clone());
-    let retry_waiting_pods = || state.waiting().touch(vec![node.to_owned()]);
+    let Connection { heard, mut changes } = state.clients().connect(node, devices.clone());
+    let retry_waiting_pods = || state.waiting().note_changed_nodes(vec![node.to_owned()]);
     retry_waiting_pods();
-    let listen = async {
+    let read_heartbeats = async {
         loop {
             let line = timeout(LONGEST_SILENCE, lines.next()).await.context("no heartbeat for an hour")??;
             ensure!(line == HEARTBEAT, "it sent a line that is no heartbeat");
@@ -125,7 +121,7 @@ async fn converse(
             }
         }
     };
-    let tell = async {
+    let send_tables = async {
         let mut sent = HashMap::new();
         loop {
             let quotas = state.ledger.borrow().node(node).map_or(Some(Vec::new()), Node::quotas);
@@ -142,8 +138,8 @@ async fn converse(
         }
     };
     tokio::select! {
-        ended = listen => ended,
-        ended = tell => ended,
+        ended = read_heartbeats => ended,
+        ended = send_tables => ended,
     }
 }
 
@@ -157,9 +153,9 @@ mod tests {
 
     use super::*;
     use crate::{
-        demand::Demand,
         ledger::tests::{MEMORY, bound, memory, pod, state_with, timed},
-        place::Misfit,
+        place::Rejection,
+        pod_request::PodRequest,
     };
 
     fn connect(state: &Arc<State>, buffer: usize) -> (DuplexStream, JoinHandle<String>) {
@@ -171,7 +167,7 @@ mod tests {
         let ((ours, theirs), state) = (tokio::io::duplex(buffer), state.clone());
         let server = async move {
             let (reader, mut writer) = tokio::io::split(ours);
-            converse(&mut LineReader::new(reader), &mut writer, &state, "n", &devices)
+            serve_client(&mut LineReader::new(reader), &mut writer, &state, "n", &devices)
                 .await
                 .unwrap_err()
                 .to_string()
@@ -182,8 +178,8 @@ mod tests {
     /// Gives the card on which a time share would be placed, or the reason why it waits.
     fn place_time_share(state: &State) -> String {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
-        let placed = state.peers().place(&mut state.placer(), &ledger, "n", &Demand::of(&pod).unwrap());
-        placed.map_or_else(Misfit::into_reason, |placement| placement.cards().join(","))
+        let placed = state.clients().place(&mut state.placer(), &ledger, "n", &PodRequest::of(&pod).unwrap());
+        placed.map_or_else(Rejection::into_reason, |placement| placement.cards().join(","))
     }
 
     #[tokio::test(start_paused = true)]
@@ -206,13 +202,13 @@ mod tests {
         let (mut client, end) = connect(&state, 4096);
         for _ in 0..2 {
             sleep(Duration::from_secs(59)).await;
-            assert_eq!((place_time_share(&state), state.peers().connected()), ("a".into(), 1));
+            assert_eq!((place_time_share(&state), state.clients().connected()), ("a".into(), 1));
             sleep(Duration::from_secs(2)).await;
             assert_eq!(
                 place_time_share(&state),
                 "neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s"
             );
-            assert_eq!(state.peers().connected(), 0);
+            assert_eq!(state.clients().connected(), 0);
             sleep(Duration::from_secs(600)).await;
             client.write_all(b"heartbeat!\r\n").await.unwrap();
         }

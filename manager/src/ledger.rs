@@ -9,26 +9,21 @@ mod node;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1;
-use linkmap_k8s::{
-    annotations::{self, ASSUME_TIME, LINKMAP},
-    node_annotation,
-    pod::Pod,
-    watch::WatchEvent,
-};
+use linkmap_k8s::{annotations, node_annotation, pod::Pod, watch::WatchEvent};
 use tokio::time::Instant;
 
-pub use self::node::{Node, Shelf, Usage};
+pub use self::node::{Node, NodeResource, Usage};
 
 /// A manager that dies between claiming and binding leaves its claim behind.
 pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
 
 /// What is kept of a Node object.
-pub struct Published {
+pub struct WatchedNode {
     pub name: String,
     pub annotation: Option<String>,
 }
 
-impl From<v1::Node> for Published {
+impl From<v1::Node> for WatchedNode {
     fn from(v1::Node { metadata, .. }: v1::Node) -> Self {
         let annotation =
             metadata.annotations.and_then(|mut annotations| annotations.remove(node_annotation::ANNOTATION));
@@ -46,17 +41,13 @@ pub struct Ledger {
     reservations: HashMap<String, Arc<Pod>>,
     /// How many nodes publish each resource.
     publishers: HashMap<String, usize>,
-    touched: Vec<String>,
+    changed_nodes: Vec<String>,
     nodes_synced: bool,
     pods_synced: bool,
 }
 
-fn home(pod: &Pod) -> Option<&str> {
+fn bound_or_claimed_node(pod: &Pod) -> Option<&str> {
     pod.node.as_deref().or_else(|| pod.annotation(annotations::NODE))
-}
-
-pub fn assume_time(pod: &Pod) -> Option<&str> {
-    pod.annotation(&annotations::key(LINKMAP, ASSUME_TIME))
 }
 
 impl Ledger {
@@ -83,16 +74,16 @@ impl Ledger {
     /// Nodes with a good annotation, and with a malformed one.
     pub fn node_counts(&self) -> (usize, usize) {
         let count = |holds: fn(&Node) -> bool| self.nodes.values().filter(|node| holds(node)).count();
-        (count(|node| !node.shelves.is_empty()), count(|node| node.malformed.is_some()))
+        (count(|node| !node.resources.is_empty()), count(|node| node.malformed.is_some()))
     }
 
     /// The nodes that have changed since this was last called.
-    pub fn take_touched(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.touched)
+    pub fn take_changed_nodes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.changed_nodes)
     }
 
     /// Gives a message for each annotation that has turned malformed.
-    pub fn apply_nodes(&mut self, change: WatchEvent<Published>) -> Vec<String> {
+    pub fn apply_nodes(&mut self, change: WatchEvent<WatchedNode>) -> Vec<String> {
         let updates = match change {
             WatchEvent::Listed(all) => {
                 self.nodes_synced = true;
@@ -107,10 +98,10 @@ impl Ledger {
                 HashMap::new()
             }
         };
-        updates.into_iter().filter_map(|(name, annotation)| self.publish(&name, annotation)).collect()
+        updates.into_iter().filter_map(|(name, annotation)| self.set_annotation(&name, annotation)).collect()
     }
 
-    fn publish(&mut self, name: &str, annotation: Option<String>) -> Option<String> {
+    fn set_annotation(&mut self, name: &str, annotation: Option<String>) -> Option<String> {
         if self.node(name).and_then(|node| node.annotation.as_ref()) == annotation.as_ref() {
             return None;
         }
@@ -118,14 +109,14 @@ impl Ledger {
             ledger
                 .node(name)
                 .into_iter()
-                .flat_map(|node| &node.shelves)
-                .map(|shelf| shelf.offer.name.clone())
+                .flat_map(|node| &node.resources)
+                .map(|offered| offered.spec.name.clone())
                 .collect()
         };
         for resource in offered(self) {
             self.publishers.entry(resource).and_modify(|count| *count -= 1);
         }
-        self.edit(name, |node| node.publish(annotation));
+        self.edit(name, |node| node.set_annotation(annotation));
         for resource in offered(self) {
             *self.publishers.entry(resource).or_default() += 1;
         }
@@ -158,8 +149,10 @@ impl Ledger {
 
     fn put(&mut self, pod: Arc<Pod>, now: Instant) {
         let uid = &pod.uid;
-        let is_same_claim =
-            |other: &Arc<Pod>| (home(other), assume_time(other)) == (home(&pod), assume_time(&pod));
+        let is_same_claim = |other: &Arc<Pod>| {
+            (bound_or_claimed_node(other), other.assume_time())
+                == (bound_or_claimed_node(&pod), pod.assume_time())
+        };
         let since = if self.pods.get(uid).is_some_and(is_same_claim) {
             self.claims.get(uid).copied()
         } else {
@@ -170,16 +163,16 @@ impl Ledger {
         }
         self.remove(uid);
         self.pods.insert(uid.clone(), pod.clone());
-        if let Some(node) = home(&pod).filter(|_| pod.node.is_some() || since.is_some()) {
+        if let Some(node) = bound_or_claimed_node(&pod).filter(|_| pod.node.is_some() || since.is_some()) {
             self.claims.extend(since.filter(|_| pod.node.is_none()).map(|since| (uid.clone(), since)));
-            self.edit(node, |node| node.occupants.push(pod.clone()));
+            self.edit(node, |node| node.pods.push(pod.clone()));
         }
     }
 
     fn remove(&mut self, uid: &str) {
         self.claims.remove(uid);
         if let Some(pod) = self.pods.remove(uid) {
-            self.evict(&pod);
+            self.take_off_node(&pod);
         }
     }
 
@@ -187,7 +180,7 @@ impl Ledger {
         let expired: Vec<_> = self.claims.extract_if(|_, since| now - *since > CLAIM_LIFE).collect();
         for (uid, _) in expired {
             if let Some(pod) = self.pods.get(&uid).cloned() {
-                self.evict(&pod);
+                self.take_off_node(&pod);
             }
         }
     }
@@ -196,21 +189,21 @@ impl Ledger {
     /// the watch shows that claim.
     pub fn reserve(&mut self, claimed: Arc<Pod>) {
         self.release(&claimed.uid);
-        if let Some(node) = home(&claimed) {
-            self.edit(node, |node| node.occupants.push(claimed.clone()));
+        if let Some(node) = bound_or_claimed_node(&claimed) {
+            self.edit(node, |node| node.pods.push(claimed.clone()));
         }
         self.reservations.insert(claimed.uid.clone(), claimed);
     }
 
     pub fn release(&mut self, uid: &str) {
         if let Some(claimed) = self.reservations.remove(uid) {
-            self.evict(&claimed);
+            self.take_off_node(&claimed);
         }
     }
 
-    fn evict(&mut self, pod: &Arc<Pod>) {
-        if let Some(node) = home(pod) {
-            self.edit(node, |node| node.occupants.retain(|occupant| !Arc::ptr_eq(occupant, pod)));
+    fn take_off_node(&mut self, pod: &Arc<Pod>) {
+        if let Some(node) = bound_or_claimed_node(pod) {
+            self.edit(node, |node| node.pods.retain(|other| !Arc::ptr_eq(other, pod)));
         }
     }
 
@@ -218,10 +211,10 @@ impl Ledger {
         let node = self.nodes.entry(name.to_owned()).or_default();
         change(node);
         node.forget_usage();
-        if node.annotation.is_none() && node.occupants.is_empty() {
+        if node.annotation.is_none() && node.pods.is_empty() {
             self.nodes.remove(name);
         }
-        self.touched.push(name.to_owned());
+        self.changed_nodes.push(name.to_owned());
     }
 }
 

@@ -1,14 +1,16 @@
 //! A scheduler extender that places pods by links and by share. Nothing else depends on it.
-#![doc(hidden)]
+//! The crate is internal, and promises no API.
 
 mod bind;
-pub mod demand;
 pub mod extender;
 mod kubeshare;
+mod kubeshare_clients;
 pub mod ledger;
 pub mod place;
+pub mod pod_request;
 mod retry;
 pub mod state;
+mod waiting;
 
 use std::{future::pending, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
@@ -25,7 +27,7 @@ use tokio::time::Instant;
 
 use crate::state::State;
 
-const STOPPED: &str = "no pod is placed";
+const WITHOUT_WATCH: &str = "no pod is placed";
 
 /// A scheduler extender that places pods by links and by share.
 #[derive(Debug, Parser)]
@@ -66,7 +68,7 @@ async fn run(args: &Args) -> Result<()> {
     let state = Arc::new(State::new(client.clone(), args.kubeshare_listen.is_some()));
     let health = status::serve(args.common.listen, state.clone()).await?;
     let extender = axum::serve(status::bind(args.extender_listen).await?, extender::router(state.clone()));
-    let nodes = match args.kubeshare_listen {
+    let kubeshare_listener = match args.kubeshare_listen {
         Some(address) => Some(status::bind(address).await?),
         None => None,
     };
@@ -77,7 +79,7 @@ async fn run(args: &Args) -> Result<()> {
     );
 
     let time_shares = async {
-        let Some(listener) = nodes else { return pending().await };
+        let Some(listener) = kubeshare_listener else { return pending().await };
         kubeshare::serve(listener, &state, &args.namespace).await
     };
     let expiry = async {
@@ -95,8 +97,8 @@ async fn run(args: &Args) -> Result<()> {
     };
     tokio::select! {
         served = extender => served.context("the extender stopped"),
-        never = watch(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", STOPPED, pods) => match never {},
-        never = watch(Api::<v1::Node>::all(client.clone()), "", STOPPED, nodes) => match never {},
+        never = watch(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
+        never = watch(Api::<v1::Node>::all(client.clone()), "", WITHOUT_WATCH, nodes) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

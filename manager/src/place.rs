@@ -13,11 +13,11 @@ use linkmap_k8s::{
     pod::Pod,
 };
 
-pub use self::choice::Merit;
-use self::choice::{Choice, Question, thousandths};
+pub use self::choice::Score;
+use self::choice::{Choice, ChoiceInputs, thousandths};
 use crate::{
-    demand::{ALL_TIME, Demand, TimeShare},
-    ledger::{Ledger, Shelf, Usage},
+    ledger::{Ledger, NodeResource, Usage},
+    pod_request::{ALL_TIME, PodRequest, TimeShare},
 };
 
 const PORTS: RangeInclusive<u16> = 50051..=50561;
@@ -26,15 +26,16 @@ const TOP_SCORE: u64 = 10;
 
 /// The scheduler groups nodes by these texts, so they say nothing that is particular to one node.
 #[derive(Debug, PartialEq)]
-pub enum Misfit {
+pub enum Rejection {
     /// The pod may fit later, when another ends or when the node connects for time shares.
-    Full(String),
-    Unfit(String),
+    Unschedulable(String),
+    /// Preempting other pods would not help.
+    Unresolvable(String),
 }
 
-impl Misfit {
+impl Rejection {
     pub fn into_reason(self) -> String {
-        let (Self::Full(reason) | Self::Unfit(reason)) = self;
+        let (Self::Unschedulable(reason) | Self::Unresolvable(reason)) = self;
         reason
     }
 }
@@ -42,22 +43,22 @@ impl Misfit {
 /// Empty for a pod that asks for nothing of ours.
 #[derive(Default)]
 pub struct Placement<'a> {
-    choices: Vec<(&'a Shelf, Arc<Choice>)>,
+    choices: Vec<(&'a NodeResource, Arc<Choice>)>,
     pub port: Option<u16>,
 }
 
 /// Remembers its answers, since a fleet has few wirings and the same questions keep coming.
 #[derive(Default)]
-pub struct Placer(HashMap<Question, Option<Arc<Choice>>>);
+pub struct Placer(HashMap<ChoiceInputs, Option<Arc<Choice>>>);
 
 impl Placer {
     pub fn place<'a>(
         &mut self,
         ledger: &'a Ledger,
         node: &str,
-        demand: &Demand,
-    ) -> Result<Placement<'a>, Misfit> {
-        self.place_on_listed_cards(ledger, node, demand, |_| true)
+        request: &PodRequest,
+    ) -> Result<Placement<'a>, Rejection> {
+        self.place_on_listed_cards(ledger, node, request, |_| true)
     }
 
     /// Places a pod, and puts a time share only on a card whose id passes `is_listed`.
@@ -65,118 +66,123 @@ impl Placer {
         &mut self,
         ledger: &'a Ledger,
         node: &str,
-        demand: &Demand,
+        request: &PodRequest,
         is_listed: impl Fn(&str) -> bool,
-    ) -> Result<Placement<'a>, Misfit> {
+    ) -> Result<Placement<'a>, Rejection> {
         let node = ledger.node(node);
-        if node.is_some_and(|node| node.malformed.is_some()) && !demand.sizes.is_empty() {
-            return Err(Misfit::Unfit(format!(
+        if node.is_some_and(|node| node.malformed.is_some()) && !request.units.is_empty() {
+            return Err(Rejection::Unresolvable(format!(
                 "the node's {} annotation is malformed",
                 node_annotation::ANNOTATION
             )));
         }
-        let usage = node.map(|node| node.usage_without(demand.pod)).unwrap_or_default();
+        let usage = node.map(|node| node.usage_without(request.pod)).unwrap_or_default();
         let mut placement = Placement::default();
-        for &(resource, size) in &demand.sizes {
-            let shelves = node.into_iter().flat_map(|node| &node.shelves);
-            let Some((at, shelf)) = shelves.enumerate().find(|(_, shelf)| shelf.offer.name == resource)
+        for &(resource, size) in &request.units {
+            let resources = node.into_iter().flat_map(|node| &node.resources);
+            let Some((at, offered)) =
+                resources.enumerate().find(|(_, offered)| offered.spec.name == resource)
             else {
                 if ledger.is_published(resource) {
-                    return Err(Misfit::Unfit(format!(
+                    return Err(Rejection::Unresolvable(format!(
                         "the node does not offer {resource} with `assigned-by: linkmap`"
                     )));
                 }
                 continue;
             };
-            let time = demand.time.or(shelf.offer.time_shared.then_some(TimeShare::LEFTOVERS));
+            let time = request.time.or(offered.spec.time_shared.then_some(TimeShare::BEST_EFFORT));
             let choice =
-                match time.filter(|_| shelf.offer.policy == Policy::OneCard && placement.port.is_none()) {
+                match time.filter(|_| offered.spec.policy == Policy::OneCard && placement.port.is_none()) {
                     Some(time) => {
                         placement.port = Some(free_port(&usage)?);
-                        Arc::new(by_time(
-                            shelf,
+                        Arc::new(choose_by_time(
+                            offered,
                             &usage.stock[at],
                             &usage.time[at],
                             size,
                             time,
-                            demand.pod,
+                            request.pod,
                             &is_listed,
                         )?)
                     }
-                    None => self.by_units(shelf, &usage.stock[at], size, demand)?,
+                    None => self.choose_by_units(offered, &usage.stock[at], size, request)?,
                 };
-            placement.choices.push((shelf, choice));
+            placement.choices.push((offered, choice));
         }
 
-        if demand.time.is_some() && placement.port.is_none() {
-            Err(Misfit::Unfit(
+        if request.time.is_some() && placement.port.is_none() {
+            Err(Rejection::Unresolvable(
                 "a time share needs a memory share that the node offers with `assigned-by: linkmap`".into(),
             ))
-        } else if demand.requires_links && placement.choices.is_empty() && !demand.sizes.is_empty() {
-            Err(Misfit::Unfit("the node does not publish its links".into()))
+        } else if request.requires_links && placement.choices.is_empty() && !request.units.is_empty() {
+            Err(Rejection::Unresolvable("the node does not publish its links".into()))
         } else {
             Ok(placement)
         }
     }
 
-    fn by_units(
+    fn choose_by_units(
         &mut self,
-        shelf: &Shelf,
+        offered: &NodeResource,
         stock: &[Stock],
         size: u32,
-        demand: &Demand,
-    ) -> Result<Arc<Choice>, Misfit> {
-        let (name, policy) = (&shelf.offer.name, shelf.offer.policy);
+        request: &PodRequest,
+    ) -> Result<Arc<Choice>, Rejection> {
+        let (name, policy) = (&offered.spec.name, offered.spec.policy);
         if policy == Policy::OneCard && stock.iter().all(|card| card.free < size) {
-            return Err(no_card_has(shelf, size));
+            return Err(no_card_has(offered, size));
         }
         if stock.iter().map(|card| card.free).sum::<u32>() < size {
-            return Err(Misfit::Full(format!("fewer than {size} of {name} are free")));
+            return Err(Rejection::Unschedulable(format!("fewer than {size} of {name} are free")));
         }
         if self.0.len() >= MAX_REMEMBERED {
             self.0.clear();
         }
-        let question = Question {
-            wiring: shelf.wiring,
+        let inputs = ChoiceInputs {
+            graph_hash: offered.graph_hash,
             policy,
             stock: stock.to_vec(),
             size,
-            containers: demand
+            containers: request
                 .pod
                 .requests_for(name)
                 .map(|(container, units)| (units, container.is_init))
                 .collect(),
-            links_pod: demand.requires_links,
-            links_containers: shelf.offer.require_links,
+            pod_requires_links: request.requires_links,
+            rule_requires_links: offered.spec.require_links,
         };
         let answer =
-            self.0.entry(question).or_insert_with_key(|question| question.answer(&shelf.graph).map(Arc::new));
-        answer.clone().ok_or_else(|| Misfit::Full(format!("links connect no {size} of the free {name}")))
+            self.0.entry(inputs).or_insert_with_key(|inputs| inputs.choose(&offered.graph).map(Arc::new));
+        answer
+            .clone()
+            .ok_or_else(|| Rejection::Unschedulable(format!("links connect no {size} of the free {name}")))
     }
 }
 
 /// Best fit on time, and then on memory.
-fn by_time(
-    shelf: &Shelf,
+fn choose_by_time(
+    offered: &NodeResource,
     stock: &[Stock],
     used: &[u32],
     size: u32,
     time: TimeShare,
     pod: &Pod,
     is_listed: impl Fn(&str) -> bool,
-) -> Result<Choice, Misfit> {
-    let mib = shelf.offer.unit_mib.unwrap_or(0).saturating_mul(size.into());
+) -> Result<Choice, Rejection> {
+    let mib = offered.spec.unit_mib.unwrap_or(0).saturating_mul(size.into());
     if time.bytes.is_some_and(|bytes| bytes.div_ceil(1 << 20) > mib) {
-        return Err(Misfit::Unfit(format!("{TIME_MEMORY} is more than the pod's share of {mib} MiB")));
+        return Err(Rejection::Unresolvable(format!(
+            "{TIME_MEMORY} is more than the pod's share of {mib} MiB"
+        )));
     }
     if pod.key().len() > MAX_POD_KEY {
-        return Err(Misfit::Unfit(format!(
+        return Err(Rejection::Unresolvable(format!(
             "a time-shared pod's namespace/name may have at most {MAX_POD_KEY} bytes"
         )));
     }
     let with_room = stock.iter().positions(|card| card.free >= size).collect_vec();
     let is_open = |&card: &usize| {
-        let id = &shelf.offer.cards[card].device.id;
+        let id = &offered.spec.cards[card].device.id;
         kubeshare::is_card_id(id) && is_listed(id)
     };
     let open = with_room.iter().copied().filter(is_open).collect_vec();
@@ -185,29 +191,31 @@ fn by_time(
     };
     match open.iter().copied().filter_map(time_left).min() {
         Some((left, _, card)) => {
-            Ok(Choice { cards: vec![card], merit: Merit::Fills(thousandths(ALL_TIME - left, ALL_TIME)) })
+            Ok(Choice { cards: vec![card], score: Score::Fullness(thousandths(ALL_TIME - left, ALL_TIME)) })
         }
-        None if with_room.is_empty() => Err(no_card_has(shelf, size)),
-        None if open.is_empty() => {
-            Err(Misfit::Full("no card with room is among those that the node listed for time shares".into()))
-        }
+        None if with_room.is_empty() => Err(no_card_has(offered, size)),
+        None if open.is_empty() => Err(Rejection::Unschedulable(
+            "no card with room is among those that the node listed for time shares".into(),
+        )),
         None => {
             let request = f64::from(time.request) / f64::from(ALL_TIME);
-            Err(Misfit::Full(format!("no card with room for the memory has {request} of its time free")))
+            Err(Rejection::Unschedulable(format!(
+                "no card with room for the memory has {request} of its time free"
+            )))
         }
     }
 }
 
-fn no_card_has(Shelf { offer, .. }: &Shelf, size: u32) -> Misfit {
-    let mib = offer.unit_mib.unwrap_or(0).saturating_mul(size.into());
-    Misfit::Full(format!("no single card has {size} of {} ({mib} MiB) free", offer.name))
+fn no_card_has(NodeResource { spec, .. }: &NodeResource, size: u32) -> Rejection {
+    let mib = spec.unit_mib.unwrap_or(0).saturating_mul(size.into());
+    Rejection::Unschedulable(format!("no single card has {size} of {} ({mib} MiB) free", spec.name))
 }
 
 /// The next after the highest in use, so that a port that was just given up rests for a while.
-fn free_port(usage: &Usage) -> Result<u16, Misfit> {
+fn free_port(usage: &Usage) -> Result<u16, Rejection> {
     let next = usage.ports.range(PORTS).next_back().map_or(*PORTS.start(), |highest| highest + 1);
     let free = (next..=*PORTS.end()).chain(PORTS).find(|port| !usage.ports.contains(port));
-    free.ok_or(Misfit::Full("the node has no port left for a time share".into()))
+    free.ok_or(Rejection::Unschedulable("the node has no port left for a time share".into()))
 }
 
 impl Placement<'_> {
@@ -216,15 +224,15 @@ impl Placement<'_> {
     }
 
     /// Where a pod asks for several resources, links count before packing.
-    pub fn merit(&self) -> Option<Merit> {
-        self.choices.iter().map(|(_, choice)| choice.merit).max()
+    pub fn score(&self) -> Option<Score> {
+        self.choices.iter().map(|(_, choice)| choice.score).max()
     }
 
     pub fn cards(&self) -> Vec<&str> {
         self.choices
             .iter()
-            .flat_map(|(shelf, choice)| {
-                choice.cards.iter().map(|&at| shelf.offer.cards[at].device.id.as_str())
+            .flat_map(|(offered, choice)| {
+                choice.cards.iter().map(|&at| offered.spec.cards[at].device.id.as_str())
             })
             .collect()
     }
@@ -242,17 +250,17 @@ impl Placement<'_> {
 }
 
 /// From 0 to 10, against the best of these nodes.
-pub fn scores(merits: &[Option<Merit>]) -> Vec<u64> {
+pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
     let most =
-        |of: fn(Merit) -> Option<u64>| merits.iter().flatten().copied().filter_map(of).fold(1, u64::max);
-    let lanes = most(|merit| if let Merit::Lanes(lanes) = merit { Some(lanes) } else { None });
-    let cut = most(|merit| if let Merit::Cuts(lanes) = merit { Some(lanes) } else { None });
-    let fill = most(|merit| if let Merit::Fills(part) = merit { Some(part) } else { None });
-    let score = |merit: &Option<Merit>| match *merit {
-        Some(Merit::Lanes(own)) => TOP_SCORE * own / lanes,
-        Some(Merit::Cuts(own)) => TOP_SCORE * (cut - own) / cut,
-        Some(Merit::Fills(own)) => TOP_SCORE * own / fill,
+        |of: fn(Score) -> Option<u64>| scores.iter().flatten().copied().filter_map(of).fold(1, u64::max);
+    let lanes = most(|score| if let Score::Lanes(lanes) = score { Some(lanes) } else { None });
+    let cut = most(|score| if let Score::LanesLost(lanes) = score { Some(lanes) } else { None });
+    let fill = most(|score| if let Score::Fullness(part) = score { Some(part) } else { None });
+    let score = |score: &Option<Score>| match *score {
+        Some(Score::Lanes(own)) => TOP_SCORE * own / lanes,
+        Some(Score::LanesLost(own)) => TOP_SCORE * (cut - own) / cut,
+        Some(Score::Fullness(own)) => TOP_SCORE * own / fill,
         None => 0,
     };
-    merits.iter().map(score).collect()
+    scores.iter().map(score).collect()
 }

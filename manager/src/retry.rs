@@ -5,9 +5,8 @@
 //! that has changed, so such a pod gets an annotation.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     convert::Infallible,
-    hash::{BuildHasher, RandomState},
     time::{Duration, SystemTime},
 };
 
@@ -17,49 +16,20 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use linkmap_k8s::pod::Pod;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::{demand::Demand, state::State};
+use crate::state::State;
 
 const ANNOTATION: &str = "linkmap/retry";
 /// Long enough that the scheduler has usually asked again by itself.
 const PERIOD: Duration = Duration::from_secs(1);
-/// The scheduler asks about every waiting pod more often than this.
-const FORGET_AFTER: Duration = Duration::from_secs(600);
-const MAX_PODS: usize = 1000;
-const MAX_AT_ONCE: usize = 20;
 
-/// The pods that fit on no node.
-#[derive(Default)]
-pub struct Waiting {
-    /// By UID: when it was turned away, and the hashed names of the nodes that were full.
-    pods: HashMap<String, (Instant, HashSet<u64>)>,
-    touched: HashSet<String>,
-    hasher: RandomState,
-}
-
-impl Waiting {
-    /// `full` is empty for a pod that fits somewhere.
-    pub fn record<'a>(&mut self, uid: &str, full: impl Iterator<Item = &'a String>) {
-        self.pods.remove(uid);
-        let full: HashSet<_> = full.map(|node| self.hasher.hash_one(node)).collect();
-        if !full.is_empty() && self.pods.len() < MAX_PODS {
-            self.pods.insert(uid.to_owned(), (Instant::now(), full));
-        }
-    }
-
-    pub fn touch(&mut self, nodes: Vec<String>) {
-        if !self.pods.is_empty() {
-            self.touched.extend(nodes);
-        }
-    }
-}
-
+/// Annotates each waiting pod that has come to fit.
 pub async fn run(state: &State) -> Infallible {
     loop {
-        let touched = std::mem::take(&mut state.waiting().touched);
+        let changed_nodes = state.waiting().take_changed_nodes();
         sleep(PERIOD).await;
-        for pod in fitting(state, &touched) {
+        for pod in fitting(state, &changed_nodes) {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
             let patch = Patch::Merge(
                 serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}}),
@@ -77,19 +47,8 @@ pub async fn run(state: &State) -> Infallible {
 /// Takes out the waiting pods that now fit on one of `nodes` that was full for them.
 fn fitting(state: &State, nodes: &HashSet<String>) -> Vec<Pod> {
     let (ledger, mut placer, mut waiting) = (state.ledger.borrow(), state.placer(), state.waiting());
-    let peers = state.peers();
-    let nodes: Vec<_> = nodes.iter().map(|node| (node, waiting.hasher.hash_one(node))).collect();
-    let mut found = Vec::new();
-    waiting.pods.retain(|uid, (since, full)| {
-        let Some(pod) = ledger.pod(uid) else { return since.elapsed() < PERIOD * 10 };
-        let has_room = |demand| {
-            nodes.iter().any(|(node, hash)| {
-                full.contains(hash) && peers.place(&mut placer, &ledger, node, &demand).is_ok()
-            })
-        };
-        let fits = pod.node.is_none() && found.len() < MAX_AT_ONCE && Demand::of(pod).is_ok_and(has_room);
-        found.extend(fits.then(|| Pod::clone(pod)));
-        !fits && pod.node.is_none() && since.elapsed() < FORGET_AFTER
-    });
-    found
+    let clients = state.clients();
+    waiting.take_fitting(&ledger, nodes, |request, node| {
+        clients.place(&mut placer, &ledger, node, request).is_ok()
+    })
 }

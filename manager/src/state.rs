@@ -10,7 +10,7 @@ use prometheus_client::{
 };
 use tokio::sync::watch;
 
-use crate::{kubeshare::Peers, ledger::Ledger, place::Placer, retry::Waiting};
+use crate::{kubeshare_clients::KubeshareClients, ledger::Ledger, place::Placer, waiting::WaitingPods};
 
 pub struct State {
     pub(crate) client: Client,
@@ -18,8 +18,8 @@ pub struct State {
     pub(crate) binds: Counter,
     pub(crate) bind_failures: Counter,
     placer: Mutex<Placer>,
-    peers: Mutex<Peers>,
-    waiting: Mutex<Waiting>,
+    clients: Mutex<KubeshareClients>,
+    waiting: Mutex<WaitingPods>,
 }
 
 impl State {
@@ -32,18 +32,18 @@ impl State {
             bind_failures,
             placer,
             waiting,
-            peers: Mutex::new(Peers::new(serves_time_shares)),
+            clients: Mutex::new(KubeshareClients::new(serves_time_shares)),
         }
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
-        let (mut result, mut touched) = (None, Vec::new());
+        let (mut result, mut changed_nodes) = (None, Vec::new());
         self.ledger.send_modify(|ledger| {
             result = Some(change(ledger));
-            touched = ledger.take_touched();
+            changed_nodes = ledger.take_changed_nodes();
         });
-        self.peers().wake(&touched);
-        self.waiting().touch(touched);
+        self.clients().wake(&changed_nodes);
+        self.waiting().note_changed_nodes(changed_nodes);
         result.expect("send_modify calls its closure")
     }
 
@@ -51,12 +51,12 @@ impl State {
         self.placer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn waiting(&self) -> MutexGuard<'_, Waiting> {
+    pub(crate) fn waiting(&self) -> MutexGuard<'_, WaitingPods> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn peers(&self) -> MutexGuard<'_, Peers> {
-        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn clients(&self) -> MutexGuard<'_, KubeshareClients> {
+        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -79,7 +79,7 @@ impl Monitored for State {
         registry.register(
             "kubeshare_nodes",
             "Nodes connected for time shares",
-            gauge(self.peers().connected()),
+            gauge(self.clients().connected()),
         );
     }
 }

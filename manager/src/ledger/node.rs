@@ -19,25 +19,24 @@ use linkmap_k8s::{
     pod::Pod,
 };
 
-use super::assume_time;
-use crate::demand::{ALL_TIME, TimeShare};
+use crate::pod_request::{ALL_TIME, TimeShare};
 
 #[derive(Default)]
 pub struct Node {
     pub(super) annotation: Option<String>,
-    pub shelves: Vec<Shelf>,
+    pub resources: Vec<NodeResource>,
     pub malformed: Option<String>,
     /// Bound pods, claims and reservations.
-    pub(super) occupants: Vec<Arc<Pod>>,
+    pub(super) pods: Vec<Arc<Pod>>,
     usage: OnceLock<Usage>,
 }
 
 /// One resource of one node.
-pub struct Shelf {
-    pub offer: AnnotatedResource,
+pub struct NodeResource {
+    pub spec: AnnotatedResource,
     pub graph: Graph,
     /// Equal for nodes that are wired alike.
-    pub wiring: u64,
+    pub graph_hash: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -53,15 +52,15 @@ fn port(pod: &Pod) -> Option<u16> {
 }
 
 impl Node {
-    pub(super) fn publish(&mut self, annotation: Option<String>) {
+    pub(super) fn set_annotation(&mut self, annotation: Option<String>) {
         let decoded = annotation.as_deref().map_or(Ok(Vec::new()), node_annotation::decode);
         self.malformed = decoded.as_ref().err().map(|error| format!("{error:#}"));
-        let shelf = |(offer, graph): (_, Graph)| {
+        let offered = |(spec, graph): (_, Graph)| {
             let mut hasher = DefaultHasher::new();
             graph.hash(&mut hasher);
-            Shelf { offer, graph, wiring: hasher.finish() }
+            NodeResource { spec, graph, graph_hash: hasher.finish() }
         };
-        self.shelves = decoded.into_iter().flatten().map(shelf).collect();
+        self.resources = decoded.into_iter().flatten().map(offered).collect();
         self.annotation = annotation;
     }
 
@@ -71,31 +70,31 @@ impl Node {
 
     /// What everyone but `pod` has.
     pub fn usage_without(&self, pod: &Pod) -> Cow<'_, Usage> {
-        if self.occupants.iter().any(|occupant| occupant.uid == pod.uid) {
-            return Cow::Owned(self.count(self.occupants.iter().filter(|occupant| occupant.uid != pod.uid)));
+        if self.pods.iter().any(|other| other.uid == pod.uid) {
+            return Cow::Owned(self.count(self.pods.iter().filter(|other| other.uid != pod.uid)));
         }
-        Cow::Borrowed(self.usage.get_or_init(|| self.count(self.occupants.iter())))
+        Cow::Borrowed(self.usage.get_or_init(|| self.count(self.pods.iter())))
     }
 
     /// Whether the cards, time and port that `pod` names are there for it beside everyone else's.
     pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
         let mut usage = self.usage_without(pod).into_owned();
-        let has_cards = |(at, shelf): (usize, &Shelf)| {
-            pod.units_of(&shelf.offer.name) == 0 || usage.charge(self, at, pod) == Some(true)
+        let has_cards = |(at, offered): (usize, &NodeResource)| {
+            pod.units_of(&offered.spec.name) == 0 || usage.charge(self, at, pod) == Charge::Fits
         };
         self.malformed.is_none()
-            && self.shelves.iter().enumerate().all(has_cards)
+            && self.resources.iter().enumerate().all(has_cards)
             && port(pod).is_none_or(|port| !usage.ports.contains(&port))
     }
 
     /// The positions of the cards that `pod` names for this resource.
-    fn named(&self, offer: &AnnotatedResource, pod: &Pod) -> Vec<usize> {
-        let position = |id: &str| offer.cards.iter().position(|card| card.device.id == id);
+    fn annotated_cards(&self, spec: &AnnotatedResource, pod: &Pod) -> Vec<usize> {
+        let position = |id: &str| spec.cards.iter().position(|card| card.device.id == id);
         let offered = self
-            .shelves
+            .resources
             .iter()
-            .map(|shelf| (shelf.offer.name.as_str(), shelf.offer.policy == Policy::OneCard));
-        pod.annotated_cards_of(LINKMAP, &offer.name, offered, |id| position(id).is_some())
+            .map(|offered| (offered.spec.name.as_str(), offered.spec.policy == Policy::OneCard));
+        pod.annotated_cards_of(LINKMAP, &spec.name, offered, |id| position(id).is_some())
             .into_iter()
             .filter_map(position)
             .collect()
@@ -105,16 +104,24 @@ impl Node {
         let pods = pods.sorted_by_key(|pod| &pod.uid).collect_vec();
         let mut usage =
             Usage { ports: pods.iter().filter_map(|pod| port(pod)).collect(), ..Usage::default() };
-        for (at, shelf) in self.shelves.iter().enumerate() {
-            let AnnotatedResource { name, cards, policy, require_links, .. } = &shelf.offer;
+        for (at, offered) in self.resources.iter().enumerate() {
+            let AnnotatedResource { name, cards, policy, require_links, .. } = &offered.spec;
             usage
                 .stock
                 .push(cards.iter().map(|card| Stock { free: card.units, ..Stock::default() }).collect());
             usage.time.push(vec![0; cards.len()]);
-            let askers = pods.iter().filter(|pod| pod.units_of(name) > 0);
-            // Pods that came past the manager: until the plugin writes back their cards, pick as it will.
-            for pod in askers.filter(|pod| usage.charge(self, at, pod).is_none()).collect_vec() {
-                share::take(&shelf.graph, *policy, &mut usage.stock[at], pod.units_of(name), *require_links);
+            let requesting = pods.iter().filter(|pod| pod.units_of(name) > 0);
+            // For a pod that another scheduler bound, predict the plugin's pick until it writes back the real cards.
+            for pod in
+                requesting.filter(|pod| usage.charge(self, at, pod) == Charge::CardsUnknown).collect_vec()
+            {
+                share::take(
+                    &offered.graph,
+                    *policy,
+                    &mut usage.stock[at],
+                    pod.units_of(name),
+                    *require_links,
+                );
                 usage.stock[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
             }
         }
@@ -123,20 +130,19 @@ impl Node {
 
     /// Each bound pod's time share with its card, oldest first. None while that cannot be known.
     pub fn quotas(&self) -> Option<Vec<(String, Quota)>> {
-        let bound =
-            self.occupants.iter().filter(|pod| pod.node.is_some() && port(pod).is_some()).collect_vec();
-        if self.shelves.is_empty() && !bound.is_empty() {
+        let bound = self.pods.iter().filter(|pod| pod.node.is_some() && port(pod).is_some()).collect_vec();
+        if self.resources.is_empty() && !bound.is_empty() {
             return None;
         }
         let quota = |pod: &Arc<Pod>| {
-            let offer = self
-                .shelves
+            let spec = self
+                .resources
                 .iter()
-                .map(|shelf| &shelf.offer)
-                .find(|offer| offer.unit_mib.is_some() && pod.units_of(&offer.name) > 0)?;
-            let share = offer.unit_mib?.saturating_mul(u64::from(pod.units_of(&offer.name)) << 20);
-            let card = &offer.cards[*self.named(offer, pod).first()?].device.id;
-            let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::LEFTOVERS);
+                .map(|offered| &offered.spec)
+                .find(|spec| spec.unit_mib.is_some() && pod.units_of(&spec.name) > 0)?;
+            let share = spec.unit_mib?.saturating_mul(u64::from(pod.units_of(&spec.name)) << 20);
+            let card = &spec.cards[*self.annotated_cards(spec, pod).first()?].device.id;
+            let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::BEST_EFFORT);
             let [request, limit] =
                 [time.request, time.limit].map(|part| f64::from(part) / f64::from(ALL_TIME));
             let quota = Quota {
@@ -148,7 +154,7 @@ impl Node {
             };
             (quota.pod.len() <= kubeshare::MAX_POD_KEY).then(|| (card.to_owned(), quota))
         };
-        let oldest_first = bound.into_iter().sorted_by_key(|pod| (pod.created, assume_time(pod), &pod.uid));
+        let oldest_first = bound.into_iter().sorted_by_key(|pod| (pod.created, pod.assume_time(), &pod.uid));
         // A bound pod's annotations can be edited or copied, which must not break a table.
         let mut quotas = oldest_first.filter_map(quota).unique_by(|(_, quota)| quota.port).collect_vec();
         let mut time_left = HashMap::new();
@@ -161,21 +167,32 @@ impl Node {
     }
 }
 
+/// Says how it went to count a pod against the cards that its annotation names.
+#[derive(PartialEq)]
+enum Charge {
+    Fits,
+    Overbooks,
+    /// The annotation names too few cards, so nothing was counted.
+    CardsUnknown,
+}
+
 impl Usage {
-    /// Books the cards that `pod` names, and says whether they had room. None if it names too few.
-    fn charge(&mut self, node: &Node, at: usize, pod: &Pod) -> Option<bool> {
-        let offer = &node.shelves[at].offer;
-        let named = node.named(offer, pod);
-        let size = pod.units_of(&offer.name);
-        let (cards, units, time) = match offer.policy {
+    /// Counts `pod` against the cards that it names, of the node's resource at position `at`.
+    fn charge(&mut self, node: &Node, at: usize, pod: &Pod) -> Charge {
+        let spec = &node.resources[at].spec;
+        let annotated_cards = node.annotated_cards(spec, pod);
+        let size = pod.units_of(&spec.name);
+        let (cards, units, time) = match spec.policy {
             // Containers that the plugin could not attribute may sit on several cards. Each is charged in full.
-            Policy::OneCard if !named.is_empty() => (
-                named.into_iter().unique().collect(),
+            Policy::OneCard if !annotated_cards.is_empty() => (
+                annotated_cards.into_iter().unique().collect(),
                 size,
                 TimeShare::of(pod).ok().flatten().map_or(0, |time| time.request),
             ),
-            Policy::Spread | Policy::Pack if named.len() >= size as usize => (named, 1, 0),
-            _ => return None,
+            Policy::Spread | Policy::Pack if annotated_cards.len() >= size as usize => {
+                (annotated_cards, 1, 0)
+            }
+            _ => return Charge::CardsUnknown,
         };
         let mut had_room = true;
         for card in cards {
@@ -185,6 +202,6 @@ impl Usage {
             let units = units.min(stock.free);
             (stock.free, stock.used) = (stock.free - units, stock.used + units);
         }
-        Some(had_room)
+        if had_room { Charge::Fits } else { Charge::Overbooks }
     }
 }

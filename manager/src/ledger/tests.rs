@@ -1,10 +1,10 @@
-use linkmap_k8s::pod::Container;
+use linkmap_k8s::{annotations::LINKMAP, pod::Container};
 use serde_json::json;
 
 use super::*;
 use crate::{
-    demand::Demand,
-    place::{self, Misfit, Placer},
+    place::{self, Placer, Rejection},
+    pod_request::PodRequest,
     state::State,
 };
 
@@ -14,9 +14,9 @@ pub const MEMORY: &str = "a.b/memory";
 /// Cards a and b are linked, and so are c and d.
 pub fn pairs(lanes: u32) -> String {
     let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 1}));
-    let offer =
+    let spec =
         json!({"name": GPU, "policy": "spread", "cards": cards, "links": [[0, 1, lanes], [2, 3, lanes]]});
-    json!({"version": 1, "resources": [offer]}).to_string()
+    json!({"version": 1, "resources": [spec]}).to_string()
 }
 
 /// Cards a and b, of 8 GiB each.
@@ -47,7 +47,7 @@ pub fn timed(pod: Pod, request: &str, limit: &str) -> Pod {
 fn ledger_with<const N: usize>(nodes: [(&str, String); N], pods: Vec<Pod>) -> Ledger {
     let mut ledger = Ledger::default();
     ledger.apply_nodes(WatchEvent::Listed(
-        nodes.map(|(name, text)| Published { name: name.into(), annotation: Some(text) }).into(),
+        nodes.map(|(name, text)| WatchedNode { name: name.into(), annotation: Some(text) }).into(),
     ));
     ledger.apply_pods(WatchEvent::Listed(pods), Instant::now());
     ledger
@@ -63,8 +63,8 @@ pub fn state_with<const N: usize>(nodes: [(&str, String); N]) -> Arc<State> {
 
 /// The cards and the port, or the reason.
 fn place(ledger: &Ledger, pod: &Pod) -> String {
-    let placed = Demand::of(pod)
-        .and_then(|demand| Placer::default().place(ledger, "n", &demand).map_err(Misfit::into_reason));
+    let placed = PodRequest::of(pod)
+        .and_then(|request| Placer::default().place(ledger, "n", &request).map_err(Rejection::into_reason));
     placed.map_or_else(
         |reason| reason,
         |placed| placed.cards().join(",") + &placed.port.map(|port| format!(":{port}")).unwrap_or_default(),
@@ -72,7 +72,7 @@ fn place(ledger: &Ledger, pod: &Pod) -> String {
 }
 
 fn claim(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
-    let claim = Placer::default().place(ledger, "n", &Demand::of(&pod).unwrap()).ok()?.claim("n", time);
+    let claim = Placer::default().place(ledger, "n", &PodRequest::of(&pod).unwrap()).ok()?.claim("n", time);
     pod.annotate(claim);
     Some(pod)
 }
@@ -118,12 +118,11 @@ fn singles_go_where_they_break_no_pair_and_shares_where_it_is_fullest() {
         [("whole", pairs(4)), ("split", pairs(4)), ("empty", memory()), ("used", memory())],
         pods,
     );
-    let scores =
-        |pod: Pod, nodes: [&str; 2]| {
-            place::scores(&nodes.map(|node| {
-                Placer::default().place(&ledger, node, &Demand::of(&pod).unwrap()).unwrap().merit()
-            }))
-        };
+    let scores = |pod: Pod, nodes: [&str; 2]| {
+        place::normalize_scores(&nodes.map(|node| {
+            Placer::default().place(&ledger, node, &PodRequest::of(&pod).unwrap()).unwrap().score()
+        }))
+    };
     assert_eq!(scores(pod("r", GPU, 1), ["whole", "split"]), [0, 10]);
     assert_eq!(scores(pod("r", MEMORY, 2), ["empty", "used"]), [2, 10]);
 }
@@ -219,7 +218,8 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
             let here = || placed.iter().filter(|pod| pod.annotated_cards(LINKMAP) == [card]);
             assert!(here().map(|pod| pod.units_of(MEMORY)).sum::<u32>() <= 8);
             assert!(
-                here().map(|pod| Demand::of(pod).unwrap().time.unwrap().request).sum::<u32>() <= 1_000_000
+                here().map(|pod| PodRequest::of(pod).unwrap().time.unwrap().request).sum::<u32>()
+                    <= 1_000_000
             );
         }
         assert!(itertools::Itertools::all_unique(
@@ -260,9 +260,10 @@ fn each_container_gets_linked_cards_of_the_pods() {
 
 #[test]
 fn two_resources_may_use_the_same_card_ids() {
-    let offers = [pairs(4), memory()]
+    let resources = [pairs(4), memory()]
         .map(|text| serde_json::from_str::<serde_json::Value>(&text).unwrap()["resources"][0].take());
-    let mut ledger = ledger_with([("n", json!({"version": 1, "resources": offers}).to_string())], Vec::new());
+    let mut ledger =
+        ledger_with([("n", json!({"version": 1, "resources": resources}).to_string())], Vec::new());
     let mut both = pod("p", GPU, 1);
     both.containers[0].requests.insert(MEMORY.into(), 8);
     assert!(ledger.node("n").unwrap().has_room_for_claim(&claim(&ledger, both.clone(), 1).unwrap()));

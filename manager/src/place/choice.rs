@@ -9,40 +9,40 @@ use linkmap::{
 pub struct Choice {
     /// In the order in which containers take them: once for each unit, but once only for a memory share.
     pub cards: Vec<usize>,
-    pub merit: Merit,
+    pub score: Score,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Merit {
+pub enum Score {
     /// One whole card: the lanes between it and the cards that stay free.
-    Cuts(u64),
+    LanesLost(u64),
     /// A share: how full its card becomes, in thousandths.
-    Fills(u64),
+    Fullness(u64),
     /// Several cards: the lanes among them.
     Lanes(u64),
 }
 
 /// Everything that a choice depends on.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Question {
-    pub wiring: u64,
+pub struct ChoiceInputs {
+    pub graph_hash: u64,
     pub policy: Policy,
     pub stock: Vec<Stock>,
     pub size: u32,
     /// Each one's units, and whether later ones reuse them.
     pub containers: Vec<(u32, bool)>,
     /// The annotation is about the pod's cards. The plugin's rule is about each container's.
-    pub links_pod: bool,
-    pub links_containers: bool,
+    pub pod_requires_links: bool,
+    pub rule_requires_links: bool,
 }
 
-impl Question {
+impl ChoiceInputs {
     /// None if links do not connect what they must.
-    pub fn answer(&self, graph: &Graph) -> Option<Choice> {
+    pub fn choose(&self, graph: &Graph) -> Option<Choice> {
         let mut stock = self.stock.clone();
-        let connected = self.links_pod || self.links_containers && self.containers.len() == 1;
+        let connected = self.pod_requires_links || self.rule_requires_links && self.containers.len() == 1;
         share::take(graph, self.policy, &mut stock, self.size, connected);
-        let best = held(&stock);
+        let best = taken_cards(&stock);
         if connected && !graph.is_connected(&best) {
             return None;
         }
@@ -51,32 +51,39 @@ impl Question {
         } else {
             let only_those =
                 stock.iter().map(|card| Stock { free: card.taken, ..Stock::default() }).collect();
-            self.deal(graph, only_those)
-                .or_else(|| self.deal(graph, self.stock.clone()).filter(|_| !self.links_pod))?
+            self.assign_to_containers(graph, only_those).or_else(|| {
+                self.assign_to_containers(graph, self.stock.clone()).filter(|_| !self.pod_requires_links)
+            })?
         };
 
-        let merit = match cards.iter().copied().unique().collect_vec()[..] {
+        let score = match cards.iter().copied().unique().collect_vec()[..] {
             [card] if self.policy == Policy::OneCard || self.stock[card].free + self.stock[card].used > 1 => {
                 let Stock { free, used, .. } = self.stock[card];
-                Merit::Fills(thousandths(used + self.size, used + free))
+                Score::Fullness(thousandths(used + self.size, used + free))
             }
             [card] => {
                 let others = self.stock.iter().positions(|card| card.free > 0);
-                Merit::Cuts(others.map(|other| u64::from(graph.lanes(card, other))).sum())
+                Score::LanesLost(others.map(|other| u64::from(graph.lanes(card, other))).sum())
             }
-            ref several => Merit::Lanes(graph.lanes_within(several)),
+            ref several => Score::Lanes(graph.lanes_within(several)),
         };
-        Some(Choice { cards, merit })
+        Some(Choice { cards, score })
     }
 
     /// Serves the containers in turn, as the kubelet does. `taken` is what init containers have left.
-    fn deal(&self, graph: &Graph, mut stock: Vec<Stock>) -> Option<Vec<usize>> {
+    fn assign_to_containers(&self, graph: &Graph, mut stock: Vec<Stock>) -> Option<Vec<usize>> {
         let mut order = Vec::new();
         for &(mut units, is_reused) in &self.containers {
             let before = stock.clone();
             let need = units.saturating_sub(stock.iter().map(|card| card.taken).sum());
-            share::take(graph, self.policy, &mut stock, need, self.links_pod || self.links_containers);
-            if self.links_containers && need > 0 && !graph.is_connected(&held(&stock)) {
+            share::take(
+                graph,
+                self.policy,
+                &mut stock,
+                need,
+                self.pod_requires_links || self.rule_requires_links,
+            );
+            if self.rule_requires_links && need > 0 && !graph.is_connected(&taken_cards(&stock)) {
                 return None;
             }
             for (at, card) in stock.iter_mut().enumerate() {
@@ -89,7 +96,7 @@ impl Question {
     }
 }
 
-fn held(stock: &[Stock]) -> Vec<usize> {
+fn taken_cards(stock: &[Stock]) -> Vec<usize> {
     stock.iter().positions(|card| card.taken > 0).collect()
 }
 

@@ -9,10 +9,10 @@ use linkmap_k8s::{
 pub const ALL_TIME: u32 = 1_000_000;
 
 #[derive(Debug)]
-pub struct Demand<'a> {
+pub struct PodRequest<'a> {
     pub pod: &'a Pod,
     /// Units of each extended resource, ours or not.
-    pub sizes: Vec<(&'a str, u32)>,
+    pub units: Vec<(&'a str, u32)>,
     pub requires_links: bool,
     pub time: Option<TimeShare>,
 }
@@ -24,17 +24,17 @@ pub struct TimeShare {
     pub bytes: Option<u64>,
 }
 
-impl<'a> Demand<'a> {
+impl<'a> PodRequest<'a> {
     /// The error is for the pod's author.
     pub fn of(pod: &'a Pod) -> Result<Self, String> {
-        let sizes = pod.resources().into_iter().map(|resource| (resource, pod.units_of(resource))).collect();
-        Ok(Self { pod, sizes, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
+        let units = pod.resources().into_iter().map(|resource| (resource, pod.units_of(resource))).collect();
+        Ok(Self { pod, units, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
     }
 }
 
 impl TimeShare {
     /// For a pod that states none, on a card where every pod needs one.
-    pub const LEFTOVERS: Self = Self { request: 0, limit: ALL_TIME, bytes: None };
+    pub const BEST_EFFORT: Self = Self { request: 0, limit: ALL_TIME, bytes: None };
 
     pub fn of(pod: &Pod) -> Result<Option<Self>, String> {
         if [TIME_REQUEST, TIME_LIMIT, TIME_MEMORY].iter().all(|key| pod.annotation(key).is_none()) {

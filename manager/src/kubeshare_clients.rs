@@ -10,15 +10,15 @@ use linkmap_k8s::kubeshare::{CardList, STALE_AFTER};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    demand::Demand,
     ledger::Ledger,
-    place::{Misfit, Placement, Placer},
+    place::{Placement, Placer, Rejection},
+    pod_request::PodRequest,
 };
 
 /// So that one stranger cannot take every connection.
 const MAX_PER_ADDRESS: usize = 32;
 
-pub struct Peers {
+pub struct KubeshareClients {
     is_listening: bool,
     /// Each node's clients. It can have several, as while one pod replaces another.
     nodes: HashMap<String, Vec<Client>>,
@@ -51,7 +51,7 @@ pub struct Connection {
     pub changes: watch::Receiver<()>,
 }
 
-impl Peers {
+impl KubeshareClients {
     pub fn new(is_listening: bool) -> Self {
         Self { is_listening, nodes: HashMap::new(), slots: HashMap::new(), reported: HashMap::new() }
     }
@@ -98,26 +98,29 @@ impl Peers {
         placer: &mut Placer,
         ledger: &'a Ledger,
         node: &str,
-        demand: &Demand,
-    ) -> Result<Placement<'a>, Misfit> {
-        let placement = placer.place(ledger, node, demand)?;
+        request: &PodRequest,
+    ) -> Result<Placement<'a>, Rejection> {
+        let placement = placer.place(ledger, node, request)?;
         // A node that has never connected is expected to only if its pods cannot run without that.
-        let must_connect =
-            || ledger.node(node).is_some_and(|node| node.shelves.iter().any(|shelf| shelf.offer.time_shared));
+        let must_connect = || {
+            ledger
+                .node(node)
+                .is_some_and(|node| node.resources.iter().any(|offered| offered.spec.time_shared))
+        };
         if placement.port.is_none() || !self.nodes.contains_key(node) && !must_connect() {
             return Ok(placement);
         }
         if !self.is_listening {
-            return Err(Misfit::Unfit(
+            return Err(Rejection::Unresolvable(
                 "`limit: gemini` needs linkmap-manager to run with --kubeshare-listen".into(),
             ));
         }
         let clients = self.current_clients(node);
         if clients.is_empty() {
-            return Err(Misfit::Full("neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s".into()));
+            return Err(Rejection::Unschedulable("neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s".into()));
         }
         let is_listed = |card: &str| clients.iter().any(|client| client.devices.0.contains_key(card));
-        placer.place_on_listed_cards(ledger, node, demand, is_listed)
+        placer.place_on_listed_cards(ledger, node, request, is_listed)
     }
 
     /// Gives the clients that were heard lately. One that has left counts only while there is no
