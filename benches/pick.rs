@@ -10,7 +10,7 @@ use linkmap::{
     graph::Graph,
     mesh,
     pick::{Request, pick},
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
 };
 
 fn main() {
@@ -37,10 +37,10 @@ fn main() {
 }
 
 fn measure(name: &str, size: usize, mut lanes: impl FnMut(usize, usize) -> u32) {
-    let place = |at: usize| Device {
+    let place = |at: usize| DeviceInfo {
         numa: Some((2 * at / size) as u32),
         pcie: vec![(at / 4).to_string(), (at / 2).to_string()],
-        ..Device::new(at.to_string())
+        ..DeviceInfo::new(at.to_string())
     };
     let links =
         (0..size).tuple_combinations().map(|(a, b)| Link::new(a.to_string(), b.to_string(), lanes(a, b)));

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::topology::{Device, Topology};
+use crate::topology::{DeviceInfo, Topology};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Graph {
     size: usize,
     /// Both are empty when nothing tells the devices apart, so that a large pool costs nothing.
     lanes: Vec<u32>,
-    near: Vec<u32>,
+    closeness: Vec<u32>,
 }
 
 impl Graph {
@@ -18,7 +18,7 @@ impl Graph {
         let Topology { devices, links, .. } = topology;
         let size = devices.len();
         if links.is_empty() && devices.iter().all(|device| device.numa.is_none() && device.pcie.is_empty()) {
-            return Self { size, lanes: Vec::new(), near: Vec::new() };
+            return Self { size, lanes: Vec::new(), closeness: Vec::new() };
         }
 
         let positions: HashMap<_, _> = devices.iter().map(|device| &device.id).zip(0..size).collect();
@@ -32,8 +32,9 @@ impl Graph {
             }
         }
         let pairs = (0..size).flat_map(|a| (0..size).map(move |b| (a, b)));
-        let near = pairs.map(|(a, b)| if a == b { 0 } else { closeness(&devices[a], &devices[b]) }).collect();
-        Self { size, lanes, near }
+        let closeness =
+            pairs.map(|(a, b)| if a == b { 0 } else { closeness_of(&devices[a], &devices[b]) }).collect();
+        Self { size, lanes, closeness }
     }
 
     pub fn size(&self) -> usize {
@@ -50,8 +51,8 @@ impl Graph {
     }
 
     /// Common PCIe ancestors, plus one for a common NUMA node.
-    pub fn near(&self, a: usize, b: usize) -> u32 {
-        self.near.get(a * self.size + b).copied().unwrap_or(0)
+    pub fn closeness(&self, a: usize, b: usize) -> u32 {
+        self.closeness.get(a * self.size + b).copied().unwrap_or(0)
     }
 
     pub fn lanes_within(&self, set: &[usize]) -> u64 {
@@ -82,7 +83,7 @@ impl Graph {
     }
 }
 
-fn closeness(a: &Device, b: &Device) -> u32 {
+fn closeness_of(a: &DeviceInfo, b: &DeviceInfo) -> u32 {
     let common = a.pcie.iter().zip(&b.pcie).take_while(|(a, b)| a == b).count() as u32;
     common + u32::from(a.numa.is_some() && a.numa == b.numa)
 }

@@ -1,12 +1,10 @@
 //! Node labels that are known to be valid. NFD drops a bad one and tells nobody.
 
-mod facts;
+pub mod facts;
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
-
-pub use self::facts::{fact, facts};
 
 const MAX_VALUE: usize = 63;
 const MAX_DOMAIN: usize = 253;

@@ -24,7 +24,7 @@ pub enum Policy {
 
 /// One card's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Stock {
+pub struct UnitCounts {
     pub free: u32,
     /// By others.
     pub used: u32,
@@ -34,7 +34,7 @@ pub struct Stock {
 
 /// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all
 /// or none. `connected` ranks a set of cards that links connect above any other.
-pub fn take(graph: &Graph, policy: Policy, cards: &mut [Stock], mut need: u32, connected: bool) {
+pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], mut need: u32, connected: bool) {
     while need > 0 {
         let open = cards.iter().positions(|card| card.free > 0).collect_vec();
         let held = cards.iter().positions(|card| card.taken > 0).collect_vec();
@@ -58,7 +58,7 @@ pub fn take(graph: &Graph, policy: Policy, cards: &mut [Stock], mut need: u32, c
 
 struct Round<'a> {
     graph: &'a Graph,
-    cards: &'a [Stock],
+    cards: &'a [UnitCounts],
     open: Vec<usize>,
     held: Vec<usize>,
     need: u32,
@@ -150,7 +150,7 @@ mod tests {
     /// Cards 0 and 1 have 4 lanes, and 2 and 3 have 24. Each has four units.
     fn taken(policy: Policy, free: [u32; 4], need: u32, connected: bool) -> [u32; 4] {
         let graph = graph_of(4, |a, b| [[0, 4, 0, 0], [0; 4], [0, 0, 0, 24]][a][b]);
-        let mut cards = free.map(|free| Stock { free, used: 4 - free, taken: 0 });
+        let mut cards = free.map(|free| UnitCounts { free, used: 4 - free, taken: 0 });
         take(&graph, policy, &mut cards, need, connected);
         cards.map(|card| card.taken)
     }
@@ -184,7 +184,7 @@ mod tests {
         for _ in 0..3000 {
             let size = rng.usize(..7);
             let graph = Graph::new(&random_topology(&mut rng, size));
-            let stock = |_| Stock { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
+            let stock = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
             let before = (0..size).map(stock).collect_vec();
             let (need, mut after) = (rng.u32(..9), before.clone());
             let policy = rng.choice([Policy::Spread, Policy::Pack, Policy::OneCard]).unwrap();
@@ -196,7 +196,7 @@ mod tests {
                     .zip(&after)
                     .all(|(a, b)| a.free + a.taken == b.free + b.taken && b.free <= a.free)
             );
-            let free = |cards: &[Stock]| cards.iter().map(|card| card.free).sum::<u32>();
+            let free = |cards: &[UnitCounts]| cards.iter().map(|card| card.free).sum::<u32>();
             let moved = free(&before) - free(&after);
             if policy == Policy::OneCard {
                 assert!(

@@ -5,14 +5,14 @@ use itertools::Itertools;
 
 use crate::{
     graph::Graph,
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
 };
 
 pub fn topology_of(size: usize, mut lanes: impl FnMut(usize, usize) -> u32) -> Topology {
     let links =
         (0..size).tuple_combinations().map(|(a, b)| Link::new(a.to_string(), b.to_string(), lanes(a, b)));
     Topology {
-        devices: (0..size).map(|id| Device::new(id.to_string())).collect(),
+        devices: (0..size).map(|id| DeviceInfo::new(id.to_string())).collect(),
         links: links.filter(|link| link.lanes > 0).collect(),
         degraded: false,
     }

@@ -1,17 +1,19 @@
 //! The model that every source yields: devices, and the links between them.
 
-mod file;
+pub mod file;
 
 use std::ops::Not;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use self::file::{MAX_DEVICES, MAX_LANES, Parsed};
 use crate::pci::Address;
+
+pub const MAX_DEVICES: usize = 256;
+pub const MAX_LANES: u32 = 1_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
-    pub devices: Vec<Device>,
+    pub devices: Vec<DeviceInfo>,
     /// At most one for each pair of devices.
     pub links: Vec<Link>,
     /// A fault that the source cannot pin on a listed device.
@@ -19,7 +21,7 @@ pub struct Topology {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Device {
+pub struct DeviceInfo {
     pub id: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
@@ -72,7 +74,7 @@ impl Topology {
     }
 }
 
-impl Device {
+impl DeviceInfo {
     pub fn new(id: impl Into<String>) -> Self {
         Self {
             id: id.into(),

@@ -16,7 +16,7 @@ use itertools::Itertools;
 
 use crate::{
     pci::{self, Address},
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
 };
 
 /// A driver that is known to be there is given this long to answer. It is less than half of the
@@ -69,7 +69,7 @@ struct Look {
 /// One card, as it answered just now.
 #[derive(Clone)]
 struct Sighting {
-    device: Device,
+    device: DeviceInfo,
     number: u32,
     ports: Vec<Port>,
     /// Why it is not healthy.
@@ -177,7 +177,7 @@ impl Sighting {
     }
 }
 
-fn place(root: &Path, device: &mut Device) {
+fn place(root: &Path, device: &mut DeviceInfo) {
     if let Some(address) = device.pci {
         let directory = root.join(format!("sys/bus/pci/devices/{address}"));
         device.pcie = pci::ancestors(&directory);
@@ -187,7 +187,7 @@ fn place(root: &Path, device: &mut Device) {
 
 /// A link is as wide as the narrower of its ends says. A switch links every two of its cards.
 fn links(cards: &[Sighting]) -> Vec<Link> {
-    let direct = |from: &Sighting, to: &Device| {
+    let direct = |from: &Sighting, to: &DeviceInfo| {
         let leads_there = |port: &&Port| match port {
             Port::Id(id) => *id == to.id,
             Port::Address(address) => Some(*address) == to.pci,
@@ -218,7 +218,7 @@ mod tests {
     #[test]
     fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
         let (mut roster, start) = (Roster::default(), Instant::now());
-        let card = Sighting { device: Device::new("GPU-0"), number: 0, ports: Vec::new(), fault: None };
+        let card = Sighting { device: DeviceInfo::new("GPU-0"), number: 0, ports: Vec::new(), fault: None };
         for (seconds, answers, needs_restart) in [
             (0, false, Some(false)),
             (1000, false, Some(false)),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use linkmap::{
     graph::Graph,
     share::Policy,
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
 };
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +36,7 @@ pub struct AnnotatedResource {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AnnotatedDevice {
     #[serde(flatten)]
-    pub device: Device,
+    pub device: DeviceInfo,
     /// Its healthy ids.
     pub units: u32,
 }

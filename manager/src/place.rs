@@ -5,7 +5,7 @@ mod choice;
 use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::share::{Policy, Stock};
+use linkmap::share::{Policy, UnitCounts};
 use linkmap_k8s::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP, TIME_MEMORY},
     kubeshare::{self, MAX_POD_KEY},
@@ -97,7 +97,7 @@ impl Placer {
                         placement.port = Some(free_port(&usage)?);
                         Arc::new(choose_by_time(
                             offered,
-                            &usage.stock[at],
+                            &usage.counts[at],
                             &usage.time[at],
                             size,
                             time,
@@ -105,7 +105,7 @@ impl Placer {
                             &is_listed,
                         )?)
                     }
-                    None => self.choose_by_units(offered, &usage.stock[at], size, request)?,
+                    None => self.choose_by_units(offered, &usage.counts[at], size, request)?,
                 };
             placement.choices.push((offered, choice));
         }
@@ -124,15 +124,15 @@ impl Placer {
     fn choose_by_units(
         &mut self,
         offered: &NodeResource,
-        stock: &[Stock],
+        counts: &[UnitCounts],
         size: u32,
         request: &PodRequest,
     ) -> Result<Arc<Choice>, Rejection> {
         let (name, policy) = (&offered.spec.name, offered.spec.policy);
-        if policy == Policy::OneCard && stock.iter().all(|card| card.free < size) {
+        if policy == Policy::OneCard && counts.iter().all(|card| card.free < size) {
             return Err(no_card_has(offered, size));
         }
-        if stock.iter().map(|card| card.free).sum::<u32>() < size {
+        if counts.iter().map(|card| card.free).sum::<u32>() < size {
             return Err(Rejection::Unschedulable(format!("fewer than {size} of {name} are free")));
         }
         if self.0.len() >= MAX_REMEMBERED {
@@ -141,7 +141,7 @@ impl Placer {
         let inputs = ChoiceInputs {
             graph_hash: offered.graph_hash,
             policy,
-            stock: stock.to_vec(),
+            counts: counts.to_vec(),
             size,
             containers: request
                 .pod
@@ -162,7 +162,7 @@ impl Placer {
 /// Best fit on time, and then on memory.
 fn choose_by_time(
     offered: &NodeResource,
-    stock: &[Stock],
+    counts: &[UnitCounts],
     used: &[u32],
     size: u32,
     time: TimeShare,
@@ -180,14 +180,14 @@ fn choose_by_time(
             "a time-shared pod's namespace/name may have at most {MAX_POD_KEY} bytes"
         )));
     }
-    let with_room = stock.iter().positions(|card| card.free >= size).collect_vec();
+    let with_room = counts.iter().positions(|card| card.free >= size).collect_vec();
     let is_open = |&card: &usize| {
         let id = &offered.spec.cards[card].device.id;
         kubeshare::is_card_id(id) && is_listed(id)
     };
     let open = with_room.iter().copied().filter(is_open).collect_vec();
     let time_left = |card: usize| {
-        Some((ALL_TIME.checked_sub(used[card])?.checked_sub(time.request)?, stock[card].free, card))
+        Some((ALL_TIME.checked_sub(used[card])?.checked_sub(time.request)?, counts[card].free, card))
     };
     match open.iter().copied().filter_map(time_left).min() {
         Some((left, _, card)) => {

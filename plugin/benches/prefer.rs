@@ -3,7 +3,7 @@
 use std::{hint::black_box, sync::Arc, time::Instant};
 
 use itertools::Itertools;
-use linkmap::topology::{Device, Link};
+use linkmap::topology::{DeviceInfo, Link};
 use linkmap_plugin::{
     config,
     kubelet::proto::{Ids, Wish},
@@ -16,7 +16,11 @@ fn main() {
     let rule = config::parse("resources: [{source: nvidia, share: {memory: 256Mi}}]").unwrap().remove(0);
     let ids = (0..8).map(|card| format!("GPU-{card:08}-0000-0000-0000-000000000000")).collect_vec();
     let card = |id: &String| {
-        Card::new(Device { memory_mib: Some(80 << 10), ..Device::new(id) }, id.clone(), Default::default())
+        Card::new(
+            DeviceInfo { memory_mib: Some(80 << 10), ..DeviceInfo::new(id) },
+            id.clone(),
+            Default::default(),
+        )
     };
     let links = ids.iter().tuple_combinations().map(|(a, b)| Link::new(a, b, 12)).collect();
     let pool = Pool {

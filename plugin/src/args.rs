@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = "/", global = true)]
     pub root: PathBuf,
     /// NFD's directory, which also holds the sidecar's snapshots
-    #[arg(long, value_name = "DIR", default_value = linkmap::publish::FEATURES_DIR, global = true)]
+    #[arg(long, value_name = "DIR", default_value = linkmap::label_file::FEATURES_DIR, global = true)]
     pub features_dir: PathBuf,
     /// Watch the pods of the node NODE_NAME, and publish free-mesh-size
     #[arg(long)]

@@ -14,7 +14,7 @@ use std::{fmt::Debug, sync::Arc};
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
     vendor::DriverOutage,
 };
 
@@ -73,7 +73,7 @@ pub struct Pool {
 /// A card, a tile or a node under /dev.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Card {
-    pub device: Device,
+    pub device: DeviceInfo,
     /// Names the physical thing, which no two resources may offer. Tiles of one card share it.
     pub claim: String,
     /// The vendor's own number for it.
@@ -164,7 +164,7 @@ impl PartialEq for Pool {
 }
 
 impl Card {
-    pub fn new(device: Device, claim: String, grant: Grant) -> Self {
+    pub fn new(device: DeviceInfo, claim: String, grant: Grant) -> Self {
         Self { device, claim, number: 0, alias: None, grant, functions: Vec::new() }
     }
 }

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use linkmap::publish;
+use linkmap::atomic_file;
 use linkmap_daemon::log::RetryLog;
 use linkmap_k8s::kubeshare::{
     self, CardList, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, LineReader, MAX_POD_KEY, Quota, QuotaTable,
@@ -159,10 +159,10 @@ fn write(host: &Host, host_path: &str, text: &str) -> Result<()> {
     if fs::read(&path).is_ok_and(|stored| stored == text.as_bytes()) {
         return Ok(());
     }
-    let directory = publish::directory_of(&path);
+    let directory = atomic_file::directory_of(&path);
     fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
     // Staged elsewhere, since the launcher takes every name in these directories for a card's.
-    publish::replace(&path, &publish::hidden(&host.path("/kubeshare")), text.as_bytes())?;
+    atomic_file::replace(&path, &atomic_file::hidden_directory(&host.path("/kubeshare")), text.as_bytes())?;
     announce(&path)
 }
 

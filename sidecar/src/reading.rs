@@ -25,7 +25,7 @@ impl Reading {
             Some(links) => xe_links::labels(links, flags)?,
             None => Vec::new(),
         };
-        all.extend(labels::facts(source, &self.topology)?);
+        all.extend(labels::facts::labels(source, &self.topology)?);
         Ok(all)
     }
 

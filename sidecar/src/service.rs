@@ -11,8 +11,9 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
+    atomic_file,
+    label_file::{self, LabelFile},
     labels::{self, Label},
-    publish::{self, LabelFile},
     vendor::restart_error,
 };
 use linkmap_daemon::log::{RetryLog, WarningLog};
@@ -121,13 +122,14 @@ impl<'a> Publisher<'a> {
         } else {
             format!("linkmap-{source}.txt")
         };
-        let path = args.dst_file_path.clone().unwrap_or_else(|| Path::new(publish::FEATURES_DIR).join(name));
+        let path =
+            args.dst_file_path.clone().unwrap_or_else(|| Path::new(label_file::FEATURES_DIR).join(name));
         let is_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!is_directory, "--dst-file-path {} is a directory; name a file in it", path.display());
         Ok(Self {
             args,
             source,
-            snapshot: publish::snapshot_path(publish::directory_of(&path), source),
+            snapshot: label_file::snapshot_path(atomic_file::directory_of(&path), source),
             file: (path != *"-").then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             announced: Vec::new(),
@@ -188,5 +190,5 @@ fn save(path: &Path, text: &str) -> Result<()> {
     if fs::read(path).is_ok_and(|stored| stored == text.as_bytes()) {
         return Ok(());
     }
-    publish::replace(path, publish::directory_of(path), text.as_bytes())
+    atomic_file::replace(path, atomic_file::directory_of(path), text.as_bytes())
 }

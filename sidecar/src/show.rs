@@ -7,7 +7,7 @@ use comfy_table::{Table, presets};
 use linkmap::{
     graph::Graph,
     labels,
-    topology::{Device, Topology},
+    topology::{DeviceInfo, Topology},
 };
 
 use crate::{
@@ -77,7 +77,7 @@ fn matrix(topology: &Topology) -> String {
     table.trim_fmt()
 }
 
-fn distance(a: &Device, b: &Device) -> &'static str {
+fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {
     match a.numa.zip(b.numa) {
         Some((a, b)) if a != b => "SYS",
         _ if a.pcie.len() > 1 && a.pcie.get(..2) == b.pcie.get(..2) => "PCI",
@@ -86,7 +86,7 @@ fn distance(a: &Device, b: &Device) -> &'static str {
     }
 }
 
-fn state(device: &Device) -> Option<&'static str> {
+fn state(device: &DeviceInfo) -> Option<&'static str> {
     if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
 }
 

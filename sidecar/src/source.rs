@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use linkmap::topology::{Parsed, Topology};
+use linkmap::topology::{Topology, file::TopologyFile};
 
 use crate::{
     args::{Input, Vendor},
@@ -74,7 +74,7 @@ impl Source {
             Kind::SavedBody(file) => self.interpreter.accept(file.sift()),
             Kind::Library(probe) => probe.read().await.map(Arc::new),
             Kind::TopologyFile(file) => {
-                let Parsed { topology, warnings } = Topology::parse_from(&file.path, &file.text()?)
+                let TopologyFile { topology, warnings } = Topology::parse_from(&file.path, &file.text()?)
                     .map_err(|error| Cause::File.because(error))?;
                 let xe_links = (self.name == Vendor::Intel.name()).then(|| xe_links::of_topology(&topology));
                 Ok(Arc::new(Reading { topology, xe_links, warnings }))

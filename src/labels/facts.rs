@@ -7,44 +7,44 @@ use super::{Label, MAX_VALUE};
 use crate::{
     graph::Graph,
     mesh,
-    topology::{Device, Topology},
+    topology::{DeviceInfo, Topology},
 };
 
 const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
 
-pub fn fact(source: &str, name: &str, value: impl ToString) -> Result<Label> {
+pub fn label(source: &str, name: &str, value: impl ToString) -> Result<Label> {
     Label::try_new(NAMESPACE, &format!("{source}.{name}"), value)
 }
 
-pub fn facts(source: &str, topology: &Topology) -> Result<Vec<Label>> {
+pub fn labels(source: &str, topology: &Topology) -> Result<Vec<Label>> {
     let graph = Graph::new(topology);
     let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
     let mesh = mesh::largest(&graph, &healthy);
     let group = graph.groups(&healthy).iter().map(Vec::len).max().unwrap_or(0);
 
     let mut labels = vec![
-        fact(source, "count", healthy.len())?,
-        fact(source, "mesh-size", mesh.size)?,
-        fact(source, "mesh-lanes", mesh.lanes)?,
-        fact(source, "group-size", group)?,
-        fact(source, "degraded", topology.is_degraded())?,
+        label(source, "count", healthy.len())?,
+        label(source, "mesh-size", mesh.size)?,
+        label(source, "mesh-lanes", mesh.lanes)?,
+        label(source, "group-size", group)?,
+        label(source, "degraded", topology.is_degraded())?,
     ];
     let models = known(topology, |device| device.model.as_deref().map(model_value));
     if let Some(model) = models.into_iter().all_equal_value().ok().filter(|model| !model.is_empty()) {
-        labels.push(fact(source, "model", model)?);
+        labels.push(label(source, "model", model)?);
     }
     if let Some(memory) = known(topology, |device| device.memory_mib).into_iter().min() {
-        labels.push(fact(source, "memory-mib", memory)?);
+        labels.push(label(source, "memory-mib", memory)?);
     }
     if let Some(tiles) = known(topology, |device| device.tiles).into_iter().min() {
-        labels.push(fact(source, "tiles", tiles)?);
+        labels.push(label(source, "tiles", tiles)?);
     }
     Ok(labels)
 }
 
 /// Every card's value, or none if a healthy card lacks it. Pods may require these labels, so a
 /// card that fails must not change them: it counts if its value is known, and is no veto if not.
-fn known<T>(topology: &Topology, value: impl Fn(&Device) -> Option<T>) -> Vec<T> {
+fn known<T>(topology: &Topology, value: impl Fn(&DeviceInfo) -> Option<T>) -> Vec<T> {
     let counted = topology.devices.iter().filter(|device| device.healthy || value(device).is_some());
     counted.map(&value).collect::<Option<_>>().unwrap_or_default()
 }
@@ -63,7 +63,7 @@ mod tests {
     use crate::testing::topology_of;
 
     fn summary(topology: &Topology) -> String {
-        let labels = facts("file", topology).unwrap();
+        let labels = labels("file", topology).unwrap();
         labels.iter().map(|label| label.to_string().replace(&format!("{NAMESPACE}/file."), "")).join(" ")
     }
 
@@ -100,7 +100,7 @@ mod tests {
             let model: String = (0..rng.usize(..150))
                 .map(|_| rng.choice(['a', '.', '_', ' ', '\n', '=', 'é']).unwrap())
                 .collect();
-            fact("file", "model", model_value(&model)).unwrap();
+            label("file", "model", model_value(&model)).unwrap();
         }
     }
 }

@@ -72,7 +72,7 @@ impl Split {
         Self {
             picked: vec![false; free.len()],
             is_uniform: all.iter().tuple_combinations().map(|(&a, &b)| lanes.row(a)[b]).all_equal(),
-            near: Sums::new(free, |a, b| graph.near(a, b)),
+            near: Sums::new(free, |a, b| graph.closeness(a, b)),
             widest: all.iter().map(|&device| lanes.row(device).iter().copied().fold(0, i32::max)).collect(),
             lanes,
             order: all.clone(),

@@ -9,10 +9,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Link, Topology};
+use super::{DeviceInfo, Link, MAX_DEVICES, MAX_LANES, Topology};
 
-pub const MAX_DEVICES: usize = 256;
-pub const MAX_LANES: u32 = 1_000_000;
 const MAX_NAME_BYTES: usize = 253;
 const MAX_ANCESTORS: usize = 32;
 const MAX_WARNINGS: usize = 20;
@@ -25,9 +23,9 @@ struct Header {
 }
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct Document {
     version: u64,
-    devices: Vec<Device>,
+    devices: Vec<DeviceInfo>,
     #[serde(default)]
     links: Vec<Link>,
     #[serde(default, skip_serializing_if = "Not::not")]
@@ -35,18 +33,18 @@ struct File {
 }
 
 #[derive(Debug)]
-pub struct Parsed {
+pub struct TopologyFile {
     pub topology: Topology,
     pub warnings: Vec<String>,
 }
 
 impl Topology {
-    pub fn load(path: &Path) -> Result<Parsed> {
+    pub fn load(path: &Path) -> Result<TopologyFile> {
         Self::parse_from(path, &crate::text::read(path)?)
     }
 
     /// Errors and warnings name the file.
-    pub fn parse_from(path: &Path, text: &str) -> Result<Parsed> {
+    pub fn parse_from(path: &Path, text: &str) -> Result<TopologyFile> {
         let mut parsed = Self::parse(text).with_context(|| path.display().to_string())?;
         for warning in &mut parsed.warnings {
             *warning = format!("{}: {warning}", path.display());
@@ -54,26 +52,27 @@ impl Topology {
         Ok(parsed)
     }
 
-    pub fn parse(text: &str) -> Result<Parsed> {
+    pub fn parse(text: &str) -> Result<TopologyFile> {
         // The version comes first, since a newer file may differ in any other way.
         let Header { version } = serde_json::from_str(text)?;
         ensure!(version <= VERSION, "version {version} is newer than {VERSION}; upgrade linkmap to read it");
         ensure!(version == VERSION, "version {version} does not exist; write \"version\": {VERSION}");
 
         let mut warnings = Vec::new();
-        let file: File = serde_ignored::deserialize(&mut serde_json::Deserializer::from_str(text), |key| {
-            if warnings.len() < MAX_WARNINGS {
-                warnings.push(format!("unknown key {:?} is ignored", key.to_string()));
-            }
-        })?;
+        let file: Document =
+            serde_ignored::deserialize(&mut serde_json::Deserializer::from_str(text), |key| {
+                if warnings.len() < MAX_WARNINGS {
+                    warnings.push(format!("unknown key {:?} is ignored", key.to_string()));
+                }
+            })?;
         let topology = Self { devices: file.devices, links: file.links, degraded: file.degraded };
         topology.validate()?;
-        Ok(Parsed { topology, warnings })
+        Ok(TopologyFile { topology, warnings })
     }
 
     pub fn to_json(&self) -> serde_json::Value {
         let Self { devices, links, degraded } = self.clone();
-        serde_json::json!(File { version: VERSION, devices, links, degraded })
+        serde_json::json!(Document { version: VERSION, devices, links, degraded })
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -107,7 +106,7 @@ impl Topology {
     }
 }
 
-fn check_device(Device { id, pcie, paths, .. }: &Device) -> Result<()> {
+fn check_device(DeviceInfo { id, pcie, paths, .. }: &DeviceInfo) -> Result<()> {
     ensure!((1..=MAX_NAME_BYTES).contains(&id.len()), "an id must have 1 to {MAX_NAME_BYTES} bytes");
     ensure!(
         id.trim() == id && !id.contains(|c: char| c == ',' || c.is_control()),
@@ -134,7 +133,7 @@ mod tests {
     #[test]
     fn a_stored_version_1_file_opens_whole() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/topology-v1.json");
-        let Parsed { topology, warnings } = Topology::load(&path).unwrap();
+        let TopologyFile { topology, warnings } = Topology::load(&path).unwrap();
         assert_eq!(warnings, [""; 0]);
         let stored: serde_json::Value = serde_json::from_str(&crate::text::read(&path).unwrap()).unwrap();
         assert_eq!(topology.to_json(), stored);
@@ -144,7 +143,7 @@ mod tests {
     fn only_version_devices_and_ids_are_required() {
         let text = r#"{"version": 1, "devices": [{"id": "a", "numa": -1}, {"id": "b"}], "links": [{"a": "a", "b": "b"}]}"#;
         let topology = Topology::parse(text).unwrap().topology;
-        assert_eq!(topology.devices, [Device::new("a"), Device::new("b")]);
+        assert_eq!(topology.devices, [DeviceInfo::new("a"), DeviceInfo::new("b")]);
         assert_eq!(topology.links, [Link::new("a", "b", 1)]);
     }
 
@@ -188,6 +187,6 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}\r\n{\"version\": 1,\r\n\"devices\": [{\"id\": \"a\"}]}\r\n\r\n")
             .unwrap();
-        assert_eq!(Topology::load(file.path()).unwrap().topology.devices, [Device::new("a")]);
+        assert_eq!(Topology::load(file.path()).unwrap().topology.devices, [DeviceInfo::new("a")]);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use itertools::Itertools;
 use linkmap::{
     graph::Graph,
-    share::{self, Policy, Stock},
+    share::{self, Policy, UnitCounts},
 };
 use linkmap_k8s::{
     annotations::{LINKMAP, PORT},
@@ -42,7 +42,7 @@ pub struct NodeResource {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
     /// By shelf and card.
-    pub stock: Vec<Vec<Stock>>,
+    pub counts: Vec<Vec<UnitCounts>>,
     pub time: Vec<Vec<u32>>,
     pub ports: BTreeSet<u16>,
 }
@@ -106,9 +106,9 @@ impl Node {
             Usage { ports: pods.iter().filter_map(|pod| port(pod)).collect(), ..Usage::default() };
         for (at, offered) in self.resources.iter().enumerate() {
             let AnnotatedResource { name, cards, policy, require_links, .. } = &offered.spec;
-            usage
-                .stock
-                .push(cards.iter().map(|card| Stock { free: card.units, ..Stock::default() }).collect());
+            usage.counts.push(
+                cards.iter().map(|card| UnitCounts { free: card.units, ..UnitCounts::default() }).collect(),
+            );
             usage.time.push(vec![0; cards.len()]);
             let requesting = pods.iter().filter(|pod| pod.units_of(name) > 0);
             // For a pod that another scheduler bound, predict the plugin's pick until it writes back the real cards.
@@ -118,11 +118,11 @@ impl Node {
                 share::take(
                     &offered.graph,
                     *policy,
-                    &mut usage.stock[at],
+                    &mut usage.counts[at],
                     pod.units_of(name),
                     *require_links,
                 );
-                usage.stock[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
+                usage.counts[at].iter_mut().for_each(|card| card.used += std::mem::take(&mut card.taken));
             }
         }
         usage
@@ -196,11 +196,11 @@ impl Usage {
         };
         let mut had_room = true;
         for card in cards {
-            let (stock, used_time) = (&mut self.stock[at][card], &mut self.time[at][card]);
+            let (counts, used_time) = (&mut self.counts[at][card], &mut self.time[at][card]);
             *used_time = used_time.saturating_add(time);
-            had_room &= stock.free >= units && (time == 0 || *used_time <= ALL_TIME);
-            let units = units.min(stock.free);
-            (stock.free, stock.used) = (stock.free - units, stock.used + units);
+            had_room &= counts.free >= units && (time == 0 || *used_time <= ALL_TIME);
+            let units = units.min(counts.free);
+            (counts.free, counts.used) = (counts.free - units, counts.used + units);
         }
         if had_room { Charge::Fits } else { Charge::Overbooks }
     }

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use linkmap::{
     graph::Graph,
-    share::{self, Policy, Stock},
+    share::{self, Policy, UnitCounts},
 };
 
 pub struct Choice {
@@ -27,7 +27,7 @@ pub enum Score {
 pub struct ChoiceInputs {
     pub graph_hash: u64,
     pub policy: Policy,
-    pub stock: Vec<Stock>,
+    pub counts: Vec<UnitCounts>,
     pub size: u32,
     /// Each one's units, and whether later ones reuse them.
     pub containers: Vec<(u32, bool)>,
@@ -39,10 +39,10 @@ pub struct ChoiceInputs {
 impl ChoiceInputs {
     /// None if links do not connect what they must.
     pub fn choose(&self, graph: &Graph) -> Option<Choice> {
-        let mut stock = self.stock.clone();
+        let mut counts = self.counts.clone();
         let connected = self.pod_requires_links || self.rule_requires_links && self.containers.len() == 1;
-        share::take(graph, self.policy, &mut stock, self.size, connected);
-        let best = taken_cards(&stock);
+        share::take(graph, self.policy, &mut counts, self.size, connected);
+        let best = taken_cards(&counts);
         if connected && !graph.is_connected(&best) {
             return None;
         }
@@ -50,19 +50,21 @@ impl ChoiceInputs {
             best
         } else {
             let only_those =
-                stock.iter().map(|card| Stock { free: card.taken, ..Stock::default() }).collect();
+                counts.iter().map(|card| UnitCounts { free: card.taken, ..UnitCounts::default() }).collect();
             self.assign_to_containers(graph, only_those).or_else(|| {
-                self.assign_to_containers(graph, self.stock.clone()).filter(|_| !self.pod_requires_links)
+                self.assign_to_containers(graph, self.counts.clone()).filter(|_| !self.pod_requires_links)
             })?
         };
 
         let score = match cards.iter().copied().unique().collect_vec()[..] {
-            [card] if self.policy == Policy::OneCard || self.stock[card].free + self.stock[card].used > 1 => {
-                let Stock { free, used, .. } = self.stock[card];
+            [card]
+                if self.policy == Policy::OneCard || self.counts[card].free + self.counts[card].used > 1 =>
+            {
+                let UnitCounts { free, used, .. } = self.counts[card];
                 Score::Fullness(thousandths(used + self.size, used + free))
             }
             [card] => {
-                let others = self.stock.iter().positions(|card| card.free > 0);
+                let others = self.counts.iter().positions(|card| card.free > 0);
                 Score::LanesLost(others.map(|other| u64::from(graph.lanes(card, other))).sum())
             }
             ref several => Score::Lanes(graph.lanes_within(several)),
@@ -71,22 +73,22 @@ impl ChoiceInputs {
     }
 
     /// Serves the containers in turn, as the kubelet does. `taken` is what init containers have left.
-    fn assign_to_containers(&self, graph: &Graph, mut stock: Vec<Stock>) -> Option<Vec<usize>> {
+    fn assign_to_containers(&self, graph: &Graph, mut counts: Vec<UnitCounts>) -> Option<Vec<usize>> {
         let mut order = Vec::new();
         for &(mut units, is_reused) in &self.containers {
-            let before = stock.clone();
-            let need = units.saturating_sub(stock.iter().map(|card| card.taken).sum());
+            let before = counts.clone();
+            let need = units.saturating_sub(counts.iter().map(|card| card.taken).sum());
             share::take(
                 graph,
                 self.policy,
-                &mut stock,
+                &mut counts,
                 need,
                 self.pod_requires_links || self.rule_requires_links,
             );
-            if self.rule_requires_links && need > 0 && !graph.is_connected(&taken_cards(&stock)) {
+            if self.rule_requires_links && need > 0 && !graph.is_connected(&taken_cards(&counts)) {
                 return None;
             }
-            for (at, card) in stock.iter_mut().enumerate() {
+            for (at, card) in counts.iter_mut().enumerate() {
                 order.extend(std::iter::repeat_n(at, (card.taken - before[at].taken) as usize));
                 let kept = if is_reused { 0 } else { units.min(card.taken) };
                 (card.taken, card.used, units) = (card.taken - kept, card.used + kept, units - kept);
@@ -96,8 +98,8 @@ impl ChoiceInputs {
     }
 }
 
-fn taken_cards(stock: &[Stock]) -> Vec<usize> {
-    stock.iter().positions(|card| card.taken > 0).collect()
+fn taken_cards(counts: &[UnitCounts]) -> Vec<usize> {
+    counts.iter().positions(|card| card.taken > 0).collect()
 }
 
 pub fn thousandths(part: u32, whole: u32) -> u64 {

@@ -11,10 +11,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     graph::Graph,
+    label_file::LabelFile,
     labels::{self, Label},
     mesh,
-    publish::LabelFile,
-    topology::{Device, Link, Topology},
+    topology::{DeviceInfo, Link, Topology},
 };
 use linkmap_daemon::log::RetryLog;
 
@@ -72,7 +72,7 @@ fn labels(resources: &[Arc<Resource>], checkpoint: &Checkpoint, pods: &Pods) -> 
         let size = sizes.entry(resource.rule.source.name()).or_insert(0);
         *size = free_mesh(resource, held).max(*size);
     }
-    sizes.into_iter().map(|(source, size)| labels::fact(source, "free-mesh-size", size)).collect()
+    sizes.into_iter().map(|(source, size)| labels::facts::label(source, "free-mesh-size", size)).collect()
 }
 
 /// In whole cards: one held tile or share takes its card out.
@@ -86,7 +86,7 @@ fn free_mesh<'a>(resource: &Resource, held: impl Iterator<Item = &'a String>) ->
 
     let linked = free.iter().tuple_combinations().filter(|&(&a, &b)| resource.graph.lanes(a, b) > 0);
     let whole = Topology {
-        devices: free.iter().map(|&at| &cards[at].claim).unique().map(Device::new).collect(),
+        devices: free.iter().map(|&at| &cards[at].claim).unique().map(DeviceInfo::new).collect(),
         links: linked.map(|(&a, &b)| Link::new(&cards[a].claim, &cards[b].claim, 1)).collect(),
         degraded: false,
     };

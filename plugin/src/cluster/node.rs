@@ -9,7 +9,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
 };
-use linkmap::topology::Device;
+use linkmap::topology::DeviceInfo;
 use linkmap_daemon::log::RetryLog;
 use linkmap_k8s::{
     annotations::LINKMAP,
@@ -100,9 +100,9 @@ async fn update(
 fn describe(resource: &Arc<Resource>) -> AnnotatedResource {
     let healthy = resource.units.iter().filter(|unit| unit.healthy).counts_by(|unit| unit.card);
     let card = |(at, card): (usize, &crate::source::Card)| {
-        let Device { id, numa, pcie, healthy: is_healthy, .. } = card.device.clone();
+        let DeviceInfo { id, numa, pcie, healthy: is_healthy, .. } = card.device.clone();
         AnnotatedDevice {
-            device: Device { numa, pcie, healthy: is_healthy, ..Device::new(id) },
+            device: DeviceInfo { numa, pcie, healthy: is_healthy, ..DeviceInfo::new(id) },
             units: healthy.get(&at).map_or(0, |&units| units as u32),
         }
     };

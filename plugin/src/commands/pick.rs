@@ -6,13 +6,13 @@ use linkmap::{
     graph::Graph,
     mesh,
     pick::{Request, pick},
-    topology::{Parsed, Topology},
+    topology::{Topology, file::TopologyFile},
 };
 
 use crate::args::Pick;
 
 pub fn run(args: &Pick) -> Result<()> {
-    let Parsed { topology, warnings } = Topology::load(&args.from)?;
+    let TopologyFile { topology, warnings } = Topology::load(&args.from)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let position = |id: &String| {
         let at = topology

@@ -36,7 +36,7 @@ pub(super) fn apply(share: &Share, grant: &mut Grant) -> Result<()> {
     let directory = format!("{CONTAINERS}/{name}");
     let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));
     if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {
-        linkmap::publish::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
+        linkmap::atomic_file::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
     }
     for path in [LOCKS, &directory] {
         share.make_open_directory(path)?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use itertools::Itertools;
-use linkmap::share::{self, Policy, Stock};
+use linkmap::share::{self, Policy, UnitCounts};
 
 use super::Resource;
 use crate::kubelet::proto::Wish;
@@ -29,7 +29,7 @@ impl Resource {
         available.filter_map(|id| self.by_id.get(id)).for_each(|&at| is_free[at] = self.units[at].healthy);
         wish.must_include.iter().filter_map(|id| self.by_id.get(id)).for_each(|&at| is_taken[at] = true);
 
-        let mut before = vec![Stock::default(); self.pool.cards.len()];
+        let mut before = vec![UnitCounts::default(); self.pool.cards.len()];
         for (at, unit) in self.units.iter().enumerate() {
             let card = &mut before[unit.card];
             match (is_taken[at], is_free[at]) {
@@ -60,7 +60,7 @@ impl Resource {
     }
 
     /// The stock after doing as the hint says, if that can be done in full.
-    fn follow(&self, before: &[Stock], need: u32, hint: &Hint) -> Option<Vec<Stock>> {
+    fn follow(&self, before: &[UnitCounts], need: u32, hint: &Hint) -> Option<Vec<UnitCounts>> {
         let position = |id: &String| self.pool.cards.iter().position(|card| card.device.id == *id);
         let mut named = hint.cards.iter().filter_map(position).collect_vec();
         let given = hint.given.iter().unique().filter_map(|id| Some(self.unit(id)?.card)).collect_vec();

@@ -1,4 +1,4 @@
-use linkmap::topology::{Device, Link};
+use linkmap::topology::{DeviceInfo, Link};
 use prost::Message;
 
 use super::*;
@@ -11,7 +11,7 @@ fn resource(settings: &str, memory_mib: u64) -> Result<Resource> {
         .remove(0);
     let card = |id: &str| {
         Card::new(
-            Device { memory_mib: Some(memory_mib), numa: Some(1), ..Device::new(id) },
+            DeviceInfo { memory_mib: Some(memory_mib), numa: Some(1), ..DeviceInfo::new(id) },
             id.into(),
             Grant::default(),
         )

@@ -7,7 +7,7 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::topology::Device;
+use linkmap::topology::DeviceInfo;
 
 use self::walk::Entry;
 use super::{Card, Plain, Pool, Scan, Source, Stamps};
@@ -62,5 +62,5 @@ impl Source for Pooled {
 }
 
 fn card(name: &str, claim: String) -> Card {
-    Card::new(Device::new(name), claim, Grant::of_nodes([format!("/dev/{name}")]))
+    Card::new(DeviceInfo::new(name), claim, Grant::of_nodes([format!("/dev/{name}")]))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use linkmap::topology::{Parsed, Topology};
+use linkmap::topology::{Topology, file::TopologyFile};
 
 use super::{Card, Plain, Pool, Scan, Source, Stamps};
 use crate::{config::Rule, grant::Grant, host::Host};
@@ -17,7 +17,7 @@ impl Source for File {
     fn scan(&mut self, watch: &mut Stamps) -> Result<Scan> {
         let path = self.rule.file.clone().unwrap_or_default();
         watch.add(&path);
-        let Parsed { topology, warnings } = Topology::load(&path)?;
+        let TopologyFile { topology, warnings } = Topology::load(&path)?;
         let file = path.canonicalize().unwrap_or(path);
 
         let mut scan = Scan { warnings, ..Scan::default() };

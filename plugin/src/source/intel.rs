@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    publish,
-    topology::{Device, Topology},
+    label_file,
+    topology::{DeviceInfo, Topology},
 };
 
 use self::sysfs::{BY_PATH, Gpu};
@@ -33,7 +33,7 @@ impl Intel {
     }
 
     fn read_snapshot(&mut self, watch: &mut Stamps, scan: &mut Scan) {
-        let path = publish::snapshot_path(&self.host.features_dir, "intel");
+        let path = label_file::snapshot_path(&self.host.features_dir, "intel");
         watch.add(&path);
         match path.exists().then(|| Topology::load(&path)) {
             None => self.snapshot = Topology::default(),
@@ -126,7 +126,7 @@ fn tiles(card: &Card) -> impl Iterator<Item = Card> {
     (0..count).map(move |number| {
         let id = format!("{}-tile{number}", card.device.id);
         let memory_mib = card.device.memory_mib.map(|mib| mib / u64::from(count));
-        Card { device: Device { id, memory_mib, ..card.device.clone() }, number, ..card.clone() }
+        Card { device: DeviceInfo { id, memory_mib, ..card.device.clone() }, number, ..card.clone() }
     })
 }
 
@@ -147,7 +147,7 @@ fn monitoring(mode: Option<Monitoring>, gpus: &[Gpu]) -> impl Iterator<Item = Po
         grant.add(&gpu.firmware);
     }
     grants.into_iter().map(|(name, grant)| Pool {
-        cards: vec![Card::new(Device::new("all"), name.clone(), grant)],
+        cards: vec![Card::new(DeviceInfo::new("all"), name.clone(), grant)],
         fixed_replicas: Some(1),
         ..Pool::new(name, &Everything)
     })

@@ -5,7 +5,7 @@ use std::f64::consts::{PI, TAU};
 use itertools::Itertools;
 use linkmap::{
     graph::Graph,
-    topology::{Device, Topology},
+    topology::{DeviceInfo, Topology},
 };
 
 use super::{printable, state};
@@ -167,7 +167,7 @@ fn lane_badge((x, y): Point, lanes: u32) -> String {
     badge + &text((x, y + 4.0), 12, INK, &lanes.to_string())
 }
 
-fn card((x, y): Point, device: &Device) -> String {
+fn card((x, y): Point, device: &DeviceInfo) -> String {
     let (colour, outline) = match (device.healthy, device.degraded) {
         (false, _) => (UNHEALTHY, 3),
         (true, true) => (DEGRADED, 3),

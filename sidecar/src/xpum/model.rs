@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use linkmap::topology::{Device, Link, MAX_LANES, TileLink, Topology};
+use linkmap::topology::{DeviceInfo, Link, MAX_LANES, TileLink, Topology};
 
 use super::rows::Rows;
 use crate::reading::Reading;
@@ -26,16 +26,16 @@ fn id(device: u32) -> String {
     format!("gpu{device}")
 }
 
-fn device(rows: &Rows, number: u32, tiles: u32, has_bad_port: bool) -> Device {
+fn device(rows: &Rows, number: u32, tiles: u32, has_bad_port: bool) -> DeviceInfo {
     let card = rows.cards.get(&number).cloned().unwrap_or_default();
     let has_errors = card.pci.is_some() && rows.uncorrectable.contains(&card.pci);
-    Device {
+    DeviceInfo {
         model: card.model,
         pci: card.pci,
         numa: card.numa,
         tiles: Some(tiles),
         degraded: has_errors || has_bad_port,
-        ..Device::new(id(number))
+        ..DeviceInfo::new(id(number))
     }
 }
 

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::{
+    label_file,
     pci::{self, Address},
-    publish,
 };
 use serde_json::Value;
 
@@ -37,7 +37,7 @@ pub async fn read(host: &Host) -> Result<Expected> {
     let functions = names_in(host.path("sys/bus/pci/devices")).into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
-    let snapshot = publish::snapshot_path(&host.features_dir, "intel");
+    let snapshot = label_file::snapshot_path(&host.features_dir, "intel");
     let links = if matrix.links.is_empty() || snapshot.exists() {
         Ok(matrix.links)
     } else {

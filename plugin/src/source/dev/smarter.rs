@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use linkmap::topology::Device;
+use linkmap::topology::DeviceInfo;
 
 use super::walk;
 use crate::{
@@ -39,7 +39,7 @@ impl Smarter {
                 Grant::default()
             };
             grant.env("NVIDIA_VISIBLE_DEVICES", number);
-            Card::new(Device::new(format!("{JETSON}{number}")), format!("gpu.{number}"), grant)
+            Card::new(DeviceInfo::new(format!("{JETSON}{number}")), format!("gpu.{number}"), grant)
         };
         names_in(directory).iter().filter_map(|name| numbered(name, "gpu.")).map(gpu).collect()
     }

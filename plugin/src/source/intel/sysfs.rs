@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     pci::{self, Address, attribute},
-    topology::Device,
+    topology::DeviceInfo,
 };
 
 use crate::{
@@ -74,14 +74,14 @@ fn gpu(host: &Host, name: &str, directory: &Path) -> Result<Gpu> {
     let product: Option<String> = attribute(directory.join("device"));
     let model = MODELS.iter().find(|(id, _)| product.as_deref() == Some(id));
     let drm = directory.join("drm").join(name);
-    let device = Device {
+    let device = DeviceInfo {
         model: model.map(|(_, model)| format!("Intel(R) Data Center GPU {model}")),
         pci: Some(address),
         numa: attribute(directory.join("numa_node")),
         pcie: pci::ancestors(directory),
         memory_mib: attribute::<u64>(drm.join("lmem_total_bytes")).map(|bytes| bytes >> 20),
         tiles: Some(tiles(directory, &drm, address)),
-        ..Device::new(name)
+        ..DeviceInfo::new(name)
     };
     let card = Card::new(device, format!("the card at {address}"), nodes(host, directory)?);
     Ok(Gpu {

@@ -12,6 +12,8 @@ use std::{
 
 use tokio::time::sleep;
 
+use crate::atomic_file::{hidden_directory, make_directory};
+
 const LOCK_FILE: &str = "writers.lock";
 const QUIET: Duration = Duration::from_millis(1050);
 /// Other programs may never leave the directory quiet. After this, only linkmap's changes count.
@@ -28,9 +30,9 @@ pub struct Turn {
 
 impl Turn {
     pub fn new(directory: &Path) -> Self {
-        let lock_path = super::hidden(directory).join(LOCK_FILE);
+        let lock_path = hidden_directory(directory).join(LOCK_FILE);
         // Making these counts as a change too, so it comes before the wait.
-        let _ = super::make_directory(&super::hidden(directory)).and_then(|()| File::create_new(&lock_path));
+        let _ = make_directory(&hidden_directory(directory)).and_then(|()| File::create_new(&lock_path));
         Self { directory: directory.to_owned(), lock_path, started: Instant::now() }
     }
 

@@ -6,86 +6,29 @@
 mod turn;
 
 use std::{
-    ffi::OsString,
-    fs::{self, Permissions},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::PermissionsExt,
+    fs,
+    io::ErrorKind,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
 
 use self::turn::Turn;
-use crate::labels::{self, Label};
+use crate::{
+    atomic_file::{directory_of, hidden_directory, move_into_place, stage},
+    labels::{self, Label},
+};
 
 pub const FEATURES_DIR: &str = "/etc/kubernetes/node-feature-discovery/features.d";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
 const EXPIRY: &str = "# +expiry-time=";
-const RANDOM_CHARACTERS: usize = 6;
 
-/// The subdirectory of `directory` where NFD does not look.
-pub fn hidden(directory: &Path) -> PathBuf {
-    directory.join(".linkmap")
-}
-
+/// Returns where the sidecar leaves its last reading of `source` for the plugin, as a topology file.
 pub fn snapshot_path(features_dir: &Path, source: &str) -> PathBuf {
-    hidden(features_dir).join(format!("{source}.json"))
-}
-
-pub fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."))
-}
-
-/// Replaces `path` in one step with a file of mode 0644, staged in `staging`.
-pub fn replace(path: &Path, staging: &Path, contents: &[u8]) -> Result<()> {
-    move_into_place(stage(path, staging, contents)?, path)
-}
-
-fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFile> {
-    let mut prefix = OsString::from(".");
-    prefix.extend([path.file_name().unwrap_or_default(), ".staged-".as_ref()]);
-    let write = || {
-        make_directory(staging)?;
-        // What a killed run left of this file. Other writers share the directory.
-        for entry in fs::read_dir(staging)?.flatten() {
-            let name = entry.file_name();
-            if name.as_encoded_bytes().strip_prefix(prefix.as_encoded_bytes()).map(<[u8]>::len)
-                == Some(RANDOM_CHARACTERS)
-            {
-                let _ = fs::remove_file(entry.path());
-            }
-        }
-        let mut file =
-            tempfile::Builder::new().prefix(&prefix).rand_bytes(RANDOM_CHARACTERS).tempfile_in(staging)?;
-        file.as_file_mut().write_all(contents)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        file.as_file().sync_all()?;
-        io::Result::Ok(file)
-    };
-    // Only the kind is kept: the message would hold the random name, and so never repeat.
-    let file = write().map_err(|error| io::Error::from(error.kind()));
-    file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))
-}
-
-fn move_into_place(file: NamedTempFile, path: &Path) -> Result<()> {
-    let staging = directory_of(file.path()).to_owned();
-    file.persist(path).map_err(|failed| failed.error).with_context(|| {
-        format!(
-            "cannot move {} into place from {}, which must be on its filesystem",
-            path.display(),
-            staging.display()
-        )
-    })?;
-    Ok(())
-}
-
-fn make_directory(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().take_while(|path| *path != "" && !path.exists()).collect();
-    fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))
+    hidden_directory(features_dir).join(format!("{source}.json"))
 }
 
 /// One file in NFD's directory. What it holds is read from disk each time, so that a restart, a
@@ -100,7 +43,7 @@ pub struct LabelFile {
 impl LabelFile {
     /// An `expiry` of zero is for ever.
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
-        let staging = hidden(staging_parent.unwrap_or(directory_of(&path)));
+        let staging = hidden_directory(staging_parent.unwrap_or(directory_of(&path)));
         Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()) }
     }
 
@@ -138,7 +81,8 @@ impl LabelFile {
         let turn = self.turn();
         loop {
             turn.wait().await;
-            let staged = stage(&self.path, &self.staging, text.as_bytes())?;
+            let (path, staging, text) = (self.path.clone(), self.staging.clone(), text.clone());
+            let staged = spawn_blocking(move || stage(&path, &staging, text.as_bytes())).await??;
             if let Some(moved) = turn.try_change(|| move_into_place(staged, &self.path)).await {
                 return moved;
             }
@@ -233,21 +177,6 @@ mod tests {
         assert!(!file.remove_if_expired(at(299)).unwrap());
         assert!(file.remove_if_expired(at(300)).unwrap());
         assert!(file.is_due(&labels("1"), at(1)));
-    }
-
-    #[test]
-    fn a_writer_cleans_only_its_own_staging_files() {
-        let directory = tempfile::tempdir().unwrap();
-        let staging = hidden(directory.path());
-        fs::create_dir(&staging).unwrap();
-        for name in [".a.staged-123456", ".ab.staged-123456", "intel.json"] {
-            fs::write(staging.join(name), "").unwrap();
-        }
-        replace(&directory.path().join("a"), &staging, b"").unwrap();
-        let mut left: Vec<_> =
-            fs::read_dir(staging).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-        left.sort();
-        assert_eq!(left, [".ab.staged-123456", "intel.json"]);
     }
 
     #[tokio::test]
