@@ -33,12 +33,12 @@ pub struct UnitCounts {
 }
 
 /// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all
-/// or none. `connected` ranks a set of cards that links connect above any other.
-pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], mut need: u32, connected: bool) {
+/// or none. `require_links` ranks a set of cards that links connect above any other.
+pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], mut need: u32, require_links: bool) {
     while need > 0 {
-        let open = cards.iter().positions(|card| card.free > 0).collect_vec();
-        let held = cards.iter().positions(|card| card.taken > 0).collect_vec();
-        let round = Round { graph, cards, open, held, need, connected };
+        let with_free_units = cards.iter().positions(|card| card.free > 0).collect_vec();
+        let chosen_before = cards.iter().positions(|card| card.taken > 0).collect_vec();
+        let round = Round { graph, cards, with_free_units, chosen_before, need, require_links };
         let (chosen, each) = match policy {
             Policy::Spread => (round.spread(), 1),
             Policy::Pack => (round.pack().into_iter().collect(), need),
@@ -59,71 +59,89 @@ pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], mut need: u
 struct Round<'a> {
     graph: &'a Graph,
     cards: &'a [UnitCounts],
-    open: Vec<usize>,
-    held: Vec<usize>,
+    with_free_units: Vec<usize>,
+    chosen_before: Vec<usize>,
     need: u32,
-    connected: bool,
+    require_links: bool,
 }
 
 impl Round<'_> {
     /// Cards that each give one unit.
     fn spread(&self) -> Vec<usize> {
         let used = |card: &usize| self.cards[*card].used;
-        let mut open = self.open.iter().copied().min_set_by_key(|&card| self.cards[card].taken);
-        open.sort_by_key(used);
+        let mut with_free_units =
+            self.with_free_units.iter().copied().min_set_by_key(|&card| self.cards[card].taken);
+        with_free_units.sort_by_key(used);
         let need = self.need as usize;
-        if open.len() <= need {
-            return open;
+        if with_free_units.len() <= need {
+            return with_free_units;
         }
-        if self.cards[open[0]].taken > 0 {
-            return open[..need].to_vec();
+        if self.cards[with_free_units[0]].taken > 0 {
+            return with_free_units[..need].to_vec();
         }
 
-        let best = |must: &[usize], free: &[usize]| {
-            let (must, size) = ([&self.held, must].concat(), self.held.len() + need);
-            pick(self.graph, Request { free, must: &must, size, connected: self.connected })
+        let best = |must_include: &[usize], free: &[usize]| {
+            let (must_include, size) =
+                ([&self.chosen_before, must_include].concat(), self.chosen_before.len() + need);
+            pick(
+                self.graph,
+                Request { free, must_include: &must_include, size, require_links: self.require_links },
+            )
         };
-        let up_to = |level| &open[..open.partition_point(|card| used(card) <= level)];
-        let level = used(&open[need - 1]);
-        let least_used = best(&open[..open.partition_point(|card| used(card) < level)], up_to(level));
-        let mut chosen = if self.connected && !self.graph.is_connected(&least_used) {
-            let wider = open[need - 1..].iter().map(used).dedup().map(|level| best(&[], up_to(level)));
+        let up_to = |level| &with_free_units[..with_free_units.partition_point(|card| used(card) <= level)];
+        let level = used(&with_free_units[need - 1]);
+        let least_used = best(
+            &with_free_units[..with_free_units.partition_point(|card| used(card) < level)],
+            up_to(level),
+        );
+        let mut chosen = if self.require_links && !self.graph.is_connected(&least_used) {
+            let wider =
+                with_free_units[need - 1..].iter().map(used).dedup().map(|level| best(&[], up_to(level)));
             wider.into_iter().find(|set| self.graph.is_connected(set)).unwrap_or(least_used)
         } else {
             least_used
         };
-        chosen.retain(|card| !self.held.contains(card));
+        chosen.retain(|card| !self.chosen_before.contains(card));
         chosen
     }
 
     fn pack(&self) -> Option<usize> {
-        if let Some(&card) = self.held.iter().find(|&&card| self.cards[card].free > 0) {
+        if let Some(&card) = self.chosen_before.iter().find(|&&card| self.cards[card].free > 0) {
             return Some(card);
         }
-        let mut open = self.open.clone();
-        if self.connected {
-            let everything = open.iter().chain(&self.held).copied().collect_vec();
+        let mut with_free_units = self.with_free_units.clone();
+        if self.require_links {
+            let everything = with_free_units.iter().chain(&self.chosen_before).copied().collect_vec();
             let suffices = |group: &Vec<usize>| {
                 let room: u32 = group.iter().map(|&card| self.cards[card].free).sum();
-                room >= self.need && self.held.iter().all(|card| group.contains(card))
+                room >= self.need && self.chosen_before.iter().all(|card| group.contains(card))
             };
             let reachable = self.graph.groups(&everything).into_iter().filter(suffices).concat();
             let joins = |&card: &usize| {
-                self.held.is_empty() || self.held.iter().any(|&held| self.graph.lanes(held, card) > 0)
+                self.chosen_before.is_empty()
+                    || self
+                        .chosen_before
+                        .iter()
+                        .any(|&chosen_before| self.graph.lanes(chosen_before, card) > 0)
             };
-            let linked =
-                open.iter().copied().filter(|card| reachable.contains(card)).filter(joins).collect_vec();
+            let linked = with_free_units
+                .iter()
+                .copied()
+                .filter(|card| reachable.contains(card))
+                .filter(joins)
+                .collect_vec();
             if !linked.is_empty() {
-                open = linked;
+                with_free_units = linked;
             }
         }
-        let emptiest = || open.iter().copied().min_set_by_key(|&card| Reverse(self.cards[card].free));
-        self.fullest_with_room(&open).or_else(|| self.best_of(&emptiest()))
+        let emptiest =
+            || with_free_units.iter().copied().min_set_by_key(|&card| Reverse(self.cards[card].free));
+        self.fullest_with_room(&with_free_units).or_else(|| self.best_of(&emptiest()))
     }
 
     fn one_card(&self) -> Option<usize> {
-        match self.held[..] {
-            [] => self.fullest_with_room(&self.open),
+        match self.chosen_before[..] {
+            [] => self.fullest_with_room(&self.with_free_units),
             [card] => (self.cards[card].free >= self.need).then_some(card),
             _ => None,
         }
@@ -136,9 +154,13 @@ impl Round<'_> {
 
     /// The card that is best linked to those held, or else whose loss hurts least.
     fn best_of(&self, cards: &[usize]) -> Option<usize> {
-        let request =
-            Request { free: cards, must: &self.held, size: self.held.len() + 1, connected: self.connected };
-        pick(self.graph, request).into_iter().find(|card| !self.held.contains(card))
+        let request = Request {
+            free: cards,
+            must_include: &self.chosen_before,
+            size: self.chosen_before.len() + 1,
+            require_links: self.require_links,
+        };
+        pick(self.graph, request).into_iter().find(|card| !self.chosen_before.contains(card))
     }
 }
 
@@ -148,10 +170,10 @@ mod tests {
     use crate::testing::{graph_of, random_topology};
 
     /// Cards 0 and 1 have 4 lanes, and 2 and 3 have 24. Each has four units.
-    fn taken(policy: Policy, free: [u32; 4], need: u32, connected: bool) -> [u32; 4] {
+    fn taken(policy: Policy, free: [u32; 4], need: u32, require_links: bool) -> [u32; 4] {
         let graph = graph_of(4, |a, b| [[0, 4, 0, 0], [0; 4], [0, 0, 0, 24]][a][b]);
         let mut cards = free.map(|free| UnitCounts { free, used: 4 - free, taken: 0 });
-        take(&graph, policy, &mut cards, need, connected);
+        take(&graph, policy, &mut cards, need, require_links);
         cards.map(|card| card.taken)
     }
 
@@ -184,8 +206,8 @@ mod tests {
         for _ in 0..3000 {
             let size = rng.usize(..7);
             let graph = Graph::new(&random_topology(&mut rng, size));
-            let stock = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
-            let before = (0..size).map(stock).collect_vec();
+            let counts = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
+            let before = (0..size).map(counts).collect_vec();
             let (need, mut after) = (rng.u32(..9), before.clone());
             let policy = rng.choice([Policy::Spread, Policy::Pack, Policy::OneCard]).unwrap();
             take(&graph, policy, &mut after, need, rng.bool());

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use itertools::Itertools;
 
-use super::split::{Best, Split};
+use super::{candidate::Candidate, objective::Best};
 
 const MAX_SWAPS: usize = 8;
 /// In pairs of devices looked at. Every start fits up to 64 devices; above that, some are skipped.
@@ -18,56 +18,59 @@ enum Tie {
     Nearest,
 }
 
-pub fn search(split: &mut Split, optional: &[usize], wanted: usize, best: &mut Best) {
+pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best: &mut Best) {
     const TIES: [Tie; 3] = [Tie::FewestLinks, Tie::MostLinks, Tie::Nearest];
-    let per_start = TIES.len() * (MAX_SWAPS + 4) * wanted * split.picked.len();
+    let per_start = TIES.len() * (MAX_SWAPS + 4) * wanted * candidate.picked.len();
     let stride = (optional.len() * per_start).div_ceil(BUDGET).max(1);
     let mut seen = HashSet::new();
     for start in (0..optional.len()).step_by(stride) {
         for tie in TIES {
-            grow(split, optional, start, wanted, tie);
+            grow(candidate, optional, start, wanted, tie);
             // A swap may disconnect the set, so each one on the way is offered.
             for swaps in 0..=MAX_SWAPS {
-                if !seen.insert(split.picked.clone()) {
+                if !seen.insert(candidate.picked.clone()) {
                     break;
                 }
-                best.offer(split);
-                let Some((leaves, joins)) = (swaps < MAX_SWAPS).then(|| best_swap(split, optional)).flatten()
+                best.consider(candidate);
+                let Some((leaves, joins)) =
+                    (swaps < MAX_SWAPS).then(|| best_swap(candidate, optional)).flatten()
                 else {
                     break;
                 };
-                split.flip(leaves);
-                split.flip(joins);
+                candidate.toggle(leaves);
+                candidate.toggle(joins);
             }
             for &device in optional {
-                if split.picked[device] {
-                    split.flip(device);
+                if candidate.picked[device] {
+                    candidate.toggle(device);
                 }
             }
         }
     }
 }
 
-fn grow(split: &mut Split, optional: &[usize], start: usize, wanted: usize, tie: Tie) {
+fn grow(candidate: &mut Candidate, optional: &[usize], start: usize, wanted: usize, tie: Tie) {
     let mut left = optional.to_vec();
-    split.flip(left.remove(start));
+    candidate.toggle(left.remove(start));
     for _ in 1..wanted {
-        let Split { lanes, near, .. } = &*split;
-        let (second, sign) = match tie {
-            Tie::FewestLinks => (&lanes.to_all, -1),
-            Tie::MostLinks => (&lanes.to_all, 1),
-            Tie::Nearest => (&near.to_pick, 1),
+        let Candidate { lanes, closeness, .. } = &*candidate;
+        let cost = |&&device: &&usize| {
+            let tie_break = match tie {
+                Tie::FewestLinks => lanes.to_all[device],
+                Tie::MostLinks => -lanes.to_all[device],
+                Tie::Nearest => -closeness.to_pick[device],
+            };
+            // The lanes to the set come first. One number compares faster than a pair.
+            -(i64::from(lanes.to_pick[device]) << 32) + i64::from(tie_break)
         };
-        let cost =
-            |&&device: &&usize| -(i64::from(lanes.to_pick[device]) << 32) - i64::from(sign * second[device]);
         if let Some(next) = left.iter().position_min_by_key(cost) {
-            split.flip(left.remove(next));
+            candidate.toggle(left.remove(next));
         }
     }
 }
 
 /// The swap that gains most lanes in the pick, and then in the rest.
-fn best_swap(Split { picked, lanes, .. }: &Split, optional: &[usize]) -> Option<(usize, usize)> {
+fn best_swap(Candidate { picked, lanes, .. }: &Candidate, optional: &[usize]) -> Option<(usize, usize)> {
     let (inside, outside): (Vec<usize>, Vec<usize>) = optional.iter().partition(|&&device| picked[device]);
     let (mut most, mut swap) = ((0, 0), None);
     let most_gained = outside.iter().map(|&joins| lanes.to_pick[joins]).max()?;

@@ -1,6 +1,6 @@
 //! Trying every candidate.
 
-use super::split::{Best, Split};
+use super::{candidate::Candidate, objective::Best};
 
 /// Candidates times free devices for 8 of 16, the costliest request on 16 devices.
 const BUDGET: usize = 12_870 * 16;
@@ -13,25 +13,25 @@ pub fn is_affordable(free: usize, optional: usize, wanted: usize) -> bool {
     })
 }
 
-pub fn search(split: &mut Split, optional: &[usize], wanted: usize, best: &mut Best) {
+pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best: &mut Best) {
     let unwanted = optional.len() - wanted;
     // For a large pick it is less work to start with everything and choose what to leave out.
     if unwanted < wanted {
-        optional.iter().for_each(|&device| split.flip(device));
+        optional.iter().for_each(|&device| candidate.toggle(device));
     }
-    flip_some(split, optional, wanted.min(unwanted), best);
+    toggle_every_choice(candidate, optional, wanted.min(unwanted), best);
 }
 
-fn flip_some(split: &mut Split, devices: &[usize], count: usize, best: &mut Best) {
+fn toggle_every_choice(candidate: &mut Candidate, devices: &[usize], count: usize, best: &mut Best) {
     if count == 0 {
-        return best.offer(split);
+        return best.consider(candidate);
     }
     for (at, &device) in devices[..=devices.len() - count].iter().enumerate() {
-        if count == 1 && best.rules_out(split, device) {
+        if count == 1 && best.rules_out(candidate, device) {
             continue;
         }
-        split.flip(device);
-        flip_some(split, &devices[at + 1..], count - 1, best);
-        split.flip(device);
+        candidate.toggle(device);
+        toggle_every_choice(candidate, &devices[at + 1..], count - 1, best);
+        candidate.toggle(device);
     }
 }

@@ -40,7 +40,7 @@ fn brute_force(topology: &Topology, request: Request) -> Vec<usize> {
     let candidates = request.free.iter().copied().sorted().combinations(request.size);
     let rank = |set: &Vec<usize>| {
         let rest = minus(request.free, set);
-        let first = if request.connected { connected(set) } else { 0 };
+        let first = if request.require_links { connected(set) } else { 0 };
         let keys = [
             first,
             lanes(set),
@@ -52,7 +52,7 @@ fn brute_force(topology: &Topology, request: Request) -> Vec<usize> {
         ];
         (keys, Reverse(set.clone()))
     };
-    candidates.filter(|set| request.must.iter().all(|at| set.contains(at))).max_by_key(rank).unwrap()
+    candidates.filter(|set| request.must_include.iter().all(|at| set.contains(at))).max_by_key(rank).unwrap()
 }
 
 #[test]
@@ -64,8 +64,8 @@ fn equals_a_brute_force_of_the_objective() {
         let mut free = (0..devices).filter(|_| rng.u8(..6) > 0).collect_vec();
         rng.shuffle(&mut free);
         let size = rng.usize(..=free.len());
-        let must = &free[..if rng.bool() { 0 } else { rng.usize(..=size) }];
-        let request = Request { free: &free, must, size, connected: rng.u8(..4) == 0 };
+        let must_include = &free[..if rng.bool() { 0 } else { rng.usize(..=size) }];
+        let request = Request { free: &free, must_include, size, require_links: rng.u8(..4) == 0 };
         assert_eq!(
             pick(&Graph::new(&topology), request),
             brute_force(&topology, request),
@@ -88,12 +88,18 @@ fn the_bounded_search_keeps_the_promises_of_the_exact_one() {
         let mut free = (0..devices).filter(|_| rng.u8(..9) > 0).collect_vec();
         rng.shuffle(&mut free);
         let size = rng.usize(3..=free.len());
-        let must = free[..rng.usize(..3)].to_vec();
-        let picked = pick(&graph, Request { free: &free, must: &must, size, connected: false });
+        let must_include = free[..rng.usize(..3)].to_vec();
+        let picked =
+            pick(&graph, Request { free: &free, must_include: &must_include, size, require_links: false });
         assert_eq!(picked.iter().dedup().count(), size);
-        assert!(must.iter().all(|at| picked.contains(at)) && picked.iter().all(|at| free.contains(at)));
+        assert!(
+            must_include.iter().all(|at| picked.contains(at)) && picked.iter().all(|at| free.contains(at))
+        );
         rng.shuffle(&mut free);
-        assert_eq!(pick(&graph, Request { free: &free, must: &must, size, connected: false }), picked);
+        assert_eq!(
+            pick(&graph, Request { free: &free, must_include: &must_include, size, require_links: false }),
+            picked
+        );
     }
 }
 
@@ -114,22 +120,29 @@ fn the_bounded_search_finds_squares_on_a_torus_and_a_connected_set_on_demand() {
 
     let pairs_and_a_chain =
         graph_of(64, |a, b| if a >= 58 { u32::from(b == a + 1) } else { 24 * u32::from(a / 2 == b / 2) });
-    let request = Request { free: &free, must: &[], size: 6, connected: true };
+    let request = Request { free: &free, must_include: &[], size: 6, require_links: true };
     assert_eq!(pick(&pairs_and_a_chain, request), [58, 59, 60, 61, 62, 63]);
 }
 
 #[test]
 fn an_impossible_request_gets_what_there_is() {
     let graph = graph_of(4, |_, _| 1);
-    assert_eq!(pick(&graph, Request { free: &[3, 3, 1, 99], must: &[], size: 9, connected: false }), [1, 3]);
-    assert_eq!(pick(&graph, Request { free: &[], must: &[2, 0], size: 1, connected: false }), [0, 2]);
+    assert_eq!(
+        pick(&graph, Request { free: &[3, 3, 1, 99], must_include: &[], size: 9, require_links: false }),
+        [1, 3]
+    );
+    assert_eq!(
+        pick(&graph, Request { free: &[], must_include: &[2, 0], size: 1, require_links: false }),
+        [0, 2]
+    );
 }
 
 #[test]
 fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/topologies/cube-mesh.json");
     let graph = Graph::new(&Topology::load(&path).unwrap().topology);
-    let pair = |free, must| pick(&graph, Request { free, must, size: 2, connected: false });
+    let pair =
+        |free, must_include| pick(&graph, Request { free, must_include, size: 2, require_links: false });
     assert_eq!(pair(&[0, 1, 2, 3, 4, 5, 6, 7], &[]), [0, 3]);
     assert_eq!(pair(&[0, 1, 2, 6], &[]), [1, 2]);
     assert_eq!(pair(&[0, 2, 3, 5], &[0]), [0, 3]);

@@ -27,7 +27,7 @@ pub fn run(args: &Pick) -> Result<()> {
         args.free.as_ref().map_or(Ok(healthy.clone()), |ids| ids.iter().map(position).try_collect())?;
 
     let (graph, size) = (Graph::new(&topology), usize::from(args.size));
-    let request = Request { free: &free, must: &must, size, connected: args.require_links };
+    let request = Request { free: &free, must_include: &must, size, require_links: args.require_links };
     let picked = pick(&graph, request);
     ensure!(picked.len() >= size, "{size} devices are wanted, but only {} are free", picked.len());
     ensure!(picked.len() == size, "--must names more than {size} devices");
@@ -35,7 +35,7 @@ pub fn run(args: &Pick) -> Result<()> {
     let rest = free.iter().copied().filter(|at| !picked.contains(at)).sorted().dedup().collect_vec();
     let ids = |set: &[usize]| set.iter().map(|&at| topology.devices[at].id.as_str()).collect_vec();
     let (lanes, connected) = (graph.lanes_within(&picked), graph.is_connected(&picked));
-    let best = graph.lanes_within(&pick(&graph, Request { free: &healthy, must: &[], ..request }));
+    let best = graph.lanes_within(&pick(&graph, Request { free: &healthy, must_include: &[], ..request }));
     let (rest_lanes, rest_mesh) = (graph.lanes_within(&rest), mesh::largest(&graph, &rest).size);
     linkmap_daemon::process::print(&if args.json {
         let free = serde_json::json!({"devices": ids(&rest), "lanes": rest_lanes, "mesh_size": rest_mesh});

@@ -1,14 +1,12 @@
 //! A split of the free devices into a pick and the rest, cheap to change by one device.
 
-use std::cmp::Ordering;
-
 use itertools::Itertools;
 
 use crate::{graph::Graph, topology::MAX_LANES};
 
 /// One pairwise measure, summed inside the pick and inside the rest. The limits on lanes and
 /// devices keep one device's sums within 32 bits.
-pub struct Sums {
+pub struct PairSums {
     size: usize,
     pairs: Vec<i32>,
     /// From each device to all the free ones.
@@ -18,7 +16,7 @@ pub struct Sums {
     pub in_rest: i64,
 }
 
-impl Sums {
+impl PairSums {
     fn new(free: &[usize], measure: impl Fn(usize, usize) -> u32) -> Self {
         let pairs = free
             .iter()
@@ -51,51 +49,51 @@ impl Sums {
     }
 }
 
-pub struct Split {
+pub struct Candidate {
     pub picked: Vec<bool>,
-    pub lanes: Sums,
-    pub near: Sums,
+    pub lanes: PairSums,
+    pub closeness: PairSums,
     /// As on a switch, or without links: only closeness can tell one pick from another.
-    is_uniform: bool,
+    pub is_uniform: bool,
     widest: Vec<i32>,
     /// The devices, those of the pick first, so that either side is a slice.
     order: Vec<usize>,
-    place: Vec<usize>,
+    position_in_order: Vec<usize>,
     count: usize,
     scratch: Vec<usize>,
 }
 
-impl Split {
+impl Candidate {
     pub fn new(graph: &Graph, free: &[usize]) -> Self {
-        let lanes = Sums::new(free, |a, b| graph.lanes(a, b));
+        let lanes = PairSums::new(free, |a, b| graph.lanes(a, b));
         let all = (0..free.len()).collect_vec();
         Self {
             picked: vec![false; free.len()],
             is_uniform: all.iter().tuple_combinations().map(|(&a, &b)| lanes.row(a)[b]).all_equal(),
-            near: Sums::new(free, |a, b| graph.closeness(a, b)),
+            closeness: PairSums::new(free, |a, b| graph.closeness(a, b)),
             widest: all.iter().map(|&device| lanes.row(device).iter().copied().fold(0, i32::max)).collect(),
             lanes,
             order: all.clone(),
-            place: all,
+            position_in_order: all,
             count: 0,
             scratch: Vec::new(),
         }
     }
 
-    pub fn flip(&mut self, device: usize) {
+    pub fn toggle(&mut self, device: usize) {
         let joins = !self.picked[device];
         self.picked[device] = joins;
         self.lanes.shift(device, joins);
-        self.near.shift(device, joins);
+        self.closeness.shift(device, joins);
 
         let border = if joins { self.count } else { self.count - 1 };
         let other = self.order[border];
-        self.order.swap(border, self.place[device]);
-        self.place.swap(device, other);
+        self.order.swap(border, self.position_in_order[device]);
+        self.position_in_order.swap(device, other);
         self.count = border + usize::from(joins);
     }
 
-    fn is_connected(&mut self) -> bool {
+    pub fn is_connected(&mut self) -> bool {
         let queue = &mut self.scratch;
         queue.clear();
         queue.extend_from_slice(&self.order[..self.count]);
@@ -115,7 +113,7 @@ impl Split {
     }
 
     /// The lanes kept when one more device is taken from the rest, plus the same for a pair.
-    fn outlook(&self) -> i64 {
+    pub fn lanes_after_next_picks(&self) -> i64 {
         let (lanes, rest) = (&self.lanes, &self.order[self.count..]);
         let Some(single) = rest.iter().map(|&device| lanes.to_rest(device)).min() else { return 0 };
         let mut pair = i32::MAX;
@@ -128,54 +126,5 @@ impl Split {
             }
         }
         lanes.in_rest - i64::from(single) + if rest.len() < 2 { 0 } else { lanes.in_rest - i64::from(pair) }
-    }
-}
-
-/// The best split offered so far.
-pub struct Best {
-    connected_first: bool,
-    keys: [i64; 6],
-    picked: Vec<bool>,
-}
-
-impl Best {
-    pub fn new(connected_first: bool) -> Self {
-        Self { connected_first, keys: [-1; 6], picked: Vec::new() }
-    }
-
-    /// Works out each key only while the earlier ones leave the split a chance.
-    pub fn offer(&mut self, split: &mut Split) {
-        let mut keys = [-1; 6];
-        let mut order = Ordering::Equal;
-        for (rank, key) in keys.iter_mut().enumerate() {
-            *key = match (rank, self.connected_first) {
-                (..4, _) if split.is_uniform => continue,
-                (0, false) | (1, true) => split.lanes.in_pick,
-                (0, true) | (1, false) => split.is_connected().into(),
-                (2, _) => split.lanes.in_rest,
-                (3, _) => split.outlook(),
-                (4, _) => split.near.in_pick,
-                _ => split.near.in_rest,
-            };
-            order = order.then((*key).cmp(&self.keys[rank]));
-            if order.is_lt() {
-                return;
-            }
-        }
-        // Of two sets of one size, the one with the earlier first difference has the greater flags.
-        if order.is_gt() || split.picked > self.picked {
-            self.keys = keys;
-            self.picked.clone_from(&split.picked);
-        }
-    }
-
-    /// Whether flipping `device` would leave too few lanes in the pick to be worth offering.
-    pub fn rules_out(&self, Split { picked, lanes, .. }: &Split, device: usize) -> bool {
-        let change = i64::from(lanes.to_pick[device]);
-        !self.connected_first && lanes.in_pick + if picked[device] { -change } else { change } < self.keys[0]
-    }
-
-    pub fn members(&self) -> impl Iterator<Item = usize> {
-        self.picked.iter().positions(|&picked| picked)
     }
 }
