@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
+
 use crate::topology::{DeviceInfo, Topology};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +57,15 @@ impl Graph {
         self.closeness.get(a * self.size + b).copied().unwrap_or(0)
     }
 
+    /// Lists each linked pair of devices, with its lanes.
+    pub fn links(&self) -> impl Iterator<Item = (usize, usize, u32)> {
+        (0..self.size)
+            .tuple_combinations()
+            .map(|(a, b)| (a, b, self.lanes(a, b)))
+            .filter(|&(.., lanes)| lanes > 0)
+    }
+
+    /// Returns the sum of the lanes between the devices of `set`.
     pub fn lanes_within(&self, set: &[usize]) -> u64 {
         let from =
             |(at, &a): (usize, &usize)| set[..at].iter().map(|&b| u64::from(self.lanes(a, b))).sum::<u64>();

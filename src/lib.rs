@@ -1,18 +1,29 @@
-//! What more than one of linkmap's programs needs. Internal: it offers no API.
-#![doc(hidden)]
+//! Holds what linkmap's programs share: the model of devices and links, the picker, the labels, and
+//! the sources that find devices. The crate is internal, and promises no API.
+//!
+//! Start with [`topology`] and [`pick`]. To add a source, start with `scan`.
 
 pub mod atomic_file;
+pub mod device;
+pub mod edits;
 pub mod graph;
+pub mod host;
 pub mod label_file;
 pub mod labels;
 pub mod mesh;
+pub mod path_watch;
 pub mod pci;
 pub mod pick;
 pub mod quantity;
+pub mod resource;
+pub mod scan;
+pub mod settings;
 pub mod share;
+#[cfg(feature = "sources")]
+pub mod source;
+pub mod sriov;
 pub mod text;
 pub mod topology;
-pub mod vendor;
 
 #[cfg(test)]
 mod testing;

@@ -3,43 +3,50 @@
 use std::{hint::black_box, sync::Arc, time::Instant};
 
 use itertools::Itertools;
-use linkmap::topology::{DeviceInfo, Link};
+use linkmap::{
+    device::{CardId, Device},
+    resource::{LinkmapVariable, Resource},
+    topology::{DeviceInfo, Link},
+};
 use linkmap_plugin::{
-    config,
-    kubelet::proto::{Ids, Wish},
-    resource::{Hint, Resource},
-    source::{Card, Plain, Pool},
+    config::Config,
+    frontend::device_plugin::{
+        prefer::{PodHints, prefer},
+        proto::v1beta1::{ContainerPreferredAllocationRequest, ContainerPreferredAllocationResponse},
+        units::UnitTable,
+    },
 };
 use prost::Message;
 
 fn main() {
-    let rule = config::parse("resources: [{source: nvidia, share: {memory: 256Mi}}]").unwrap().remove(0);
+    let config = Config::parse("resources: [{source: nvidia, share: {memory: 256Mi}}]", "".as_ref()).unwrap();
     let ids = (0..8).map(|card| format!("GPU-{card:08}-0000-0000-0000-000000000000")).collect_vec();
     let card = |id: &String| {
-        Card::new(
+        Device::new(
             DeviceInfo { memory_mib: Some(80 << 10), ..DeviceInfo::new(id) },
-            id.clone(),
+            CardId::Uuid(id.clone()),
             Default::default(),
         )
     };
-    let links = ids.iter().tuple_combinations().map(|(a, b)| Link::new(a, b, 12)).collect();
-    let pool = Pool {
-        cards: ids.iter().map(card).collect(),
-        links,
-        ..Pool::new("example.com/memory".into(), &Plain)
-    };
-    let resource = Resource::new(Arc::new(rule), pool).unwrap();
+    let table = UnitTable::new(Arc::new(Resource {
+        devices: ids.iter().map(card).collect(),
+        links: ids.iter().tuple_combinations().map(|(a, b)| Link::new(a, b, 12)).collect(),
+        ..Resource::new("example.com/memory".into(), &config.rules[0].common, &LinkmapVariable)
+    }));
 
-    let mut available = resource.units.iter().map(|unit| unit.id.clone()).collect_vec();
+    let mut available = table.units.iter().map(|unit| unit.id.clone()).collect_vec();
     fastrand::Rng::with_seed(1).shuffle(&mut available);
     for size in [1, 160, 320] {
-        let request = Wish { available: available.clone(), must_include: Vec::new(), size }.encode_to_vec();
+        let request = ContainerPreferredAllocationRequest {
+            available_device_ids: available.clone(),
+            must_include_device_ids: Vec::new(),
+            allocation_size: size,
+        };
+        let request = request.encode_to_vec();
         let once = |_| {
             let start = Instant::now();
-            black_box(
-                Ids { ids: resource.prefer(&Wish::decode(&*request).unwrap(), &Hint::default()) }
-                    .encode_to_vec(),
-            );
+            let device_ids = prefer(&table, &Message::decode(&*request).unwrap(), &PodHints::default());
+            black_box(ContainerPreferredAllocationResponse { device_ids }.encode_to_vec());
             start.elapsed()
         };
         println!(

@@ -1,9 +1,12 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Parser, Subcommand};
+use linkmap::host::Host;
 use linkmap_daemon::flags::{Common, go_switches};
+
+use crate::inventory::worker::ScanOptions;
 
 /// Offers a node's devices to the kubelet, and hands out the best-linked ones.
 #[derive(Debug, Parser)]
@@ -32,13 +35,16 @@ pub struct Args {
     pub expiry: u64,
     /// The kubelet's PodResources socket [default: in pod-resources, beside the plugin directory]
     #[arg(long, value_name = "FILE")]
-    pub pod_resources_socket: Option<PathBuf>,
+    pod_resources_socket: Option<PathBuf>,
     /// Take time shares from this manager, and write Gemini's files
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     pub manager: Option<String>,
     /// For smarter-device-manager's nvidia-gpu keyword: pass the control nodes too
     #[arg(long, global = true)]
     pub pass_device_specs: bool,
+    /// How long a call to a driver may take before it counts as hung. Tests shorten it
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, hide = true)]
+    driver_timeout: Duration,
 
     #[command(flatten)]
     pub common: Common,
@@ -82,6 +88,19 @@ pub struct Pick {
     /// Print JSON instead of text
     #[arg(long)]
     pub json: bool,
+}
+
+impl Args {
+    pub fn scan_options(&self) -> anyhow::Result<ScanOptions> {
+        let (features_dir, pass_device_specs) = (self.features_dir.clone(), self.pass_device_specs);
+        let host = Host { features_dir, pass_device_specs, ..Host::new(&self.root)? };
+        Ok(ScanOptions { host, driver_timeout: self.driver_timeout, changed: Default::default() })
+    }
+
+    pub fn pod_resources_socket(&self) -> PathBuf {
+        let kubelet_dir = self.plugin_dir.parent().unwrap_or(&self.plugin_dir);
+        self.pod_resources_socket.clone().unwrap_or_else(|| kubelet_dir.join("pod-resources/kubelet.sock"))
+    }
 }
 
 fn host_and_port(text: &str) -> Result<String, String> {

@@ -1,36 +1,36 @@
-//! A Kubernetes device plugin that hands out the best-linked devices, whole or shared.
-#![doc(hidden)]
+//! Implements a Kubernetes device plugin that hands out the best-linked devices, whole or shared.
+//! The crate is internal, and promises no API.
+//!
+//! The [`inventory`] finds the devices, the [`frontend`]s offer them to Kubernetes, and [`prepare`]
+//! works out what a container gets. `serve` connects them.
 
-mod args;
-mod cluster;
-mod commands;
+pub mod api_server;
+pub mod args;
+pub mod commands;
 pub mod config;
-mod grant;
-mod host;
-pub mod kubelet;
-mod limit;
-mod plan;
-pub mod resource;
-mod shared;
-pub mod source;
+pub mod frontend;
+pub mod inventory;
+pub mod pods;
+pub mod prepare;
+mod serve;
 mod status;
-mod supervisor;
-mod time_shares;
-mod worker;
+#[cfg(test)]
+mod testing;
 
-use linkmap_daemon::{flags, log};
+use linkmap_daemon::{flags, log, process};
 
 use crate::args::{Args, Command};
 
+/// Runs the program.
 pub fn main() -> std::process::ExitCode {
     let args: Args = flags::parse();
     log::init(args.common.log_format, args.common.verbosity);
-    linkmap_daemon::process::run(async {
+    process::run(async {
         match &args.command {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,
             Some(Command::Pick(pick)) => commands::pick::run(pick),
             Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
-            None => supervisor::run(&args).await,
+            None => serve::run(&args).await,
         }
     })
 }

@@ -4,9 +4,13 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{
     Parser, Subcommand, ValueEnum,
-    builder::{OsStringValueParser, TypedValueParser},
+    builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser},
 };
-use linkmap::labels;
+use linkmap::{
+    labels,
+    settings::source_info::SourceInfo,
+    source::{self, SOURCES},
+};
 use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;
 
@@ -46,7 +50,7 @@ pub struct Args {
     #[command(flatten)]
     pub input: Input,
     #[command(flatten)]
-    pub xe_links: XeLinks,
+    pub xe_links: XeLinkFlags,
     #[command(flatten)]
     pub common: Common,
 }
@@ -55,8 +59,8 @@ pub struct Args {
 #[command(next_help_heading = "Source")]
 pub struct Input {
     /// Whose cards to describe [default: intel]
-    #[arg(long, ignore_case = true, global = true)]
-    pub source: Option<Vendor>,
+    #[arg(long, value_parser = vendor(), ignore_case = true, global = true)]
+    pub source: Option<&'static SourceInfo>,
     /// Read a saved /metrics body or a topology file instead of a live source
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
@@ -87,11 +91,14 @@ pub struct Input {
     /// How long an NVIDIA card must be free of faults to count again
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds, global = true)]
     pub recover_after_seconds: Duration,
+    /// How long a driver may take to answer. Waking eight GPUs takes several seconds. Tests shorten it
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, hide = true, global = true)]
+    pub driver_timeout: Duration,
 }
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Intel's xe-links labels")]
-pub struct XeLinks {
+pub struct XeLinkFlags {
     /// Leave out links with fewer lanes than this
     #[arg(long, value_name = "LANES", default_value = "4", value_parser = number::<u64>, global = true)]
     pub lane_count: u64,
@@ -125,23 +132,6 @@ pub enum OnExit {
     Keep,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Vendor {
-    Intel,
-    Nvidia,
-    Cambricon,
-}
-
-impl Vendor {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Intel => "intel",
-            Self::Nvidia => "nvidia",
-            Self::Cambricon => "cambricon",
-        }
-    }
-}
-
 impl Args {
     pub fn tmp_dir_prefix(&self) -> Option<&std::path::Path> {
         given(&self.tmp_dir_prefix)
@@ -157,6 +147,12 @@ impl Input {
 /// To a Go program, an empty string is the same as no flag.
 fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
     path.as_deref().filter(|path| *path != "")
+}
+
+fn vendor() -> impl TypedValueParser<Value = &'static SourceInfo> {
+    let names = SOURCES.iter().filter(|source| source.is_vendor).map(|source| source.name);
+    PossibleValuesParser::new(names)
+        .try_map(|name| source::find(&name.to_lowercase()).ok_or("unknown source"))
 }
 
 fn any_path() -> impl TypedValueParser<Value = PathBuf> {

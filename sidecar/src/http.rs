@@ -14,7 +14,7 @@ use crate::{
     args::Input,
     failure::{Cause, Failure},
     tls,
-    xpum::Sieve,
+    xpum::LineFilter,
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ impl Exporter {
         &self.url
     }
 
-    pub async fn scrape(&mut self) -> Result<Sieve, Failure> {
+    pub async fn scrape(&mut self) -> Result<LineFilter, Failure> {
         let mut request = self.client().map_err(|error| Cause::Tls.because(error))?.get(self.url.clone());
         if let Some(path) = &self.credentials {
             let (user, password) = credentials(path).map_err(|error| Cause::File.because(error))?;
@@ -63,26 +63,26 @@ impl Exporter {
         let mut response =
             request.send().await.map_err(|error| explain(&error, Cause::Connect, "no answer"))?;
 
-        let mut sieve = Sieve::default();
+        let mut filter = LineFilter::default();
         let status = response.status();
         if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status) {
             return Err(Cause::Unauthorized.because(format!("HTTP {status}; check --basic-auth-file")));
         }
         if status != StatusCode::OK {
-            sieve.push(&response.chunk().await.ok().flatten().unwrap_or_default())?;
-            return Err(match sieve.no_data() {
+            filter.push(&response.chunk().await.ok().flatten().unwrap_or_default())?;
+            return Err(match filter.no_data() {
                 Some(failure) => Cause::NoData.because(format!("HTTP {status}: {failure}")),
                 None => Cause::Status.because(format!("HTTP {status}")),
             });
         }
 
-        Sieve::check_size(response.content_length().unwrap_or(0))?;
+        LineFilter::check_size(response.content_length().unwrap_or(0))?;
         while let Some(chunk) =
             response.chunk().await.map_err(|error| explain(&error, Cause::Cut, "the body is cut"))?
         {
-            sieve.push(&chunk)?;
+            filter.push(&chunk)?;
         }
-        Ok(sieve)
+        Ok(filter)
     }
 
     fn client(&mut self) -> Result<Client> {

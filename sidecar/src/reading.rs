@@ -7,7 +7,7 @@ use linkmap::{
 };
 
 use crate::{
-    args::XeLinks,
+    args::XeLinkFlags,
     xe_links::{self, XeLink},
 };
 
@@ -20,7 +20,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn labels(&self, source: &str, flags: &XeLinks) -> Result<Vec<Label>> {
+    pub fn labels(&self, source: &str, flags: &XeLinkFlags) -> Result<Vec<Label>> {
         let mut all = match &self.xe_links {
             Some(links) => xe_links::labels(links, flags)?,
             None => Vec::new(),
@@ -29,7 +29,7 @@ impl Reading {
         Ok(all)
     }
 
-    pub fn warnings(&self, flags: &XeLinks) -> Vec<String> {
+    pub fn warnings(&self, flags: &XeLinkFlags) -> Vec<String> {
         let left_out = self.xe_links.as_deref().and_then(|links| xe_links::left_out(links, flags));
         self.warnings.iter().cloned().chain(left_out).collect()
     }

@@ -14,15 +14,15 @@ use linkmap::{
     atomic_file,
     label_file::{self, LabelFile},
     labels::{self, Label},
-    vendor::restart_error,
+    scan::restart_error,
 };
 use linkmap_daemon::log::{RetryLog, WarningLog};
 use tokio::time::sleep;
 
 use crate::{
     args::{Args, OnExit},
+    reader::Reader,
     reading::Reading,
-    source::Source,
     status::Status,
 };
 
@@ -30,11 +30,11 @@ const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn run(args: &Args) -> Result<()> {
     // This may wait on a pipe, which only an unhandled signal would interrupt.
-    let mut source = Source::new(&args.input)?;
+    let mut reader = Reader::new(&args.input)?;
     let stop = linkmap_daemon::process::stop_signal()?;
-    let mut publisher = Publisher::new(args, source.name)?;
+    let mut publisher = Publisher::new(args, reader.name)?;
     if args.once {
-        let once = async { publisher.publish(&source.read_settled().await?).await };
+        let once = async { publisher.publish(&reader.read_settled().await?).await };
         tokio::select! {
             result = once => return result,
             () = stop => bail!("stopped before the labels were written"),
@@ -43,10 +43,10 @@ pub async fn run(args: &Args) -> Result<()> {
 
     let status = Arc::new(Status::new());
     let server = linkmap_daemon::status::serve(args.common.listen, status.clone()).await?;
-    tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), source.place);
+    tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), reader.place);
     tokio::select! {
         // The labels stay whatever --on-exit says, since a bad reading never changes them.
-        Err(error) = keep_current(&mut source, &mut publisher, &status) => return Err(error),
+        Err(error) = keep_current(&mut reader, &mut publisher, &status) => return Err(error),
         Err(error) = server => return Err(error),
         () = stop => {}
     }
@@ -57,7 +57,7 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 async fn keep_current(
-    source: &mut Source,
+    reader: &mut Reader,
     publisher: &mut Publisher<'_>,
     status: &Status,
 ) -> Result<Infallible> {
@@ -69,9 +69,10 @@ async fn keep_current(
     let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
     sleep(publisher.args.startup_delay).await;
     loop {
-        let (written, next) = match source.read().await {
+        let (written, next) = match reader.read().await {
             Ok(reading) => {
-                reads.recover(&format!("recovered: readings from {} are good again", source.place));
+                tracing::debug!("read {reading:?}");
+                reads.recover(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
                 let expires = publisher.file.as_ref().and_then(LabelFile::expires);
                 status.read(&reading, &written, expires.unwrap_or(SystemTime::now() + interval * 3));
@@ -84,7 +85,7 @@ async fn keep_current(
             Err(failure) if failure.needs_restart => return Err(restart_error(&failure.message)),
             Err(failure) => {
                 let message =
-                    format!("reading failed, so the labels stay as they are: {}", source.describe(&failure));
+                    format!("reading failed, so the labels stay as they are: {}", reader.describe(&failure));
                 reads.fail_with(failure.cause.name(), &message);
                 status.failed(&failure);
                 (publisher.expire(), publisher.file.as_ref().and_then(LabelFile::expires))
@@ -103,13 +104,13 @@ struct Publisher<'a> {
     /// None when the labels are printed.
     file: Option<LabelFile>,
     snapshot: PathBuf,
-    last: Option<Derived>,
-    announced: Vec<Label>,
+    last: Option<Rendered>,
+    logged: Vec<Label>,
     warnings: WarningLog,
     snapshots: RetryLog,
 }
 
-struct Derived {
+struct Rendered {
     reading: Arc<Reading>,
     labels: Vec<Label>,
     snapshot: String,
@@ -132,27 +133,27 @@ impl<'a> Publisher<'a> {
             snapshot: label_file::snapshot_path(atomic_file::directory_of(&path), source),
             file: (path != *"-").then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
-            announced: Vec::new(),
+            logged: Vec::new(),
             warnings: WarningLog::default(),
             snapshots: RetryLog::default(),
         })
     }
 
     async fn publish(&mut self, reading: &Arc<Reading>) -> Result<()> {
-        let derived = match self.last.take() {
+        let rendered = match self.last.take() {
             Some(last) if Arc::ptr_eq(&last.reading, reading) || last.reading == *reading => last,
             _ => {
                 self.warnings.set(reading.warnings(&self.args.xe_links));
                 let labels = reading.labels(self.source, &self.args.xe_links)?;
-                Derived {
+                Rendered {
                     reading: reading.clone(),
                     labels,
                     snapshot: format!("{:#}\n", reading.topology.to_json()),
                 }
             }
         };
-        let Derived { labels, snapshot, .. } = self.last.insert(derived);
-        let is_news = self.announced != *labels;
+        let Rendered { labels, snapshot, .. } = self.last.insert(rendered);
+        let has_changed = self.logged != *labels;
 
         if let Some(file) = &self.file {
             let seen = SystemTime::now();
@@ -163,14 +164,14 @@ impl<'a> Publisher<'a> {
             if file.is_due(labels, seen) {
                 file.write(labels, seen).await?;
             }
-            if is_news {
+            if has_changed {
                 tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" "));
             }
-        } else if is_news {
+        } else if has_changed {
             linkmap_daemon::process::print(&labels::render(labels))?;
         }
-        if is_news {
-            self.announced.clone_from(labels);
+        if has_changed {
+            self.logged.clone_from(labels);
         }
         Ok(())
     }
@@ -180,7 +181,7 @@ impl<'a> Publisher<'a> {
             && file.remove_if_expired(SystemTime::now())?
         {
             tracing::warn!("removed {}: it expired without a good reading", file.path().display());
-            self.announced.clear();
+            self.logged.clear();
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! `linkmap-sidecar show`: one reading, for a person.
 
 mod svg;
+mod text;
 
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
@@ -10,9 +11,10 @@ use linkmap::{
     topology::{DeviceInfo, Topology},
 };
 
+use self::text::{printable, state};
 use crate::{
     args::{Args, Show},
-    source::Source,
+    reader::Reader,
 };
 
 const MAX_COLUMN: usize = 12;
@@ -26,9 +28,9 @@ SYS   no link; different NUMA nodes
 ";
 
 pub async fn run(args: &Args, show: &Show) -> Result<()> {
-    let mut source = Source::new(&args.input)?;
-    let reading = source.read_settled().await?;
-    let labels = reading.labels(source.name, &args.xe_links)?;
+    let mut reader = Reader::new(&args.input)?;
+    let reading = reader.read_settled().await?;
+    let labels = reading.labels(reader.name, &args.xe_links)?;
     for warning in reading.warnings(&args.xe_links) {
         tracing::warn!("{warning}");
     }
@@ -40,7 +42,7 @@ pub async fn run(args: &Args, show: &Show) -> Result<()> {
         let labels: serde_json::Map<_, _> =
             labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
         let topology = reading.topology.to_json();
-        format!("{:#}\n", serde_json::json!({"source": source.name, "topology": topology, "labels": labels}))
+        format!("{:#}\n", serde_json::json!({"source": reader.name, "topology": topology, "labels": labels}))
     } else {
         format!("{}\n\n{LEGEND}\n{}", matrix(&reading.topology), labels::render(&labels))
     })
@@ -84,13 +86,4 @@ fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {
         Some(_) => "NODE",
         None => "-",
     }
-}
-
-fn state(device: &DeviceInfo) -> Option<&'static str> {
-    if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
-}
-
-/// Without what a terminal would obey, or XML refuse.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }

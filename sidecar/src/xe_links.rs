@@ -9,7 +9,7 @@ use linkmap::{
     topology::{TileLink, Topology},
 };
 
-use crate::args::XeLinks;
+use crate::args::XeLinkFlags;
 
 /// Numbered as xpumanager numbers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,14 +26,14 @@ pub struct XeLink {
     pub on_subdevice: bool,
 }
 
-pub fn labels(links: &[XeLink], flags: &XeLinks) -> Result<Vec<Label>> {
+pub fn labels(links: &[XeLink], flags: &XeLinkFlags) -> Result<Vec<Label>> {
     let kept = kept(links, flags.lane_count, flags.allow_subdeviceless_links);
     let value =
         kept.iter().map(|(a, b)| format!("{}.{}-{}.{}", a.device, a.tile, b.device, b.tile)).join("_");
     labels::split(&flags.label_namespace, "xe-links", &value)
 }
 
-pub fn left_out(links: &[XeLink], flags: &XeLinks) -> Option<String> {
+pub fn left_out(links: &[XeLink], flags: &XeLinkFlags) -> Option<String> {
     let all = kept(links, flags.lane_count, true);
     (all != kept(links, flags.lane_count, flags.allow_subdeviceless_links)).then(|| {
         "xe-links leaves out the links of cards without tiles; pass -allow-subdeviceless-links to include them".into()

@@ -1,13 +1,13 @@
 //! From xpumanager's /metrics body to a reading, without I/O.
 
+mod line_filter;
 mod model;
 mod rows;
-mod sieve;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use self::line_filter::LineFilter;
 use self::rows::Rows;
-pub use self::sieve::Sieve;
 use crate::{
     failure::{Cause, Failure},
     reading::Reading,
@@ -17,31 +17,31 @@ use crate::{
 pub const AGREEING_SCRAPES: usize = 3;
 
 #[derive(Default)]
-pub struct Interpreter {
-    last: Option<Parsed>,
+pub struct ScrapeParser {
+    last: Option<ParsedScrape>,
     repeats: usize,
     /// The latest status of each device's ports. A lost row does not mean that a fault has gone.
     ports: BTreeMap<Option<u32>, bool>,
 }
 
-struct Parsed {
+struct ParsedScrape {
     lines: Vec<u8>,
     rows: Rows,
     reading: Arc<Reading>,
 }
 
-impl Interpreter {
+impl ScrapeParser {
     /// Takes failed scrapes too, because they end a run of agreeing ones.
-    pub fn accept(&mut self, scrape: Result<Sieve, Failure>) -> Result<Arc<Reading>, Failure> {
-        let result = scrape.and_then(|sieve| self.interpret(sieve));
+    pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Arc<Reading>, Failure> {
+        let result = scrape.and_then(|filter| self.parse(filter));
         if result.as_ref().is_err_and(|failure| failure.cause != Cause::Incomplete) {
             self.repeats = 0;
         }
         result
     }
 
-    fn interpret(&mut self, sieve: Sieve) -> Result<Arc<Reading>, Failure> {
-        let lines = sieve.finish()?;
+    fn parse(&mut self, filter: LineFilter) -> Result<Arc<Reading>, Failure> {
+        let lines = filter.finish()?;
         // Parsing costs several times the rest of a scrape, and these lines hardly ever change.
         let parsed = match self.last.take() {
             Some(last) if last.lines == lines => last,
@@ -54,7 +54,7 @@ impl Interpreter {
                     |device: &Option<u32>| rows.tiles.iter().any(|tile| Some(tile.device) == *device);
                 self.ports.retain(|device, _| rows.promises_ports && is_listed(device));
                 self.ports.extend(&rows.ports);
-                Parsed { reading: Arc::new(model::build(&rows, &self.ports)), rows, lines }
+                ParsedScrape { reading: Arc::new(model::build(&rows, &self.ports)), rows, lines }
             }
         };
         let parsed = self.last.insert(parsed);

@@ -1,133 +1,131 @@
-//! `linkmap-plugin check`: a dry run.
+//! Implements `linkmap-plugin check`, a dry run.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use linkmap::{
+    device::Device,
+    resource::Resource,
+    settings::allocation::{Limit, Sharing},
+};
 use serde_json::{Value, json};
 
 use crate::{
     args::Args,
-    config::Config,
-    host::Host,
-    kubelet::checkpoint::Checkpoint,
-    plan::Plan,
-    resource::Resource,
-    source::Card,
-    worker::{self, Worker},
+    config::{Config, ConfigKind},
+    frontend::device_plugin::{checkpoint, device_list, stale_ids, units::UnitTable},
+    inventory::{
+        plan::Plan,
+        worker::{self, Worker},
+    },
 };
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
+/// Prints what would be offered and skipped, and fails if the plugin would refuse the config.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let (config, host) = (Config::load(args.config.as_deref())?, Host::new(args)?);
-    let workers: Vec<_> = config
-        .rules
-        .iter()
-        .map(|rule| Worker::start(rule, &host, &Arc::default()).map(Arc::new))
-        .try_collect()?;
-    worker::first_reports(&workers, PATIENCE).await;
+    let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
+    let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
+    let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
 
-    let mut plan = Plan::new(&workers, config.is_implicit, &[]);
-    let silent = workers.iter().filter(|worker| !worker.has_reported());
-    plan.faults
-        .extend(silent.map(|worker| format!("{}: a call to the driver hangs", worker.rule.source.name())));
-    if let Ok(checkpoint) = Checkpoint::load(&args.plugin_dir) {
-        plan.heed(&checkpoint, |_| config.is_implicit, |_| true);
+    let mut plan = Plan::new(&states, config.kind, &Plan::default(), device_list::check_size);
+    let hung = states.iter().filter(|state| !state.is_scanned());
+    plan.errors
+        .extend(hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)));
+    plan.warnings.append(&mut plan.pending);
+    let mut tables = plan.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
+    if let Ok(checkpoint) = checkpoint::read(&args.plugin_dir).await {
+        plan.warnings.extend(stale_ids::check(
+            &mut tables,
+            &checkpoint,
+            |_| config.kind == ConfigKind::Default,
+            |_| true,
+        ));
     }
     linkmap_daemon::process::print(&if as_json {
-        format!("{:#}\n", to_json(&plan))
+        format!("{:#}\n", to_json(&tables, &plan))
     } else {
-        to_text(&plan)
+        to_text(&tables, &plan)
     })?;
-    ensure!(plan.faults.is_empty(), "{}", plan.faults.join("; "));
+    ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
 }
 
-/// Each card that is offered, with its ids.
-fn cards(resource: &Resource) -> impl Iterator<Item = (&Card, Vec<&str>)> {
-    let by_card = resource.units.chunk_by(|a, b| a.card == b.card);
-    by_card.map(|units| {
-        (&resource.pool.cards[units[0].card], units.iter().map(|unit| unit.id.as_str()).collect())
+/// Lists each device that is offered, with its ids.
+fn devices(table: &UnitTable) -> impl Iterator<Item = (&Device, Vec<&str>)> {
+    let by_device = table.units.chunk_by(|a, b| a.device == b.device);
+    by_device.map(|units| {
+        (&table.resource.devices[units[0].device], units.iter().map(|unit| unit.id.as_str()).collect())
     })
 }
 
-fn nodes(card: &Card) -> Vec<&str> {
-    card.grant.nodes().chain(card.functions.iter().flat_map(|function| function.grant.nodes())).collect()
+fn nodes(device: &Device) -> Vec<&str> {
+    [device].into_iter().chain(&device.functions).flat_map(|device| device.edits.host_nodes()).collect()
 }
 
 fn sharing(resource: &Resource) -> String {
-    let share = &resource.rule.share;
-    let policy = format!("{:?}", resource.policy()).to_lowercase();
-    match (resource.pool.fixed_replicas, resource.unit_mib(), share.replicas, share.sriov) {
-        (Some(1), ..) | (None, None, None, None) => "whole".into(),
-        (Some(count), ..) => format!("{count} replicas"),
-        (_, Some(mib), ..) => {
-            format!("memory in units of {mib} MiB, limit {}", format!("{:?}", share.limit).to_lowercase())
-        }
-        (_, _, Some(count), _) => format!("{count} replicas, {policy}"),
-        (_, _, _, Some(count)) => format!("{count} VFs, {policy}"),
+    let policy = format!("{:?}", resource.allocation.policy()).to_lowercase();
+    match resource.allocation.sharing() {
+        Sharing::Whole => "whole".into(),
+        Sharing::Replicas { count, .. } if resource.is_exclusive => format!("{count} replicas, {policy}"),
+        // The resources of smarter-device-manager's config have one device each, and so no policy.
+        Sharing::Replicas { count, .. } if count.get() == 1 => "whole".into(),
+        Sharing::Replicas { count, .. } => format!("{count} replicas"),
+        Sharing::Sriov { count, .. } => format!("{count} VFs, {policy}"),
+        Sharing::Memory(memory) => format!(
+            "memory in units of {} MiB, limit {}",
+            memory.unit.get(),
+            memory.limit.map_or("none", Limit::name)
+        ),
     }
 }
 
-/// Links between cards that are both offered.
-fn links(resource: &Resource) -> usize {
-    (0..resource.graph.size()).tuple_combinations().filter(|&(a, b)| resource.graph.lanes(a, b) > 0).count()
-}
-
-fn to_json(plan: &Plan) -> Value {
-    let device = |(card, ids): (&Card, Vec<&str>)| {
-        let mut device = json!(card.device);
-        (device["ids"], device["paths"]) = (json!(ids), json!(nodes(card)));
-        device
+fn to_json(tables: &[Arc<UnitTable>], plan: &Plan) -> Value {
+    let device = |(device, ids): (&Device, Vec<&str>)| {
+        let mut info = json!(device.info);
+        (info["ids"], info["paths"]) = (json!(ids), json!(nodes(device)));
+        info
     };
-    let resource = |resource: &Arc<Resource>| {
+    let resource = |table: &Arc<UnitTable>| {
         json!({
-            "name": resource.name(),
-            "source": resource.rule.source.name(),
-            "share": sharing(resource),
-            "assigned_by": resource.assigned_by(),
-            "links": links(resource),
-            "devices": cards(resource).map(device).collect_vec(),
+            "name": table.name(),
+            "source": table.resource.source.name,
+            "share": sharing(&table.resource),
+            "assigned_by": table.resource.allocation.assigned_by(),
+            "links": table.graph.links().count(),
+            "devices": devices(table).map(device).collect_vec(),
         })
     };
-    let resources = plan.resources.iter().map(resource).collect_vec();
-    json!({"resources": resources, "skipped": plan.skipped, "warnings": plan.warnings, "errors": plan.faults})
+    let resources = tables.iter().map(resource).collect_vec();
+    json!({"resources": resources, "skipped": plan.skipped, "warnings": plan.warnings, "errors": plan.errors})
 }
 
-fn to_text(plan: &Plan) -> String {
+fn to_text(tables: &[Arc<UnitTable>], plan: &Plan) -> String {
     let mut lines = Vec::new();
-    for resource in &plan.resources {
+    for table in tables {
+        let Resource { name, source, allocation, .. } = &*table.resource;
         let scheduler =
-            resource.assigned_by().map(|prefix| format!("; assigned by {prefix}")).unwrap_or_default();
-        let (name, source, ids) = (resource.name(), resource.rule.source.name(), resource.units.len());
+            allocation.assigned_by().map(|prefix| format!("; assigned by {prefix}")).unwrap_or_default();
+        let (sharing, ids, links) =
+            (sharing(&table.resource), table.units.len(), table.graph.links().count());
         lines.push(format!(
-            "{name} (source {source}; {}; ids: {ids}; links: {}{scheduler})",
-            sharing(resource),
-            links(resource)
+            "{name} (source {}; {sharing}; ids: {ids}; links: {links}{scheduler})",
+            source.name
         ));
-        for (card, ids) in cards(resource) {
-            let ids = [ids[0], ids[ids.len() - 1]].iter().dedup().map(|id| id.escape_debug()).join(" to ");
-            let health = if card.device.healthy { "healthy" } else { "unhealthy" };
-            let model = card.device.model.as_ref().map(|model| model.escape_debug().to_string());
-            let facts = [
-                card.device.pci.map(String::from),
-                card.device.numa.map(|node| format!("NUMA {node}")),
-                model,
+        for (device, ids) in devices(table) {
+            let fields = [
+                Some([ids[0], ids[ids.len() - 1]].iter().dedup().map(|id| id.escape_debug()).join(" to ")),
+                Some(if device.info.healthy { "healthy" } else { "unhealthy" }.into()),
+                device.info.pci.map(String::from),
+                device.info.numa.map(|node| format!("NUMA {node}")),
+                device.info.model.as_ref().map(|model| model.escape_debug().to_string()),
+                Some(nodes(device).join(" ")),
             ];
-            let nodes = nodes(card).join(" ");
-            lines.push(format!(
-                "  {}",
-                [ids, health.into()]
-                    .into_iter()
-                    .chain(facts.into_iter().flatten())
-                    .chain([nodes])
-                    .join("  ")
-                    .trim_end()
-            ));
+            lines.push(format!("  {}", fields.iter().flatten().join("  ").trim_end()));
         }
     }
-    if plan.resources.is_empty() {
+    if tables.is_empty() {
         lines.push("nothing would be offered".into());
     }
     lines.extend(plan.skipped.iter().map(|text| format!("skipped: {text}")));

@@ -1,7 +1,7 @@
 //! `linkmap-plugin verify`: what linkmap sees of the cards, against what their vendor's tool sees.
 
 mod compare;
-mod matrix;
+pub mod matrix;
 mod nvidia_smi;
 mod tool;
 mod xpu_smi;
@@ -10,15 +10,19 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use linkmap::{
+    host::Host,
+    scan::Scan,
+    settings::common::CommonSettings,
+    source::{Rule, SOURCES},
+};
 use serde::Serialize;
 
 use self::compare::{Comparison, Expected};
 use crate::{
     args::Args,
-    config::{Config, Kind, Rule},
-    host::Host,
-    source::Scan,
-    worker::{self, Worker},
+    config::{Config, ConfigKind},
+    inventory::worker::{self, ScanOptions, Worker},
 };
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(60);
@@ -41,13 +45,14 @@ struct Outcome {
 }
 
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let (config, host) = (Config::load(args.config.as_deref())?, Host::new(args)?);
+    let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
     let mut outcomes = Vec::new();
-    for source in Kind::VENDORS {
-        let Some(rule) = config.rules.iter().find(|rule| rule.source == source) else { continue };
+    for &source in SOURCES.iter().filter(|source| source.is_vendor) {
+        let Some(rule) = config.rules.iter().find(|rule| rule.common.source == source) else { continue };
         // The tools list whole cards, however the rule selects or shares them.
-        let scan = scan(&Rule { source, library: rule.library.clone(), ..Rule::default() }, &host).await?;
-        outcomes.extend(verify(source, &scan, &host, !config.is_implicit).await);
+        let scan = scan(&Rule { common: CommonSettings::new(source), source: rule.source.clone() }, &options)
+            .await?;
+        outcomes.extend(verify(source.name, &scan, &options.host, config.kind != ConfigKind::Default).await);
     }
     linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", serde_json::json!({"sources": outcomes}))
@@ -67,34 +72,36 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-async fn scan(rule: &Rule, host: &Host) -> Result<Scan> {
-    let workers = [Arc::new(Worker::start(rule, host, &Arc::default())?)];
-    worker::first_reports(&workers, SCAN_DEADLINE).await;
-    let scan = workers[0].report().scan.map(Arc::unwrap_or_clone).unwrap_or_default();
-    Ok(Scan { outage: workers[0].outage(), ..scan })
+async fn scan(rule: &Rule, options: &ScanOptions) -> Result<Scan> {
+    let state = worker::first_scans(&[Worker::start(rule, options)?], SCAN_DEADLINE).await.remove(0);
+    let mut scan = Scan {
+        outage: state.outage(),
+        ..state.scans.last_good.map(Arc::unwrap_or_clone).unwrap_or_default()
+    };
+    scan.resources.retain(|resource| resource.is_exclusive);
+    Ok(scan)
 }
 
-/// Gives nothing for a vendor that has neither cards nor its tool on the node, unless it is configured.
-async fn verify(source: Kind, scan: &Scan, host: &Host, is_configured: bool) -> Option<Outcome> {
+/// Compares one source's scan with its tool. It returns nothing for a vendor that has neither cards nor
+/// its tool on the node, unless that vendor is configured.
+async fn verify(source: &'static str, scan: &Scan, host: &Host, is_configured: bool) -> Option<Outcome> {
     let (tool, expected): (_, Result<Expected>) = match source {
-        Kind::Intel => (Some(xpu_smi::TOOL), xpu_smi::read(host).await),
-        Kind::Nvidia => (Some(nvidia_smi::TOOL), nvidia_smi::read().await),
-        Kind::Cambricon | Kind::Dev | Kind::File => {
-            (None, Err(anyhow::anyhow!("no tool is known for these cards")))
-        }
+        "intel" => (Some(xpu_smi::TOOL), xpu_smi::read(host).await),
+        "nvidia" => (Some(nvidia_smi::TOOL), nvidia_smi::read().await),
+        _ => (None, Err(anyhow::anyhow!("no tool is known for these cards"))),
     };
     let mut outcome = Outcome {
-        source: source.name(),
+        source,
         tool,
-        cards: scan.pools.iter().map(|pool| pool.cards.len()).sum(),
-        links: scan.pools.iter().map(|pool| pool.links.len()).sum(),
+        cards: scan.resources.iter().map(|resource| resource.devices.len()).sum(),
+        links: scan.resources.iter().map(|resource| resource.links.len()).sum(),
         compared: expected.is_ok(),
         comparison: Comparison::default(),
         warnings: scan.outage.iter().map(|outage| &outage.cause).chain(&scan.warnings).cloned().collect(),
         error: None,
     };
     match expected {
-        Ok(expected) => outcome.comparison = compare::compare(&scan.pools, &expected),
+        Ok(expected) => outcome.comparison = compare::compare(&scan.resources, &expected),
         // A server with NVIDIA's cards often has Intel's integrated graphics too, and no xpu-smi.
         Err(error) if tool.is_none() || error.is::<tool::NotInstalled>() && !is_configured => {
             outcome.comparison.not_compared.push(error.to_string());

@@ -1,4 +1,11 @@
+use linkmap::source::all_keys;
+use serde_json::Value;
+
 use super::*;
+
+fn parse(text: &str) -> Result<Vec<Rule>> {
+    Config::parse(text, "".as_ref()).map(|config| config.rules)
+}
 
 #[test]
 fn a_mistake_is_refused_with_its_place_and_cause() {
@@ -15,7 +22,7 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: nvidia, monitoring: split}", &["`monitoring` does not apply"]),
         ("{source: intel, share: {memory: 1Gi, limit: hami}}", &["`limit: hami` does not apply"]),
         ("{source: nvidia, by-path: all}", &["`by-path` does not apply"]),
-        ("{source: intel, by-path: some}", &["some", "single, none, all", "line 2"]),
+        ("{source: intel, by-path: some}", &["some", "`single`, `none`, `all`", "line 2"]),
         ("{source: intel, cdi-kind: a.b/c}", &["`cdi-kind` does not apply"]),
         ("{source: nvidia, cdi-kind: a.b/c, cdi: false}", &["cannot go with `cdi: false`"]),
         ("{source: nvidia, cdi-kind: nvidia.com/gpu=all}", &["invalid CDI kind", "line 2"]),
@@ -49,6 +56,88 @@ fn a_file_saved_on_windows_means_the_same_and_paths_are_beside_it() {
         Config::load(Some(&directory.path().join("c"))).unwrap().rules
     };
     assert_eq!(load(&format!("\u{feff}{}", text.replace('\n', "\r\n"))), load(text));
-    assert_eq!(load(text)[0].monitoring, Some(Monitoring::Off));
-    assert_eq!(load(text)[1].file, Some(directory.path().join("t.json")));
+    let file = directory.path().join("t.json");
+    let spelled_out =
+        format!("resources: [{{source: intel}}, {{source: file, name: a.b/c, file: {}}}]", file.display());
+    assert_eq!(load(text), parse(&spelled_out).unwrap());
+}
+
+#[test]
+fn one_run_reports_every_mistake_once_with_its_line() {
+    let text = "resources:
+      - source: intel
+        colour: red
+        name: accel
+        share:
+          memory: 1G
+          limit: hami
+      - source: dev
+        cdi: true
+      - {source: nvidia, name: a.b/c}
+      - {source: cambricon, name: a.b/c}";
+    let message = parse(text).unwrap_err().to_string();
+    let errors = message.split("resources[").skip(1).collect_vec();
+    let expected = [
+        ("0]: `name`: invalid resource name", "line 4,"),
+        ("0]: `share.memory`: size", "line 6,"),
+        ("0]: `limit: hami` does not apply", "line 7,"),
+        ("0]: unknown key `colour`", "line 3,"),
+        ("1]: the source dev needs a `name`", "line 8,"),
+        ("1]: this source needs `match`", ""),
+        ("1]: `cdi` does not apply", "line 9,"),
+        ("3]: ", ""),
+        ("2] has the name a.b/c too", ""),
+    ];
+    assert_eq!(errors.len(), expected.len(), "{message}");
+    for (error, (start, line)) in errors.iter().zip(expected) {
+        assert!(error.starts_with(start) && error.contains(line), "{error}");
+    }
+}
+
+#[test]
+fn a_value_means_what_its_key_takes_however_yaml_would_type_it() {
+    let rule = |keys: &str| parse(&format!("# é\nresources: [{{{keys}}}]")).unwrap();
+    for (written, plain) in [
+        ("source: intel, model: 0x0bd5", "source: intel, model: '0x0bd5'"),
+        ("source: intel, model: 1.10", "source: intel, model: '1.10'"),
+        ("source: intel, model: &m no, assigned-by: *m", "source: intel, model: 'no', assigned-by: 'no'"),
+        ("<<: {source: intel, model: 0x10}", "source: intel, model: '0x10'"),
+        ("source: intel, share: {replicas: '4'}", "source: intel, share: {replicas: 4}"),
+        (
+            "source: nvidia, cdi: 'yes', ignore-xids: ['1', 2]",
+            "source: nvidia, cdi: true, ignore-xids: [1, 2]",
+        ),
+        (
+            "source: nvidia, unit: card, monitoring: ~, share: {limit: none, recreate-vfs: false}",
+            "source: nvidia",
+        ),
+    ] {
+        assert_eq!(rule(written), rule(plain), "{written}");
+    }
+}
+
+#[test]
+fn the_charts_schema_has_exactly_the_configs_keys_and_sources() {
+    let schema =
+        linkmap_tests::read_json(linkmap_tests::repository().join("deploy/helm/linkmap/values.schema.json"));
+    let rule = &schema["properties"]["sources"]["items"]["properties"];
+    let keys = |object: &Value, prefix| {
+        object.as_object().unwrap().keys().map(|key| format!("{prefix}{key}")).collect_vec()
+    };
+    let in_schema = [keys(rule, ""), keys(&rule["share"]["properties"], "share.")].concat();
+    assert_eq!(
+        in_schema.iter().filter(|key| *key != "share").sorted().collect_vec(),
+        all_keys().into_iter().sorted().collect_vec()
+    );
+    assert_eq!(rule["source"]["enum"], SOURCES.iter().map(|source| source.name).collect::<Value>());
+}
+
+#[test]
+fn every_folder_of_a_source_is_in_the_registry() {
+    let directory = linkmap_tests::repository().join("src/source");
+    let folders = linkmap::host::list_directory(&directory)
+        .unwrap()
+        .into_iter()
+        .filter(|name| directory.join(name).is_dir());
+    assert_eq!(folders.collect_vec(), SOURCES.iter().map(|source| source.name).sorted().collect_vec());
 }

@@ -213,3 +213,21 @@ fn with_no_config_it_leaves_a_resource_that_is_served_under_other_ids() {
     checkpoint(json!(["card1-0"]), json!(["card1-0", "card10-0"]));
     rig.kubelet.expect(I915, "card1-0");
 }
+
+#[test]
+fn a_tile_or_a_function_has_its_part_of_card_memory() {
+    let gpu = Gpu { tiles: 2, driver: "xe", ..Gpu::new(0, 0) };
+    let rig = rig_with([gpu.clone()]);
+    let gib_of_each = |unit: &str| {
+        let rule =
+            format!("source: intel, name: a.b/c, unit: {unit}, share: {{memory: 1Gi, card-memory: 128Gi}}");
+        let checked = check(&mut rig.command(&rule));
+        let devices = checked["resources"][0]["devices"].as_array().unwrap().iter();
+        devices.map(|device| device["ids"].as_array().unwrap().len()).collect::<Vec<_>>()
+    };
+    assert_eq!([gib_of_each("card"), gib_of_each("tile")], [vec![128], vec![64, 64]]);
+
+    (0..2).for_each(|index| gpu.plug_function(&rig.root(), index, 5 + index));
+    write(gpu.directory(&rig.root()).join("sriov_numvfs"), "2");
+    assert_eq!([gib_of_each("card"), gib_of_each("tile")], [vec![64, 64], vec![32; 4]]);
+}

@@ -7,12 +7,12 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap_plugin::kubelet::{
+use linkmap_plugin::frontend::device_plugin::proto::{
     connect,
-    proto::{
-        AllocateRequest, ContainerGrant, DeviceList, Empty, Ids, PreferRequest, RegisterRequest, Wish,
+    v1beta1::{
         device_plugin_client::DevicePluginClient,
         registration_server::{Registration, RegistrationServer},
+        *,
     },
 };
 use linkmap_tests::wait_for;
@@ -25,7 +25,7 @@ struct Plugin {
     client: Option<DevicePluginClient<Channel>>,
     stream: Option<AbortHandle>,
     endpoints: Vec<String>,
-    lists: Vec<DeviceList>,
+    lists: Vec<ListAndWatchResponse>,
 }
 
 #[derive(Clone)]
@@ -130,7 +130,7 @@ impl Kubelet {
         self.with(resource, |plugin| plugin.endpoints.clone()).unwrap_or_default()
     }
 
-    pub fn lists(&self, resource: &str) -> Vec<DeviceList> {
+    pub fn lists(&self, resource: &str) -> Vec<ListAndWatchResponse> {
         self.with(resource, |plugin| plugin.lists.clone()).unwrap_or_default()
     }
 
@@ -154,38 +154,40 @@ impl Kubelet {
     }
 
     #[track_caller]
-    pub fn wait_for_list(&self, resource: &str) -> DeviceList {
+    pub fn wait_for_list(&self, resource: &str) -> ListAndWatchResponse {
         wait_for(|| self.lists(resource).pop(), Option::is_some).unwrap()
     }
 
     /// An empty `available` stands for every listed id. The answer is sorted.
     pub fn prefer(&self, resource: &str, available: &str, must: &str, size: i32) -> String {
         let all = self.wait_for_list(resource).devices.into_iter().rev().map(|device| device.id).collect();
-        let wish = Wish {
-            available: if available.is_empty() { all } else { words(available) },
-            must_include: words(must),
-            size,
+        let request = ContainerPreferredAllocationRequest {
+            available_device_ids: if available.is_empty() { all } else { words(available) },
+            must_include_device_ids: words(must),
+            allocation_size: size,
         };
         let reply = self.runtime.block_on(
-            self.client(resource).get_preferred_allocation(PreferRequest { containers: vec![wish] }),
+            self.client(resource)
+                .get_preferred_allocation(PreferredAllocationRequest { container_requests: vec![request] }),
         );
-        reply.unwrap().into_inner().containers.remove(0).ids.iter().sorted().join(" ")
+        reply.unwrap().into_inner().container_responses.remove(0).device_ids.iter().sorted().join(" ")
     }
 
-    pub fn allocate(&self, resource: &str, ids: &str) -> Result<ContainerGrant, String> {
+    pub fn allocate(&self, resource: &str, ids: &str) -> Result<ContainerAllocateResponse, String> {
         self.wait_for_list(resource);
-        let reply = self.runtime.block_on(
-            self.client(resource).allocate(AllocateRequest { containers: vec![Ids { ids: words(ids) }] }),
-        );
+        let reply = self.runtime.block_on(self.client(resource).allocate(AllocateRequest {
+            container_requests: vec![ContainerAllocateRequest { devices_ids: words(ids) }],
+        }));
         reply
-            .map(|reply| reply.into_inner().containers.remove(0))
+            .map(|reply| reply.into_inner().container_responses.remove(0))
             .map_err(|status| status.message().to_owned())
     }
 
     /// What a container gets, one item a line, sorted. A path that changes is shown as HOST>CONTAINER.
     #[track_caller]
     pub fn grant(&self, resource: &str, ids: &str) -> Vec<String> {
-        let ContainerGrant { envs, mounts, devices, cdi_devices, .. } = self.allocate(resource, ids).unwrap();
+        let ContainerAllocateResponse { envs, mounts, devices, cdi_devices } =
+            self.allocate(resource, ids).unwrap();
         let path = |host: &str, container: &str| {
             if host == container { host.to_owned() } else { format!("{host}>{container}") }
         };

@@ -6,6 +6,7 @@ mod intel;
 mod kubelet;
 mod pod_resources;
 mod protocol;
+mod provisioning;
 mod readiness;
 mod sharing;
 mod time_shares;

@@ -5,8 +5,8 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use linkmap_plugin::kubelet::pod_resources::{
-    Holding, ListRequest, ListResponse, ListedContainer, ListedPod,
+use linkmap_plugin::frontend::device_plugin::proto::pod_resources::{
+    ContainerDevices, ContainerResources, ListPodResourcesRequest, ListPodResourcesResponse, PodResources,
     pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer},
 };
 use linkmap_tests::{assert_contains, process::Process};
@@ -20,15 +20,18 @@ struct Lister(Arc<AtomicUsize>);
 
 #[tonic::async_trait]
 impl PodResourcesLister for Lister {
-    async fn list(&self, _: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
-        let devices = vec![Holding { resource: ACCEL.into(), ids: vec!["gpu3".into()] }];
-        let pod = ListedPod {
-            containers: vec![ListedContainer { name: "c".into(), devices }],
-            ..ListedPod::default()
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        let devices = vec![ContainerDevices { resource_name: ACCEL.into(), device_ids: vec!["gpu3".into()] }];
+        let pod = PodResources {
+            containers: vec![ContainerResources { name: "c".into(), devices }],
+            ..PodResources::default()
         };
         match self.0.fetch_add(1, SeqCst) {
             0 => Err(Status::resource_exhausted("")),
-            1 => Ok(Response::new(ListResponse { pods: vec![pod] })),
+            1 => Ok(Response::new(ListPodResourcesResponse { pod_resources: vec![pod] })),
             _ => std::future::pending().await,
         }
     }

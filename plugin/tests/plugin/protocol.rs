@@ -97,13 +97,13 @@ fn it_waits_for_the_kubelet_and_registers_again_after_any_loss() {
     plugin.wait_for_log("no inotify");
     assert_eq!((get(&address, "/healthz").0, get(&address, "/readyz").0), (200, 503));
 
-    let upsets: [&dyn Fn(); 4] =
+    let losses: [&dyn Fn(); 4] =
         [&|| kubelet.restart(), &|| kubelet.drop_stream(ACCEL), &|| kubelet.wipe("kubelet.sock"), &|| {
             kubelet.restart()
         }];
-    for upset in upsets {
+    for lose_registration in losses {
         let before = kubelet.lists(ACCEL).len();
-        upset();
+        lose_registration();
         wait_until(|| kubelet.lists(ACCEL).len() > before && get(&address, "/readyz").0 == 200);
         assert_eq!(kubelet.prefer(ACCEL, "", "", 2), "gpu2 gpu3");
         assert_eq!(kubelet.sockets().len(), 2);
@@ -197,4 +197,16 @@ fn without_the_api_or_the_checkpoint_devices_are_still_served() {
     rig.kubelet.allocate(ACCEL, "gpu2 gpu3").unwrap();
     plugin.wait_for_log("picks by itself");
     assert!(!rig.path("features/linkmap-plugin.txt").exists());
+}
+
+#[test]
+fn each_picks_inputs_are_logged_at_v_3_and_not_below() {
+    let line =
+        "picked [gpu0=1,gpu1=1] for 2 of example.com/accel; free [gpu1=1,gpu3=1], must include [gpu0=1]";
+    for (level, is_logged) in [("2", false), ("3", true)] {
+        let rig = Rig::new();
+        let plugin = Process::start(rig.command(&file_rule("")).args(["-v", level]));
+        rig.kubelet.prefer(ACCEL, "gpu0 gpu1 gpu3", "gpu0", 2);
+        assert_eq!(plugin.log().contains(line), is_logged, "{}", plugin.log());
+    }
 }

@@ -6,8 +6,9 @@ use itertools::Itertools;
 use linkmap_tests::{
     assert_contains,
     http::{free_address, get},
-    process::{Process, fails},
-    vendor::Driver,
+    intel::Gpu,
+    process::{Process, Signal, fails, succeeds},
+    vendor::{BRIDGED_PAIRS, Driver},
     wait_for,
 };
 
@@ -80,5 +81,68 @@ fn a_version_mismatch_ends_it_but_keeps_no_other_source_in_a_crash_loop() {
     let (plugin, address) = start(rig.configured(&both), &driver);
     assert_eq!(sources_once(&address, 503, "version mismatch"), "file=1 nvidia=0");
     plugin.wait_for_log("registered");
+    rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
+}
+
+#[test]
+fn a_hung_library_is_reported_and_holds_up_no_call_no_other_source_and_no_exit() {
+    let (rig, driver, gpu) = (Rig::new(), Driver::with("nvml", "", "hang"), "nvidia.com/gpu");
+    let mut command = rig.configured(&format!("resources: [{{source: nvidia}}, {{{}}}]", file_rule("")));
+    command.arg("--driver-timeout=2s");
+    let (mut plugin, address) = start(command, &driver);
+    rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
+
+    driver.set(BRIDGED_PAIRS);
+    sources_once(&address, 200, "ok");
+    driver.set("hang");
+    assert_eq!(sources_once(&address, 503, "nvidia: a call to the driver hangs"), "file=1 nvidia=0");
+    plugin.wait_for_log("(nvidia): a call to the driver hangs; its devices stay as last seen");
+    assert_eq!(rig.kubelet.prefer(gpu, "", "", 2), "GPU-0 GPU-1");
+    rig.kubelet.allocate(gpu, "GPU-0").unwrap();
+    assert!(plugin.stop(Signal::TERM).success());
+
+    let mut check = rig.command("source: nvidia");
+    assert_contains(
+        fails(check.args(["--driver-timeout=100ms", "check"]).envs(driver.env())),
+        "the driver hangs",
+    );
+}
+
+#[test]
+fn a_directory_that_cannot_be_listed_is_an_outage_and_not_an_empty_one() {
+    for (rule, directory, id) in
+        [("source: intel", "sys/class/drm", "card0-0"), ("source: dev, match: card0", "dev", "dri/card0")]
+    {
+        let (rig, source) = (Rig::new(), rule[8..].split(',').next().unwrap());
+        Gpu::new(0, 0).plug(&rig.root());
+        // A link can be replaced in one step, so the plugin never finds the directory missing.
+        let (path, moved) = (rig.root().join(directory), rig.root().join(format!("{directory}-moved")));
+        let point_at = |target: &std::path::Path| {
+            std::os::unix::fs::symlink(target, rig.path("link")).unwrap();
+            std::fs::rename(rig.path("link"), &path).unwrap();
+        };
+        std::fs::rename(&path, &moved).unwrap();
+        point_at(&moved);
+        let (_plugin, address) = start(rig.command(&format!("{rule}, name: {ACCEL}")), &Driver::new(""));
+        rig.kubelet.expect(ACCEL, id);
+
+        point_at(&path);
+        assert_eq!(sources_once(&address, 503, "cannot list"), format!("{source}=0"));
+        point_at(&moved);
+        sources_once(&address, 200, "ok");
+        assert_eq!(rig.kubelet.lists(ACCEL).len(), 1);
+    }
+}
+
+#[test]
+fn a_read_that_stalls_holds_up_no_probe_and_no_call() {
+    let rig = Rig::new();
+    let (_plugin, address) = start(rig.command(&file_rule("")), &Driver::new(""));
+    rig.kubelet.wait_for_list(ACCEL);
+    let checkpoint = rig.path("plugins/kubelet_internal_checkpoint");
+    succeeds(Command::new("mkfifo").arg(&checkpoint));
+    // This returns once the plugin has opened the other end, where it then waits for bytes.
+    let _writer = std::fs::File::create(checkpoint).unwrap();
+    sources_once(&address, 200, "ok");
     rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
 }

@@ -146,3 +146,25 @@ fn a_changed_unit_or_name_under_a_running_pod_is_warned_of() {
         "now offered as a.b/whole",
     );
 }
+
+#[test]
+fn split_on_dev_names_each_nodes_own_slot_or_refuses_the_node() {
+    let rig = Rig::new();
+    rig.touch("/dev/cambricon_dev2 /dev/cambricon_dev11 /dev/cambricon_ipcm2 /dev/cambricon-split /usr/bin/smlu-containerd");
+    std::os::unix::fs::symlink("cambricon_dev11", rig.path("root/dev/mlu0")).unwrap();
+    let rule = |pattern: &str| {
+        format!(
+            "source: dev, name: {ACCEL}, match: '{pattern}', share: {{memory: 1Gi, card-memory: 2Gi, limit: split}}"
+        )
+    };
+    for (pattern, node) in [("split", "cambricon-split"), ("n_.*2", "cambricon_ipcm2")] {
+        assert_contains(
+            fails(&mut rig.command(&rule(pattern))),
+            &format!("cannot tell which card {node} is"),
+        );
+    }
+
+    let _plugin = rig.start(&rule("dev2|mlu"));
+    let slot = |id| rig.kubelet.allocate(ACCEL, id).unwrap().envs["CAMBRICON_SPLIT_VISIBLE_DEVICES"].clone();
+    assert_eq!([slot("cambricon_dev2::1"), slot("mlu0::0")], ["2", "11"]);
+}

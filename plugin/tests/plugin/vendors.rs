@@ -6,7 +6,7 @@ use linkmap_tests::{
     wait_until, write,
 };
 
-use crate::{ACCEL, Rig, check, file_rule};
+use crate::{Rig, check};
 
 const GPU: &str = "nvidia.com/gpu";
 const MLU: &str = "cambricon.com/mlu";
@@ -111,22 +111,6 @@ fn the_ignore_list_can_be_changed_and_a_lost_gpu_fails_no_other() {
     assert_eq!(rig.kubelet.devices(GPU), "GPU-0 !GPU-1 !GPU-2 !GPU-3");
     assert_eq!(rig.kubelet.prefer(GPU, "", "", 1), "GPU-0");
     rig.kubelet.allocate(GPU, "GPU-0").unwrap();
-}
-
-#[test]
-fn a_hung_library_holds_up_no_call_no_other_source_and_no_exit() {
-    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "hang"));
-    let config = format!("resources: [{{source: nvidia}}, {{{}}}]", file_rule(""));
-    let mut plugin = Process::start(rig.configured(&config).envs(driver.env()));
-    rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
-
-    driver.set(BRIDGED_PAIRS);
-    rig.kubelet.wait_for_list(GPU);
-    driver.set("hang");
-    std::thread::sleep(std::time::Duration::from_secs(6));
-    assert_eq!(rig.kubelet.prefer(GPU, "", "", 2), "GPU-0 GPU-1");
-    rig.kubelet.allocate(GPU, "GPU-0").unwrap();
-    assert!(plugin.stop(linkmap_tests::process::Signal::TERM).success());
 }
 
 #[test]

@@ -8,7 +8,7 @@ use linkmap::{
     topology::{DeviceInfo, Topology},
 };
 
-use super::{printable, state};
+use super::text::{printable, state};
 
 const CARD: (f64, f64) = (104.0, 46.0);
 /// The distance between neighbours on the ring.

@@ -13,7 +13,7 @@ use linkmap::{
 use prometheus_parse::{Sample, Scrape, Value};
 use regex::{Captures, Regex};
 
-use super::sieve::{PORT_STATUS, PORT_STATUS_TYPE, TOPOLOGY};
+use super::line_filter::{PORT_STATUS, PORT_STATUS_TYPE, TOPOLOGY};
 use crate::{
     failure::{Cause, Failure},
     xe_links::{Tile, XeLink},
@@ -25,7 +25,7 @@ const DEGRADED_OR_FAILED: [f64; 2] = [1.0, 2.0];
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,
-    pub cards: BTreeMap<u32, Card>,
+    pub cards: BTreeMap<u32, CardFacts>,
     pub links: BTreeSet<XeLink>,
     /// Whether a port is at fault, by device.
     pub ports: BTreeMap<Option<u32>, bool>,
@@ -35,7 +35,7 @@ pub struct Rows {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Card {
+pub struct CardFacts {
     pub pci: Option<Address>,
     pub numa: Option<u32>,
     pub model: Option<String>,

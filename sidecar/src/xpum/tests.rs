@@ -2,23 +2,26 @@ use linkmap::labels;
 use linkmap_tests::xpum::Node;
 
 use super::*;
-use crate::args::XeLinks;
+use crate::args::XeLinkFlags;
 
-fn sift(body: &[u8], chunk: usize) -> Result<Sieve, Failure> {
-    let mut sieve = Sieve::default();
-    body.chunks(chunk).try_for_each(|chunk| sieve.push(chunk))?;
-    Ok(sieve)
+fn filter_lines(body: &[u8], chunk: usize) -> Result<LineFilter, Failure> {
+    let mut filter = LineFilter::default();
+    body.chunks(chunk).try_for_each(|chunk| filter.push(chunk))?;
+    Ok(filter)
 }
 
 /// What `--once` would conclude from an exporter that keeps giving this body.
 fn read(body: impl AsRef<[u8]>) -> Result<Arc<Reading>, Failure> {
-    let mut interpreter = Interpreter::default();
-    (0..AGREEING_SCRAPES).map(|_| interpreter.accept(sift(body.as_ref(), 4096))).last().unwrap()
+    let mut parser = ScrapeParser::default();
+    (0..AGREEING_SCRAPES).map(|_| parser.accept(filter_lines(body.as_ref(), 4096))).last().unwrap()
 }
 
 fn labels_of(reading: &Reading) -> String {
-    let flags =
-        XeLinks { lane_count: 4, label_namespace: "gpu.intel.com".into(), allow_subdeviceless_links: true };
+    let flags = XeLinkFlags {
+        lane_count: 4,
+        label_namespace: "gpu.intel.com".into(),
+        allow_subdeviceless_links: true,
+    };
     labels::render(&reading.labels("intel", &flags).unwrap())
 }
 
@@ -48,7 +51,8 @@ fn order_duplicates_direction_and_chunking_change_nothing() {
         rng.shuffle(&mut lines);
         let text = format!("\u{feff}{}", lines.join(rng.choice(["\n", "\r\n", "\n\n  "]).unwrap()));
 
-        let reading = Interpreter::default().accept(sift(text.as_bytes(), rng.usize(1..600))).unwrap();
+        let reading =
+            ScrapeParser::default().accept(filter_lines(text.as_bytes(), rng.usize(1..600))).unwrap();
         assert_eq!(reading, expected);
         assert_eq!(labels_of(&reading), labels_of(&expected));
         expected.topology.validate().unwrap();
@@ -60,7 +64,7 @@ fn a_body_cut_anywhere_fails_or_reads_the_same() {
     let body = Node { port_status: vec![(1, 2)], ..Node::new(2, 1, &[((0, 0), (1, 0), 24)]) }.body();
     let whole = read(&body).unwrap();
     for end in (0..body.len()).filter(|end| end % 7 == 0 || body[..*end].ends_with('\n')) {
-        if let Ok(reading) = Interpreter::default().accept(sift(&body.as_bytes()[..end], 4096)) {
+        if let Ok(reading) = ScrapeParser::default().accept(filter_lines(&body.as_bytes()[..end], 4096)) {
             assert_eq!(reading, whole, "cut at {end}");
         }
     }
@@ -109,9 +113,9 @@ fn a_row_that_cannot_be_read_fails_the_reading() {
 #[test]
 fn holes_are_believed_only_after_three_equal_scrapes_in_a_row() {
     let (first, second) = (row(r#"lane_count="4""#), row(r#"lane_count="8""#));
-    let mut interpreter = Interpreter::default();
+    let mut parser = ScrapeParser::default();
     let bodies = [&first, &first, &second, &second, "#nodata", &second, &second, &second, &second, &first];
-    let believed = bodies.map(|body: &str| interpreter.accept(sift(body.as_bytes(), 64)).is_ok());
+    let believed = bodies.map(|body: &str| parser.accept(filter_lines(body.as_bytes(), 64)).is_ok());
     assert_eq!(believed, [false, false, false, false, false, false, false, true, true, false]);
 }
 
@@ -130,12 +134,12 @@ fn only_port_faults_and_uncorrectable_errors_degrade() {
 #[test]
 fn lost_rows_that_come_to_be_believed_take_no_fault_or_model_with_them() {
     let body = Node { port_status: vec![(0, 2)], ..Node::bridged_pairs() }.body();
-    let mut interpreter = Interpreter::default();
-    let whole = labels_of(&interpreter.accept(sift(body.as_bytes(), 4096)).unwrap());
+    let mut parser = ScrapeParser::default();
+    let whole = labels_of(&parser.accept(filter_lines(body.as_bytes(), 4096)).unwrap());
     for lost in ["xpum_xelink_port_status{", "local_device_id=\"3\""] {
         let rest = body.lines().filter(|line| !line.contains(lost)).collect::<Vec<_>>().join("\n");
         let believed =
-            (0..AGREEING_SCRAPES).map(|_| interpreter.accept(sift(rest.as_bytes(), 4096))).last().unwrap();
+            (0..AGREEING_SCRAPES).map(|_| parser.accept(filter_lines(rest.as_bytes(), 4096))).last().unwrap();
         assert_eq!(labels_of(&believed.unwrap()), whole, "{lost}");
     }
 }

@@ -135,6 +135,7 @@ fn labels_follow_the_cards_but_not_a_silent_or_hung_driver() {
             "-interval=1",
             "-startup-delay=0",
             "--recover-after-seconds=1",
+            "--driver-timeout=2s",
             "--source",
             source,
             "--dst-file-path",
@@ -155,7 +156,8 @@ fn labels_follow_the_cards_but_not_a_silent_or_hung_driver() {
         sidecar.wait_for_log("cannot count");
         assert_eq!(read(&file), labels);
         driver.set("hang");
-        std::thread::sleep(std::time::Duration::from_millis(1500));
+        sidecar.wait_for_log("no answer within 2 s");
+        assert_eq!(read(&file), labels);
         assert!(sidecar.stop(Signal::TERM).success());
     }
 }

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use linkmap::pci::Address;
+use linkmap::{device::Device, pci::Address, resource::Resource};
 use serde::Serialize;
-
-use crate::source::{Card, Pool};
 
 /// A driver reserves some of a card's physical memory, but less than this.
 const MAX_RESERVED_PERCENT: u64 = 5;
@@ -48,17 +46,17 @@ pub struct Comparison {
     pub not_compared: Vec<String>,
 }
 
-pub fn compare(pools: &[Pool], expected: &Expected) -> Comparison {
+pub fn compare(resources: &[Resource], expected: &Expected) -> Comparison {
     let mut comparison = Comparison::default();
     let tool = expected.tool;
-    let mut unmatched = pools.iter().flat_map(|pool| &pool.cards).collect_vec();
+    let mut unmatched = resources.iter().flat_map(|resource| &resource.devices).collect_vec();
     let (mut pairs, mut missing) = (Vec::new(), Vec::new());
     for theirs in &expected.cards {
         // By address, or else by id, so that a wrong one of either shows as just that.
-        let is_unlisted = |ours: &Card| expected.cards.iter().all(|card| Some(card.pci) != ours.device.pci);
-        let same_address = unmatched.iter().position(|ours| ours.device.pci == Some(theirs.pci));
+        let is_unlisted = |ours: &Device| expected.cards.iter().all(|card| Some(card.pci) != ours.info.pci);
+        let same_address = unmatched.iter().position(|ours| ours.info.pci == Some(theirs.pci));
         let same_id = || {
-            unmatched.iter().position(|ours| Some(&ours.device.id) == theirs.id.as_ref() && is_unlisted(ours))
+            unmatched.iter().position(|ours| Some(&ours.info.id) == theirs.id.as_ref() && is_unlisted(ours))
         };
         match (same_address.or_else(same_id).map(|at| unmatched.remove(at)), theirs.left_out) {
             (Some(ours), None) => pairs.push((ours, theirs)),
@@ -69,25 +67,23 @@ pub fn compare(pools: &[Pool], expected: &Expected) -> Comparison {
             }
         }
     }
-    let (excused, extra): (Vec<&Card>, Vec<_>) = unmatched
+    let (excused, extra): (Vec<&Device>, Vec<_>) = unmatched
         .into_iter()
-        .partition(|ours| expected.other_addresses.iter().any(|&pci| ours.device.pci == Some(pci)));
+        .partition(|ours| expected.other_addresses.iter().any(|&pci| ours.info.pci == Some(pci)));
     comparison
         .not_compared
-        .extend(excused.iter().map(|ours| format!("{}: {tool} does not list it", ours.device.id)));
+        .extend(excused.iter().map(|ours| format!("{}: {tool} does not list it", ours.info.id)));
 
     comparison.check(tool, "count", pairs.len() + extra.len(), pairs.len() + missing.len());
     comparison
         .differences
         .extend(missing.iter().map(|theirs| format!("{}: only {tool} has it", name(theirs))));
-    comparison
-        .differences
-        .extend(extra.iter().map(|ours| format!("{}: only linkmap has it", ours.device.id)));
+    comparison.differences.extend(extra.iter().map(|ours| format!("{}: only linkmap has it", ours.info.id)));
     for (ours, theirs) in &pairs {
         comparison.check_card(tool, ours, theirs);
     }
     match &expected.links {
-        Ok(links) => comparison.check_links(tool, &pairs, pools, links),
+        Ok(links) => comparison.check_links(tool, &pairs, resources, links),
         Err(reason) => comparison.not_compared.push(format!("links: {reason}")),
     }
     comparison
@@ -109,7 +105,7 @@ impl Comparison {
         }
     }
 
-    fn check_card(&mut self, tool: &str, Card { device, grant, .. }: &Card, theirs: &ExpectedCard) {
+    fn check_card(&mut self, tool: &str, Device { info: device, edits, .. }: &Device, theirs: &ExpectedCard) {
         let about = |what| format!("{}: {what}", name(theirs));
         self.check(tool, &about("PCI address"), or_none(device.pci), theirs.pci);
         match &theirs.id {
@@ -120,11 +116,11 @@ impl Comparison {
             self.check(tool, &about("tiles"), or_none(device.tiles), tiles);
         }
         match &theirs.node {
-            Some(node) if grant.nodes().contains(node.as_str()) => {}
+            Some(node) if edits.host_nodes().contains(node.as_str()) => {}
             Some(node) => self.check(
                 tool,
                 &about("device nodes"),
-                or_none(grant.nodes().map(String::from).reduce(|all, node| all + " " + &node)),
+                or_none(edits.host_nodes().map(String::from).reduce(|all, node| all + " " + &node)),
                 node,
             ),
             None => {
@@ -148,13 +144,13 @@ impl Comparison {
     fn check_links(
         &mut self,
         tool: &str,
-        pairs: &[(&Card, &ExpectedCard)],
-        pools: &[Pool],
+        pairs: &[(&Device, &ExpectedCard)],
+        resources: &[Resource],
         links: &BTreeMap<(u32, u32), u32>,
     ) {
         for ((ours_a, a), (ours_b, b)) in pairs.iter().tuple_combinations() {
-            let ends = [&ours_a.device.id, &ours_b.device.id];
-            let mut own_links = pools.iter().flat_map(|pool| &pool.links);
+            let ends = [&ours_a.info.id, &ours_b.info.id];
+            let mut own_links = resources.iter().flat_map(|resource| &resource.links);
             let ours = own_links
                 .find(|link| ends.contains(&&link.a) && ends.contains(&&link.b))
                 .map_or(0, |link| link.lanes);

@@ -1,7 +1,7 @@
 //! What `nvidia-smi` says of NVIDIA's cards.
 
 use anyhow::{Context, Result, ensure};
-use linkmap::vendor::nvidia::DISPLAY_CARDS;
+use linkmap::source::nvidia::DISPLAY_CARDS;
 use roxmltree::{Document, Node, ParsingOptions};
 
 use super::{

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::{
+    host::{Host, list_directory},
     label_file,
     pci::{self, Address},
 };
@@ -12,7 +13,6 @@ use super::{
     compare::{Expected, ExpectedCard, Memory},
     matrix, tool,
 };
-use crate::host::{Host, names_in};
 
 pub const TOOL: &str = "xpu-smi";
 
@@ -34,7 +34,7 @@ pub async fn read(host: &Host) -> Result<Expected> {
     }
     let is_function =
         |address: &String| host.path(&format!("sys/bus/pci/devices/{address}/physfn")).is_symlink();
-    let functions = names_in(host.path("sys/bus/pci/devices")).into_iter().filter(is_function);
+    let functions = list_directory(host.path("sys/bus/pci/devices"))?.into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
     let snapshot = label_file::snapshot_path(&host.features_dir, "intel");

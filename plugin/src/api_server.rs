@@ -1,0 +1,57 @@
+//! Connects to the API server and watches this node's pods. Allocation goes on without either.
+
+use std::{convert::Infallible, sync::Arc};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1;
+use kube::{Api, Client};
+use linkmap_daemon::{backoff::Backoff, log::RetryLog, process::on_own_thread};
+use linkmap_k8s::watch::WatchEvent;
+use tokio::sync::{SetOnce, watch};
+
+use crate::{inventory::Inventory, pods::Pods};
+
+const WITHOUT_WATCH: &str =
+    "devices are still served, but free-mesh-size expires and no scheduler's choice is followed";
+
+/// Holds a client, and the name of the node that this plugin serves.
+pub struct ApiAccess {
+    pub client: Client,
+    pub node: String,
+}
+
+/// Waits until the flags or the config call for the API server. Then it sets `api`, and keeps `pods` up to date.
+pub async fn run(
+    mut inventory: watch::Receiver<Arc<Inventory>>,
+    api: &SetOnce<ApiAccess>,
+    pods: watch::Sender<Arc<Pods>>,
+) -> Result<Infallible> {
+    inventory.wait_for(|inventory| inventory.needs_pods).await?;
+    let apply = move |event| pods.send_modify(|pods| Arc::make_mut(pods).apply(event));
+    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
+    let access = loop {
+        match Box::pin(connect()).await {
+            Ok(access) => break access,
+            Err(error) => {
+                retry_log.fail(format!("cannot watch pods: {error:#}. Until that is mended, {WITHOUT_WATCH}"))
+            }
+        }
+        apply(WatchEvent::Disconnected);
+        backoff.wait().await;
+    };
+    let (all_pods, selector) =
+        (Api::<v1::Pod>::all(access.client.clone()), format!("spec.nodeName={}", access.node));
+    let _ = api.set(access);
+    // Parsing a list of pods takes long enough to hold up the kubelet's calls.
+    on_own_thread(
+        "pods",
+        Box::pin(async move { linkmap_k8s::watch::watch(all_pods, &selector, WITHOUT_WATCH, apply).await }),
+    )
+    .await
+}
+
+async fn connect() -> Result<ApiAccess> {
+    let node =
+        std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).context("NODE_NAME is not set")?;
+    Ok(ApiAccess { client: linkmap_k8s::client::connect().await?, node })
+}

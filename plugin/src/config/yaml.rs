@@ -1,0 +1,80 @@
+//! Turns a config's YAML into each rule's keys, with their places in the file.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, anyhow, ensure};
+use itertools::Itertools;
+use linkmap::settings::keys::Entry;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use serde_saphyr::Spanned;
+
+const MAX_KEYS: usize = 100;
+
+/// Holds a config in one of its two forms.
+pub enum Document {
+    Resources(Vec<Vec<Entry>>),
+    Smarter(Vec<Value>),
+}
+
+type Mapping = HashMap<Spanned<String>, Spanned<Value>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File<T> {
+    resources: Vec<T>,
+}
+
+#[derive(Deserialize)]
+struct ShareOnly {
+    #[serde(default)]
+    share: Mapping,
+}
+
+pub fn parse(text: &str) -> Result<Document> {
+    match from_str(text)? {
+        Value::Null => return Ok(Document::Resources(Vec::new())),
+        Value::Array(values) => return Ok(Document::Smarter(values)),
+        _ => {}
+    }
+    // A `Value` has no places inside it, so each level of keys takes a pass of its own.
+    let (rules, shares): (File<Mapping>, File<ShareOnly>) = (from_str(text)?, from_str(text)?);
+    let rule = |(own, ShareOnly { share }): (Mapping, _)| {
+        ensure!(own.len() + share.len() <= MAX_KEYS, "a rule is over the limit of {MAX_KEYS} keys");
+        Ok(entries(own, "", text).chain(entries(share, "share.", text)).collect())
+    };
+    rules.resources.into_iter().zip(shares.resources).map(rule).try_collect().map(Document::Resources)
+}
+
+fn entries(mapping: Mapping, prefix: &str, text: &str) -> impl Iterator<Item = Entry> {
+    let in_order = mapping.into_iter().sorted_by_key(|(key, _)| key.defined.span().offset());
+    in_order.map(move |(key, value)| Entry {
+        key: format!("{prefix}{}", key.value),
+        place: format!("line {}, column {}", key.defined.line(), key.defined.column()),
+        as_text: written(&value, text).map_or_else(|| value.value.clone(), Value::from),
+        as_typed: unquoted(value.value),
+    })
+}
+
+/// Returns the text of a scalar that YAML has read as a boolean or a number, such as `off` or `0x0bd5`.
+fn written<'a>(value: &Spanned<Value>, text: &'a str) -> Option<&'a str> {
+    let span = is_typed(&value.value).then(|| value.defined.span())?;
+    text.get(span.byte_offset()? as usize..)?.get(..span.byte_len()? as usize)
+}
+
+/// Reads `"4"` and `"true"` as YAML would read them without their quotes.
+fn unquoted(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(unquoted).collect(),
+        Value::String(ref text) => from_str(text).ok().filter(is_typed).unwrap_or(value),
+        value => value,
+    }
+}
+
+fn is_typed(value: &Value) -> bool {
+    value.is_boolean() || value.is_number()
+}
+
+fn from_str<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_saphyr::from_str(text).map_err(|error| anyhow!("{}", error.without_snippet()))
+}

@@ -1,0 +1,152 @@
+//! Serves the inventory through the kubelet's device plugin API.
+//!
+//! Each resource is cut into [`units`], and gets an `endpoint` that keeps its `service` registered.
+//! The kubelet's [`checkpoint`] and the pod watch together say who holds what.
+
+mod admission_history;
+mod admissions;
+mod allocator;
+pub mod checkpoint;
+pub mod device_list;
+mod directory;
+mod endpoint;
+mod free_mesh;
+mod holdings;
+pub mod metrics;
+pub mod prefer;
+pub mod proto;
+mod service;
+pub mod stale_ids;
+mod sweep;
+pub mod units;
+mod write_back;
+
+use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use linkmap::resource::Resource;
+use linkmap_daemon::log::WarningLog;
+use tokio::{
+    sync::{Mutex, SetOnce, watch},
+    task::{AbortHandle, JoinSet},
+};
+
+use self::{
+    admissions::Admissions,
+    allocator::Allocator,
+    endpoint::Kubelet,
+    holdings::HoldingsWatch,
+    metrics::Metrics,
+    units::{Served, UnitTable},
+};
+use crate::{api_server::ApiAccess, inventory::Inventory, pods::Pods, prepare::Preparer};
+
+/// Holds the front end's flags and channels.
+pub struct DevicePluginFrontend {
+    pub plugin_dir: PathBuf,
+    pub pod_resources_socket: PathBuf,
+    pub features_dir: PathBuf,
+    pub label_expiry: Duration,
+    pub inventory: watch::Receiver<Arc<Inventory>>,
+    pub pods: watch::Receiver<Arc<Pods>>,
+    pub preparer: Preparer,
+    /// Publishes what the kubelet is being offered.
+    pub served: watch::Sender<Arc<Served>>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl DevicePluginFrontend {
+    /// Runs all of the front end's tasks.
+    pub async fn run(self, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
+        let (directory_sender, directory) = watch::channel(());
+        let (checkpoint_sender, checkpoint) = watch::channel(checkpoint::read(&self.plugin_dir).await);
+        let holdings = HoldingsWatch { served: self.served.subscribe(), checkpoint, pods: self.pods.clone() };
+        let kubelet = Kubelet {
+            plugin_dir: self.plugin_dir.clone(),
+            directory: directory.clone(),
+            registering: Mutex::default(),
+        };
+        let admissions =
+            Admissions::new(self.pod_resources_socket.clone(), self.served.subscribe(), self.pods.clone());
+        let allocator =
+            Allocator { admissions, preparer: self.preparer.clone(), metrics: self.metrics.clone() };
+        tokio::select! {
+            ended = self.keep_endpoints(holdings.clone(), Arc::new(kubelet), Arc::new(allocator)) => ended,
+            never = directory::watch(&self.plugin_dir, directory_sender) => match never {},
+            never = checkpoint::follow(&self.plugin_dir, directory, checkpoint_sender) => match never {},
+            never = sweep::run(holdings.clone(), &self.preparer) => match never {},
+            never = free_mesh::publish(holdings.clone(), &self.features_dir, self.label_expiry) => match never {},
+            never = write_back::run(holdings, api) => match never {},
+        }
+    }
+
+    /// Keeps one endpoint running for each resource of the inventory.
+    async fn keep_endpoints(
+        &self,
+        mut holdings: HoldingsWatch,
+        kubelet: Arc<Kubelet>,
+        allocator: Arc<Allocator>,
+    ) -> Result<Infallible> {
+        let mut endpoints = HashMap::<String, (watch::Sender<Arc<UnitTable>>, AbortHandle)>::new();
+        let (mut inventories, mut tasks, mut log) =
+            (self.inventory.clone(), JoinSet::new(), WarningLog::default());
+        loop {
+            let (inventory, now) = (inventories.borrow_and_update().clone(), holdings.now());
+            let mut resources =
+                inventory.resources.iter().map(|resource| now.served.table_for(resource)).collect_vec();
+            if let Ok(checkpoint) = &now.checkpoint {
+                let may_skip = |name: &str| inventory.is_default_config && !endpoints.contains_key(name);
+                log.set(stale_ids::check(&mut resources, checkpoint, may_skip, |pod| {
+                    !now.pods.is_synced() || now.pods.is_alive(pod)
+                }));
+            }
+            let served = Served { inventory, resources };
+
+            for (name, (_, task)) in endpoints.extract_if(|name, _| !served.names().contains(name.as_str())) {
+                tracing::info!("{name} is no longer offered");
+                task.abort();
+            }
+            for table in &served.resources {
+                match endpoints.get(table.name()) {
+                    Some((sender, _)) if Arc::ptr_eq(&sender.borrow(), table) => {}
+                    Some((sender, _)) => {
+                        log_health(&sender.send_replace(table.clone()).resource, &table.resource)
+                    }
+                    None => {
+                        let (sender, receiver) = watch::channel(table.clone());
+                        let task = tasks.spawn(endpoint::run(receiver, kubelet.clone(), allocator.clone()));
+                        endpoints.insert(table.name().to_owned(), (sender, task));
+                    }
+                }
+            }
+            if !served.is_same_as(&now.served) {
+                self.served.send_replace(Arc::new(served));
+            }
+
+            tokio::select! {
+                Ok(()) = inventories.changed() => {}
+                () = holdings.changed() => {}
+                Some(Err(ended)) = tasks.join_next() => if !ended.is_cancelled() {
+                    bail!("a resource's task failed: {ended}");
+                },
+            }
+        }
+    }
+}
+
+fn log_health(before: &Resource, now: &Resource) {
+    for info in now.devices.iter().map(|device| &device.info) {
+        if before.devices.iter().all(|old| (&old.info.id, old.info.healthy) != (&info.id, info.healthy)) {
+            tracing::info!(
+                "{} of {} is {}",
+                info.id,
+                now.name,
+                if info.healthy { "healthy" } else { "unhealthy" }
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,50 @@
+//! Decides whether a container may have the ids that the kubelet names, and has it prepared.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use linkmap::edits::ContainerEdits;
+
+use super::{admissions::Admissions, metrics::Metrics, units::UnitTable};
+use crate::prepare::{Holder, Preparer};
+
+/// Holds what the calls for all resources have in common.
+pub struct Allocator {
+    pub admissions: Admissions,
+    pub preparer: Preparer,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Allocator {
+    /// Returns what the container gets, or the reason why it is refused.
+    pub async fn allocate(&self, table: &UnitTable, ids: &[String]) -> Result<ContainerEdits> {
+        let (name, admission) = (table.name(), self.admissions.on_allocate(&table.resource, ids));
+        if let Some(id) = ids.iter().find(|id| admission.hints.ids_in_use.contains(*id)) {
+            bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
+        }
+        let (selection, is_connected) = table.select(ids)?;
+        let (units, devices) = (selection.units, selection.device_ids());
+        if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
+            ensure!(
+                selection.memory_mib().is_none() || earlier.info.id == devices,
+                "a pod's memory shares must sit on one card, but {} has no room left for this container's",
+                earlier.info.id
+            );
+        }
+        self.metrics.count_allocation(name, is_connected);
+        ensure!(
+            is_connected || !table.resource.allocation.requires_links(),
+            "{name} has `links: require`, and links do not connect {devices}"
+        );
+
+        let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
+        // The kubelet does not say which container this is, so each call counts as a new one.
+        let edits =
+            self.preparer.prepare(selection, Holder { id: fastrand::u128(..), pod: admission.pod }).await?;
+        let links =
+            if is_connected || table.resource.links.is_empty() { "" } else { ", which links do not connect" };
+        tracing::info!("gave {units} of {name}{pod}, on {devices}{links}");
+        tracing::debug!("that container gets {edits:?}");
+        Ok(edits)
+    }
+}

@@ -1,0 +1,236 @@
+//! Keeps one resource's socket registered with the kubelet.
+//!
+//! A starting kubelet wipes the directory before it listens, and never redials a plugin. So the
+//! order is: wait until it accepts, bind a fresh name, serve, register; and on any doubt, again.
+
+use std::{
+    convert::Infallible,
+    fs,
+    hash::Hasher,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use linkmap::{host::list_directory, path_watch::PathWatch};
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::{Mutex, watch},
+    time::{sleep, timeout},
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::{Channel, Server};
+
+use super::{
+    allocator::Allocator,
+    proto::{
+        self,
+        v1beta1::{
+            RegisterRequest, device_plugin_server::DevicePluginServer,
+            registration_client::RegistrationClient,
+        },
+    },
+    service::{OPTIONS, Service, Streams},
+    units::UnitTable,
+};
+
+const KUBELET: &str = "kubelet.sock";
+const POLL: Duration = Duration::from_millis(50);
+/// The kubelet itself gives up on reaching us after 10 s.
+const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
+const STREAM_DEADLINE: Duration = Duration::from_secs(5);
+/// A registration that has lasted this long counts as a success.
+const STEADY: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY: Duration = Duration::from_millis(500);
+const MAX_REQUEST: usize = 64 << 20;
+
+/// Holds what every endpoint knows of the kubelet.
+pub struct Kubelet {
+    pub plugin_dir: PathBuf,
+    /// Ticks when something in `plugin_dir` may have changed.
+    pub directory: watch::Receiver<()>,
+    /// Lets one resource register at a time.
+    pub registering: Mutex<()>,
+}
+
+/// Serves one resource, and registers it again whenever the kubelet has lost it.
+pub async fn run(
+    table: watch::Receiver<Arc<UnitTable>>,
+    kubelet: Arc<Kubelet>,
+    allocator: Arc<Allocator>,
+) -> Infallible {
+    let name = table.borrow().name().to_owned();
+    let mut endpoint =
+        Endpoint { prefix: socket_prefix(&name), name, table, allocator, retry_log: RetryLog::default() };
+    let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
+    loop {
+        let mut registered = None;
+        let Err(error) = endpoint.register_and_serve(&kubelet, &mut registered).await;
+        let name = &endpoint.name;
+        match registered {
+            Some(_) => tracing::info!("{name} must register again: {error:#}"),
+            None => endpoint.retry_log.fail(format!("cannot register {name}: {error:#}; will keep trying")),
+        }
+        if registered.is_some_and(|time| time.elapsed() > STEADY) {
+            backoff.reset();
+        }
+        backoff.wait().await;
+    }
+}
+
+struct Endpoint {
+    name: String,
+    prefix: String,
+    table: watch::Receiver<Arc<UnitTable>>,
+    allocator: Arc<Allocator>,
+    retry_log: RetryLog,
+}
+
+impl Endpoint {
+    /// Runs one registration until it is lost, and sets `registered` to the time at which it succeeded.
+    async fn register_and_serve(
+        &mut self,
+        kubelet: &Kubelet,
+        registered: &mut Option<Instant>,
+    ) -> Result<Infallible> {
+        let lock = kubelet.registering.lock().await;
+        let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
+        let file = format!("{}{:08x}.sock", self.prefix, fastrand::u32(..));
+        let (socket, listener) = Socket::bind(kubelet.plugin_dir.join(&file))?;
+
+        let (streams, ended) = (watch::Sender::new(Streams::default()), CancellationToken::new());
+        let _ends_streams = ended.clone().drop_guard();
+        let service = Service {
+            table: self.table.clone(),
+            allocator: self.allocator.clone(),
+            streams: streams.clone(),
+            ended,
+        };
+        let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
+        let serve = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener));
+
+        let register = async {
+            // What was counted of a pod's containers may have died with the last kubelet.
+            self.allocator.admissions.forget(&self.name);
+            let request = RegisterRequest {
+                version: "v1beta1".into(),
+                endpoint: file.clone(),
+                resource_name: self.name.clone(),
+                options: Some(OPTIONS),
+            };
+            let reply = timeout(REGISTER_DEADLINE, RegistrationClient::new(channel).register(request)).await;
+            reply
+                .context("the kubelet does not answer")?
+                .map_err(|status| anyhow!("{}", status.message()))?;
+            drop(lock);
+            *registered = Some(Instant::now());
+            self.retry_log = RetryLog::default();
+            let _registration = self.allocator.metrics.count_registration(&self.name);
+            tracing::info!("registered {} with {} ids", self.name, self.table.borrow().units.len());
+
+            let mut streams = streams.subscribe();
+            let opened =
+                timeout(STREAM_DEADLINE, streams.wait_for(|streams| streams.ever_opened)).await.is_ok();
+            anyhow::ensure!(opened, "the kubelet did not ask for the devices");
+            let _ = streams.wait_for(|streams| streams.open == 0).await;
+            bail!("the kubelet closed the stream")
+        };
+        tokio::select! {
+            ended = register => ended,
+            served = serve => Err(served.map_or_else(Into::into, |()| anyhow!("the server stopped"))),
+            cause = wait_until_registration_lost(kubelet.directory.clone(), &socket.0, &self.prefix, &kubelet_socket) => Err(anyhow!(cause)),
+        }
+    }
+}
+
+/// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
+/// since a socket's path has only 107 bytes.
+fn socket_prefix(resource: &str) -> String {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(resource.as_bytes());
+    format!("linkmap-{:012x}-", hasher.finish() & 0xffff_ffff_ffff)
+}
+
+/// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.
+async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
+    let mut attempts = 0_u64;
+    loop {
+        let file = PathWatch::of(socket);
+        match proto::connect(socket).await {
+            Ok(channel) => return (channel, file),
+            Err(error) if attempts == 0 => {
+                tracing::info!("waiting for the kubelet at {}: {}", socket.display(), error.root_cause())
+            }
+            Err(_) => {}
+        }
+        attempts += 1;
+        sleep(POLL).await;
+    }
+}
+
+/// Waits until the directory shows that the kubelet no longer uses our `own` socket, and returns the cause.
+async fn wait_until_registration_lost(
+    mut changes: watch::Receiver<()>,
+    own: &Path,
+    prefix: &str,
+    kubelet: &PathWatch,
+) -> &'static str {
+    let (mut other_seen, mut retry_log) = (None, RetryLog::default());
+    loop {
+        if !own.exists() {
+            return "its socket was removed";
+        }
+        if kubelet.changed() {
+            return "the kubelet has a new socket";
+        }
+        // The newest registration wins, and the kubelet does not fall back when that one leaves.
+        // Another plugin that is only registering again is back within moments.
+        match is_served_by_another(own, prefix).await {
+            Ok(true) => other_seen = Some(Instant::now()),
+            Ok(false) if other_seen.is_some_and(|time| time.elapsed() > STEADY * 2) => {
+                return "the plugin that had taken over has left";
+            }
+            Ok(false) => {}
+            Err(error) => retry_log.fail(format!("cannot look for other plugins: {error}")),
+        }
+        let _ =
+            timeout(if other_seen.is_some() { STEADY / 2 } else { Duration::MAX }, changes.changed()).await;
+    }
+}
+
+/// Says whether another process serves this resource. Sockets of killed ones are removed on the way.
+async fn is_served_by_another(own: &Path, prefix: &str) -> Result<bool> {
+    let others = list_directory(own.with_file_name(""))?.into_iter().filter(|name| name.starts_with(prefix));
+    let mut found = false;
+    for path in others.map(|name| own.with_file_name(name)).filter(|path| path != own) {
+        match UnixStream::connect(&path).await {
+            Ok(_) => found = true,
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => drop(fs::remove_file(path)),
+            Err(_) => {}
+        }
+    }
+    Ok(found)
+}
+
+/// Removes a socket's file when it is dropped.
+struct Socket(PathBuf);
+
+impl Socket {
+    fn bind(path: PathBuf) -> Result<(Self, UnixListener)> {
+        let listener = UnixListener::bind(&path);
+        let listener = listener
+            .with_context(|| format!("cannot make a socket in {}", path.with_file_name("").display()))?;
+        Ok((Self(path), listener))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}

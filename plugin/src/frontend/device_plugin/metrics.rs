@@ -1,0 +1,78 @@
+//! Counts registrations and allocations.
+
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+type ByResource<T> = Family<[(&'static str, String); 1], T>;
+
+/// Holds the front end's metrics, by resource.
+#[derive(Default)]
+pub struct Metrics {
+    registered: ByResource<Gauge>,
+    registrations: ByResource<Counter>,
+    allocations: ByResource<Counter>,
+    unconnected: ByResource<Counter>,
+    refusals: ByResource<Counter>,
+}
+
+/// Keeps a resource counted as registered until it is dropped.
+pub struct RegisteredGuard(Gauge);
+
+impl Drop for RegisteredGuard {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+fn of<T: Default + Clone>(family: &ByResource<T>, resource: &str) -> T {
+    family.get_or_create_owned(&[("resource", resource.to_owned())])
+}
+
+impl Metrics {
+    pub fn count_registration(&self, resource: &str) -> RegisteredGuard {
+        of(&self.registrations, resource).inc();
+        // The series start at 0, so that the first event shows as an increase.
+        for family in [&self.allocations, &self.unconnected, &self.refusals] {
+            of(family, resource);
+        }
+        let gauge = of(&self.registered, resource);
+        gauge.inc();
+        RegisteredGuard(gauge)
+    }
+
+    pub fn count_allocation(&self, resource: &str, is_connected: bool) {
+        of(&self.allocations, resource).inc();
+        of(&self.unconnected, resource).inc_by((!is_connected).into());
+    }
+
+    pub fn count_refusal(&self, resource: &str) {
+        of(&self.refusals, resource).inc();
+    }
+
+    pub fn is_registered(&self, resource: &str) -> bool {
+        of(&self.registered, resource).get() > 0
+    }
+
+    /// Adds the metrics to `registry`. `registered` covers only the resources that are `served` now.
+    pub fn register<'a>(&self, registry: &mut Registry, served: impl Iterator<Item = &'a str>) {
+        let registered = ByResource::<Gauge>::default();
+        for name in served {
+            of(&registered, name).set(self.is_registered(name).into());
+        }
+        registry.register("registered", "1 while the kubelet has the resource", registered);
+        registry.register("registrations", "Registrations with the kubelet", self.registrations.clone());
+        registry.register(
+            "allocations",
+            "Sets of devices that the kubelet asked for",
+            self.allocations.clone(),
+        );
+        registry.register(
+            "unconnected_picks",
+            "Those of them that links did not connect",
+            self.unconnected.clone(),
+        );
+        registry.register("refusals", "Containers that were refused", self.refusals.clone());
+    }
+}

@@ -1,0 +1,124 @@
+//! Decides which of the available ids a container should get. No I/O.
+
+use std::collections::HashSet;
+
+use itertools::Itertools;
+use linkmap::share::{self, Policy, UnitCounts};
+
+use super::{proto::v1beta1::ContainerPreferredAllocationRequest, units::UnitTable};
+
+/// Holds what is known about the pod being admitted. It steers among available ids, and can do no more.
+#[derive(Clone, Debug, Default)]
+pub struct PodHints {
+    /// Lists the ids that containers hold already, whatever the kubelet says is available.
+    pub ids_in_use: HashSet<String>,
+    /// Lists the cards that a scheduler chose for the whole pod.
+    pub annotated_cards: Vec<String>,
+    /// Lists the ids that the pod's earlier containers got.
+    pub earlier_ids: Vec<String>,
+    pub pod_units: u32,
+    pub requires_links: bool,
+}
+
+/// Returns the preferred ids. It never fails, since that would fail the pod; the kubelet fills up a short answer.
+pub fn prefer(
+    table: &UnitTable,
+    request: &ContainerPreferredAllocationRequest,
+    hints: &PodHints,
+) -> Vec<String> {
+    let (units, allocation) = (&table.units, &table.resource.allocation);
+    let (mut is_free, mut is_taken) = (vec![false; units.len()], vec![false; units.len()]);
+    let available = request.available_device_ids.iter().filter(|id| !hints.ids_in_use.contains(*id));
+    available.filter_map(|id| table.position(id)).for_each(|at| is_free[at] = units[at].healthy);
+    request
+        .must_include_device_ids
+        .iter()
+        .filter_map(|id| table.position(id))
+        .for_each(|at| is_taken[at] = true);
+
+    let mut before = vec![UnitCounts::default(); table.resource.devices.len()];
+    for (at, unit) in units.iter().enumerate() {
+        let counts = &mut before[unit.device];
+        match (is_taken[at], is_free[at]) {
+            (true, _) => counts.taken += 1,
+            (false, true) => counts.free += 1,
+            (false, false) => counts.used += 1,
+        }
+    }
+    let size = u32::try_from(request.allocation_size).unwrap_or(0);
+    let need = size.saturating_sub(before.iter().map(|counts| counts.taken).sum());
+    let require_links = allocation.requires_links() || hints.requires_links;
+    let mut after = follow_hints(table, &before, need, hints).unwrap_or_else(|| {
+        let mut counts = before.clone();
+        share::take(&table.graph, allocation.policy(), &mut counts, need, require_links);
+        counts
+    });
+    let list = |all: &[UnitCounts], count: fn(&UnitCounts) -> u32| {
+        let devices =
+            table.resource.devices.iter().zip(all.iter().map(count)).filter(|(_, count)| *count > 0);
+        devices.map(|(device, count)| format!("{}={count}", device.info.id)).join(",")
+    };
+    tracing::debug!(
+        "picked [{}] for {size} of {}; free [{}], must include [{}], annotated {:?}, policy {:?}, require links {require_links}",
+        list(&after, |counts| counts.taken),
+        table.name(),
+        list(&before, |counts| counts.free),
+        list(&before, |counts| counts.taken),
+        hints.annotated_cards,
+        allocation.policy(),
+    );
+
+    let mut ids = Vec::new();
+    for (at, unit) in units.iter().enumerate() {
+        let counts = &mut after[unit.device];
+        let is_new = !is_taken[at] && is_free[at] && counts.taken > before[unit.device].taken;
+        counts.taken -= u32::from(is_new);
+        if is_taken[at] || is_new {
+            ids.push(unit.id.clone());
+        }
+    }
+    ids
+}
+
+/// Returns each card's counts after doing as the hints say, if that can be done in full.
+fn follow_hints(
+    table: &UnitTable,
+    before: &[UnitCounts],
+    need: u32,
+    hints: &PodHints,
+) -> Option<Vec<UnitCounts>> {
+    let allocation = &table.resource.allocation;
+    let position = |id: &String| table.resource.devices.iter().position(|device| device.info.id == *id);
+    let mut annotated = hints.annotated_cards.iter().filter_map(position).collect_vec();
+    let earlier =
+        hints.earlier_ids.iter().unique().filter_map(|id| Some(table.unit(id)?.device)).collect_vec();
+    let mut cards = before.to_vec();
+    let mut take = |card: usize, units: u32| {
+        cards[card].free = cards[card].free.checked_sub(units)?;
+        cards[card].taken += units;
+        Some(())
+    };
+
+    if allocation.policy() == Policy::OneCard {
+        // All of a pod's shares sit on one card, so it must have room for the later ones too.
+        let rest = hints.pod_units.saturating_sub(earlier.len() as u32).max(need);
+        let own_choice = || {
+            let mut trial = before.to_vec();
+            share::take(&table.graph, Policy::OneCard, &mut trial, rest, false);
+            trial.iter().position(|card| card.taken > 0)
+        };
+        let started = before.iter().position(|card| card.taken > 0).or(earlier.first().copied());
+        let annotated = annotated.first().copied().filter(|&card| before[card].free >= rest);
+        take(started.or(annotated).or_else(own_choice)?, need)?;
+        return Some(cards);
+    }
+
+    for card in earlier {
+        annotated.iter().position(|&other| other == card).map(|at| annotated.remove(at));
+    }
+    let followed = annotated.into_iter().filter_map(|card| take(card, 1)).take(need as usize).count();
+    let chosen = cards.iter().positions(|card| card.taken > 0).collect_vec();
+    // Allocate would refuse such a set.
+    let is_refused = allocation.requires_links() && !table.graph.is_connected(&chosen);
+    (followed == need as usize && !is_refused).then_some(cards)
+}

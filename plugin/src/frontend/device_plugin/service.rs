@@ -1,0 +1,129 @@
+//! Answers the kubelet's calls for one resource.
+
+use std::{future::ready, sync::Arc};
+
+use futures::{StreamExt, stream::BoxStream};
+use linkmap::edits::{Access, ContainerEdits};
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{
+    allocator::Allocator,
+    device_list,
+    prefer::prefer,
+    proto::v1beta1::{device_plugin_server::DevicePlugin, *},
+    units::UnitTable,
+};
+
+pub const OPTIONS: DevicePluginOptions =
+    DevicePluginOptions { pre_start_required: false, get_preferred_allocation_available: true };
+
+/// Implements the gRPC service for one registration.
+pub struct Service {
+    pub table: watch::Receiver<Arc<UnitTable>>,
+    pub allocator: Arc<Allocator>,
+    pub streams: watch::Sender<Streams>,
+    /// Ends the ListAndWatch streams when the registration is over.
+    pub ended: CancellationToken,
+}
+
+/// Counts the kubelet's ListAndWatch streams.
+#[derive(Default)]
+pub struct Streams {
+    pub open: usize,
+    pub ever_opened: bool,
+}
+
+/// Keeps a stream counted as open until it is dropped.
+struct OpenStream(watch::Sender<Streams>);
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.send_modify(|streams| streams.open -= 1);
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Service {
+    type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<DevicePluginOptions>, Status> {
+        Ok(Response::new(OPTIONS))
+    }
+
+    /// Sends only changes, since the kubelet rewrites its checkpoint on every message.
+    async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        self.streams.send_modify(|streams| *streams = Streams { open: streams.open + 1, ever_opened: true });
+        let (open, mut sent) = (OpenStream(self.streams.clone()), None);
+        let lists = WatchStream::new(self.table.clone()).filter_map(move |table| {
+            let _ = &open;
+            let list = device_list::build(&table);
+            ready((sent.as_ref() != Some(&list)).then(|| Ok(sent.insert(list).clone())))
+        });
+        Ok(Response::new(lists.take_until(self.ended.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>, Status> {
+        let table = self.table.borrow().clone();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
+            container_responses
+                .push(ContainerPreferredAllocationResponse { device_ids: prefer(&table, &request, &hints) });
+        }
+        Ok(Response::new(PreferredAllocationResponse { container_responses }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<AllocateRequest>,
+    ) -> Result<Response<AllocateResponse>, Status> {
+        let table = self.table.borrow().clone();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let edits = self.allocator.allocate(&table, &request.devices_ids).await.map_err(|error| {
+                tracing::warn!("refused a container: {error:#}");
+                self.allocator.metrics.count_refusal(table.name());
+                Status::failed_precondition(format!("{error:#}"))
+            })?;
+            container_responses.push(to_response(edits));
+        }
+        Ok(Response::new(AllocateResponse { container_responses }))
+    }
+
+    async fn pre_start_container(
+        &self,
+        _: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>, Status> {
+        Ok(Response::new(PreStartContainerResponse {}))
+    }
+}
+
+fn to_response(
+    ContainerEdits { env, nodes, mounts, cdi_devices }: ContainerEdits,
+) -> ContainerAllocateResponse {
+    let node = |(container_path, (host_path, access)): (_, (_, &str))| DeviceSpec {
+        container_path,
+        host_path,
+        permissions: access.into(),
+    };
+    let mount = |(container_path, (host_path, access))| Mount {
+        container_path,
+        host_path,
+        read_only: access == Access::ReadOnly,
+    };
+    ContainerAllocateResponse {
+        envs: env.into_iter().collect(),
+        mounts: mounts.into_iter().map(mount).collect(),
+        devices: nodes.into_iter().map(node).collect(),
+        cdi_devices: cdi_devices.into_iter().map(|name| CdiDevice { name }).collect(),
+    }
+}

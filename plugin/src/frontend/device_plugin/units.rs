@@ -1,0 +1,138 @@
+//! Cuts resources into units, which are what the kubelet counts and hands out. No I/O.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use linkmap::{
+    device::Device,
+    graph::Graph,
+    resource::{Resource, Selection},
+    settings::allocation::Sharing,
+};
+use linkmap_k8s::pod::Pod;
+
+use crate::inventory::Inventory;
+
+/// Holds the resources that the kubelet is offered, and the inventory that they come from.
+#[derive(Default)]
+pub struct Served {
+    pub inventory: Arc<Inventory>,
+    pub resources: Vec<Arc<UnitTable>>,
+}
+
+/// Holds one resource with its units.
+#[derive(Debug)]
+pub struct UnitTable {
+    pub resource: Arc<Resource>,
+    pub graph: Graph,
+    /// Lists the units device by device.
+    pub units: Vec<Unit>,
+    by_id: HashMap<String, usize>,
+}
+
+/// Represents one id in the kubelet's device list.
+#[derive(Debug)]
+pub struct Unit {
+    pub id: String,
+    /// Holds the position of its device in the resource.
+    pub device: usize,
+    /// Holds its position among that device's functions, under `share.sriov`.
+    function: Option<usize>,
+    pub healthy: bool,
+}
+
+impl Served {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.resources.iter().map(|table| table.name())
+    }
+
+    /// Returns the table for `resource`, which is made anew only if that has changed.
+    pub fn table_for(&self, resource: &Arc<Resource>) -> Arc<UnitTable> {
+        let existing = self.resources.iter().find(|table| Arc::ptr_eq(&table.resource, resource));
+        existing.cloned().unwrap_or_else(|| Arc::new(UnitTable::new(resource.clone())))
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.inventory, &other.inventory) && self.names().eq(other.names())
+    }
+
+    /// Returns the ids of the devices of `resource` that the pod's annotation names.
+    pub fn annotated_cards<'a>(&self, pod: &'a Pod, resource: &Resource) -> Vec<&'a str> {
+        let prefix = resource.allocation.assigned_by();
+        let siblings =
+            self.inventory.resources.iter().filter(|other| other.allocation.assigned_by() == prefix);
+        let offered = siblings.map(|other| (other.name.as_str(), other.allocation.memory().is_some()));
+        let is_card = |id: &str| resource.devices.iter().any(|device| device.info.id == id);
+        pod.annotated_cards_of(prefix.unwrap_or_default(), &resource.name, offered, is_card)
+    }
+}
+
+impl UnitTable {
+    /// Cuts a resource that `device_list::check_size` has accepted.
+    pub fn new(resource: Arc<Resource>) -> Self {
+        let mut units = Vec::new();
+        for (at, device) in resource.devices.iter().enumerate() {
+            units.extend((0..resource.units_of(device)).map(|index| {
+                let (of, share, function) = match resource.allocation.sharing() {
+                    Sharing::Whole => (device, None, None),
+                    Sharing::Replicas { .. } | Sharing::Memory(_) => (device, Some(index), None),
+                    Sharing::Sriov { .. } => (&device.functions[index as usize], None, Some(index as usize)),
+                };
+                let healthy = device.info.healthy && of.info.healthy;
+                Unit { id: resource.conventions.unit_id(of, share), device: at, function, healthy }
+            }));
+        }
+        let by_id = units.iter().map(|unit| unit.id.clone()).zip(0..).collect();
+        Self { graph: Graph::new(&resource.topology()), resource, units, by_id }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.resource.name
+    }
+
+    /// Returns the position of the unit with this id.
+    pub fn position(&self, id: &str) -> Option<usize> {
+        self.by_id.get(id).copied()
+    }
+
+    pub fn unit(&self, id: &str) -> Option<&Unit> {
+        self.position(id).map(|at| &self.units[at])
+    }
+
+    pub fn device_of(&self, id: &str) -> Option<&Device> {
+        self.unit(id).map(|unit| &self.resource.devices[unit.device])
+    }
+
+    /// Returns what these ids stand for, and whether links connect it. It fails if no container can have them.
+    pub fn select(&self, ids: &[String]) -> Result<(Selection, bool)> {
+        let (name, devices) = (self.name(), &self.resource.devices);
+        ensure!(!ids.is_empty(), "no device of {name} was named");
+        let position =
+            |id: &String| self.position(id).with_context(|| format!("{name} has no device {id:?}"));
+        let positions: Vec<_> = ids.iter().map(position).try_collect()?;
+        let units = positions.into_iter().sorted_unstable().dedup().map(|at| &self.units[at]).collect_vec();
+        if let Some(unit) = units.iter().find(|unit| !unit.healthy) {
+            bail!("the device {:?} of {name} is unhealthy", unit.id);
+        }
+
+        let chosen = units.iter().map(|unit| unit.device).dedup().collect_vec();
+        let selection = Selection {
+            resource: self.resource.clone(),
+            devices: chosen.iter().map(|&at| devices[at].clone()).collect(),
+            functions: units
+                .iter()
+                .filter_map(|unit| Some(devices[unit.device].functions[unit.function?].clone()))
+                .collect(),
+            units: units.len(),
+        };
+        ensure!(
+            selection.memory_mib().is_none() || chosen.len() == 1,
+            "a memory share must sit on one card, but these {} units of {name} span the cards {}: no one card had room. \
+             The scheduler sees only the node's total; linkmap-manager checks each card",
+            units.len(),
+            selection.device_ids()
+        );
+        Ok((selection, self.graph.is_connected(&chosen)))
+    }
+}

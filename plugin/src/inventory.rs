@@ -1,0 +1,31 @@
+//! Runs the sources, and decides which resource has which device. It knows no Kubernetes API.
+//!
+//! A [`worker`] scans for each rule, the [`plan`] combines their scans, and the [`supervisor`]
+//! publishes the result as an [`Inventory`]. Only `provision` ever changes hardware.
+
+mod health;
+mod ownership;
+pub mod plan;
+mod provision;
+pub mod supervisor;
+pub mod worker;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use linkmap::resource::Resource;
+
+/// Holds all that the front ends know of the node's devices.
+#[derive(Debug, Default, PartialEq)]
+pub struct Inventory {
+    pub resources: Vec<Arc<Resource>>,
+    /// Is true once every rule has been scanned, and its hardware provisioned.
+    pub is_complete: bool,
+    /// Is true if no config was given, so that another plugin may be meant to serve a resource.
+    pub is_default_config: bool,
+    /// Is true if the flags or the config call for the pod watch.
+    pub needs_pods: bool,
+    /// Maps each source that should work to the reason why its driver does not answer, if so.
+    pub outages: BTreeMap<&'static str, Option<String>>,
+    /// Counts the bad files and rules that are being worked around.
+    pub errors: usize,
+}

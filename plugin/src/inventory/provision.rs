@@ -1,0 +1,74 @@
+//! Changes hardware to what an accepted config calls for, which today means enabling virtual functions.
+
+use std::{collections::HashSet, fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use linkmap::{
+    device::PhysicalId, host::Host, pci::attribute, scan::Scan, settings::allocation::Sharing, sriov,
+};
+
+/// Provisions the cards of one rule.
+#[derive(Default)]
+pub struct Provisioner {
+    /// Lists the cards whose functions are not recreated again, so as not to fight whoever changes them back.
+    settled: HashSet<PhysicalId>,
+}
+
+/// Says what provisioning did, or would do.
+#[derive(Default)]
+pub struct Provisioned {
+    /// Is true if the hardware was written to, so that the scan is out of date.
+    pub has_written: bool,
+    /// Describes each change that waits for the config to be accepted.
+    pub pending: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Provisioner {
+    /// Gives each card in `scan` its number of virtual functions, if the config `is_accepted`.
+    /// Until then, the functions that would be destroyed are marked unhealthy, so that no pod gets one.
+    pub fn run(&mut self, host: &Host, scan: &mut Scan, is_accepted: bool) -> Provisioned {
+        let mut result = Provisioned::default();
+        for resource in &mut scan.resources {
+            let Sharing::Sriov { count, recreate, .. } = resource.allocation.sharing() else { continue };
+            for card in &mut resource.devices {
+                let (id, wanted) = (&card.info.id, count.get());
+                // The source has warned of a card that cannot have them.
+                let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };
+                let may_recreate = recreate && !self.settled.contains(&card.physical);
+                self.settled.extend(is_accepted.then(|| card.physical.clone()));
+                if now == wanted {
+                    continue;
+                }
+                if now != 0 && !may_recreate {
+                    result.warnings.push(format!(
+                        "{id} keeps its {now} VFs instead of {wanted}, since they may be in use; \
+                         to change them, drain the node and set `recreate-vfs: true`"
+                    ));
+                } else if is_accepted {
+                    result.has_written = true;
+                    match change_count(&path, now, wanted) {
+                        Ok(()) => tracing::info!("enabled {wanted} VFs on {id}"),
+                        Err(error) => result.warnings.push(format!("{id} is skipped: {error:#}")),
+                    }
+                } else {
+                    result.pending.push(format!(
+                        "{id} has {now} VFs; the plugin would make it {wanted} and offer those"
+                    ));
+                    card.functions.iter_mut().for_each(|function| function.info.healthy = false);
+                }
+            }
+        }
+        result
+    }
+}
+
+fn change_count(path: &Path, now: u32, wanted: u32) -> Result<()> {
+    // The kernel refuses to go from one count to another directly.
+    for count in (now != 0).then_some(0).into_iter().chain([wanted]) {
+        fs::write(path, count.to_string())
+            .with_context(|| format!("cannot write {}, which needs a writable /sys", path.display()))?;
+        ensure!(attribute(path) == Some(count), "{} does not read back as {count}", path.display());
+    }
+    Ok(())
+}

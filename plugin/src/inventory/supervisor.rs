@@ -1,0 +1,152 @@
+//! Loads and reloads the config, runs its workers, and publishes the inventory.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use linkmap::{scan::restart_error, source::Rule};
+use linkmap_daemon::log::WarningLog;
+use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking, time::sleep};
+
+use super::{
+    Inventory,
+    plan::{Plan, Validate},
+    worker::{self, RuleState, ScanOptions, Worker},
+};
+use crate::config::{Config, ConfigKind};
+
+/// This is long enough for files to be read and refused before anything is offered. It is no longer,
+/// since a pod that arrives before its resource fails.
+const FIRST_SCANS: Duration = Duration::from_millis(500);
+/// A slower source's first scan can still refuse the config for this long after the start.
+const START_TRIAL: Duration = Duration::from_secs(30);
+const RELOAD_TRIAL: Duration = Duration::from_secs(10);
+const TRIAL_POLL: Duration = Duration::from_secs(1);
+
+/// Holds the flags that the inventory depends on.
+pub struct Supervisor {
+    pub config_path: Option<PathBuf>,
+    pub watch_pods: bool,
+    pub scanning: ScanOptions,
+    pub validate: Validate,
+}
+
+/// Holds the workers of one config.
+struct LoadedConfig {
+    workers: Vec<Arc<Worker>>,
+    kind: ConfigKind,
+    loaded: Instant,
+}
+
+impl LoadedConfig {
+    fn states(&self) -> Vec<RuleState> {
+        self.workers.iter().map(|worker| worker.state()).collect()
+    }
+
+    /// Says whether it is time to accept or refuse the config: every rule is scanned, or the `trial` is over.
+    fn is_decidable(&self, trial: Duration) -> bool {
+        self.states().iter().all(RuleState::is_scanned) || self.loaded.elapsed() > trial
+    }
+}
+
+impl Supervisor {
+    /// Keeps `inventory` up to date. It fails if the first config is refused, or if a driver needs a restart.
+    pub async fn run(
+        &self,
+        mut reload: Signal,
+        inventory: watch::Sender<Arc<Inventory>>,
+    ) -> Result<Infallible> {
+        let refused = |error| tracing::error!("the old config stays in force: {error:#}");
+        let (mut current, mut reloaded) = (self.load(&[]).await?, None::<LoadedConfig>);
+        worker::first_scans(&current.workers, FIRST_SCANS).await;
+        let (mut plan, mut is_accepted, mut log) = (Plan::default(), false, WarningLog::default());
+        loop {
+            if let Some(next) = reloaded.take_if(|next| next.is_decidable(RELOAD_TRIAL)) {
+                match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, self.validate)) {
+                    Ok(()) => {
+                        (current, is_accepted) = (next, true);
+                        tracing::info!("reloaded the config");
+                    }
+                    Err(error) => refused(error),
+                }
+            }
+            let (is_decidable, states) = (current.is_decidable(START_TRIAL), current.states());
+            plan = Plan::new(&states, current.kind, &plan, self.validate);
+            if !is_accepted {
+                self.refuse_errors(&plan)?;
+                is_accepted = is_decidable;
+            }
+            current.workers.iter().filter(|_| is_accepted).for_each(|worker| worker.accept());
+
+            let next = self.inventory(&states, current.kind, &plan)?;
+            let errors =
+                plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
+            log.set(errors.chain(plan.warnings.iter().cloned()));
+            if **inventory.borrow() != next {
+                inventory.send_replace(Arc::new(next));
+            }
+
+            // Neither a hung driver nor the end of a trial sends a notification.
+            let poll =
+                if is_accepted && reloaded.is_none() { self.scanning.driver_timeout / 3 } else { TRIAL_POLL };
+            tokio::select! {
+                () = self.scanning.changed.notified() => {}
+                () = sleep(poll) => {}
+                _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
+            }
+        }
+    }
+
+    /// Starts the workers of the config. An unchanged rule keeps its worker, and so what is known of its cards' health.
+    async fn load(&self, running: &[Arc<Worker>]) -> Result<LoadedConfig> {
+        let path = self.config_path.clone();
+        let Config { rules, kind } = spawn_blocking(move || Config::load(path.as_deref())).await??;
+        let worker = |rule: &Rule| match running.iter().find(|worker| *worker.rule == *rule) {
+            Some(worker) => Ok(worker.clone()),
+            None => Worker::start(rule, &self.scanning),
+        };
+        Ok(LoadedConfig { workers: rules.iter().map(worker).try_collect()?, kind, loaded: Instant::now() })
+    }
+
+    fn refuse_errors(&self, plan: &Plan) -> Result<()> {
+        let file = self.config_path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default();
+        ensure!(plan.errors.is_empty(), "{file}{}", plan.errors.join("; "));
+        Ok(())
+    }
+
+    /// Sums up the plan and the state of the drivers. It fails if the process must be restarted for one.
+    fn inventory(&self, states: &[RuleState], kind: ConfigKind, plan: &Plan) -> Result<Inventory> {
+        let (resources, is_scanned) =
+            (plan.resources().cloned().collect_vec(), states.iter().all(RuleState::is_scanned));
+        let mut outages = BTreeMap::new();
+        for state in states {
+            let (outage, has_worked) = (state.outage(), state.has_found_devices());
+            // A source that is broken from the start would keep the others in a crash loop.
+            if let Some(outage) = outage.as_ref().filter(|outage| outage.needs_restart)
+                && (has_worked || is_scanned && resources.is_empty())
+            {
+                return Err(restart_error(&outage.cause));
+            }
+            // Without a config, a missing driver only means that the node has no such cards.
+            if has_worked || kind != ConfigKind::Default {
+                let cause: &mut Option<_> = outages.entry(state.rule.common.source.name).or_default();
+                *cause = cause.take().or(outage.map(|outage| outage.cause));
+            }
+        }
+        Ok(Inventory {
+            resources,
+            is_complete: is_scanned && plan.pending.is_empty(),
+            is_default_config: kind == ConfigKind::Default,
+            needs_pods: self.watch_pods
+                || states.iter().any(|state| state.rule.common.allocation.assigned_by().is_some()),
+            outages,
+            errors: plan.errors.len(),
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! Scans for each rule on a thread of its own, so that a source that hangs holds up nothing else.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, RecvTimeoutError},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use linkmap::{
+    host::{Host, ListError},
+    path_watch::PathWatch,
+    scan::{DriverOutage, Scan, Scanner},
+    source::Rule,
+};
+use tokio::sync::{Notify, watch};
+
+use super::{health, provision::Provisioner};
+use crate::prepare;
+
+const TICK: Duration = Duration::from_millis(250);
+const TICKS_PER_HEALTH_POLL: u32 = 4;
+const TICKS_PER_SCAN: u32 = 20;
+
+/// Holds what all workers have in common.
+#[derive(Clone)]
+pub struct ScanOptions {
+    pub host: Host,
+    /// Says after how long in one call a driver counts as hung.
+    pub driver_timeout: Duration,
+    /// Is notified whenever a worker has a new result.
+    pub changed: Arc<Notify>,
+}
+
+/// Holds the results of one rule's scans so far.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scans {
+    pub last_good: Option<Arc<Scan>>,
+    /// Says why the latest scan failed.
+    pub error: Option<String>,
+    /// Describes the changes to hardware that wait for the config to be accepted.
+    pub pending: Vec<String>,
+}
+
+/// Holds a rule, and how its worker stood at one moment.
+pub struct RuleState {
+    pub rule: Arc<Rule>,
+    pub scans: Scans,
+    pub is_hung: bool,
+}
+
+/// Owns one rule's thread, which ends when this is dropped.
+pub struct Worker {
+    pub rule: Arc<Rule>,
+    scans: watch::Receiver<Scans>,
+    last_tick: watch::Receiver<Instant>,
+    driver_timeout: Duration,
+    is_accepted: Arc<AtomicBool>,
+    _stop: mpsc::Sender<()>,
+}
+
+impl Worker {
+    /// Starts scanning. Nothing on the node is changed before [`Self::accept`].
+    pub fn start(rule: &Rule, options: &ScanOptions) -> Result<Arc<Self>> {
+        let ScanOptions { host, driver_timeout, changed } = options.clone();
+        let (scans_sender, scans) = watch::channel(Scans::default());
+        let (ticks, last_tick) = watch::channel(Instant::now());
+        let (stop, stopped) = mpsc::channel();
+        let worker = Self {
+            rule: Arc::new(rule.clone()),
+            scans,
+            last_tick,
+            driver_timeout,
+            is_accepted: Arc::default(),
+            _stop: stop,
+        };
+        let (rule, is_accepted) = (worker.rule.clone(), worker.is_accepted.clone());
+
+        let work = move || {
+            let mut task = ScanTask {
+                scanner: rule.source.scanner(),
+                provisioner: Provisioner::default(),
+                rule,
+                host,
+                is_accepted,
+            };
+            let mut has_path_changed = false;
+            loop {
+                let (mut paths, last) = (PathWatch::default(), scans_sender.borrow().clone());
+                let next = task.next(&last, &mut paths);
+                let has_pending = !next.pending.is_empty();
+                if next != last {
+                    tracing::debug!("{} has a new scan: {next:?}", task.rule.common.source.name);
+                    scans_sender.send_replace(next);
+                    changed.notify_one();
+                }
+                // File times are coarse, so a second change can hide behind the first: scan once more.
+                for tick in 1..=if std::mem::take(&mut has_path_changed) { 1 } else { TICKS_PER_SCAN } {
+                    ticks.send_replace(Instant::now());
+                    if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
+                        return;
+                    }
+                    has_path_changed = paths.changed();
+                    let may_provision = has_pending && task.is_accepted.load(SeqCst);
+                    if has_path_changed
+                        || may_provision
+                        || tick % TICKS_PER_HEALTH_POLL == 0 && task.scanner.health_changed()
+                    {
+                        break;
+                    }
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name(worker.rule.common.source.name.into())
+            .spawn(work)
+            .context("cannot start a thread")?;
+        Ok(Arc::new(worker))
+    }
+
+    /// Lets the worker change hardware as its rule says. Call it only once the whole config is accepted.
+    pub fn accept(&self) {
+        self.is_accepted.store(true, SeqCst);
+    }
+
+    pub fn state(&self) -> RuleState {
+        let is_hung = self.last_tick.borrow().elapsed() > self.driver_timeout;
+        RuleState { rule: self.rule.clone(), scans: self.scans.borrow().clone(), is_hung }
+    }
+}
+
+/// A thread that is still in a scan must not provision for a rule that has been replaced.
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.is_accepted.store(false, SeqCst);
+    }
+}
+
+impl RuleState {
+    pub fn is_scanned(&self) -> bool {
+        self.scans != Scans::default()
+    }
+
+    /// Says whether its source has ever found a device.
+    pub fn has_found_devices(&self) -> bool {
+        self.scans.last_good.as_ref().is_some_and(|scan| !scan.resources.is_empty())
+    }
+
+    /// Says why its source's driver does not answer, or nothing if it does.
+    pub fn outage(&self) -> Option<DriverOutage> {
+        let waiting = |cause: &str| Some(DriverOutage { cause: cause.into(), needs_restart: false });
+        if self.is_hung {
+            waiting("a call to the driver hangs")
+        } else if !self.is_scanned() {
+            waiting("its first scan has not ended")
+        } else {
+            self.scans.last_good.as_ref()?.outage.clone()
+        }
+    }
+}
+
+/// Waits until each worker has scanned once, or `patience` is over, and returns how they stand.
+pub async fn first_scans(workers: &[Arc<Worker>], patience: Duration) -> Vec<RuleState> {
+    let all = async {
+        for worker in workers {
+            let _ = worker.scans.clone().wait_for(|scans| *scans != Scans::default()).await;
+        }
+    };
+    let _ = tokio::time::timeout(patience, all).await;
+    workers.iter().map(|worker| worker.state()).collect()
+}
+
+/// Holds the state of a worker's thread.
+struct ScanTask {
+    rule: Arc<Rule>,
+    host: Host,
+    scanner: Box<dyn Scanner>,
+    provisioner: Provisioner,
+    is_accepted: Arc<AtomicBool>,
+}
+
+impl ScanTask {
+    fn next(&mut self, last: &Scans, paths: &mut PathWatch) -> Scans {
+        self.scan(last, paths).unwrap_or_else(|error| {
+            let cause = format!("{error:#}");
+            if !error.is::<ListError>() {
+                return Scans { error: Some(cause), ..last.clone() };
+            }
+            let outage = Some(DriverOutage { cause, needs_restart: false });
+            let scan = Scan { outage, ..last.last_good.as_deref().cloned().unwrap_or_default() };
+            Scans { last_good: Some(Arc::new(scan)), ..last.clone() }
+        })
+    }
+
+    fn scan(&mut self, last: &Scans, paths: &mut PathWatch) -> Result<Scans> {
+        let (host, rule) = (&self.host, &self.rule.common);
+        let mut scan = self.scanner.scan(host, rule, paths)?;
+        let provisioned = self.provisioner.run(host, &mut scan, self.is_accepted.load(SeqCst));
+        if provisioned.has_written {
+            scan = self.scanner.scan(host, rule, paths)?;
+        }
+        scan.warnings.extend(provisioned.warnings);
+        health::check_required_nodes(host, &mut scan);
+        scan.warnings.extend(
+            prepare::check_runtime(rule.allocation.limit(), host).err().map(|error| error.to_string()),
+        );
+        // The functions that provisioning has replaced were never ours to give out.
+        let before = last.last_good.as_ref().filter(|_| last.pending.is_empty());
+        health::keep_vanished(&mut scan.resources, before.map_or(&[], |scan| &scan.resources));
+        Ok(Scans { last_good: Some(Arc::new(scan)), error: None, pending: provisioned.pending })
+    }
+}

@@ -1,0 +1,117 @@
+//! Works out what a container gets for the devices that were chosen for it, and sets up its files on the node.
+//!
+//! Each runtime that limits a memory share has a file here. linkmap ships none of them.
+
+pub mod gemini;
+mod hami;
+mod share;
+mod split;
+mod vcuda;
+
+use std::{fs, io::ErrorKind, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use linkmap::{
+    edits::ContainerEdits,
+    host::{Host, list_directory},
+    resource::{Resource, Selection},
+    settings::allocation::Limit,
+};
+use tokio::{sync::watch, task::spawn_blocking};
+
+pub use self::share::Holder;
+use self::share::{MemoryShare, is_uid};
+use crate::pods::Pods;
+
+/// Prepares and releases containers, for any front end.
+#[derive(Clone)]
+pub struct Preparer {
+    pub host: Host,
+    pub pods: watch::Receiver<Arc<Pods>>,
+}
+
+impl Preparer {
+    /// Returns the container's edits. A second call for the same holder gives the same, and changes nothing.
+    pub async fn prepare(&self, selection: Selection, holder: Holder) -> Result<ContainerEdits> {
+        let mut edits = selection.resource.common_edits.clone();
+        selection.devices.iter().chain(&selection.functions).for_each(|device| edits.merge(&device.edits));
+        selection.resource.conventions.edit_container(&selection, &mut edits);
+        let Some(mib) = selection.memory_mib() else { return Ok(edits) };
+        edits.set_env(&format!("{}_MIB", selection.resource.variable()), mib);
+        let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
+
+        let (pod, share) =
+            (holder.pod.clone(), MemoryShare { selection, mib, holder, host: self.host.clone() });
+        let apply = move || {
+            check_runtime(Some(limit), &share.host)?;
+            match limit {
+                Limit::Hami { cores } => hami::apply(&share, cores, &mut edits),
+                Limit::Split => split::apply(&share, &mut edits),
+                Limit::Vcuda { .. } => vcuda::apply(&share, &mut edits),
+                Limit::Gemini => gemini::apply(&share, &mut edits),
+            }
+            .map(|()| edits)
+        };
+        let edits = spawn_blocking(apply).await??;
+        if let (Limit::Vcuda { wait_for_daemon: true, .. }, Some(pod)) = (limit, pod) {
+            vcuda::wait_for_daemon(&pod, self.pods.clone()).await?;
+        }
+        Ok(edits)
+    }
+
+    /// Lists the host paths of the directories that were made under `limit`, and that no live pod is known to own.
+    pub fn releasable(&self, limit: Limit) -> Result<Vec<String>> {
+        let pods = self.pods.borrow().clone();
+        let parent = match limit {
+            Limit::Hami { .. } => hami::CONTAINERS,
+            // vCUDA's daemon makes a pod's directory before the pod is admitted.
+            Limit::Vcuda { .. } if pods.is_synced() => vcuda::PODS,
+            Limit::Vcuda { .. } | Limit::Split | Limit::Gemini => return Ok(Vec::new()),
+        };
+        let names = list_directory(self.host.path(parent))?.into_iter();
+        let unowned = names.filter(|name| is_uid(name) && pods.alive().all(|pod| pod.uid != *name));
+        Ok(unowned.map(|name| format!("{parent}/{name}")).collect())
+    }
+
+    /// Removes one of those directories, with whatever its container left there. A second call does nothing.
+    pub async fn release(&self, directory: &str) -> Result<()> {
+        let path = self.host.path(directory);
+        match spawn_blocking(|| fs::remove_dir_all(path)).await? {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("cannot remove {directory}")),
+        }
+    }
+}
+
+/// Fails if the runtime for `limit` is not on the node. Without it a container would start, and use the whole card.
+pub fn check_runtime(limit: Option<Limit>, host: &Host) -> Result<()> {
+    let Some(limit) = limit else { return Ok(()) };
+    let paths: &[&str] = match limit {
+        Limit::Hami { .. } => &[&hami::installed_library(host)?],
+        Limit::Split => &[split::NODE, split::PROGRAM],
+        Limit::Vcuda { .. } => &[vcuda::DRIVER],
+        Limit::Gemini => &[gemini::HOOK],
+    };
+    for path in paths {
+        // Mounting a missing path leaves an empty directory of that name.
+        let is_empty_directory = host.path(path).is_dir() && list_directory(host.path(path))?.is_empty();
+        ensure!(
+            host.has(path) && !is_empty_directory,
+            "`limit: {}` needs {path} on the node; install that runtime, since no container is started without it",
+            limit.name()
+        );
+    }
+    Ok(())
+}
+
+/// Removes the devices that the resource's runtime cannot be told of, and returns the reason for each.
+pub fn remove_unusable(resource: &mut Resource) -> Vec<String> {
+    match resource.allocation.limit() {
+        Some(Limit::Split) => split::remove_unusable(&mut resource.devices),
+        Some(Limit::Gemini) => gemini::remove_unusable(&mut resource.devices),
+        Some(Limit::Hami { .. } | Limit::Vcuda { .. }) | None => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,33 @@
+//! Turns a node's accelerator links into Node Feature Discovery labels. The crate is internal, and
+//! promises no API.
+
+pub mod args;
+pub mod failure;
+mod http;
+mod reader;
+pub mod reading;
+mod scan_thread;
+mod service;
+mod show;
+mod status;
+mod tls;
+pub mod xe_links;
+pub mod xpum;
+
+use std::process::ExitCode;
+
+use linkmap_daemon::{flags, log};
+
+use crate::args::{Args, Command};
+
+/// Runs the program.
+pub fn main() -> ExitCode {
+    let args: Args = flags::parse();
+    log::init(args.common.log_format, args.common.verbosity);
+    linkmap_daemon::process::run(async {
+        match &args.command {
+            Some(Command::Show(show)) => show::run(&args, show).await,
+            None => service::run(&args).await,
+        }
+    })
+}

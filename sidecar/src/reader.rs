@@ -1,0 +1,137 @@
+//! Where readings come from.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Result, ensure};
+use linkmap::{
+    scan::Source as _,
+    settings::source_info::SourceInfo,
+    source::{file, intel},
+    topology::{Topology, file::TopologyFile},
+};
+
+use crate::{
+    args::Input,
+    failure::{Cause, Failure},
+    http::Exporter,
+    reading::Reading,
+    scan_thread::ScanThread,
+    xe_links,
+    xpum::{self, LineFilter, ScrapeParser},
+};
+
+/// Intel's links are not in sysfs, so the sidecar scrapes xpumanager and does not use that source's scanner.
+const INTEL: &SourceInfo = &intel::Settings::INFO;
+
+/// Takes readings of one source.
+pub struct Reader {
+    /// What the labels and files are named after.
+    pub name: &'static str,
+    /// For messages.
+    pub place: String,
+    kind: Kind,
+    parser: ScrapeParser,
+}
+
+enum Kind {
+    Exporter(Exporter),
+    SavedBody(InputFile),
+    TopologyFile(InputFile),
+    Scanner(ScanThread),
+}
+
+impl Reader {
+    pub fn new(input: &Input) -> Result<Self> {
+        let source = input.source.unwrap_or(INTEL);
+        let (name, place, kind) = match input.from.as_deref().map(InputFile::open).transpose()? {
+            Some(file) if file.is_topology => {
+                let name = input.source.unwrap_or(&file::Settings::INFO).name;
+                (name, file.path.display().to_string(), Kind::TopologyFile(file))
+            }
+            Some(file) => {
+                let place = file.path.display().to_string();
+                ensure!(source == INTEL, "{place} is not a topology file, as --source {} needs", source.name);
+                (source.name, place, Kind::SavedBody(file))
+            }
+            None if source == INTEL => {
+                let exporter = Exporter::new(input)?;
+                (source.name, exporter.url().to_string(), Kind::Exporter(exporter))
+            }
+            None => {
+                ensure!(input.url.is_none(), "--url applies to --source intel only");
+                (
+                    source.name,
+                    format!("the {} driver", source.name),
+                    Kind::Scanner(ScanThread::start(source, input)?),
+                )
+            }
+        };
+        Ok(Self { name, place, kind, parser: ScrapeParser::default() })
+    }
+
+    pub async fn read(&mut self) -> Result<Arc<Reading>, Failure> {
+        match &mut self.kind {
+            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape().await),
+            Kind::SavedBody(file) => self.parser.accept(file.filter_lines()),
+            Kind::Scanner(thread) => thread.read().await.map(Arc::new),
+            Kind::TopologyFile(file) => {
+                let TopologyFile { topology, warnings } = Topology::parse_from(&file.path, &file.text()?)
+                    .map_err(|error| Cause::File.because(error))?;
+                let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
+                Ok(Arc::new(Reading { topology, xe_links, warnings }))
+            }
+        }
+    }
+
+    /// For a single run, which cannot wait for later readings to confirm a body with holes.
+    pub async fn read_settled(&mut self) -> Result<Arc<Reading>> {
+        let mut result = self.read().await;
+        for _ in 1..xpum::AGREEING_SCRAPES {
+            if result.as_ref().is_err_and(|failure| failure.cause == Cause::Incomplete) {
+                result = self.read().await;
+            }
+        }
+        result.map_err(|failure| anyhow::anyhow!(self.describe(&failure)))
+    }
+
+    pub fn describe(&self, failure: &Failure) -> String {
+        if matches!(failure.cause, Cause::File | Cause::Driver) {
+            failure.to_string()
+        } else {
+            format!("{}: {failure}", self.place)
+        }
+    }
+}
+
+/// The file that `--from` names.
+struct InputFile {
+    path: PathBuf,
+    is_topology: bool,
+    /// A pipe can be read only once.
+    piped: Option<String>,
+}
+
+impl InputFile {
+    fn open(path: &Path) -> Result<Self> {
+        let text = linkmap::text::read(path)?;
+        let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        let is_topology = is_json || text.trim_start().starts_with('{');
+        Ok(Self { path: path.to_owned(), is_topology, piped: (!path.is_file()).then_some(text) })
+    }
+
+    fn text(&self) -> Result<String, Failure> {
+        self.piped
+            .clone()
+            .map_or_else(|| linkmap::text::read(&self.path), Ok)
+            .map_err(|error| Cause::File.because(error))
+    }
+
+    fn filter_lines(&self) -> Result<LineFilter, Failure> {
+        let mut filter = LineFilter::default();
+        filter.push(self.text()?.as_bytes())?;
+        Ok(filter)
+    }
+}

@@ -1,0 +1,73 @@
+//! Runs a source's scanner on a thread of its own, in case its driver hangs.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use linkmap::{
+    host::Host,
+    path_watch::PathWatch,
+    scan::{DriverOutage, Scan},
+    settings::{keys::Keys, source_info::SourceInfo},
+    source::Rule,
+    topology::Topology,
+};
+use serde_json::json;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+
+use crate::{
+    args::Input,
+    failure::{Cause, Failure},
+    reading::Reading,
+};
+
+/// Owns the thread, which scans once for each request.
+pub struct ScanThread {
+    requests: mpsc::Sender<oneshot::Sender<Result<Scan>>>,
+    deadline: Duration,
+}
+
+impl ScanThread {
+    pub fn start(source: &'static SourceInfo, input: &Input) -> Result<Self> {
+        let host = Host::new(&input.root)?;
+        // These flags mean what the keys of the same names do in the plugin's config.
+        let mut keys = Keys::from([
+            ("library", serde_json::to_value(&input.library)?),
+            ("ignore-xids", json!(input.ignore_xids)),
+            ("recover-after-seconds", json!(input.recover_after_seconds.as_secs())),
+        ]);
+        let rule = Rule::of_source(source, &mut keys);
+        ensure!(keys.errors.is_empty(), "{}", keys.errors.join("; "));
+        let rule = rule.context("the source has no default settings")?;
+
+        let (requests, mut received) = mpsc::channel::<oneshot::Sender<_>>(1);
+        let work = move || {
+            let mut scanner = rule.source.scanner();
+            while let Some(reply) = received.blocking_recv() {
+                let _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default()));
+            }
+        };
+        thread::Builder::new().spawn(work).context("cannot start a thread")?;
+        Ok(Self { requests, deadline: input.driver_timeout })
+    }
+
+    pub async fn read(&self) -> Result<Reading, Failure> {
+        let (reply, answer) = oneshot::channel();
+        let ask = async { self.requests.send(reply).await.ok().zip(answer.await.ok()) };
+        let Ok(Some(((), scan))) = timeout(self.deadline, ask).await else {
+            return Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs())));
+        };
+        let Scan { resources, warnings, degraded, outage, .. } =
+            scan.map_err(|error| Cause::Driver.because(error))?;
+        // The plugin must withdraw such cards. To the labels, a driver that does not answer is a bad reading.
+        if let Some(DriverOutage { cause, needs_restart }) = outage {
+            return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
+        }
+        let devices = resources.iter().flat_map(|resource| resource.topology().devices).collect();
+        let links = resources.into_iter().map(|resource| resource.links).concat();
+        Ok(Reading { topology: Topology { devices, links, degraded }, xe_links: None, warnings })
+    }
+}

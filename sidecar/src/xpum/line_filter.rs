@@ -1,0 +1,124 @@
+//! Keeps the few lines that matter from a body as it streams by.
+
+use std::sync::LazyLock;
+
+use memchr::{memchr_iter, memchr2, memmem::Finder};
+
+use crate::failure::{Cause, Failure};
+
+pub const TOPOLOGY: &str = "xpum_topology_link";
+pub const PORT_STATUS: &str = "xpum_xelink_port_status";
+/// Kept because it promises rows that come after the topology's.
+pub const PORT_STATUS_TYPE: &str = "# TYPE xpum_xelink_port_status ";
+
+const MAX_BODY: usize = 16 << 20;
+const HEAD: usize = 120;
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
+static UNCORRECTABLE: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"uncorrectable\""));
+
+#[derive(Default)]
+pub struct LineFilter {
+    size: usize,
+    head: Vec<u8>,
+    unfinished: Vec<u8>,
+    kept: Vec<u8>,
+    has_topology: bool,
+    has_xpumd2: bool,
+}
+
+impl LineFilter {
+    pub fn check_size(size: u64) -> Result<(), Failure> {
+        if size > MAX_BODY as u64 {
+            return Err(Cause::TooLarge.because("the body is over the limit of 16 MiB"));
+        }
+        Ok(())
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) -> Result<(), Failure> {
+        self.size += chunk.len();
+        Self::check_size(self.size as u64)?;
+        self.head.extend(chunk.iter().take(HEAD - self.head.len()));
+
+        let mut start = 0;
+        for end in memchr_iter(b'\n', chunk) {
+            if self.unfinished.is_empty() {
+                self.filter_line(&chunk[start..end]);
+            } else {
+                let mut line = std::mem::take(&mut self.unfinished);
+                line.extend_from_slice(&chunk[start..end]);
+                self.filter_line(&line);
+            }
+            start = end + 1;
+        }
+        self.unfinished.extend_from_slice(&chunk[start..]);
+        Ok(())
+    }
+
+    /// xpumanager reports its own errors as a comment, which parses as a node without cards.
+    pub fn no_data(&self) -> Option<Failure> {
+        let head = String::from_utf8_lossy(&self.head);
+        let line = head.trim().lines().next().filter(|line| line.starts_with("#nodata"))?;
+        Some(Cause::NoData.because(format!("xpumanager says {line:?}; check its xpumd container")))
+    }
+
+    pub fn finish(mut self) -> Result<Vec<u8>, Failure> {
+        // xpumanager sends no final newline, so only the last line's shape can show a cut.
+        let last = std::mem::take(&mut self.unfinished);
+        self.filter_line(&last);
+        if !self.has_topology {
+            return Err(self.no_data().unwrap_or_else(|| self.why_no_topology(&last)));
+        }
+        if !is_whole(&last) {
+            return Err(cut());
+        }
+        Ok(self.kept)
+    }
+
+    fn filter_line(&mut self, line: &[u8]) {
+        let line = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
+        let name = memchr2(b'{', b' ', line).map_or(line, |end| &line[..end]);
+        self.has_topology |= name == TOPOLOGY.as_bytes();
+        self.has_xpumd2 |= name.starts_with(b"hw_");
+        let is_error_count = name.ends_with(b"_errors_total") && name.starts_with(b"xpum_");
+        let wanted = name == TOPOLOGY.as_bytes()
+            || name == PORT_STATUS.as_bytes()
+            || line.starts_with(PORT_STATUS_TYPE.as_bytes())
+            || is_error_count && UNCORRECTABLE.find(line).is_some();
+        if wanted {
+            self.kept.extend_from_slice(line);
+            self.kept.push(b'\n');
+        }
+    }
+
+    fn why_no_topology(&self, last: &[u8]) -> Failure {
+        let head = self.head.strip_prefix(BOM).unwrap_or(&self.head).trim_ascii();
+        if head.is_empty() {
+            Cause::Cut.because("the body is empty")
+        } else if head.starts_with(b"<") {
+            Cause::NotMetrics.because("the body is HTML, not metrics; check the port and the path")
+        } else if head.contains(&0) || str::from_utf8(head).is_err_and(|error| error.error_len().is_some()) {
+            Cause::NotMetrics.because("the body is binary, not UTF-8 metrics")
+        } else if self.has_xpumd2 {
+            Cause::NoTopology
+                .because("this is xpumd 2, which exports no topology; use xpumanager 1.2.1 to 1.3")
+        } else if !is_whole(last) {
+            cut()
+        } else {
+            Cause::NoTopology.because(format!(
+                "the body has no {TOPOLOGY} rows; xpumanager is older than 1.2.1, or its topology call failed"
+            ))
+        }
+    }
+}
+
+fn cut() -> Failure {
+    Cause::Cut.because("the body is cut: its last line is not a whole sample")
+}
+
+fn is_whole(line: &[u8]) -> bool {
+    let line = String::from_utf8_lossy(line.trim_ascii());
+    let value = if line.contains('{') { line.rsplit_once('}') } else { line.split_once(char::is_whitespace) };
+    let value = value.and_then(|(_, rest)| rest.split_whitespace().next());
+    line.is_empty() || line.starts_with('#') || value.is_some_and(|value| value.parse::<f64>().is_ok())
+}

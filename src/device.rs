@@ -1,0 +1,159 @@
+//! Models a device as the physical thing that it is, whatever names it goes by.
+
+use std::{fmt, path::PathBuf};
+
+use crate::{edits::ContainerEdits, pci::Address, topology::DeviceInfo};
+
+/// Represents something that containers can be given: a card, a part of one, or a node under /dev.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    pub info: DeviceInfo,
+    pub physical: PhysicalId,
+    /// Holds what a container needs in order to use this device.
+    pub edits: ContainerEdits,
+    /// Names a device node without which the plugin lists the device as unhealthy. Labels ignore it.
+    pub required_node: Option<String>,
+    /// Holds the number by which Cambricon's runtime knows the card, for `limit: split`.
+    pub slot: Option<u32>,
+    /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
+    pub functions: Vec<Device>,
+}
+
+/// Identifies a whole card, or a part of one. No two resources may offer things that overlap.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PhysicalId {
+    pub card: CardId,
+    /// Is empty for a whole card. A tile of a virtual function has two entries, the function's first.
+    parts: Vec<Part>,
+}
+
+/// Identifies a card by the most lasting name that its source knows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum CardId {
+    Pci(Address),
+    Uuid(String),
+    /// Holds a host path with its links resolved, such as that of a device node.
+    Path(String),
+    InFile {
+        file: PathBuf,
+        id: String,
+    },
+}
+
+/// Identifies one of `count` equal parts. `index` tells it from the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    pub kind: PartKind,
+    pub index: u32,
+    pub count: u32,
+}
+
+/// Lists the ways in which hardware divides a card. No source reports partitions yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PartKind {
+    Tile,
+    Function,
+    Partition,
+}
+
+impl Device {
+    /// Makes a device that is a whole card.
+    pub fn new(info: DeviceInfo, card: CardId, edits: ContainerEdits) -> Self {
+        Self { info, physical: card.into(), edits, required_node: None, slot: None, functions: Vec::new() }
+    }
+
+    /// Makes a device that is one part of this one, with that part of its memory.
+    pub fn part(&self, id: String, part: Part) -> Self {
+        let memory_mib = self.info.memory_mib.map(|mib| part.of(mib));
+        let info = DeviceInfo { id, memory_mib, ..self.info.clone() };
+        Self { info, physical: self.physical.part(part), functions: Vec::new(), ..self.clone() }
+    }
+}
+
+impl From<CardId> for PhysicalId {
+    fn from(card: CardId) -> Self {
+        Self { card, parts: Vec::new() }
+    }
+}
+
+impl PhysicalId {
+    /// Identifies one part of this card, or of this part.
+    pub fn part(&self, part: Part) -> Self {
+        Self { card: self.card.clone(), parts: [&self.parts[..], &[part]].concat() }
+    }
+
+    /// Says whether the two have any hardware in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let first_difference =
+            self.parts.iter().zip(&other.parts).find(|(a, b)| (a.kind, a.index) != (b.kind, b.index));
+        self.card == other.card && first_difference.is_none_or(|(a, b)| a.kind != b.kind)
+    }
+
+    /// Returns this device's part of an amount that the whole card has, such as its memory.
+    pub fn part_of(&self, whole: u64) -> u64 {
+        self.parts.iter().fold(whole, |amount, part| part.of(amount))
+    }
+
+    /// Returns its index among the tiles of its card, if it is a tile.
+    pub fn tile(&self) -> Option<u32> {
+        self.parts.last().filter(|part| part.kind == PartKind::Tile).map(|part| part.index)
+    }
+
+    /// Identifies what a tile belongs to. Anything else stays as it is.
+    pub fn without_tile(&self) -> Self {
+        let parts = self.parts.iter().copied().filter(|part| part.kind != PartKind::Tile);
+        Self { card: self.card.clone(), parts: parts.collect() }
+    }
+}
+
+impl Part {
+    fn of(self, whole: u64) -> u64 {
+        whole / u64::from(self.count.max(1))
+    }
+}
+
+impl fmt::Display for CardId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Pci(address) => write!(f, "the card at {address}"),
+            Self::Uuid(name) | Self::Path(name) => f.write_str(name),
+            Self::InFile { file, id } => write!(f, "{id} in {}", file.display()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{PartKind::*, *};
+
+    fn id(card: &str, parts: &[(PartKind, u32)]) -> PhysicalId {
+        let whole = PhysicalId::from(CardId::Uuid(card.into()));
+        parts.iter().fold(whole, |id, &(kind, index)| id.part(Part { kind, index, count: 2 }))
+    }
+
+    #[test]
+    fn only_distinct_parts_of_one_kind_are_apart_on_a_card() {
+        for (a, b, overlap) in [
+            (&[][..], &[][..], true),
+            (&[], &[(Partition, 1)], true),
+            (&[(Tile, 0)], &[(Tile, 0)], true),
+            (&[(Tile, 0)], &[(Tile, 1)], false),
+            (&[(Tile, 0)], &[(Function, 1)], true),
+            (&[(Function, 0)], &[(Function, 0), (Tile, 1)], true),
+            (&[(Function, 0), (Tile, 1)], &[(Function, 1), (Tile, 1)], false),
+        ] {
+            assert_eq!(
+                [id("x", a).overlaps(&id("x", b)), id("x", b).overlaps(&id("x", a))],
+                [overlap; 2],
+                "{a:?} {b:?}"
+            );
+            assert!(!id("x", a).overlaps(&id("y", b)));
+        }
+    }
+
+    #[test]
+    fn a_part_has_its_part_of_the_card() {
+        let parts = [&[][..], &[(Tile, 1)], &[(Function, 0), (Tile, 1)]];
+        assert_eq!(parts.map(|parts| id("x", parts).part_of(128)), [128, 64, 32]);
+    }
+}

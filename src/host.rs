@@ -1,0 +1,70 @@
+//! Finds the host's files, which in a pod lie under `--root`.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use crate::edits::ContainerEdits;
+
+/// Holds the flags that tell a source about the node. A *host path* lacks the root, and is the only
+/// kind that the kubelet is ever told.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub root: PathBuf,
+    /// Names NFD's directory, which also holds the sidecar's snapshots.
+    pub features_dir: PathBuf,
+    /// Holds smarter-device-manager's flag of this name.
+    pub pass_device_specs: bool,
+}
+
+/// Says that a directory exists, but that what it holds is unknown.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot list {}: {cause}", path.display())]
+pub struct ListError {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+impl Host {
+    pub fn new(root: &Path) -> anyhow::Result<Self> {
+        anyhow::ensure!(root.is_dir(), "--root {} is not a directory", root.display());
+        Ok(Self {
+            root: root.canonicalize()?,
+            features_dir: crate::label_file::FEATURES_DIR.into(),
+            pass_device_specs: false,
+        })
+    }
+
+    /// Returns where this process finds a host path.
+    pub fn path(&self, host_path: &str) -> PathBuf {
+        self.root.join(host_path.trim_start_matches('/'))
+    }
+
+    pub fn has(&self, host_path: &str) -> bool {
+        self.path(host_path).exists()
+    }
+
+    /// Gives a container those of these device nodes that exist.
+    pub fn existing_nodes(&self, host_paths: impl IntoIterator<Item = impl AsRef<str>>) -> ContainerEdits {
+        ContainerEdits::of_nodes(host_paths.into_iter().filter(|path| self.has(path.as_ref())))
+    }
+}
+
+/// Returns the names in a directory, sorted. A directory that does not exist has none.
+pub fn list_directory(path: impl AsRef<Path>) -> Result<Vec<String>, ListError> {
+    let entries: Vec<_> = match fs::read_dir(&path).and_then(Iterator::collect) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        entries => entries.map_err(|cause| ListError { path: path.as_ref().into(), cause })?,
+    };
+    let mut names: Vec<_> = entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// Returns the numbers of the entries that are named `prefix` and a number, such as `card10`.
+pub fn list_numbered(path: impl AsRef<Path>, prefix: &str) -> Result<Vec<u32>, ListError> {
+    let is_digits = |text: &&str| text.bytes().all(|byte| byte.is_ascii_digit());
+    let number = |name: &String| name.strip_prefix(prefix).filter(is_digits)?.parse().ok();
+    Ok(list_directory(path)?.iter().filter_map(number).collect())
+}

@@ -1,0 +1,134 @@
+//! Models a resource: the devices that pods ask for under one name, and how they are handed out.
+
+use std::{fmt::Debug, sync::Arc};
+
+use itertools::Itertools;
+
+use crate::{
+    device::Device,
+    edits::ContainerEdits,
+    settings::{
+        allocation::{AllocationSettings, Sharing},
+        common::CommonSettings,
+        source_info::SourceInfo,
+    },
+    topology::{Link, Topology},
+};
+
+/// Represents one extended resource of this node, such as nvidia.com/gpu.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resource {
+    pub name: String,
+    pub source: &'static SourceInfo,
+    pub allocation: AllocationSettings,
+    /// Is false if other resources may give access to the same hardware, as with Intel's monitoring resource.
+    pub is_exclusive: bool,
+    pub devices: Vec<Device>,
+    pub links: Vec<Link>,
+    /// Holds what every container gets, whichever devices it has.
+    pub common_edits: ContainerEdits,
+    pub conventions: &'static dyn Conventions,
+}
+
+/// Holds what one container gets of a resource. Each device appears once.
+pub struct Selection {
+    pub resource: Arc<Resource>,
+    pub devices: Vec<Device>,
+    /// Lists the virtual functions of those devices that the container gets, under `share.sriov`.
+    pub functions: Vec<Device>,
+    pub units: usize,
+}
+
+/// Supplies the ids and variables of a vendor's own plugin, so that users keep their pod specs.
+pub trait Conventions: Debug + Sync {
+    /// Returns the kubelet's id for a whole device, or for one of its shares, counted from 0.
+    fn unit_id(&self, device: &Device, share: Option<u32>) -> String {
+        share.map_or_else(|| device.info.id.clone(), |share| format!("{}::{share}", device.info.id))
+    }
+
+    /// Adds what depends on all of a container's devices together, such as NVIDIA_VISIBLE_DEVICES.
+    fn edit_container(&self, _: &Selection, _: &mut ContainerEdits) {}
+}
+
+/// A rule's resource never changes its conventions, so they play no part in comparing two scans.
+impl PartialEq for dyn Conventions {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// Uses the default ids, and sets no variable.
+#[derive(Debug)]
+pub struct NoVariable;
+
+impl Conventions for NoVariable {}
+
+/// Uses the default ids, and lists the devices in the variable `LINKMAP_<RESOURCE>`.
+#[derive(Debug)]
+pub struct LinkmapVariable;
+
+impl Conventions for LinkmapVariable {
+    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
+        edits.set_env(&selection.resource.variable(), selection.device_ids());
+    }
+}
+
+impl Resource {
+    /// Makes a resource with no devices yet, which is handed out as the rule says.
+    pub fn new(name: String, rule: &CommonSettings, conventions: &'static dyn Conventions) -> Self {
+        let (devices, links, common_edits) = Default::default();
+        let allocation = rule.allocation.clone();
+        Self {
+            name,
+            source: rule.source,
+            allocation,
+            is_exclusive: true,
+            devices,
+            links,
+            common_edits,
+            conventions,
+        }
+    }
+
+    pub fn topology(&self) -> Topology {
+        let devices = self.devices.iter().map(|device| device.info.clone()).collect();
+        Topology { devices, links: self.links.clone(), degraded: false }
+    }
+
+    /// Returns a device's memory: what its source reports, or else its part of `card-memory`.
+    pub fn memory_mib(&self, device: &Device) -> Option<u64> {
+        let stated = || Some(device.physical.part_of(self.allocation.memory()?.card_memory?.get()));
+        device.info.memory_mib.or_else(stated)
+    }
+
+    /// Returns how many units of this resource a device gives, healthy or not.
+    pub fn units_of(&self, device: &Device) -> u32 {
+        let count = match self.allocation.sharing() {
+            Sharing::Whole => 1,
+            Sharing::Replicas { count, .. } => count.get().into(),
+            Sharing::Sriov { .. } => device.functions.len() as u64,
+            Sharing::Memory(memory) => self.memory_mib(device).map_or(0, |mib| mib / memory.unit.get()),
+        };
+        count.try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Returns the name of this resource's variable: LINKMAP_EXAMPLE_COM_ACCEL for example.com/accel.
+    pub fn variable(&self) -> String {
+        format!(
+            "LINKMAP_{}",
+            self.name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+        )
+    }
+}
+
+impl Selection {
+    /// Returns the ids of the devices, joined by commas.
+    pub fn device_ids(&self) -> String {
+        self.devices.iter().map(|device| &device.info.id).join(",")
+    }
+
+    /// Returns the size of the share, if the resource is shared by memory.
+    pub fn memory_mib(&self) -> Option<u64> {
+        Some(self.resource.allocation.memory()?.unit.get().saturating_mul(self.units as u64))
+    }
+}

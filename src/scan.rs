@@ -1,0 +1,94 @@
+//! Defines what a source must provide. CONTRIBUTING.md walks through adding one.
+//!
+//! A source says which devices exist, what they are called, and what a container needs in order to
+//! use them. It only reads. Sharing, picking and the kubelet are no concern of its.
+
+use anyhow::Result;
+
+use crate::{
+    host::Host,
+    path_watch::PathWatch,
+    resource::Resource,
+    settings::{common::CommonSettings, keys::Keys, source_info::SourceInfo},
+    topology::DeviceInfo,
+};
+
+/// Describes a source and starts its scanner. It is implemented by the type that holds the source's own keys.
+pub trait Source: Registered + Sized {
+    const INFO: SourceInfo;
+
+    /// Reads the source's own keys. It must ask for all of them before it gives up on a missing one,
+    /// and may return `None` only after `keys` has recorded an error.
+    fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self>;
+
+    /// Makes a scanner, without any I/O.
+    fn scanner(&self) -> Box<dyn Scanner>;
+
+    /// Says whether two rules look at the same devices, so that only `model` can set them apart.
+    fn finds_same_devices(&self, _other: &Self) -> bool {
+        true
+    }
+}
+
+/// Marks a source that is in the registry, which alone implements this.
+#[diagnostic::on_unimplemented(message = "add `{Self}` to `sources!` in src/source.rs")]
+pub trait Registered {}
+
+/// Finds one rule's devices, again and again. It runs on a thread of its own, so it may block.
+pub trait Scanner {
+    /// Lists the devices as they are now, and adds to `watch` the paths whose change calls for another scan.
+    ///
+    /// An error leaves the last good scan in force. A [`ListError`](crate::host::ListError) counts as
+    /// an outage, and any other as bad input. Hardware that is absent or broken is no error.
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan>;
+
+    /// Says whether to scan again for a change that no file reflects, such as an XID. The plugin asks each second.
+    fn health_changed(&mut self) -> bool {
+        false
+    }
+}
+
+/// Holds what one scan found.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scan {
+    pub resources: Vec<Resource>,
+    pub warnings: Vec<String>,
+    /// Lists the devices that are left out as a matter of course, each with its reason.
+    pub skipped: Vec<String>,
+    /// Is true if a card is at fault that cannot be listed.
+    pub degraded: bool,
+    /// Is set while the driver does not answer. It may yet start, so that is no error.
+    pub outage: Option<DriverOutage>,
+}
+
+/// Says why a source's driver gives no answer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DriverOutage {
+    pub cause: String,
+    /// Is true if only a new process can be expected to work. A container keeps the library version
+    /// that it was created with, and `systemctl daemon-reload` can revoke its access to devices.
+    pub needs_restart: bool,
+}
+
+/// Returns the error with which a program exits in order to be restarted.
+pub fn restart_error(cause: &str) -> anyhow::Error {
+    anyhow::anyhow!("{cause}; exiting, so that a restart brings a fresh library and access to the cards")
+}
+
+impl Scan {
+    /// Says whether the rule's `model` matches a card's model or its `alias`. If not, it notes the card as skipped.
+    pub fn matches_model(&mut self, rule: &CommonSettings, card: &DeviceInfo, alias: Option<&str>) -> bool {
+        let Some(pattern) = &rule.model else { return true };
+        let names = || card.model.as_deref().into_iter().chain(alias);
+        let is_match = names().any(|name| pattern.0.is_match(name));
+        if !is_match {
+            let model = names().next().unwrap_or("unknown");
+            self.skipped.push(format!(
+                "{}: its model, {model:?}, does not match {:?}",
+                card.id,
+                pattern.0.as_str()
+            ));
+        }
+        is_match
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads the keys that mean the same for every source.
+
+use serde::Deserialize;
+
+use super::{
+    allocation::AllocationSettings,
+    keys::Keys,
+    source_info::SourceInfo,
+    values::{Pattern, ResourceName},
+};
+
+/// Says which of a source's devices a rule offers, under which name, and how they are handed out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CommonSettings {
+    pub source: &'static SourceInfo,
+    pub name: Option<ResourceName>,
+    pub model: Option<Pattern>,
+    /// Is true if each tile is offered as a device, in place of its card.
+    pub by_tile: bool,
+    pub allocation: AllocationSettings,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum UnitKey {
+    Card,
+    Tile,
+}
+
+impl CommonSettings {
+    /// Offers all of the source's cards, whole and under their default names.
+    pub fn new(source: &'static SourceInfo) -> Self {
+        Self { source, name: None, model: None, by_tile: false, allocation: AllocationSettings::default() }
+    }
+
+    /// Reads the keys. The result is of use only if `keys` has recorded no error.
+    pub fn read(keys: &mut Keys, source: &'static SourceInfo) -> Self {
+        let name = keys.optional("name");
+        keys.check(
+            source.is_vendor || keys.has("name"),
+            "source",
+            &format!("the source {} needs a `name`", source.name),
+        );
+        let model = source.has_cards.then(|| keys.optional("model")).flatten();
+
+        let by_tile = keys.optional("unit") == Some(UnitKey::Tile);
+        if by_tile {
+            keys.check(
+                source.has_tiles,
+                "unit",
+                &format!("`unit` does not apply to the source {}", source.name),
+            );
+            keys.check(keys.has("name"), "unit", "`unit: tile` needs a `name`");
+            keys.check(!keys.has("share.sriov"), "share.sriov", "`sriov` needs whole cards, not tiles");
+        }
+        Self { source, name, model, by_tile, allocation: AllocationSettings::read(keys, source) }
+    }
+
+    /// Returns the rule's `name`, or else the vendor's. Memory has its own, since its units are not cards.
+    pub fn resource_name(&self, for_cards: &str, for_memory: &str) -> String {
+        let default = if self.allocation.memory().is_some() { for_memory } else { for_cards };
+        self.name.as_ref().map_or(default, ResourceName::as_str).to_owned()
+    }
+}

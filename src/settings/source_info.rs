@@ -1,0 +1,34 @@
+//! Describes a source to the code outside its folder.
+
+use serde::Deserialize;
+
+/// States a source's name and what it supports. No field has a default, so none can be forgotten.
+#[derive(Debug, PartialEq)]
+pub struct SourceInfo {
+    /// Names the source in configs, flags, labels and metrics.
+    pub name: &'static str,
+    /// Is true if it needs no key, not even `name`. The sidecar's `--source` and `verify` then take it.
+    pub is_vendor: bool,
+    /// Is true if the plugin serves it when there is no config.
+    pub is_default: bool,
+    /// Is true if its devices are cards, to which `model` and `free-mesh-size` apply.
+    pub has_cards: bool,
+    /// Is true if it takes `unit: tile`.
+    pub has_tiles: bool,
+    /// Is true if it takes `share.sriov`.
+    pub has_sriov: bool,
+    /// Lists the values of `share.limit` that work with its devices, beside `none`.
+    pub limits: &'static [LimitName],
+}
+
+/// Lists the values of `share.limit`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LimitName {
+    #[default]
+    None,
+    Hami,
+    Split,
+    Vcuda,
+    Gemini,
+}

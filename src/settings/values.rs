@@ -1,0 +1,82 @@
+//! Defines the values of keys that are checked as they are read.
+
+use anyhow::{Context, Error, ensure};
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::{labels, quantity};
+
+/// Holds a name that the kubelet accepts for a resource.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ResourceName(String);
+
+impl ResourceName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for ResourceName {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        let (domain, name) = text.split_once('/').unwrap_or_default();
+        // Quotas put this before the name, and the result must still be a label key.
+        let problem = if !labels::is_domain(&format!("requests.{domain}")) {
+            "it must be a lower-case domain, a slash and a name, such as example.com/accel"
+        } else if domain.ends_with("kubernetes.io") || domain.starts_with("requests.") {
+            "Kubernetes reserves that domain"
+        } else if !labels::is_name(name) {
+            "after the slash it may have up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+        } else {
+            return Ok(Self(text));
+        };
+        anyhow::bail!("invalid resource name {text:?}: {problem}")
+    }
+}
+
+/// Holds a regex, and compares by its text.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub Regex);
+
+impl TryFrom<String> for Pattern {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        Regex::new(&text).map(Self).map_err(|error| {
+            let error = error.to_string();
+            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            anyhow::anyhow!("invalid regex {text:?}: {cause}")
+        })
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+/// Holds a size in MiB, above zero.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Mib(u64);
+
+impl Mib {
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl TryFrom<String> for Mib {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        let problem = || format!("size {text:?} is not a whole number of MiB; write it as 256Mi or 1Gi");
+        let bytes = quantity::parse(&text).with_context(problem)?;
+        ensure!(bytes > 0 && bytes % (1 << 20) == 0, problem());
+        Ok(Self(bytes >> 20))
+    }
+}

@@ -1,0 +1,147 @@
+//! Finds Cambricon's cards through libcndev, and follows their health.
+//!
+//! Its structs have grown between releases, and newer ones have `V2` calls in place of the old.
+//! Known offsets have never moved, so fields are read by offset from an oversized buffer.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
+use crate::{
+    host::Host,
+    pci::Address,
+    source::driver::{DriverScan, KnownDevices, Port, RawDevice, RawScan, check_id},
+    topology::{DeviceInfo, MAX_DEVICES},
+};
+
+const LIBRARY: &str = "libcndev.so";
+const DIRECTORIES: [&str; 4] =
+    ["usr/local/neuware/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64"];
+const MAX_PORTS: i32 = 64;
+const UUID_BYTES: usize = 37;
+const DRIVER_RUNNING: u32 = 4;
+const COMPUTE_PROHIBITED: u32 = 2;
+
+/// Holds the loaded library, and what is known of the cards.
+#[derive(Default)]
+pub struct Discovery {
+    library: Option<PathBuf>,
+    cndev: Option<Cndev>,
+    known: KnownDevices,
+    /// Holds each card's fault as of the last scan.
+    faults: Vec<(Handle, Option<String>)>,
+}
+
+impl Discovery {
+    pub fn new(library: Option<PathBuf>) -> Self {
+        Self { library, ..Self::default() }
+    }
+
+    pub fn scan(&mut self, host: &Host) -> DriverScan {
+        let raw = self.query(host);
+        self.known.update(host, raw, Instant::now())
+    }
+
+    /// Says whether any card's fault differs from that of the last scan.
+    pub fn health_changed(&self) -> bool {
+        self.cndev
+            .as_ref()
+            .is_some_and(|cndev| self.faults.iter().any(|(card, was)| fault(cndev, *card) != *was))
+    }
+
+    fn query(&mut self, host: &Host) -> Result<RawScan> {
+        self.faults.clear();
+        // The library is dropped on failure, so that a driver that was still starting gets a fresh start.
+        let cndev = self.cndev.take().map_or_else(|| open(host, self.library.as_deref()), Ok)?;
+        let count = cndev.count().context("cndev cannot count the cards")?.min(MAX_DEVICES as u32);
+        ensure!(count > 0, "cndev finds no cards; its driver may still be starting");
+        let (mut cards, mut warnings) = (Vec::new(), Vec::new());
+        for slot in 0..count {
+            match cndev
+                .handle(slot)
+                .map_err(anyhow::Error::from)
+                .and_then(|card| Ok((card, describe(&cndev, card, slot)?)))
+            {
+                Ok((card, described)) => {
+                    self.faults.push((card, described.fault.clone()));
+                    cards.push(described);
+                }
+                Err(error) => warnings.push(format!("MLU {slot} does not answer: {error:#}")),
+            }
+        }
+        self.cndev = Some(cndev);
+        Ok(RawScan { cards, expected: count as usize, warnings, skipped: Vec::new() })
+    }
+}
+
+fn open(host: &Host, library: Option<&Path>) -> Result<Cndev> {
+    let installed =
+        || DIRECTORIES.iter().map(|directory| host.path(directory).join(LIBRARY)).find(|path| path.exists());
+    let path = library.map(Path::to_owned).or_else(installed).unwrap_or(LIBRARY.into());
+    let cndev = Cndev::load(&path)
+        .map_err(|error| anyhow!("cannot load cndev: {error}; in a pod, mount it from the host, which the chart's host.cndevDir does"))?;
+    cndev.init().context("Cambricon's driver is not ready")?;
+    Ok(cndev)
+}
+
+fn describe(cndev: &Cndev, card: Handle, slot: u32) -> Result<RawDevice> {
+    let id = check_id(format!("MLU-{}", cndev.query(Call::UUID, card)?.text(4, UUID_BYTES)))?;
+    let either = |(new, at_new), (old, at_old)| {
+        let ask = |call, at: usize| cndev.query(call, card).map(|reply| (reply, at));
+        ask(new, at_new).or_else(|_| ask(old, at_old)).ok()
+    };
+    let pci = either((Call::PCIE_V2, 12), (Call::PCIE, 16)).map(|(reply, at)| Address {
+        domain: reply.u32(at),
+        bus: reply.u32(at + 4),
+        device: reply.u32(at + 8),
+        function: reply.u32(at + 12),
+    });
+    let memory = either((Call::MEMORY_V2, 0), (Call::MEMORY, 8)).map(|(reply, at)| reply.u64(at));
+    let info = DeviceInfo {
+        model: cndev.model(card),
+        pci,
+        numa: cndev
+            .query(Call::NUMA, card)
+            .ok()
+            .map(|reply| reply.u32(4))
+            .filter(|&node| i32::try_from(node).is_ok()),
+        memory_mib: memory.filter(|&mib| mib > 0 && i64::try_from(mib).is_ok()),
+        ..DeviceInfo::new(id)
+    };
+    Ok(RawDevice { info, node_number: slot, ports: ports(cndev, card), fault: fault(cndev, card) })
+}
+
+fn ports(cndev: &Cndev, card: Handle) -> Vec<Port> {
+    let port = |port| {
+        let ask = |call| cndev.query_port(call, card, port).ok();
+        let state = ask(PortCall::STATUS_V2)
+            .map(|reply| reply.u32(0))
+            .or_else(|| Some(ask(PortCall::STATUS)?.u32(4)))?;
+        Some(if state == 0 {
+            Port::Nowhere
+        } else {
+            Port::Id(format!("MLU-{}", ask(PortCall::REMOTE)?.text(48, UUID_BYTES)))
+        })
+    };
+    (0..cndev.ports(card).min(MAX_PORTS)).map(|number| port(number).unwrap_or(Port::Unknown)).collect()
+}
+
+fn fault(cndev: &Cndev, card: Handle) -> Option<String> {
+    let is_prohibited =
+        || cndev.query(Call::COMPUTE_MODE, card).is_ok_and(|reply| reply.u32(4) == COMPUTE_PROHIBITED);
+    match cndev.query(Call::HEALTH, card) {
+        // A library that cannot say gives no reason to withdraw every card.
+        Err(CndevError::Missing(_)) => None,
+        Err(error) => Some(error.to_string()),
+        Ok(reply) if reply.u32(4) == 0 => Some("cndev reports it as faulty".into()),
+        // The oldest libraries do not have this field, and leave it 0.
+        Ok(reply) if ![0, DRIVER_RUNNING].contains(&reply.u32(12)) => {
+            Some(format!("its driver is in state {}, not running", reply.u32(12)))
+        }
+        Ok(_) => is_prohibited().then(|| "its compute mode is prohibited".into()),
+    }
+}

@@ -1,0 +1,161 @@
+//! Offers Cambricon's MLUs, under the names and ids of Cambricon's own plugin.
+
+mod cndev;
+mod discovery;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use self::discovery::Discovery;
+use crate::{
+    device::{CardId, Device, Part, PartKind},
+    edits::{Access, ContainerEdits},
+    host::Host,
+    path_watch::PathWatch,
+    resource::{Conventions, Resource, Selection},
+    scan::{Scan, Scanner, Source},
+    settings::{
+        common::CommonSettings,
+        keys::Keys,
+        source_info::{LimitName, SourceInfo},
+    },
+    source::driver::{DriverScan, RawDevice},
+    sriov,
+};
+
+const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
+/// Each of these is followed by the card's slot. Only the first exists for every card.
+const CARD_NODES: [&str; 6] = [
+    "/dev/cambricon_dev",
+    "/dev/cambr-msgq:",
+    "/dev/cambr-rpc:",
+    "/dev/cmsg_ctrl",
+    "/dev/commu",
+    "/dev/cambricon_ipcm",
+];
+const CONSOLE_NODE: &str = "/dev/ttyMS";
+const FUNCTION_NODES: [&str; 2] = ["/dev/cambricon_dev", "/dev/commu"];
+const RPMSG: &str = "/dev/cambricon";
+
+/// Holds the keys of `source: cambricon`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    library: Option<PathBuf>,
+    console: bool,
+    rpmsg: bool,
+    cnmon: Option<String>,
+}
+
+impl Source for Settings {
+    const INFO: SourceInfo = SourceInfo {
+        name: "cambricon",
+        is_vendor: true,
+        is_default: true,
+        has_cards: true,
+        has_tiles: false,
+        has_sriov: true,
+        limits: &[LimitName::Split],
+    };
+
+    fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
+        let cnmon: Option<String> = keys.optional("cnmon");
+        keys.check(
+            cnmon.as_ref().is_none_or(|path| path.starts_with('/')),
+            "cnmon",
+            "`cnmon` must be an absolute path",
+        );
+        let [console, rpmsg] = ["console", "rpmsg"].map(|key| keys.optional(key) == Some(true));
+        Some(Self { library: keys.optional("library"), console, rpmsg, cnmon })
+    }
+
+    fn scanner(&self) -> Box<dyn Scanner> {
+        Box::new(CambriconScanner { settings: self.clone(), discovery: Discovery::new(self.library.clone()) })
+    }
+}
+
+impl Settings {
+    fn common_edits(&self, host: &Host, scan: &mut Scan) -> ContainerEdits {
+        let mut edits = host.existing_nodes(CONTROL_NODES);
+        let rpmsg = self.rpmsg.then_some((RPMSG, Access::ReadWrite));
+        let cnmon = self.cnmon.as_deref().map(|path| (path, Access::ReadOnly));
+        for (path, access) in rpmsg.into_iter().chain(cnmon) {
+            // For a missing path, the runtime would make a directory of that name on the host.
+            if host.has(path) {
+                edits.add_mount(path, path, access);
+            } else {
+                scan.warnings.push(format!("{path} is missing, so containers do not get it"));
+            }
+        }
+        edits
+    }
+}
+
+struct CambriconScanner {
+    settings: Settings,
+    discovery: Discovery,
+}
+
+impl Scanner for CambriconScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        let DriverScan { cards, links, mut scan } = self.discovery.scan(host);
+        // Without a driver, a change in /dev is no reason to load the library again.
+        if cards.is_empty() {
+            return Ok(scan);
+        }
+        watch.add(host.path("dev"));
+        let name = rule.resource_name("cambricon.com/mlu", "cambricon.com/mlu-mem");
+        let common_edits = self.settings.common_edits(host, &mut scan);
+        let mut resource = Resource { links, common_edits, ..Resource::new(name, rule, &MluConventions) };
+        for RawDevice { info, node_number: slot, .. } in cards {
+            if !scan.matches_model(rule, &info, None) {
+                continue;
+            }
+            let mut card = Device::new(info.clone(), CardId::Uuid(info.id), ContainerEdits::default());
+            card.slot = Some(slot);
+            if let Some(wanted) = rule.allocation.functions() {
+                let count = sriov::count_functions(host, &card.info, wanted, &mut scan);
+                card.functions = (1..=count).map(|index| function(host, &card, slot, index, count)).collect();
+            } else {
+                let nodes = CARD_NODES.into_iter().chain(self.settings.console.then_some(CONSOLE_NODE));
+                card.edits = host.existing_nodes(nodes.map(|node| format!("{node}{slot}")));
+                card.required_node = Some(format!("{}{slot}", CARD_NODES[0]));
+            }
+            resource.devices.push(card);
+        }
+        scan.resources.push(resource);
+        Ok(scan)
+    }
+
+    fn health_changed(&mut self) -> bool {
+        self.discovery.health_changed()
+    }
+}
+
+fn function(host: &Host, card: &Device, slot: u32, index: u32, count: u32) -> Device {
+    let nodes = FUNCTION_NODES.map(|node| format!("{node}{slot}vf{index}"));
+    let part = card
+        .part(format!("{}--fake--{index}", card.info.id), Part { kind: PartKind::Function, index, count });
+    Device { required_node: Some(nodes[0].clone()), edits: host.existing_nodes(nodes), ..part }
+}
+
+#[derive(Debug)]
+struct MluConventions;
+
+impl Conventions for MluConventions {
+    fn unit_id(&self, device: &Device, share: Option<u32>) -> String {
+        let id = &device.info.id;
+        share.map_or_else(|| id.clone(), |share| format!("{id}-_-{}", u64::from(share) + 1))
+    }
+
+    /// Names each virtual function as a card, by its position, since Cambricon's runtime looks for cards.
+    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
+        for (position, function) in selection.functions.iter().enumerate() {
+            for node in function.edits.host_nodes() {
+                if let Some(kind) = FUNCTION_NODES.iter().find(|kind| node.starts_with(**kind)) {
+                    edits.rename_node(node, &format!("{kind}{position}"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Offers any node under /dev.
+
+mod smarter;
+pub mod smarter_config;
+mod walk;
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use self::{smarter::SmarterScanner, smarter_config::SmarterConfig, walk::Match};
+use crate::{
+    host::Host,
+    path_watch::PathWatch,
+    resource::{LinkmapVariable, Resource},
+    scan::{Scan, Scanner, Source},
+    settings::{
+        common::CommonSettings,
+        keys::Keys,
+        source_info::{LimitName, SourceInfo},
+        values::{Pattern, ResourceName},
+    },
+};
+
+/// Says which nodes a `dev` rule offers.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Settings {
+    /// Every node that the key `match` matches joins one resource.
+    Match { name: ResourceName, pattern: Pattern },
+    /// Each node that smarter-device-manager's config matches is a resource of its own.
+    Smarter(SmarterConfig),
+}
+
+impl Source for Settings {
+    const INFO: SourceInfo = SourceInfo {
+        name: "dev",
+        is_vendor: false,
+        is_default: false,
+        has_cards: false,
+        has_tiles: false,
+        has_sriov: false,
+        limits: &[LimitName::Hami, LimitName::Split, LimitName::Vcuda, LimitName::Gemini],
+    };
+
+    fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self> {
+        Some(Self::Match { pattern: keys.required("match")?, name: rule.name.clone()? })
+    }
+
+    fn scanner(&self) -> Box<dyn Scanner> {
+        match self.clone() {
+            Self::Match { name, pattern } => Box::new(MatchScanner { name, pattern, ids: HashMap::new() }),
+            Self::Smarter(config) => Box::new(SmarterScanner::new(config)),
+        }
+    }
+
+    fn finds_same_devices(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Match { pattern: a, .. }, Self::Match { pattern: b, .. }) if a == b)
+    }
+}
+
+/// Offers each matching node once, with its path below /dev as its id.
+struct MatchScanner {
+    name: ResourceName,
+    pattern: Pattern,
+    /// Maps each node to the id under which it is offered. A second id would let two pods hold it.
+    ids: HashMap<String, String>,
+}
+
+impl Scanner for MatchScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        let mut scan = Scan::default();
+        let matches = walk::find(host, |name| self.pattern.0.is_match(name), watch, &mut scan)?;
+        // A node keeps the id that it has. A new one gets its own name rather than that of a link.
+        let rank = |found: &Match| (self.ids.get(&found.target) != Some(&found.name), found.is_link);
+        let ranked = matches.into_iter().sorted_by_key(rank);
+
+        let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
+        self.ids.clear();
+        for found in ranked {
+            match self.ids.get(&found.target) {
+                Some(first) => scan.skipped.push(format!("{}: it is the same node as {first}", found.name)),
+                None if found.name.contains(',') => {
+                    scan.warnings.push(format!("{} is skipped: an id cannot hold a comma", found.name))
+                }
+                None => {
+                    resource.devices.push(found.device());
+                    self.ids.insert(found.target, found.name);
+                }
+            }
+        }
+        resource.devices.sort_by(|a, b| a.info.id.cmp(&b.info.id));
+        scan.resources.push(resource);
+        Ok(scan)
+    }
+}

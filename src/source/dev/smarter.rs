@@ -1,0 +1,117 @@
+//! Offers nodes as smarter-device-manager does: one resource for each matched path.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+
+use super::{smarter_config::SmarterConfig, walk};
+use crate::{
+    device::{CardId, Device},
+    edits::ContainerEdits,
+    host::{Host, list_numbered},
+    path_watch::PathWatch,
+    resource::{Conventions, Resource},
+    scan::{Scan, Scanner},
+    settings::{allocation::AllocationSettings, common::CommonSettings, values::ResourceName},
+    source::nvidia,
+    topology::DeviceInfo,
+};
+
+const JETSON: &str = "nvidia-gpu";
+/// Each resource takes a socket and two connections.
+const MAX_RESOURCES: usize = 256;
+
+pub struct SmarterScanner {
+    config: SmarterConfig,
+    /// Maps each resource name to the first path that had it, which keeps it even while unplugged.
+    owners: HashMap<String, String>,
+}
+
+impl SmarterScanner {
+    pub fn new(config: SmarterConfig) -> Self {
+        Self { config, owners: HashMap::new() }
+    }
+}
+
+impl Scanner for SmarterScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        let mut scan = Scan { warnings: self.config.warnings.clone(), ..Scan::default() };
+        let is_match = |name: &str| self.config.entries.iter().any(|entry| entry.pattern.0.is_match(name));
+        let matches = walk::find(host, is_match, watch, &mut scan)?;
+
+        let mut first_names = HashMap::new();
+        for entry in &self.config.entries {
+            let pattern = &entry.pattern.0;
+            let devices = if pattern.as_str() == JETSON {
+                jetson_gpus(host, watch)?
+            } else {
+                let own = matches.iter().filter(|found| pattern.is_match(&found.name)).inspect(|found| {
+                    let (first, name) =
+                        (*first_names.entry(&found.target).or_insert(&found.name), &found.name);
+                    if first != name {
+                        scan.warnings.push(format!(
+                            "{first} and {name} are one node, so two pods can hold it at once"
+                        ));
+                    }
+                });
+                own.map(walk::Match::device).collect()
+            };
+            if devices.is_empty() {
+                scan.warnings.push(format!("{:?} matches nothing", pattern.as_str()));
+            }
+            for device in devices {
+                let path = &device.info.id;
+                match resource_name(path, &mut self.owners, &scan.resources) {
+                    Ok(name) => scan.resources.push(Resource {
+                        devices: vec![device],
+                        allocation: AllocationSettings::replicas(entry.count),
+                        is_exclusive: false,
+                        ..Resource::new(name, rule, &CodePointIds)
+                    }),
+                    Err(error) => {
+                        scan.warnings.push(format!("{path} is skipped for {:?}: {error}", pattern.as_str()))
+                    }
+                }
+            }
+        }
+        Ok(scan)
+    }
+}
+
+fn jetson_gpus(host: &Host, watch: &mut PathWatch) -> Result<Vec<Device>> {
+    let directory = host.path("sys/devices");
+    watch.add(&directory);
+    let gpu = |number| {
+        let mut edits =
+            if host.pass_device_specs { nvidia::control_nodes(host) } else { ContainerEdits::default() };
+        edits.set_env("NVIDIA_VISIBLE_DEVICES", number);
+        Device::new(
+            DeviceInfo::new(format!("{JETSON}{number}")),
+            CardId::Path(format!("/sys/devices/gpu.{number}")),
+            edits,
+        )
+    };
+    Ok(list_numbered(directory, "gpu.")?.into_iter().map(gpu).collect())
+}
+
+fn resource_name(path: &str, owners: &mut HashMap<String, String>, earlier: &[Resource]) -> Result<String> {
+    let name =
+        format!("smarter-devices/{}", path.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_"));
+    ResourceName::try_from(name.clone())?;
+    ensure!(earlier.len() < MAX_RESOURCES, "over the limit of {MAX_RESOURCES} resources");
+    let owner = owners.entry(name.clone()).or_insert_with(|| path.to_owned());
+    ensure!(owner == path, "its name, {name}, collides with that of {owner}");
+    ensure!(earlier.iter().all(|resource| resource.name != name), "an earlier entry offers it as {name}");
+    Ok(name)
+}
+
+/// Names share N by the character with code point N, as smarter-device-manager's released images do.
+/// With other ids, a kubelet restart would kill the pods that those images admitted.
+#[derive(Debug)]
+struct CodePointIds;
+
+impl Conventions for CodePointIds {
+    fn unit_id(&self, _: &Device, share: Option<u32>) -> String {
+        share.and_then(char::from_u32).unwrap_or_default().into()
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads smarter-device-manager's config, which is a top-level list. One bad entry costs only itself.
+
+use std::num::NonZeroU32;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::settings::values::Pattern;
+
+const MATCH: &str = "devicematch";
+const COUNT: &str = "nummaxdevices";
+/// Ids are code points, and those from here on are not characters.
+const MAX_COUNT: u64 = 0xD800;
+const MAX_ENTRIES: usize = 1024;
+
+/// Holds the usable entries, and a warning for each of the others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SmarterConfig {
+    pub entries: Vec<Entry>,
+    pub warnings: Vec<String>,
+}
+
+/// Lets `count` containers use each node that `pattern` matches.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub pattern: Pattern,
+    pub count: NonZeroU32,
+}
+
+impl SmarterConfig {
+    pub fn new(values: &[Value]) -> Result<Self> {
+        ensure!(values.len() <= MAX_ENTRIES, "it is over the limit of {MAX_ENTRIES} entries");
+        ensure!(
+            values.iter().all(|value| value.get("source").is_none()),
+            "a top-level list is smarter-device-manager's form; put entries with `source` under `resources:`"
+        );
+        let (mut entries, mut warnings) = (Vec::new(), Vec::new());
+        for (value, number) in values.iter().zip(1..) {
+            let place = value
+                .get(MATCH)
+                .map_or(format!("entry {number}"), |pattern| format!("entry {number} ({pattern})"));
+            let unknown = value
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(key, _)| ![MATCH, COUNT].contains(&key.as_str()));
+            warnings.extend(
+                unknown.map(|(key, _)| {
+                    format!("{place}: unknown key {key:?}; the keys are {MATCH} and {COUNT}")
+                }),
+            );
+            match entry(value) {
+                Ok(entry) => entries.push(entry),
+                Err(error) => warnings.push(format!("{place} is skipped: {error:#}")),
+            }
+        }
+        Ok(Self { entries, warnings })
+    }
+}
+
+fn entry(value: &Value) -> Result<Entry> {
+    let pattern = value[MATCH].as_str().with_context(|| format!("it has no {MATCH} text"))?;
+    let count = match &value[COUNT] {
+        Value::Null => bail!("it has no {COUNT}"),
+        count => count
+            .as_u64()
+            .or_else(|| count.as_str()?.trim().parse().ok())
+            .filter(|count| *count <= MAX_COUNT)
+            .and_then(|count| NonZeroU32::new(count as u32)),
+    };
+    let count = count.with_context(|| format!("{COUNT} must be a number from 1 to {MAX_COUNT}"))?;
+    Ok(Entry { pattern: pattern.to_owned().try_into()?, count })
+}

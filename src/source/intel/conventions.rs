@@ -1,0 +1,45 @@
+//! Supplies the ids of Intel's cards and tiles, and the variables that select tiles.
+
+use itertools::Itertools;
+
+use crate::{
+    device::Device,
+    edits::ContainerEdits,
+    resource::{Conventions, Selection},
+};
+
+/// Names a card as Intel's plugin does, where a whole card is its own share 0.
+#[derive(Debug)]
+pub struct CardConventions;
+
+impl Conventions for CardConventions {
+    fn unit_id(&self, card: &Device, share: Option<u32>) -> String {
+        format!("{}-{}", card.info.id, share.unwrap_or(0))
+    }
+}
+
+/// Names tiles, and shows a container only its own.
+#[derive(Debug)]
+pub struct TileConventions;
+
+impl Conventions for TileConventions {
+    fn unit_id(&self, tile: &Device, share: Option<u32>) -> String {
+        share.map_or_else(|| tile.info.id.clone(), |share| format!("{}-{share}", tile.info.id))
+    }
+
+    /// Sets Level Zero's mask, which numbers the tiles of the cards that the container can open, in PCI order.
+    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
+        let tiles = selection
+            .devices
+            .iter()
+            .sorted_by_key(|tile| (tile.info.pci, tile.physical.tile()))
+            .collect_vec();
+        let (mut mask, mut first) = (Vec::new(), 0);
+        for of_one_card in tiles.chunk_by(|a, b| a.info.pci == b.info.pci) {
+            mask.extend(of_one_card.iter().filter_map(|tile| Some(first + tile.physical.tile()?)));
+            first += of_one_card[0].info.tiles.unwrap_or(1);
+        }
+        edits.set_env("ZE_FLAT_DEVICE_HIERARCHY", "FLAT");
+        edits.set_env("ZE_AFFINITY_MASK", mask.iter().join(","));
+    }
+}

@@ -1,0 +1,168 @@
+//! Offers Intel's GPUs, under the names and ids of Intel's own plugin.
+//!
+//! Cards come from sysfs. Links come from the snapshot that the sidecar makes from xpumanager's metrics.
+
+mod conventions;
+mod links;
+mod monitoring;
+mod sysfs;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use self::{
+    conventions::{CardConventions, TileConventions},
+    monitoring::Monitoring,
+    sysfs::{BY_PATH, DrmCard},
+};
+use crate::{
+    device::{Device, Part, PartKind},
+    edits::{Access, ContainerEdits},
+    host::Host,
+    label_file,
+    path_watch::PathWatch,
+    resource::{Conventions, Resource},
+    scan::{Scan, Scanner, Source},
+    settings::{common::CommonSettings, keys::Keys, source_info::SourceInfo},
+    sriov,
+    topology::Topology,
+};
+
+/// Holds the keys of `source: intel`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Settings {
+    monitoring: Monitoring,
+    by_path: ByPath,
+}
+
+/// Says what a container gets of /dev/dri/by-path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ByPath {
+    /// It gets its own cards' entries, which arrive as device nodes and not as links.
+    #[default]
+    Single,
+    None,
+    /// It gets the whole directory, with its links intact.
+    All,
+}
+
+impl Source for Settings {
+    const INFO: SourceInfo = SourceInfo {
+        name: "intel",
+        is_vendor: true,
+        is_default: true,
+        has_cards: true,
+        has_tiles: true,
+        has_sriov: true,
+        limits: &[],
+    };
+
+    fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
+        let monitoring = keys.optional("monitoring").unwrap_or_default();
+        Some(Self { monitoring, by_path: keys.optional("by-path").unwrap_or_default() })
+    }
+
+    fn scanner(&self) -> Box<dyn Scanner> {
+        Box::new(IntelScanner { settings: *self, snapshot: Topology::default() })
+    }
+}
+
+struct IntelScanner {
+    settings: Settings,
+    snapshot: Topology,
+}
+
+impl Scanner for IntelScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        let mut scan = Scan::default();
+        self.read_snapshot(host, watch, &mut scan);
+        let cards = sysfs::cards(host, watch, &mut scan)?;
+        let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
+
+        let mut resources = BTreeMap::new();
+        for card in &cards {
+            let Some(device) = self.device(host, rule, card, &mut scan) else { continue };
+            let default = format!("gpu.intel.com/{}", card.driver);
+            let name = rule.resource_name(&default, &format!("{default}-memory"));
+            let resource =
+                resources.entry(name.clone()).or_insert_with(|| Resource::new(name, rule, conventions));
+            if rule.by_tile { resource.devices.extend(tiles(&device)) } else { resource.devices.push(device) }
+        }
+        for resource in resources.values_mut() {
+            resource.links = links::between(&resource.devices, &self.snapshot, rule.by_tile);
+        }
+        scan.resources
+            .extend(resources.into_values().chain(self.settings.monitoring.resources(&cards, rule)));
+        Ok(scan)
+    }
+}
+
+impl IntelScanner {
+    fn read_snapshot(&mut self, host: &Host, watch: &mut PathWatch, scan: &mut Scan) {
+        let path = label_file::snapshot_path(&host.features_dir, Settings::INFO.name);
+        watch.add(&path);
+        let is_absent = matches!(path.try_exists(), Ok(false));
+        match (!is_absent).then(|| Topology::load(&path)) {
+            None => self.snapshot = Topology::default(),
+            Some(Ok(file)) => {
+                self.snapshot = file.topology;
+                scan.warnings.extend(file.warnings);
+            }
+            Some(Err(error)) => scan.warnings.push(format!("{error:#}; the links stay as they were")),
+        }
+    }
+
+    /// Returns the card as the rule offers it, if it does.
+    fn device(&self, host: &Host, rule: &CommonSettings, card: &DrmCard, scan: &mut Scan) -> Option<Device> {
+        let (mut device, id) = (card.device.clone(), &card.device.info.id);
+        let in_snapshot = self.snapshot.devices.iter().find(|info| info.pci == device.info.pci);
+        device.info.model = device.info.model.or_else(|| in_snapshot?.model.clone());
+        let wanted = rule.allocation.functions();
+        if wanted.is_some() && card.is_function
+            || !scan.matches_model(rule, &device.info, card.pci_device_id.as_deref())
+        {
+            return None;
+        }
+        if let Some(wanted) = wanted {
+            let count = sriov::count_functions(host, &device.info, wanted, scan);
+            let functions = sysfs::functions(host, card, scan).into_iter();
+            device.functions = functions.map(|function| self.with_by_path(host, function)).collect();
+            let ready = device.functions.len();
+            if ready < count as usize {
+                scan.warnings.push(format!("{id}: only {ready} of its {count} VFs have device nodes"));
+            }
+            Some(Device { edits: ContainerEdits::default(), ..device })
+        } else if card.has_functions {
+            scan.skipped.push(format!("{id}: it has VFs, which are offered in its place"));
+            None
+        } else {
+            Some(self.with_by_path(host, device))
+        }
+    }
+
+    /// Adds the mounts that the key `by-path` calls for.
+    fn with_by_path(&self, host: &Host, mut device: Device) -> Device {
+        let paths = match (self.settings.by_path, device.info.pci) {
+            // Exact names, since a framebuffer's entry starts the same way.
+            (ByPath::Single, Some(address)) => {
+                ["card", "render"].map(|kind| format!("{BY_PATH}/pci-{address}-{kind}")).into()
+            }
+            (ByPath::All, _) => vec![BY_PATH.to_owned()],
+            (ByPath::None, _) | (ByPath::Single, None) => Vec::new(),
+        };
+        for path in paths.iter().filter(|path| host.has(path)) {
+            device.edits.add_mount(path, path, Access::ReadOnly);
+        }
+        device
+    }
+}
+
+fn tiles(card: &Device) -> impl Iterator<Item = Device> {
+    let count = card.info.tiles.unwrap_or(1);
+    (0..count).map(move |index| {
+        card.part(format!("{}-tile{index}", card.info.id), Part { kind: PartKind::Tile, index, count })
+    })
+}

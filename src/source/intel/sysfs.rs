@@ -1,0 +1,145 @@
+//! Reads what the i915 and xe drivers say in sysfs.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+use crate::{
+    device::{CardId, Device, Part, PartKind, PhysicalId},
+    edits::ContainerEdits,
+    host::{Host, list_directory, list_numbered},
+    path_watch::PathWatch,
+    pci::{self, Address, attribute},
+    scan::Scan,
+    topology::DeviceInfo,
+};
+
+pub const BY_PATH: &str = "/dev/dri/by-path";
+const INTEL: &str = "0x8086";
+/// Maps PCI device ids to models, since sysfs has no names and cards are offered before xpumanager can give any.
+const MODELS: [(&str, &str); 4] =
+    [("0x0bd5", "Max 1550"), ("0x0bda", "Max 1100"), ("0x56c0", "Flex 170"), ("0x56c1", "Flex 140")];
+
+/// Describes one `cardN` of /sys/class/drm, which is a card or a virtual function.
+pub struct DrmCard {
+    /// Holds the card with its device nodes, and no mounts.
+    pub device: Device,
+    pub pci_device_id: Option<String>,
+    pub driver: String,
+    /// Holds the management nodes, which only monitoring needs.
+    pub firmware_nodes: ContainerEdits,
+    pub has_functions: bool,
+    pub is_function: bool,
+    directory: PathBuf,
+}
+
+/// Lists Intel's cards in PCI order.
+pub fn cards(host: &Host, watch: &mut PathWatch, scan: &mut Scan) -> Result<Vec<DrmCard>> {
+    let class = host.path("sys/class/drm");
+    [&class, &host.path("dev/dri"), &host.path(BY_PATH)].into_iter().for_each(|path| watch.add(path));
+    let mut cards = Vec::new();
+    for name in list_numbered(&class, "card")?.into_iter().map(|number| format!("card{number}")) {
+        let directory = class.join(&name).join("device");
+        let vendor: String = attribute(directory.join("vendor")).unwrap_or("unknown".into());
+        match (vendor == INTEL).then(|| card(host, &name, &directory)) {
+            Some(Ok(card)) => cards.push(card),
+            Some(Err(error)) => scan.warnings.push(format!("{name} is skipped: {error:#}")),
+            None => scan.skipped.push(format!("{name}: its vendor, {vendor}, is not Intel")),
+        }
+    }
+    cards.sort_by_key(|card| card.device.info.pci);
+    Ok(cards)
+}
+
+/// Lists those of a card's virtual functions that are ready for use.
+pub fn functions(host: &Host, parent: &DrmCard, scan: &mut Scan) -> Vec<Device> {
+    let list = || {
+        let mut functions = Vec::new();
+        for number in list_numbered(&parent.directory, "virtfn")?.into_iter().sorted() {
+            let directory = parent.directory.join(format!("virtfn{number}"));
+            if let Some(number) = list_numbered(directory.join("drm"), "card")?.first() {
+                // `cards` has already warned of a function that cannot be read.
+                functions.extend(card(host, &format!("card{number}"), &directory).map(|card| card.device));
+            }
+        }
+        anyhow::Ok(functions)
+    };
+    list()
+        .inspect_err(|error| scan.warnings.push(format!("{} is skipped: {error:#}", parent.device.info.id)))
+        .unwrap_or_default()
+}
+
+fn card(host: &Host, name: &str, directory: &Path) -> Result<DrmCard> {
+    let address = address_of(directory)?;
+    let pci_device_id: Option<String> = attribute(directory.join("device"));
+    let model = MODELS.iter().find(|(id, _)| pci_device_id.as_deref() == Some(id));
+    let drm = directory.join("drm").join(name);
+    let info = DeviceInfo {
+        model: model.map(|(_, model)| format!("Intel(R) Data Center GPU {model}")),
+        pci: Some(address),
+        numa: attribute(directory.join("numa_node")),
+        pcie: pci::ancestors(directory),
+        memory_mib: attribute::<u64>(drm.join("lmem_total_bytes")).map(|bytes| bytes >> 20),
+        tiles: Some(count_tiles(directory, &drm, address)?),
+        ..DeviceInfo::new(name)
+    };
+    let mut device = Device::new(info, CardId::Pci(address), nodes(host, directory)?);
+    let parent = directory.join("physfn");
+    if parent.is_symlink() {
+        // Its routing id tells a function from its siblings, with no search through the parent's links.
+        let index = address.bus << 8 | address.device << 3 | address.function;
+        let part = Part { kind: PartKind::Function, index, count: count_functions(&parent) };
+        device.physical = PhysicalId::from(CardId::Pci(address_of(&parent)?)).part(part);
+    }
+    Ok(DrmCard {
+        device,
+        pci_device_id,
+        driver: last_name(directory.join("driver").read_link()).unwrap_or("i915".into()),
+        firmware_nodes: firmware_nodes(host, directory)?,
+        has_functions: count_functions(directory) > 0,
+        is_function: parent.is_symlink(),
+        directory: directory.to_owned(),
+    })
+}
+
+fn last_name(path: std::io::Result<PathBuf>) -> Option<String> {
+    path.ok()?.file_name()?.to_str().map(str::to_owned)
+}
+
+fn address_of(directory: &Path) -> Result<Address> {
+    last_name(directory.canonicalize()).context("it has no device directory")?.parse()
+}
+
+fn count_functions(directory: &Path) -> u32 {
+    attribute(directory.join("sriov_numvfs")).unwrap_or(0)
+}
+
+fn count_tiles(directory: &Path, drm: &Path, address: Address) -> Result<u32> {
+    // An integrated GPU sits on bus 0, and its second gt is a media unit.
+    let i915 = if address.bus == 0 { 1 } else { list_numbered(drm.join("gt"), "gt")?.len() };
+    Ok(list_numbered(directory, "tile")?.len().max(i915).max(1) as u32)
+}
+
+/// Finds the card's device nodes. Computing needs only the render node, and a Kubernetes node that
+/// is itself a container often has no other.
+fn nodes(host: &Host, directory: &Path) -> Result<ContainerEdits> {
+    let paths = |prefix| {
+        let numbers = list_numbered(directory.join("drm"), prefix)?;
+        anyhow::Ok(numbers.iter().map(|number| format!("/dev/dri/{prefix}{number}")).collect_vec())
+    };
+    let (primary, render) = (paths("card")?, paths("renderD")?);
+    let required = if render.is_empty() { &primary } else { &render };
+    ensure!(!required.is_empty(), "it has no device nodes");
+    if let Some(missing) = required.iter().find(|path| !host.has(path)) {
+        bail!("{missing} is missing");
+    }
+    Ok(host.existing_nodes(primary.iter().chain(&render)))
+}
+
+fn firmware_nodes(host: &Host, directory: &Path) -> Result<ContainerEdits> {
+    let interfaces = list_directory(directory)?.into_iter().filter(|name| name.contains(".mei-"));
+    let names: Vec<_> =
+        interfaces.map(|name| list_directory(directory.join(name).join("mei"))).try_collect()?;
+    Ok(host.existing_nodes(names.iter().flatten().map(|name| format!("/dev/{name}"))))
+}

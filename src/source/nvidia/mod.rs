@@ -1,0 +1,166 @@
+//! Offers NVIDIA's GPUs, under the names and ids of NVIDIA's own plugin.
+
+mod discovery;
+mod nvml;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Error, Result, ensure};
+use serde::Deserialize;
+
+use self::discovery::{Discovery, NvmlSettings};
+pub use self::nvml::DISPLAY_CARDS;
+use crate::{
+    device::{CardId, Device},
+    edits::ContainerEdits,
+    host::Host,
+    path_watch::PathWatch,
+    resource::{Conventions, NoVariable, Resource, Selection},
+    scan::{Scan, Scanner, Source},
+    settings::{
+        common::CommonSettings,
+        keys::Keys,
+        source_info::{LimitName, SourceInfo},
+    },
+    source::driver::{DriverScan, RawDevice},
+};
+
+const CONTROL_NODES: [&str; 4] =
+    ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
+/// These XIDs are errors of one application, after which the card is fine for the next.
+const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
+
+/// Holds the keys of `source: nvidia`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    nvml: NvmlSettings,
+    device_list: DeviceListStrategy,
+}
+
+/// Says how the container runtime is told which cards a container has.
+#[derive(Clone, Debug, PartialEq)]
+enum DeviceListStrategy {
+    Variable,
+    /// `cdi: true` adds CDI names of the kind nvidia.com/gpu.
+    VariableAndCdi,
+    /// `cdi-kind` leaves out NVIDIA_VISIBLE_DEVICES. In its CDI mode, NVIDIA's runtime would look a
+    /// bare UUID up under its own default kind, and fail the container if that has no such device.
+    CdiOnly(CdiKind),
+}
+
+impl Source for Settings {
+    const INFO: SourceInfo = SourceInfo {
+        name: "nvidia",
+        is_vendor: true,
+        is_default: true,
+        has_cards: true,
+        has_tiles: false,
+        has_sriov: false,
+        limits: &[LimitName::Hami, LimitName::Vcuda, LimitName::Gemini],
+    };
+
+    fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
+        let nvml = NvmlSettings {
+            library: keys.optional::<PathBuf>("library"),
+            ignored_xids: keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into()),
+            recover_after: Duration::from_secs(
+                keys.optional::<u32>("recover-after-seconds").unwrap_or(300).into(),
+            ),
+        };
+        let device_list = match (keys.optional("cdi"), keys.optional("cdi-kind")) {
+            (cdi, Some(kind)) => {
+                keys.check(
+                    cdi != Some(false),
+                    "cdi-kind",
+                    "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`",
+                );
+                DeviceListStrategy::CdiOnly(kind)
+            }
+            (Some(true), None) => DeviceListStrategy::VariableAndCdi,
+            (Some(false) | None, None) => DeviceListStrategy::Variable,
+        };
+        Some(Self { nvml, device_list })
+    }
+
+    fn scanner(&self) -> Box<dyn Scanner> {
+        Box::new(NvidiaScanner {
+            discovery: Discovery::new(self.nvml.clone()),
+            device_list: self.device_list.clone(),
+        })
+    }
+}
+
+struct NvidiaScanner {
+    discovery: Discovery,
+    device_list: DeviceListStrategy,
+}
+
+impl Scanner for NvidiaScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
+        let DriverScan { cards, links, mut scan } = self.discovery.scan(host);
+        let (conventions, cdi_kind): (&dyn Conventions, _) = match &self.device_list {
+            DeviceListStrategy::Variable => (&VisibleDevices, None),
+            DeviceListStrategy::VariableAndCdi => (&VisibleDevices, Some("nvidia.com/gpu")),
+            DeviceListStrategy::CdiOnly(kind) => (&NoVariable, Some(kind.0.as_str())),
+        };
+        let for_memory = if rule.allocation.replaces_kube_gpu() {
+            "doslab.io/gpu-memory"
+        } else {
+            "nvidia.com/gpu-memory"
+        };
+        let name = rule.resource_name("nvidia.com/gpu", for_memory);
+        let mut resource =
+            Resource { links, common_edits: control_nodes(host), ..Resource::new(name, rule, conventions) };
+        for RawDevice { info, node_number, .. } in cards {
+            if scan.matches_model(rule, &info, None) {
+                // Where the driver runs in a container the node is not in /dev, and NVIDIA's runtime adds it.
+                let mut edits = host.existing_nodes([format!("/dev/nvidia{node_number}")]);
+                edits.cdi_devices.extend(cdi_kind.map(|kind| format!("{kind}={}", info.id)));
+                resource.devices.push(Device::new(info.clone(), CardId::Uuid(info.id), edits));
+            }
+        }
+        scan.resources.push(resource);
+        Ok(scan)
+    }
+
+    fn health_changed(&mut self) -> bool {
+        self.discovery.health_changed()
+    }
+}
+
+/// Gives a container the device nodes that all of NVIDIA's cards share.
+pub(super) fn control_nodes(host: &Host) -> ContainerEdits {
+    host.existing_nodes(CONTROL_NODES)
+}
+
+/// Names the cards to NVIDIA's runtime by their UUIDs.
+#[derive(Debug)]
+struct VisibleDevices;
+
+impl Conventions for VisibleDevices {
+    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
+        edits.set_env("NVIDIA_VISIBLE_DEVICES", selection.device_ids());
+    }
+}
+
+/// Holds the `kind` of a CDI spec: a vendor and a class, such as nvidia.com/gpu.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+struct CdiKind(String);
+
+impl TryFrom<String> for CdiKind {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        let is_part = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphabetic())
+                && part.ends_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        ensure!(
+            text.split_once('/').is_some_and(|(vendor, class)| is_part(vendor) && is_part(class)),
+            "invalid CDI kind {text:?}: it must be a vendor, a slash and a class, such as nvidia.com/gpu"
+        );
+        Ok(Self(text))
+    }
+}

@@ -1,0 +1,133 @@
+//! Asks NVML about one card.
+
+use std::{collections::HashSet, ffi::OsStr, path::Path};
+
+use anyhow::Result;
+use nvml_wrapper::{
+    Device as Gpu, EventSet, Nvml,
+    bitmasks::event::EventTypes,
+    error::{NvmlError, nvml_sym, nvml_try},
+    struct_wrappers::device::PciInfo,
+};
+
+use crate::{
+    pci::Address,
+    source::driver::{Port, RawDevice, check_id},
+    topology::DeviceInfo,
+};
+
+const LIBRARY: &str = "libnvidia-ml.so.1";
+const MAX_LINKS: u32 = 64;
+const REMOTE_GPU: u32 = 0;
+const REMOTE_SWITCH: u32 = 2;
+const REMOTE_UNKNOWN: u32 = 0xFF;
+/// A DGX Station has one of these for its monitors. It is not meant for computing.
+pub const DISPLAY_CARDS: [&str; 2] = ["NVIDIA DGX Display", "DGX Display"];
+
+/// Says that NVML itself cannot be loaded.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot load NVML: {0}; in a pod, use NVIDIA's container runtime, which provides it")]
+pub struct MissingLibrary(libloading::Error);
+
+/// Loads and starts NVML, from `library` or else from where it is installed.
+pub fn open(library: Option<&Path>) -> Result<Nvml> {
+    let library = library.map_or(OsStr::new(LIBRARY), Path::as_os_str);
+    Nvml::builder().lib_path(library).init().map_err(|error| match error {
+        NvmlError::LibloadingError(error) => MissingLibrary(error).into(),
+        error => anyhow::Error::from(error).context("NVIDIA's driver is not ready"),
+    })
+}
+
+/// Subscribes to the card's XID events.
+pub fn subscribe<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu<'nvml>) -> Result<EventSet<'nvml>, NvmlError> {
+    gpu.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?)
+        .map_err(|failed| failed.error)
+}
+
+/// Returns the card's UUID if it is a display card, and adds it to those that are `known`.
+pub fn display_card(gpu: &Gpu, known: &mut HashSet<String>) -> Option<String> {
+    let id = gpu.uuid().ok()?;
+    if gpu.name().is_ok_and(|name| DISPLAY_CARDS.contains(&name.as_str())) {
+        known.insert(id.clone());
+    }
+    known.contains(&id).then_some(id)
+}
+
+/// Describes the card. `local` lists the addresses of all of the node's cards.
+pub fn describe(gpu: &Gpu, index: u32, local: &[Address]) -> Result<RawDevice> {
+    let id = check_id(gpu.uuid()?)?;
+    // The UUID is cached by the driver. This call reaches the card.
+    let memory_mib = match total_memory(gpu) {
+        Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::Unknown)) => {
+            return Err(error.into());
+        }
+        memory => memory.ok().map(|bytes| bytes >> 20),
+    };
+    let info = DeviceInfo {
+        model: gpu.name().ok(),
+        pci: address(gpu.pci_info()),
+        numa: gpu.numa_node_id().ok().filter(|&node| i32::try_from(node).is_ok()),
+        memory_mib,
+        ..DeviceInfo::new(id)
+    };
+    Ok(RawDevice {
+        info,
+        node_number: gpu.minor_number().unwrap_or(index),
+        ports: ports(gpu, local),
+        fault: None,
+    })
+}
+
+fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
+    let states = (0..MAX_LINKS).map(|link| (link, gpu.link_wrapper_for(link).is_active()));
+    let existing = states.take_while(|(_, state)| !matches!(state, Err(NvmlError::InvalidArg)));
+    let port = |(link, state)| match state {
+        Ok(true) => {
+            let remote = address(gpu.link_wrapper_for(link).remote_pci_info());
+            match remote_type(gpu, link) {
+                Some(REMOTE_GPU) => remote.map_or(Port::Unknown, Port::Address),
+                Some(REMOTE_SWITCH) => Port::Switch,
+                // Some drivers cannot say. A switch's address is often hidden, so go by what it is not.
+                Some(REMOTE_UNKNOWN) | None => {
+                    remote.filter(|remote| local.contains(remote)).map_or(Port::Switch, Port::Address)
+                }
+                Some(_) => Port::Nowhere,
+            }
+        }
+        Ok(false) | Err(NvmlError::NotSupported) => Port::Nowhere,
+        Err(_) => Port::Unknown,
+    };
+    existing.map(port).collect()
+}
+
+pub fn address(info: Result<PciInfo, NvmlError>) -> Option<Address> {
+    info.ok()?.bus_id.parse().ok()
+}
+
+/// Asks for the card's memory in bytes. Drivers before 510 have only a call that nvml-wrapper 0.13 lacks.
+#[allow(unsafe_code)]
+fn total_memory(gpu: &Gpu) -> Result<u64, NvmlError> {
+    match gpu.memory_info() {
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
+            let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+            // SAFETY: `gpu` keeps the library loaded and its handle valid. The struct is three integers.
+            unsafe {
+                let mut memory = std::mem::zeroed();
+                nvml_try(call(gpu.handle(), &raw mut memory))?;
+                Ok(memory.total)
+            }
+        }
+        memory => Ok(memory?.total),
+    }
+}
+
+/// Asks what kind of device a link leads to. nvml-wrapper 0.13 has NVML write that into a temporary,
+/// and so always answers "unknown".
+#[allow(unsafe_code)]
+fn remote_type(gpu: &Gpu, link: u32) -> Option<u32> {
+    let call = gpu.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref().ok()?;
+    let mut kind = 0;
+    // SAFETY: `gpu` keeps the library loaded and its handle valid, and NVML writes one integer to `kind`.
+    let status = unsafe { call(gpu.handle(), link, &raw mut kind) };
+    (status == 0).then_some(kind)
+}
