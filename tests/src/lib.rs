@@ -1,5 +1,6 @@
 //! Rigs that the tests and benchmarks of every program share.
 
+pub mod api_server;
 pub mod cluster;
 pub mod http;
 pub mod intel;

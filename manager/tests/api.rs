@@ -1,0 +1,145 @@
+//! Runs the manager's binary against a stand-in API server. The tests play the scheduler.
+
+use std::{process::Command, thread};
+
+use linkmap_tests::{
+    api_server::ApiServer,
+    assert_contains,
+    cluster::pod,
+    http::{free_address, get, request},
+    process::Process,
+    wait_for, wait_until,
+};
+use serde_json::{Value, json};
+
+const GPU: &str = "example.com/gpu";
+
+/// Starts a server with the node n, whose cards a and b have 4 lanes and c and d have 24, and these waiting pods.
+fn cluster(pods: &[(&str, u32)]) -> ApiServer {
+    let api = ApiServer::start();
+    let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 1}));
+    let resource = json!({"name": GPU, "policy": "spread", "cards": cards, "links": [[0, 1, 4], [2, 3, 24]]});
+    let annotation = json!({"version": 1, "resources": [resource]}).to_string();
+    api.apply("nodes/n", json!({"metadata": {"annotations": {"linkmap/topology": annotation}}}));
+    pods.iter().for_each(|&(name, size)| api.apply(&format!("pods/{name}"), pod(name, GPU, size)));
+    api
+}
+
+/// Returns the pod's node and its annotated cards, as in `n a,b`.
+fn placement(api: &ApiServer, name: &str) -> String {
+    let pod = api.get(&format!("pods/{name}"));
+    let parts = [&pod["spec"]["nodeName"], &pod["metadata"]["annotations"]["linkmap/gpu-uuid"]];
+    parts.map(|part| part.as_str().unwrap_or("-")).join(" ")
+}
+
+struct Manager {
+    process: Process,
+    extender: String,
+    health: String,
+}
+
+impl Manager {
+    fn start(api: &ApiServer) -> Self {
+        let (extender, health) = (free_address(), free_address());
+        let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-manager"));
+        command.args(["--extender-listen", &extender, "--listen", &health]).envs(api.env());
+        let manager = Self { process: Process::start(&mut command), extender, health };
+        manager.wait_for_readiness(200);
+        manager
+    }
+
+    fn wait_for_readiness(&self, status: u16) {
+        wait_for(|| get(&self.health, "/readyz"), |page| page.0 == status);
+    }
+
+    fn post(&self, path: &str, body: Value) -> Value {
+        serde_json::from_str(&request(&self.extender, "POST", path, &body.to_string()).unwrap().1).unwrap()
+    }
+
+    /// Returns the error, which is empty if the pod was bound.
+    fn bind(&self, name: &str) -> String {
+        let args = json!({"PodName": name, "PodNamespace": "default", "PodUID": name, "Node": "n"});
+        self.post("/bind", args)["Error"].as_str().unwrap().into()
+    }
+
+    fn fits(&self, api: &ApiServer, name: &str) -> bool {
+        self.post("/filter", json!({"Pod": api.get(&format!("pods/{name}")), "NodeNames": ["n"]}))["NodeNames"]
+            == json!(["n"])
+    }
+}
+
+#[test]
+fn a_pod_is_bound_only_once_the_watch_has_shown_its_claim_and_in_that_very_version() {
+    let api = cluster(&[("p", 2)]);
+    let manager = Manager::start(&api);
+    api.hold_watches(true);
+    thread::scope(|scope| {
+        let binding = scope.spawn(|| manager.bind("p"));
+        wait_for(|| placement(&api, "p"), |now| now == "- c,d");
+        assert_eq!(api.requests("POST pods/p/binding").len(), 0);
+        // The pod changes after its claim, so that the first Binding is out of date.
+        api.apply("pods/p", json!({"metadata": {"labels": {"edited": "yes"}}}));
+        api.hold_watches(false);
+        assert_eq!(binding.join().unwrap(), "");
+    });
+    assert_eq!(placement(&api, "p"), "n c,d");
+    assert_eq!([api.requests("PATCH pods/p").len(), api.requests("POST pods/p/binding").len()], [2, 2]);
+}
+
+#[test]
+fn two_managers_that_claim_the_same_cards_do_not_both_bind_them() {
+    let api = cluster(&[("p", 2), ("q", 2)]);
+    let managers = [Manager::start(&api), Manager::start(&api)];
+    api.hold_watches(true);
+    thread::scope(|scope| {
+        for (manager, name) in managers.iter().zip(["p", "q"]) {
+            // Both may give way, and then the scheduler asks again.
+            scope.spawn(|| wait_for(|| manager.bind(name), String::is_empty));
+        }
+        wait_for(|| ["p", "q"].map(|name| placement(&api, name)), |both| *both == ["- c,d"; 2]);
+        api.hold_watches(false);
+    });
+    let mut both = ["p", "q"].map(|name| placement(&api, name));
+    both.sort();
+    assert_eq!(both, ["n a,b", "n c,d"]);
+}
+
+#[test]
+fn a_failed_bind_withdraws_its_claim_and_frees_the_cards() {
+    let api = cluster(&[("p", 4), ("q", 4)]);
+    let manager = Manager::start(&api);
+    api.refuse("POST pods/p/binding", Some(403));
+    assert_eq!(manager.bind("p"), "refused by the test");
+    assert_eq!(api.get("pods/p")["metadata"]["annotations"], json!({}));
+    assert_eq!(manager.bind("q"), "");
+    assert_contains(manager.bind("p"), "fewer than 4");
+}
+
+#[test]
+fn a_waiting_pod_is_annotated_for_a_retry_once_it_fits() {
+    let api = cluster(&[("running", 3), ("small", 2), ("large", 5)]);
+    let manager = Manager::start(&api);
+    assert_eq!(manager.bind("running"), "");
+    assert!(!manager.fits(&api, "small") && !manager.fits(&api, "large"));
+
+    api.apply("pods/running", json!({"status": {"phase": "Succeeded"}}));
+    wait_until(|| api.get("pods/small")["metadata"]["annotations"]["linkmap/retry"].is_string());
+    assert!(manager.fits(&api, "small"));
+    assert_eq!(api.requests("PATCH pods/large").len(), 0);
+}
+
+#[test]
+fn nothing_is_bound_while_the_watch_is_down_and_a_new_list_shows_what_was_missed() {
+    let api = cluster(&[("p", 4), ("q", 4)]);
+    let manager = Manager::start(&api);
+    assert_eq!(manager.bind("p"), "");
+    api.refuse("GET pods", Some(500));
+    api.expire_watches();
+    manager.process.wait_for_log("cannot watch pods: refused by the test");
+    api.apply("pods/p", Value::Null);
+    assert_contains(manager.bind("q"), "has not caught up");
+
+    api.refuse("GET pods", None);
+    manager.wait_for_readiness(200);
+    assert_eq!(manager.bind("q"), "");
+}
