@@ -1,0 +1,10 @@
+//! Fuzzes the reader of the node annotation.
+#![no_main]
+
+use linkmap_k8s::node_annotation::{decode, encode};
+
+libfuzzer_sys::fuzz_target!(|input: &str| {
+    let Ok(decoded) = decode(input) else { return };
+    let resources: Vec<_> = decoded.iter().map(|(resource, _)| resource.clone()).collect();
+    assert_eq!(decode(&encode(&resources)).unwrap(), decoded);
+});

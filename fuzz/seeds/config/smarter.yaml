@@ -1,0 +1,2 @@
+- devicematch: ^snd$
+  nummaxdevices: 20
