@@ -1,4 +1,4 @@
-//! The slowest request on each graph, with every device free, and the time for `mesh-size`.
+//! Times the slowest request on each graph, with every device free, and the time for `mesh-size`.
 
 use std::{
     hint::black_box,

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 
 const RANDOM_CHARACTERS: usize = 6;
 
-/// The subdirectory of `directory` where NFD does not look.
+/// Returns the subdirectory of `directory` where NFD does not look.
 pub fn hidden_directory(directory: &Path) -> PathBuf {
     directory.join(".linkmap")
 }
@@ -33,7 +33,7 @@ pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFi
     prefix.extend([path.file_name().unwrap_or_default(), ".staged-".as_ref()]);
     let write = || {
         make_directory(staging)?;
-        // What a killed run left of this file. Other writers share the directory.
+        // Remove what a killed run left of this file, and no more, since other writers share the directory.
         for entry in fs::read_dir(staging)?.flatten() {
             let name = entry.file_name();
             if name.as_encoded_bytes().strip_prefix(prefix.as_encoded_bytes()).map(<[u8]>::len)

@@ -1,4 +1,4 @@
-//! A topology as matrices, with each device known by its position.
+//! Holds a topology as matrices, with each device known by its position.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,12 @@ use itertools::Itertools;
 
 use crate::topology::{DeviceInfo, Topology};
 
+/// Holds the lanes and the closeness of every pair of devices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Graph {
     size: usize,
-    /// Both are empty when nothing tells the devices apart, so that a large pool costs nothing.
+    /// This and `closeness` are empty when nothing tells the devices apart, so that a large resource costs
+    /// nothing.
     lanes: Vec<u32>,
     closeness: Vec<u32>,
 }
@@ -43,7 +45,7 @@ impl Graph {
         self.size
     }
 
-    /// Whether every set of devices is as good as any other.
+    /// Says whether every set of devices is as good as any other.
     pub fn is_flat(&self) -> bool {
         self.lanes.is_empty()
     }
@@ -52,7 +54,7 @@ impl Graph {
         self.lanes.get(a * self.size + b).copied().unwrap_or(0)
     }
 
-    /// Common PCIe ancestors, plus one for a common NUMA node.
+    /// Counts the PCIe ancestors that two devices share, plus one for a common NUMA node.
     pub fn closeness(&self, a: usize, b: usize) -> u32 {
         self.closeness.get(a * self.size + b).copied().unwrap_or(0)
     }

@@ -1,4 +1,4 @@
-//! Writing label files so that NFD never sees half of one, and never misses one.
+//! Writes label files so that NFD never sees half of one, and never misses one.
 //!
 //! NFD acts on the first event in its directory each second and discards the rest. So files are
 //! staged in a subdirectory, arrive by one rename, and wait for their turn.
@@ -31,7 +31,7 @@ pub fn snapshot_path(features_dir: &Path, source: &str) -> PathBuf {
     hidden_directory(features_dir).join(format!("{source}.json"))
 }
 
-/// One file in NFD's directory. What it holds is read from disk each time, so that a restart, a
+/// Represents one file in NFD's directory. What it holds is read from disk each time, so that a restart, a
 /// deletion and an edit need no handling of their own.
 #[derive(Debug)]
 pub struct LabelFile {
@@ -41,7 +41,7 @@ pub struct LabelFile {
 }
 
 impl LabelFile {
-    /// An `expiry` of zero is for ever.
+    /// Describes the file at `path`. An `expiry` of zero is for ever.
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
         let staging = hidden_directory(staging_parent.unwrap_or(directory_of(&path)));
         Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()) }
@@ -51,7 +51,7 @@ impl LabelFile {
         &self.path
     }
 
-    /// Whether the file lacks these labels, or needs its expiry renewed.
+    /// Says whether the file lacks these labels, or needs its expiry renewed.
     pub fn is_due(&self, labels: &[Label], now: SystemTime) -> bool {
         self.stored().is_none_or(|(expires, body)| {
             let lasts = match (expires, self.expiry) {
@@ -89,7 +89,7 @@ impl LabelFile {
         }
     }
 
-    /// When the file on disk runs out.
+    /// Returns when the file on disk expires.
     pub fn expires(&self) -> Option<SystemTime> {
         self.stored()?.0
     }

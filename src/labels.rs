@@ -1,4 +1,4 @@
-//! Node labels that are known to be valid. NFD drops a bad one and tells nobody.
+//! Makes node labels that are known to be valid, since NFD drops a bad one and tells nobody.
 
 pub mod facts;
 
@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 const MAX_VALUE: usize = 63;
 const MAX_DOMAIN: usize = 253;
 
+/// Holds a node label that Kubernetes and NFD accept.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     key: String,
@@ -39,16 +40,17 @@ impl fmt::Display for Label {
     }
 }
 
-/// One line for each, as NFD reads them.
+/// Writes one line for each label, as NFD reads them.
 pub fn render(labels: &[Label]) -> String {
     labels.iter().map(|label| format!("{label}\n")).collect()
 }
 
-/// Whether `text` can follow the slash of a key, or be a value.
+/// Says whether `text` can follow the slash of a key, or be a value.
 pub fn is_name(text: &str) -> bool {
     text.len() <= MAX_VALUE && is_word(text, |c| c.is_ascii_alphanumeric(), "-_.")
 }
 
+/// Says whether `text` is a lower-case DNS name.
 pub fn is_domain(text: &str) -> bool {
     let is_part = |part| is_word(part, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-");
     text.len() <= MAX_DOMAIN && text.split('.').all(is_part)
@@ -60,6 +62,7 @@ fn is_word(text: &str, anywhere: fn(char) -> bool, inside: &str) -> bool {
         && text.chars().all(|c| anywhere(c) || inside.contains(c))
 }
 
+/// Fails unless NFD accepts labels that have this before their slash.
 pub fn check_namespace(namespace: &str) -> Result<()> {
     ensure!(is_domain(namespace), "{namespace:?} is not a lower-case DNS name such as gpu.intel.com");
     let under =

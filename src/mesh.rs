@@ -1,4 +1,4 @@
-//! The largest set of devices of which every two are directly linked.
+//! Finds the largest mesh, which is a set of devices of which every two are directly linked.
 //!
 //! That is a maximum clique, so each search has a budget of steps. Real machines use a tiny part
 //! of it. Past it the answer is the best mesh found: one that exists, though a better one might.
@@ -11,13 +11,15 @@ use crate::{graph::Graph, topology::MAX_DEVICES};
 
 const STEPS: usize = 2_000_000;
 
+/// Describes the largest mesh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mesh {
     pub size: usize,
-    /// The narrowest link of the best mesh of that size.
+    /// Holds the lanes of the narrowest link in the best mesh of that size.
     pub lanes: u32,
 }
 
+/// Finds the largest mesh among these devices of the graph.
 pub fn largest(graph: &Graph, among: &[usize]) -> Mesh {
     let degree = |a: usize| among.iter().filter(|&&b| graph.lanes(a, b) > 0).count();
     let mut linked: Vec<_> = among.iter().copied().filter(|&a| degree(a) > 0).collect();
@@ -63,7 +65,7 @@ impl Set {
     }
 }
 
-/// Branch and bound. A mesh takes at most one device from each colour of a greedy colouring.
+/// Searches by branch and bound. A mesh takes at most one device from each colour of a greedy colouring.
 struct Search {
     peers: Vec<Set>,
     best: usize,

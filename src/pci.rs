@@ -1,11 +1,11 @@
-//! PCI addresses, and what sysfs knows about them.
+//! Handles PCI addresses, and what sysfs knows about them.
 
 use std::{fmt, fs, path::Path, str::FromStr};
 
 use anyhow::{Context, Error};
 use serde::{Deserialize, Serialize};
 
-/// Held as numbers because sysfs, NVML and people each spell it differently.
+/// Holds a PCI address as numbers, because sysfs, NVML and people each spell it differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {
@@ -55,12 +55,12 @@ impl fmt::Display for Address {
     }
 }
 
-/// The value of a one-line sysfs file.
+/// Reads the value of a one-line sysfs file.
 pub fn attribute<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-/// The host bridge and ports above a device's sysfs directory, from the root down.
+/// Lists the host bridge and ports above a device's sysfs directory, from the root down.
 pub fn ancestors(directory: &Path) -> Vec<String> {
     let resolved = directory.canonicalize().unwrap_or_default();
     let names = resolved.parent().into_iter().flatten().filter_map(|name| name.to_str());

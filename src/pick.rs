@@ -1,4 +1,4 @@
-//! Choosing the best-linked set of free devices. docs/picking.md gives the objective.
+//! Chooses the best-linked set of free devices. docs/picking.md gives the objective.
 
 mod bounded;
 mod candidate;
@@ -10,18 +10,19 @@ use itertools::Itertools;
 use self::{candidate::Candidate, objective::Best};
 use crate::graph::Graph;
 
-/// Devices are positions in the graph. Order and repeats play no part.
+/// Describes the pick that is wanted. Devices are positions in the graph, and their order and repeats play no
+/// part.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request<'a> {
     pub free: &'a [usize],
-    /// Counts as free, and towards the size.
+    /// Lists the devices that the pick must have. They count as free, and towards the size.
     pub must_include: &'a [usize],
     pub size: usize,
-    /// Rank a connected set above a wider one that is not.
+    /// Ranks a connected set above a wider one that is not.
     pub require_links: bool,
 }
 
-/// The chosen devices in ascending order: all of `must_include`, and no more than are free.
+/// Returns the chosen devices in ascending order: all of `must_include`, and no more than are free.
 pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
     let ordered = |devices: &mut dyn Iterator<Item = &usize>| {
         devices.copied().filter(|&device| device < graph.size()).sorted_unstable().dedup().collect_vec()

@@ -1,6 +1,6 @@
-//! Kubernetes quantities, such as `512Mi` or `2k`.
+//! Parses Kubernetes quantities, such as `512Mi` or `2k`.
 
-/// The quantity's value, if that is a whole number.
+/// Returns the quantity's value, if that is a whole number.
 pub fn parse(text: &str) -> Option<u64> {
     let text = text.trim();
     let (number, suffix) =

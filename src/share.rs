@@ -1,4 +1,4 @@
-//! How many units to take from each card. The plugin and the manager both decide by this.
+//! Decides how many units to take from each card. The plugin and the manager both decide by this.
 
 use std::cmp::Reverse;
 
@@ -10,25 +10,25 @@ use crate::{
     pick::{Request, pick},
 };
 
-/// Whole cards are `Spread` with one unit each.
+/// Says from which cards a request's units come. Whole cards are `Spread` with one unit each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
-    /// Distinct cards, the least used first, and among those the best linked.
+    /// Takes distinct cards, the least used first, and among those the best linked.
     Spread,
-    /// As few cards as possible.
+    /// Takes as few cards as possible.
     Pack,
-    /// The fullest single card that has room.
+    /// Takes the fullest single card that has room.
     OneCard,
 }
 
-/// One card's units.
+/// Counts one card's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct UnitCounts {
     pub free: u32,
-    /// By others.
+    /// Counts the units that others hold.
     pub used: u32,
-    /// By this request already.
+    /// Counts the units that this request has so far.
     pub taken: u32,
 }
 
@@ -66,7 +66,7 @@ struct Round<'a> {
 }
 
 impl Round<'_> {
-    /// Cards that each give one unit.
+    /// Returns the cards that each give one unit.
     fn spread(&self) -> Vec<usize> {
         let used = |card: &usize| self.cards[*card].used;
         let mut with_free_units =
@@ -152,7 +152,7 @@ impl Round<'_> {
         self.best_of(&with_room.min_set_by_key(|&card| self.cards[card].free))
     }
 
-    /// The card that is best linked to those held, or else whose loss hurts least.
+    /// Returns the card that is best linked to those chosen before, or else whose loss hurts least.
     fn best_of(&self, cards: &[usize]) -> Option<usize> {
         let request = Request {
             free: cards,

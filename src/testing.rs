@@ -1,4 +1,4 @@
-//! Topologies for the unit tests.
+//! Makes topologies for the unit tests.
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -22,7 +22,7 @@ pub fn graph_of(size: usize, lanes: impl FnMut(usize, usize) -> u32) -> Graph {
     Graph::new(&topology_of(size, lanes))
 }
 
-/// Few distinct widths and places, so that ties are common.
+/// Makes a topology with few distinct widths and places, so that ties are common.
 pub fn random_topology(rng: &mut Rng, size: usize) -> Topology {
     let (density, widest) = (rng.u8(..=10), rng.u32(1..=4));
     let mut topology = topology_of(size, |_, _| if rng.u8(..10) < density { rng.u32(1..=widest) } else { 0 });

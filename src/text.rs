@@ -1,4 +1,4 @@
-//! Reading the small files that people write.
+//! Reads the small files that people write.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 pub const MAX_BYTES: usize = 16 << 20;
 
-/// The file's text, without a byte order mark.
+/// Returns the file's text, without a byte order mark.
 pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)

@@ -1,4 +1,5 @@
-//! The model that every source yields: devices, and the links between them.
+//! Describes a node's devices and the links between them, as the labels, the picker and the topology file see
+//! them.
 
 pub mod file;
 
@@ -11,15 +12,17 @@ use crate::pci::Address;
 pub const MAX_DEVICES: usize = 256;
 pub const MAX_LANES: u32 = 1_000_000;
 
+/// Holds a node's devices and the links between them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
     pub devices: Vec<DeviceInfo>,
-    /// At most one for each pair of devices.
+    /// Lists at most one link for each pair of devices.
     pub links: Vec<Link>,
-    /// A fault that the source cannot pin on a listed device.
+    /// Is true for a fault that the source cannot pin on a listed device.
     pub degraded: bool,
 }
 
+/// Holds the facts about one device. These are also its keys in a topology file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub id: String,
@@ -29,7 +32,7 @@ pub struct DeviceInfo {
     pub pci: Option<Address>,
     #[serde(default, deserialize_with = "numa_node", skip_serializing_if = "Option::is_none")]
     pub numa: Option<u32>,
-    /// PCIe ancestors, from the root down.
+    /// Lists its PCIe ancestors, from the root down.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pcie: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -38,24 +41,26 @@ pub struct DeviceInfo {
     pub tiles: Option<u32>,
     #[serde(default = "yes")]
     pub healthy: bool,
-    /// Still usable, but with a failed port or uncorrectable errors.
+    /// Is true if it is still usable, but has a failed port or uncorrectable errors.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub degraded: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
 }
 
+/// Joins two devices, by their ids.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub a: String,
     pub b: String,
     #[serde(default = "one")]
     pub lanes: u32,
-    /// The links between tiles that make up `lanes`.
+    /// Lists the links between tiles that make up `lanes`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tiles: Vec<TileLink>,
 }
 
+/// Joins a tile of one card to a tile of another, by their indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TileLink {
     pub a: u32,
@@ -97,7 +102,7 @@ impl Link {
     }
 }
 
-/// People copy this from sysfs, where -1 means unknown.
+/// Reads a NUMA node. People copy it from sysfs, where -1 means unknown.
 fn numa_node<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
     Ok(Option::<i32>::deserialize(input)?.and_then(|node| node.try_into().ok()))
 }

@@ -1,4 +1,4 @@
-//! Command lines written for Go programs, read by clap.
+//! Lets clap read command lines that were written for Go programs.
 
 use std::{ffi::OsString, net::SocketAddr};
 
@@ -19,6 +19,7 @@ const IGNORED_VALUES: [&str; 7] = [
     "stderrthreshold",
 ];
 
+/// Holds the flags that every program has.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Monitoring", about = None, long_about = None)]
 pub struct Common {
@@ -75,7 +76,7 @@ fn switch(arg: Arg) -> Arg {
         .default_value("false")
 }
 
-/// A number as Go's flags read it, where `0x10` is 16 and `010` is 8.
+/// Parses a number as Go's flags read it, where `0x10` is 16 and `010` is 8.
 pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     let lower = text.to_ascii_lowercase();
     let prefixed = [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8)].into_iter().find_map(|(prefix, radix)| {
@@ -87,7 +88,7 @@ pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     T::try_from(value).map_err(|_| "the number is too large".into())
 }
 
-/// An address to listen on. As in Go, `:8080` means every interface.
+/// Parses an address to listen on. As in Go, `:8080` means every interface.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let full =
         if text.starts_with(':') { format!("[::]{text}") } else { text.replace("localhost", "127.0.0.1") };

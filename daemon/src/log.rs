@@ -1,10 +1,11 @@
-//! Logs that stay quiet while nothing changes.
+//! Sets up logging, and keeps it quiet while nothing changes.
 
 use std::collections::BTreeSet;
 
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
+/// Says how log lines are written.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -26,7 +27,7 @@ pub fn init(format: Format, verbosity: i32) {
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("linkmap", level)).init();
 }
 
-/// Something that is retried: each cause is logged once, and so is the recovery.
+/// Logs the failures of something that is retried: each cause once, and then the recovery.
 #[derive(Debug, Default)]
 pub struct RetryLog {
     causes: BTreeSet<String>,
@@ -39,7 +40,8 @@ impl RetryLog {
         self.fail_with(&message, &message);
     }
 
-    /// For messages whose details vary while their cause does not.
+    /// Logs `message` unless `cause` has been logged, for messages whose details vary while their cause does
+    /// not.
     pub fn fail_with(&mut self, cause: &str, message: &str) {
         if self.causes.len() < Self::MAX_CAUSES && self.causes.insert(cause.to_owned()) {
             tracing::warn!("{message}");
@@ -53,7 +55,7 @@ impl RetryLog {
     }
 }
 
-/// Standing warnings: each is logged when it starts to apply.
+/// Logs each standing warning once, when it starts to apply.
 #[derive(Debug, Default)]
 pub struct WarningLog {
     standing: BTreeSet<String>,

@@ -1,4 +1,4 @@
-//! /healthz, /readyz and /metrics.
+//! Serves /healthz, /readyz and /metrics.
 
 use std::{
     convert::Infallible,
@@ -24,8 +24,9 @@ const MAX_CONNECTIONS: usize = 256;
 const DEADLINE: Duration = Duration::from_secs(5);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// Supplies a program's readiness and metrics.
 pub trait Monitored: Send + Sync + 'static {
-    /// The error says what is missing.
+    /// Says whether the program is ready. The error says what is missing.
     fn ready(&self) -> Result<(), String>;
 
     /// Registers every metric, with its value as of now.

@@ -1,6 +1,6 @@
-//! The pod annotations by which a scheduler and the plugin talk.
+//! Names the pod annotations by which a scheduler and the plugin talk.
 
-/// The manager's prefix.
+/// This is the prefix of linkmap-manager's annotations.
 pub const LINKMAP: &str = "linkmap";
 
 // These three follow a prefix and a slash.
@@ -21,7 +21,7 @@ pub fn key(prefix: &str, name: &str) -> String {
     format!("{prefix}/{name}")
 }
 
-/// Other annotations can be large, and are not kept in memory.
+/// Says whether linkmap uses an annotation. The others can be large, and are not kept in memory.
 pub(crate) fn is_relevant(key: &str) -> bool {
     [LINKS, NODE, PORT, VCUDA_READY, TIME_REQUEST, TIME_LIMIT, TIME_MEMORY].contains(&key)
         || key.split_once('/').is_some_and(|(_, name)| [CARDS, ASSUME_TIME, ASSIGNED].contains(&name))

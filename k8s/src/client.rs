@@ -15,7 +15,7 @@ pub async fn connect() -> Result<Client> {
     Client::try_from(config).context("cannot set up the API client")
 }
 
-/// One request, with a deadline and a message that reads well.
+/// Sends one request, with a deadline and a message that reads well.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     tokio::time::timeout(REQUEST_DEADLINE, request)
         .await
@@ -23,7 +23,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         .map_err(explain)
 }
 
-/// The API server's refusal of a request.
+/// Holds the API server's refusal of a request.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {

@@ -1,4 +1,4 @@
-//! KubeShare's line protocol, between the manager and each node.
+//! Reads and writes KubeShare's line protocol, between the manager and each node.
 
 use std::{fmt, time::Duration};
 
@@ -24,13 +24,13 @@ const MAX_CARDS: usize = 256;
 const MAX_LINE: usize = 128 << 10;
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Whether `text` can be a field of a line, and the name of a file.
+/// Says whether `text` can be a field of a line, and the name of a file.
 pub fn is_card_id(text: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     (1..=128).contains(&text.len()) && !text.starts_with('.') && text.chars().all(is_plain)
 }
 
-/// A node's cards with their MiB. Sorted, it is also the annotation `kubeshare/gpu_info`.
+/// Lists a node's cards with their MiB. Sorted, it is also the annotation `kubeshare/gpu_info`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CardList(pub std::collections::BTreeMap<String, u64>);
 
@@ -53,13 +53,14 @@ impl fmt::Display for CardList {
     }
 }
 
-/// Every pod on one card.
+/// Lists the time share of every pod on one card.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuotaTable {
     pub card: String,
     pub quotas: Vec<Quota>,
 }
 
+/// Holds one pod's time share: its parts of a card's time, its memory, and its port.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quota {
     pub pod: String,
@@ -116,7 +117,7 @@ impl fmt::Display for QuotaTable {
     }
 }
 
-/// Lines of bounded length. `next` may be cancelled without losing any.
+/// Reads lines of bounded length. `next` may be cancelled without losing any.
 pub struct LineReader<R>(FramedRead<R, CompleteLinesCodec>);
 
 impl<R: AsyncRead + Unpin> LineReader<R> {
@@ -145,6 +146,7 @@ impl Decoder for CompleteLinesCodec {
     }
 }
 
+/// Sends one line, within a deadline.
 pub async fn send(writer: &mut (impl AsyncWrite + Unpin), line: impl fmt::Display) -> Result<()> {
     let line = format!("{line}\n");
     Ok(timeout(WRITE_DEADLINE, writer.write_all(line.as_bytes()))

@@ -1,4 +1,4 @@
-//! The node annotation in which the plugin tells the manager what it offers. Version 1.
+//! Reads and writes version 1 of the node annotation, in which the plugin tells the manager what it offers.
 
 use std::{collections::HashSet, ops::Not};
 
@@ -12,32 +12,35 @@ use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "linkmap/topology";
 const VERSION: u64 = 1;
-/// More than fit in a device list.
+/// This is more than fit in a device list.
 const MAX_UNITS: u32 = 1 << 20;
 
+/// Describes one resource of a node to the manager.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AnnotatedResource {
     pub name: String,
     pub policy: Policy,
-    /// The size of a unit, for memory shares.
+    /// Holds the size of a unit, for memory shares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub require_links: bool,
-    /// Whether every pod needs a place in its card's table of time shares.
+    /// Is true if every pod needs a place in its card's table of time shares.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub time_shared: bool,
     pub cards: Vec<AnnotatedDevice>,
-    /// Two positions in `cards`, and lanes. Terse, since a node's annotations share 256 KiB.
+    /// Lists each link as two positions in `cards`, and its lanes. That is terse because a node's annotations
+    /// share 256 KiB.
     #[serde(default)]
     pub links: Vec<(usize, usize, u32)>,
 }
 
+/// Describes one device of that resource.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AnnotatedDevice {
     #[serde(flatten)]
     pub device: DeviceInfo,
-    /// Its healthy ids.
+    /// Counts its healthy units.
     pub units: u32,
 }
 
@@ -51,6 +54,7 @@ pub fn encode(resources: &[AnnotatedResource]) -> String {
     serde_json::json!(Annotation { version: VERSION, resources }).to_string()
 }
 
+/// Parses and checks the annotation, and returns each resource with the graph of its links.
 pub fn decode(text: &str) -> Result<Vec<(AnnotatedResource, Graph)>> {
     let Annotation::<Option<serde::de::IgnoredAny>> { version, .. } = serde_json::from_str(text)?;
     ensure!(version == VERSION, "it has version {version}, not {VERSION}; upgrade the manager");

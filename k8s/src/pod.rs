@@ -1,4 +1,4 @@
-//! The little that linkmap needs to know of a pod.
+//! Keeps the little that linkmap needs to know of a pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,35 +9,37 @@ use crate::annotations;
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
 
+/// Holds the fields of a pod that linkmap uses.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub uid: String,
-    /// What the kubelet calls it. A static pod's differs from its mirror's `uid`.
+    /// Holds the UID by which the kubelet knows the pod. A static pod's differs from its mirror's `uid`.
     pub kubelet_uid: String,
     pub namespace: String,
     pub name: String,
     pub version: String,
-    /// In Unix seconds.
+    /// Holds the time of creation, in Unix seconds.
     pub created: i64,
     pub node: Option<String>,
-    /// Whether the kubelet has admitted or rejected it.
+    /// Is true once the kubelet has admitted or rejected it.
     pub started: bool,
     pub ended: bool,
     pub annotations: BTreeMap<String, String>,
-    /// Those that ask for an extended resource, in the order in which the kubelet serves them.
+    /// Lists the containers that ask for an extended resource, in the order in which the kubelet serves them.
     pub containers: Vec<Container>,
 }
 
+/// Holds a container's requests for extended resources.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: String,
-    /// An ordinary init container, whose devices later containers reuse.
+    /// Is true for an ordinary init container, whose devices later containers reuse.
     pub is_init: bool,
     pub requests: BTreeMap<String, u32>,
 }
 
 impl Pod {
-    /// Its namespace and name.
+    /// Returns its namespace and name.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
@@ -46,14 +48,14 @@ impl Pod {
         self.containers.iter().flat_map(|container| container.requests.keys()).map(String::as_str).collect()
     }
 
-    /// The containers that ask for `resource`, each with how many units.
+    /// Lists the containers that ask for `resource`, each with how many units.
     pub fn requests_for(&self, resource: &str) -> impl Iterator<Item = (&Container, u32)> {
         self.containers
             .iter()
             .filter_map(move |container| Some((container, *container.requests.get(resource)?)))
     }
 
-    /// The most units that it holds at one time, as Kubernetes counts them.
+    /// Returns the most units that it holds at one time, as Kubernetes counts them.
     pub fn units_of(&self, resource: &str) -> u32 {
         let (mut running, mut most) = (0_u32, 0);
         for (container, units) in self.requests_for(resource) {
@@ -75,7 +77,7 @@ impl Pod {
         self.annotation(&annotations::key(annotations::LINKMAP, annotations::ASSUME_TIME))
     }
 
-    /// As a merge patch would.
+    /// Sets annotations, and removes those without a value, as a merge patch would.
     pub fn annotate(&mut self, changes: impl IntoIterator<Item = (String, Option<String>)>) {
         for (key, value) in changes {
             match value {
@@ -90,9 +92,9 @@ impl Pod {
         list.split(',').map(str::trim).filter(|card| !card.is_empty()).collect()
     }
 
-    /// The part of `cards` that is about `resource`. Two resources may use the same card ids, so a
-    /// list is split in the order of their names, if it has that shape. `offered` gives each resource
-    /// of the prefix, and whether it is a memory share.
+    /// Returns those of the annotated cards that are for `resource`. Two resources may use the same card ids,
+    /// so a list is split in the order of their names, if it has that shape. `offered` gives each resource of
+    /// the prefix, and whether it is a memory share.
     pub fn annotated_cards_of<'a>(
         &self,
         prefix: &str,

@@ -1,4 +1,4 @@
-//! Following a set of objects, and knowing when that has stopped.
+//! Watches a set of objects, and notices when the watch has stopped working.
 
 use std::{
     convert::Infallible,
@@ -21,8 +21,9 @@ const WATCH_SECONDS: u32 = 30;
 const SILENCE: Duration = Duration::from_secs(15);
 const LIST_DEADLINE: Duration = Duration::from_secs(300);
 
+/// Says what a watch has learned.
 pub enum WatchEvent<T> {
-    /// Everything, as of one moment. Changes follow in the server's order.
+    /// Holds every object as of one moment. Later events follow in the server's order.
     Listed(Vec<T>),
     Applied(T),
     Deleted(T),
@@ -30,7 +31,8 @@ pub enum WatchEvent<T> {
     Disconnected,
 }
 
-/// `fields` is a field selector, or empty. `stopped` says what cannot be done during an retry_log.
+/// Passes every event to `apply`, and reconnects for ever. `fields` is a field selector, or empty.
+/// `consequence` tells the log what cannot be done during an outage.
 pub async fn watch<K, T>(
     api: Api<K>,
     fields: &str,

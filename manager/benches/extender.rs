@@ -1,4 +1,4 @@
-//! One filter and one prioritize call over HTTP, by the number of nodes.
+//! Times one filter and one prioritize call over HTTP, by the number of nodes.
 
 use std::{sync::Arc, time::Instant};
 
@@ -40,7 +40,7 @@ fn main() {
     }
 }
 
-/// Nodes of eight cards in four wirings, with a pod on a random 40% of the cards.
+/// Serves nodes of eight cards in four wirings, with a pod on a random 40% of the cards.
 fn serve(nodes: usize, resource: &'static str) -> String {
     let mut rng = fastrand::Rng::with_seed(1);
     let (units, policy, unit_mib) =

@@ -1,4 +1,4 @@
-//! A seeded simulation of a mixed fleet: the share of the best possible lanes that jobs of several
+//! Simulates a mixed fleet from seeds, and reports the share of the best possible lanes that jobs of several
 //! cards get, by who does the choosing. `LINKMAP_PLOT` names a file for the chart.
 
 use std::collections::HashMap;
@@ -67,8 +67,8 @@ fn main() {
     }
 }
 
-/// Eight Max 1100: four in ten nodes have bridged pairs, four have two meshes of four, one has
-/// those meshes with a dead link each, and one has no bridges.
+/// Returns the annotation of a node of eight Max 1100: four in ten nodes have bridged pairs, four have two
+/// meshes of four, one has those meshes with a dead link each, and one has no bridges.
 fn annotation(node: usize) -> String {
     let lanes = |a: usize, b: usize| match node % 10 {
         0..4 => 24 * u32::from(a / 2 == b / 2),

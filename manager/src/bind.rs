@@ -1,4 +1,4 @@
-//! Binding a pod without a lock and without a leader.
+//! Binds a pod without a lock and without a leader.
 //!
 //! The cards are first claimed in the pod's annotations. The API server puts all writes in one
 //! order, so once our own watch shows that claim, it has shown every earlier one, whichever
@@ -37,6 +37,7 @@ use crate::{
 const ATTEMPTS: usize = 4;
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 
+/// Holds the scheduler's request to bind a pod.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct ExtenderBindingArgs {
@@ -61,6 +62,7 @@ impl fmt::Display for ExtenderBindingArgs {
 
 type ClaimAnnotations = BTreeMap<String, Option<String>>;
 
+/// Binds the pod, or else withdraws any claim that was made for it.
 pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
     let names = [&request.pod_name, &request.pod_namespace, &request.node];
     ensure!(
@@ -87,7 +89,7 @@ struct Binder<'a> {
     written: Option<ClaimAnnotations>,
 }
 
-/// Also when the scheduler hangs up half way.
+/// Releases a pod's reservation when it is dropped, so also if the scheduler hangs up half way.
 struct Reservation<'a>(&'a State, &'a str);
 
 impl Drop for Reservation<'_> {
@@ -126,7 +128,7 @@ impl Binder<'_> {
         Ok(pod)
     }
 
-    /// False if another claim came first.
+    /// Claims cards for the pod and binds it. It returns false if another claim came first.
     async fn attempt(&mut self, mut pod: Pod) -> Result<bool> {
         let ExtenderBindingArgs { pod_uid: uid, node, .. } = self.request;
         if let Some(bound) = &pod.node {
@@ -171,7 +173,8 @@ impl Binder<'_> {
         Ok(true)
     }
 
-    /// None for a pod that asks for nothing of ours.
+    /// Chooses cards and reserves them in the ledger. It returns nothing for a pod that asks for no resource
+    /// of ours.
     fn reserve(&self, pod: &Pod) -> Result<Option<ClaimAnnotations>> {
         let node = &self.request.node;
         let claim = {
@@ -204,7 +207,7 @@ impl Binder<'_> {
         timeout(WATCH_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.ok().map(drop)
     }
 
-    /// If this fails too, the claim expires.
+    /// Removes the claim of a pod that was not bound. If this fails too, the claim expires.
     async fn withdraw(&self) -> Option<()> {
         let removals = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
         let pod = self.fetch().await.ok().filter(|pod| pod.node.is_none())?;

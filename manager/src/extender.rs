@@ -1,4 +1,4 @@
-//! kube-scheduler's extender protocol.
+//! Serves kube-scheduler's extender protocol.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -23,12 +23,13 @@ use crate::{
     state::State,
 };
 
-/// Room for 5,000 whole Node objects.
+/// This leaves room for 5,000 whole Node objects.
 const MAX_BODY: usize = 256 << 20;
 
 type StateParam = extract::State<Arc<State>>;
 type Reply = Result<Response, (StatusCode, String)>;
 
+/// Routes the extender's verbs.
 pub fn router(state: Arc<State>) -> Router {
     Router::new()
         .route("/filter", post(filter))
@@ -38,7 +39,8 @@ pub fn router(state: Arc<State>) -> Router {
         .with_state(state)
 }
 
-/// The scheduler sends names if it is told that we have a node cache, and whole objects if not.
+/// Holds a filter or prioritize request. The scheduler sends names if it is told that we have a node cache,
+/// and whole objects if not.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct ExtenderArgs<'a> {
@@ -70,7 +72,7 @@ struct ExtenderFilterResult<'a> {
     nodes: Option<NodeList<'a>>,
     node_names: Option<Vec<String>>,
     failed_nodes: BTreeMap<String, String>,
-    /// Those where preempting a pod would not help.
+    /// Lists the nodes where preempting a pod would not help.
     failed_and_unresolvable_nodes: BTreeMap<String, String>,
     error: String,
 }

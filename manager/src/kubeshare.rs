@@ -1,5 +1,5 @@
-//! The manager's end of KubeShare's protocol. Each node has a task of its own, and none holds
-//! anything shared while it writes.
+//! Serves the manager's end of KubeShare's protocol. Each node has a task of its own, and none holds anything
+//! shared while it writes.
 
 use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
@@ -31,6 +31,7 @@ const ADDRESS_POLL: Duration = Duration::from_secs(1);
 /// KubeShare's client exits when its connection ends, so a silent one is kept long after it is stale.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 
+/// Accepts the nodes' connections, once the ledger has caught up.
 pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -> Infallible {
     // Tables from a ledger that is still empty would make every node drop its pods.
     let _ = state.ledger.subscribe().wait_for(|ledger| ledger.is_synced()).await;
@@ -65,7 +66,8 @@ async fn connection(
     }
 }
 
-/// Only a pod of the configured namespace may speak for a node, and only for its own.
+/// Returns the node for which a client speaks. Only a pod of the configured namespace may, and only for its
+/// own node.
 async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<String> {
     let name = hello
         .strip_prefix(HELLO)
@@ -175,7 +177,7 @@ mod tests {
         (theirs, tokio::spawn(server))
     }
 
-    /// Gives the card on which a time share would be placed, or the reason why it waits.
+    /// Returns the card on which a time share would be placed, or the reason why it waits.
     fn place_time_share(state: &State) -> String {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
         let placed = state.clients().place(&mut state.placer(), &ledger, "n", &PodRequest::of(&pod).unwrap());

@@ -1,4 +1,4 @@
-//! Which nodes are connected for time shares, and when each was last heard.
+//! Tracks which nodes are connected for time shares, and when each was last heard.
 
 use std::{
     collections::HashMap,
@@ -15,18 +15,19 @@ use crate::{
     pod_request::PodRequest,
 };
 
-/// So that one stranger cannot take every connection.
+/// This keeps one address from taking every connection.
 const MAX_PER_ADDRESS: usize = 32;
 
+/// Holds the connections for time shares, by node.
 pub struct KubeshareClients {
     is_listening: bool,
-    /// Each node's clients. It can have several, as while one pod replaces another.
+    /// Lists each node's clients. It can have several, as while one pod replaces another.
     nodes: HashMap<String, Vec<Client>>,
     slots: HashMap<IpAddr, Weak<()>>,
     reported: HashMap<IpAddr, Instant>,
 }
 
-/// What is known of one connection.
+/// Holds what is known of one connection.
 struct Client {
     devices: CardList,
     heard: watch::Receiver<Instant>,
@@ -56,7 +57,7 @@ impl KubeshareClients {
         Self { is_listening, nodes: HashMap::new(), slots: HashMap::new(), reported: HashMap::new() }
     }
 
-    /// Counts against the address until it is dropped.
+    /// Takes one of the connections that an address may have, until the result is dropped.
     pub fn slot(&mut self, address: IpAddr) -> Option<Arc<()>> {
         self.slots.retain(|_, slot| slot.strong_count() > 0);
         let slot = self.slots.get(&address).and_then(Weak::upgrade).unwrap_or_default();
@@ -64,7 +65,8 @@ impl KubeshareClients {
         Some(slot).filter(|slot| Arc::strong_count(slot) <= MAX_PER_ADDRESS)
     }
 
-    /// At most once a minute for each address, since a refused client keeps coming back.
+    /// Logs why a connection ended, at most once a minute for each address, since a refused client keeps
+    /// coming back.
     pub fn report(&mut self, address: IpAddr, cause: String) {
         self.reported.retain(|_, time| time.elapsed() < STALE_AFTER);
         self.reported.entry(address).or_insert_with(|| {
@@ -123,7 +125,7 @@ impl KubeshareClients {
         placer.place_on_listed_cards(ledger, node, request, is_listed)
     }
 
-    /// Gives the clients that were heard lately. One that has left counts only while there is no
+    /// Returns the clients that were heard lately. One that has left counts only while there is no
     /// other, since it is probably about to connect again.
     fn current_clients(&self, node: &str) -> Vec<&Client> {
         let fresh = self.nodes.get(node).into_iter().flatten().filter(|client| client.is_fresh());

@@ -1,4 +1,4 @@
-//! Who holds what, across the cluster: a function of the watched nodes and pods, and of this
+//! Records who holds what across the cluster, as a function of the watched nodes and pods and of this
 //! process's own reservations. No I/O.
 //!
 //! A pod holds cards on the node that it is bound to. Before that it may *claim* cards on a node,
@@ -17,7 +17,7 @@ pub use self::node::{Node, NodeResource, Usage};
 /// A manager that dies between claiming and binding leaves its claim behind.
 pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
 
-/// What is kept of a Node object.
+/// Holds what is kept of a Node object.
 pub struct WatchedNode {
     pub name: String,
     pub annotation: Option<String>,
@@ -31,15 +31,16 @@ impl From<v1::Node> for WatchedNode {
     }
 }
 
+/// Holds every node's devices, and the pods that have or claim them.
 #[derive(Default)]
 pub struct Ledger {
     nodes: HashMap<String, Node>,
-    /// By UID: the live pods that ask for an extended resource.
+    /// Holds the live pods that ask for an extended resource, by UID.
     pods: HashMap<String, Arc<Pod>>,
-    /// When each unbound pod's claim was first seen. Expired ones are removed.
+    /// Says when each unbound pod's claim was first seen. Expired ones are removed.
     claims: HashMap<String, Instant>,
     reservations: HashMap<String, Arc<Pod>>,
-    /// How many nodes publish each resource.
+    /// Counts how many nodes publish each resource.
     publishers: HashMap<String, usize>,
     changed_nodes: Vec<String>,
     nodes_synced: bool,
@@ -71,18 +72,18 @@ impl Ledger {
         self.reservations.contains_key(uid)
     }
 
-    /// Nodes with a good annotation, and with a malformed one.
+    /// Counts the nodes with a good annotation, and those with a malformed one.
     pub fn node_counts(&self) -> (usize, usize) {
         let count = |holds: fn(&Node) -> bool| self.nodes.values().filter(|node| holds(node)).count();
         (count(|node| !node.resources.is_empty()), count(|node| node.malformed.is_some()))
     }
 
-    /// The nodes that have changed since this was last called.
+    /// Returns the nodes that have changed since this was last called.
     pub fn take_changed_nodes(&mut self) -> Vec<String> {
         std::mem::take(&mut self.changed_nodes)
     }
 
-    /// Gives a message for each annotation that has turned malformed.
+    /// Applies an event of the node watch, and returns a message for each annotation that has turned malformed.
     pub fn apply_nodes(&mut self, change: WatchEvent<WatchedNode>) -> Vec<String> {
         let updates = match change {
             WatchEvent::Listed(all) => {
@@ -185,8 +186,8 @@ impl Ledger {
         }
     }
 
-    /// `claimed` is the pod as it will be once its claim is written. The reservation ends when
-    /// the watch shows that claim.
+    /// Reserves the cards of `claimed`, which is the pod as it will be once its claim is written. The
+    /// reservation ends when the watch shows that claim.
     pub fn reserve(&mut self, claimed: Arc<Pod>) {
         self.release(&claimed.uid);
         if let Some(node) = bound_or_claimed_node(&claimed) {

@@ -1,5 +1,5 @@
-//! A scheduler extender that places pods by links and by share. Nothing else depends on it.
-//! The crate is internal, and promises no API.
+//! Implements a scheduler extender that places pods by links and by share. Nothing else depends on it. The
+//! crate is internal, and promises no API.
 
 mod bind;
 pub mod extender;

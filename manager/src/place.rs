@@ -1,4 +1,4 @@
-//! Whether a pod fits on a node, on which cards, and how good that is. No I/O.
+//! Decides whether a pod fits on a node, on which cards, and how good that is. No I/O.
 
 mod choice;
 
@@ -24,7 +24,8 @@ const PORTS: RangeInclusive<u16> = 50051..=50561;
 const MAX_REMEMBERED: usize = 20_000;
 const TOP_SCORE: u64 = 10;
 
-/// The scheduler groups nodes by these texts, so they say nothing that is particular to one node.
+/// Says why a pod does not fit on a node. The scheduler groups nodes by these texts, so they say nothing that
+/// is particular to one node.
 #[derive(Debug, PartialEq)]
 pub enum Rejection {
     /// The pod may fit later, when another ends or when the node connects for time shares.
@@ -40,14 +41,14 @@ impl Rejection {
     }
 }
 
-/// Empty for a pod that asks for nothing of ours.
+/// Holds the cards that a pod would get on one node. It is empty for a pod that asks for no resource of ours.
 #[derive(Default)]
 pub struct Placement<'a> {
     choices: Vec<(&'a NodeResource, Arc<Choice>)>,
     pub port: Option<u16>,
 }
 
-/// Remembers its answers, since a fleet has few wirings and the same questions keep coming.
+/// Places pods. It caches its choices, since a fleet has few kinds of node and the same requests keep coming.
 #[derive(Default)]
 pub struct Placer(HashMap<ChoiceInputs, Option<Arc<Choice>>>);
 
@@ -159,7 +160,7 @@ impl Placer {
     }
 }
 
-/// Best fit on time, and then on memory.
+/// Chooses the card for a time share: the one with the least time left over, and then with the least memory.
 fn choose_by_time(
     offered: &NodeResource,
     counts: &[UnitCounts],
@@ -211,7 +212,7 @@ fn no_card_has(NodeResource { spec, .. }: &NodeResource, size: u32) -> Rejection
     Rejection::Unschedulable(format!("no single card has {size} of {} ({mib} MiB) free", spec.name))
 }
 
-/// The next after the highest in use, so that a port that was just given up rests for a while.
+/// Returns the next port after the highest in use, so that one that was just given up rests for a while.
 fn free_port(usage: &Usage) -> Result<u16, Rejection> {
     let next = usage.ports.range(PORTS).next_back().map_or(*PORTS.start(), |highest| highest + 1);
     let free = (next..=*PORTS.end()).chain(PORTS).find(|port| !usage.ports.contains(port));
@@ -223,7 +224,7 @@ impl Placement<'_> {
         self.choices.is_empty()
     }
 
-    /// Where a pod asks for several resources, links count before packing.
+    /// Rates the placement. Where a pod asks for several resources, links count before packing.
     pub fn score(&self) -> Option<Score> {
         self.choices.iter().map(|(_, choice)| choice.score).max()
     }
@@ -237,7 +238,7 @@ impl Placement<'_> {
             .collect()
     }
 
-    /// The annotations that claim it. Those without a value must go.
+    /// Returns the annotations that claim this placement. Those without a value must be removed.
     pub fn claim(&self, node: &str, nanoseconds: u128) -> [(String, Option<String>); 5] {
         [
             (annotations::key(LINKMAP, CARDS), Some(self.cards().join(","))),
@@ -249,7 +250,7 @@ impl Placement<'_> {
     }
 }
 
-/// From 0 to 10, against the best of these nodes.
+/// Turns the nodes' scores into the scheduler's 0 to 10, against the best of these nodes.
 pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
     let most =
         |of: fn(Score) -> Option<u64>| scores.iter().flatten().copied().filter_map(of).fold(1, u64::max);

@@ -1,22 +1,24 @@
-//! What a pod asks for, checked.
+//! Reads and checks what a pod asks for.
 
 use linkmap_k8s::{
     annotations::{TIME_LIMIT, TIME_MEMORY, TIME_REQUEST},
     pod::Pod,
 };
 
-/// A whole card's time. The protocol has six decimals.
+/// This stands for all of a card's time. The protocol has six decimals.
 pub const ALL_TIME: u32 = 1_000_000;
 
+/// Holds what a pod asks for.
 #[derive(Debug)]
 pub struct PodRequest<'a> {
     pub pod: &'a Pod,
-    /// Units of each extended resource, ours or not.
+    /// Lists the units of each extended resource, ours or not.
     pub units: Vec<(&'a str, u32)>,
     pub requires_links: bool,
     pub time: Option<TimeShare>,
 }
 
+/// Holds a pod's guaranteed and greatest part of a card's time, in parts of `ALL_TIME`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimeShare {
     pub request: u32,
@@ -25,7 +27,7 @@ pub struct TimeShare {
 }
 
 impl<'a> PodRequest<'a> {
-    /// The error is for the pod's author.
+    /// Reads a pod's request. The error is written for the pod's author.
     pub fn of(pod: &'a Pod) -> Result<Self, String> {
         let units = pod.resources().into_iter().map(|resource| (resource, pod.units_of(resource))).collect();
         Ok(Self { pod, units, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
@@ -33,7 +35,7 @@ impl<'a> PodRequest<'a> {
 }
 
 impl TimeShare {
-    /// For a pod that states none, on a card where every pod needs one.
+    /// A pod gets this if it states no time share, on a card where every pod needs one.
     pub const BEST_EFFORT: Self = Self { request: 0, limit: ALL_TIME, bytes: None };
 
     pub fn of(pod: &Pod) -> Result<Option<Self>, String> {

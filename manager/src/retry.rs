@@ -1,4 +1,4 @@
-//! Getting the scheduler to try a pod again once it fits.
+//! Gets the scheduler to try a pod again once it fits.
 //!
 //! The scheduler retries when a pod ends, but may ask before our own watch has shown that, and
 //! it never learns that a claim has expired. It would then wait five minutes. It does retry a pod
@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use crate::state::State;
 
 const ANNOTATION: &str = "linkmap/retry";
-/// Long enough that the scheduler has usually asked again by itself.
+/// This is long enough that the scheduler has usually asked again by itself.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Annotates each waiting pod that has come to fit.

@@ -1,4 +1,4 @@
-//! What the manager's tasks share, and its readiness and metrics.
+//! Holds what the manager's tasks share, and its readiness and metrics.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use crate::{kubeshare_clients::KubeshareClients, ledger::Ledger, place::Placer, waiting::WaitingPods};
 
+/// Holds the ledger, and the caches and connections that placing a pod depends on.
 pub struct State {
     pub(crate) client: Client,
     pub(crate) ledger: watch::Sender<Ledger>,

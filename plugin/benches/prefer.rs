@@ -1,4 +1,4 @@
-//! GetPreferredAllocation's work on 8 cards of 80 GiB in units of 256 MiB, from bytes to bytes.
+//! Times GetPreferredAllocation's work on 8 cards of 80 GiB in units of 256 MiB, from bytes to bytes.
 
 use std::{hint::black_box, sync::Arc, time::Instant};
 

@@ -1,4 +1,4 @@
-//! The subcommands, which explain and change nothing.
+//! Implements the subcommands, which explain and change nothing.
 
 pub mod check;
 pub mod pick;

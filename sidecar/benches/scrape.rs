@@ -1,4 +1,4 @@
-//! CPU and memory of the release binary while it scrapes once a second.
+//! Measures the CPU and memory of the release binary while it scrapes once a second.
 //!
 //! `LINKMAP_BODY` names a saved /metrics body. `LINKMAP_PEER` names another sidecar, such as
 //! Intel's, to measure in the same run.

@@ -1,4 +1,4 @@
-//! The command line: every flag of Intel's Go sidecar, and ours.
+//! Defines the command line: every flag of Intel's Go sidecar, and ours.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -144,7 +144,7 @@ impl Input {
     }
 }
 
-/// To a Go program, an empty string is the same as no flag.
+/// Returns the path unless it is empty. To a Go program, an empty string is the same as no flag.
 fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
     path.as_deref().filter(|path| *path != "")
 }

@@ -1,14 +1,16 @@
-//! Why a reading is not used.
+//! Says why a reading is not used.
 
+/// Describes a reading that is not used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     pub cause: Cause,
     pub message: String,
-    /// Whether only a new process can be expected to get a good reading.
+    /// Is true if only a new process can be expected to get a good reading.
     pub needs_restart: bool,
 }
 
+/// Classifies a failure, for the metrics and the log.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
     Connect,
@@ -28,7 +30,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Each with its name in the metrics.
+    /// Lists every cause with its name in the metrics.
     pub const ALL: [(Self, &str); 14] = [
         (Self::Connect, "connect"),
         (Self::Tls, "tls"),
@@ -50,7 +52,7 @@ impl Cause {
         Self::ALL.iter().find(|(cause, _)| *cause == self).map_or("", |(_, name)| name)
     }
 
-    /// The alternate form prints an error's whole chain.
+    /// Makes a failure of this cause. An error's whole chain goes into the message.
     pub fn because(self, message: impl std::fmt::Display) -> Failure {
         Failure { cause: self, message: format!("{message:#}"), needs_restart: false }
     }

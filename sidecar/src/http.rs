@@ -1,4 +1,4 @@
-//! One scrape of xpumanager's exporter.
+//! Scrapes xpumanager's exporter.
 
 use std::{
     error::Error,
@@ -19,12 +19,13 @@ use crate::{
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
+/// Holds the address and the credentials of xpumanager's exporter.
 pub struct Exporter {
     url: Url,
     cert: Option<PathBuf>,
     unverified: bool,
     credentials: Option<PathBuf>,
-    /// With the PEM text that it trusts.
+    /// Holds the client, with the PEM text that it trusts.
     client: Option<(Client, Option<String>)>,
 }
 

@@ -1,4 +1,4 @@
-//! Where readings come from.
+//! Takes readings from xpumanager, from a source's scanner, or from the file that `--from` names.
 
 use std::{
     path::{Path, PathBuf},
@@ -28,9 +28,9 @@ const INTEL: &SourceInfo = &intel::Settings::INFO;
 
 /// Takes readings of one source.
 pub struct Reader {
-    /// What the labels and files are named after.
+    /// Names the source, after which the labels and files are named.
     pub name: &'static str,
-    /// For messages.
+    /// Says where readings come from, for messages.
     pub place: String,
     kind: Kind,
     parser: ScrapeParser,
@@ -86,7 +86,8 @@ impl Reader {
         }
     }
 
-    /// For a single run, which cannot wait for later readings to confirm a body with holes.
+    /// Takes a reading for a single run, and repeats at once the scrapes that must confirm a body with
+    /// missing rows.
     pub async fn read_settled(&mut self) -> Result<Arc<Reading>> {
         let mut result = self.read().await;
         for _ in 1..xpum::AGREEING_SCRAPES {
@@ -106,11 +107,11 @@ impl Reader {
     }
 }
 
-/// The file that `--from` names.
+/// Holds the file that `--from` names.
 struct InputFile {
     path: PathBuf,
     is_topology: bool,
-    /// A pipe can be read only once.
+    /// Holds the text of a pipe, which can be read only once.
     piped: Option<String>,
 }
 

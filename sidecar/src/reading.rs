@@ -1,4 +1,4 @@
-//! One good look at the node, and the labels that follow from it.
+//! Holds one good reading of the node, and derives its labels.
 
 use anyhow::Result;
 use linkmap::{
@@ -11,10 +11,11 @@ use crate::{
     xe_links::{self, XeLink},
 };
 
+/// Holds what one scrape, scan or file says of the node.
 #[derive(Debug, Default, PartialEq)]
 pub struct Reading {
     pub topology: Topology,
-    /// Only Intel's cards have them.
+    /// Lists the links between tiles, which only Intel's cards have.
     pub xe_links: Option<Vec<XeLink>>,
     pub warnings: Vec<String>,
 }

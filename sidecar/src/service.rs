@@ -1,4 +1,4 @@
-//! The loop that keeps the label file and the snapshot up to date.
+//! Runs the loop that keeps the label file and the snapshot up to date.
 
 use std::{
     convert::Infallible,
@@ -101,7 +101,7 @@ async fn keep_current(
 struct Publisher<'a> {
     args: &'a Args,
     source: &'static str,
-    /// None when the labels are printed.
+    /// Is `None` when the labels are printed.
     file: Option<LabelFile>,
     snapshot: PathBuf,
     last: Option<Rendered>,

@@ -1,4 +1,4 @@
-//! `linkmap-sidecar show`: one reading, for a person.
+//! Implements `linkmap-sidecar show`, which prints one reading for a person.
 
 mod svg;
 mod text;

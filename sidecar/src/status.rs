@@ -1,4 +1,4 @@
-//! Readiness and metrics.
+//! Answers /readyz and /metrics.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
@@ -21,6 +21,7 @@ use crate::{
     reading::Reading,
 };
 
+/// Holds what readiness and metrics are worked out from.
 pub struct Status {
     started: Instant,
     failures: Family<[(&'static str, &'static str); 1], Counter>,

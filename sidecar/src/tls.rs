@@ -1,4 +1,4 @@
-//! Trusting one PEM file, as Go does.
+//! Sets up TLS that trusts one PEM file, as Go does.
 
 use std::sync::Arc;
 
@@ -20,11 +20,12 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// reqwest panics without one.
+/// Installs the crypto provider, without which reqwest panics.
 pub fn install_provider() {
     let _ = Arc::unwrap_or_clone(provider()).install_default();
 }
 
+/// Makes a client config that trusts only the certificates in `pem`.
 pub fn trusting(pem: &str) -> Result<ClientConfig> {
     let listed: Vec<_> =
         CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().context("bad PEM")?;
@@ -42,15 +43,16 @@ pub fn trusting(pem: &str) -> Result<ClientConfig> {
         .with_no_client_auth())
 }
 
-/// The standard checks, except that a server whose very certificate is in the file needs no
-/// issuer, and may be marked as a CA, which is how `openssl req -x509` makes it.
+/// Makes the standard checks, except that a server whose very certificate is in the file needs no issuer, and
+/// may be marked as a CA, which is how `openssl req -x509` makes it.
 #[derive(Debug)]
 struct Verifier {
     standard: Arc<WebPkiServerVerifier>,
     listed: Vec<CertificateDer<'static>>,
 }
 
-/// webpki checks the dates before either of these, and the name after them.
+/// Says whether a certificate fails only for its issuer. webpki checks the dates before that, and the name
+/// after.
 fn is_about_the_issuer(error: &CertificateError) -> bool {
     match error {
         CertificateError::Other(other) => {

@@ -1,4 +1,4 @@
-//! Intel's `xe-links` labels.
+//! Makes Intel's `xe-links` labels.
 
 use std::collections::BTreeSet;
 
@@ -11,14 +11,14 @@ use linkmap::{
 
 use crate::args::XeLinkFlags;
 
-/// Numbered as xpumanager numbers it.
+/// Identifies a tile by xpumanager's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tile {
     pub device: u32,
     pub tile: u32,
 }
 
-/// A direct link as one of its ends reports it, with the lower tile first.
+/// Describes a direct link as one of its ends reports it, with the lower tile first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct XeLink {
     pub ends: (Tile, Tile),
@@ -33,6 +33,7 @@ pub fn labels(links: &[XeLink], flags: &XeLinkFlags) -> Result<Vec<Label>> {
     labels::split(&flags.label_namespace, "xe-links", &value)
 }
 
+/// Returns a warning if `xe-links` lacks links only because their cards have no tiles.
 pub fn left_out(links: &[XeLink], flags: &XeLinkFlags) -> Option<String> {
     let all = kept(links, flags.lane_count, true);
     (all != kept(links, flags.lane_count, flags.allow_subdeviceless_links)).then(|| {
@@ -45,7 +46,7 @@ fn kept(links: &[XeLink], lanes: u64, subdeviceless: bool) -> BTreeSet<(Tile, Ti
     links.iter().filter(passes).map(|link| link.ends).collect()
 }
 
-/// For a topology file that stands in for xpumanager, which numbers devices by position.
+/// Lists the links of a topology file that stands in for xpumanager. Its devices are numbered by position.
 pub fn of_topology(topology: &Topology) -> Vec<XeLink> {
     let mut links = Vec::new();
     for link in &topology.links {

@@ -1,4 +1,4 @@
-//! From xpumanager's /metrics body to a reading, without I/O.
+//! Turns xpumanager's /metrics body into a reading. No I/O.
 
 mod line_filter;
 mod model;
@@ -13,14 +13,16 @@ use crate::{
     reading::Reading,
 };
 
-/// A body with holes is believed once this many in a row agree.
+/// A body with missing rows is believed once this many in a row agree.
 pub const AGREEING_SCRAPES: usize = 3;
 
+/// Parses one scrape after another, and remembers what it needs of the earlier ones.
 #[derive(Default)]
 pub struct ScrapeParser {
     last: Option<ParsedScrape>,
     repeats: usize,
-    /// The latest status of each device's ports. A lost row does not mean that a fault has gone.
+    /// Says of each device whether a port was at fault when last seen. A lost row does not mean that a fault
+    /// has gone.
     ports: BTreeMap<Option<u32>, bool>,
 }
 
@@ -31,7 +33,7 @@ struct ParsedScrape {
 }
 
 impl ScrapeParser {
-    /// Takes failed scrapes too, because they end a run of agreeing ones.
+    /// Returns the reading of a scrape. It takes failed scrapes too, because they end a run of agreeing ones.
     pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Arc<Reading>, Failure> {
         let result = scrape.and_then(|filter| self.parse(filter));
         if result.as_ref().is_err_and(|failure| failure.cause != Cause::Incomplete) {

@@ -1,4 +1,4 @@
-//! Taking turns at changing NFD's directory, so that no two changes fall within a second.
+//! Makes writers take turns at changing NFD's directory, so that no two changes fall within a second.
 //!
 //! The writers share a lock file, whose modification time is that of their last change. A writer
 //! does its waiting without the lock, and holds it only to look once more and make its change.
@@ -21,7 +21,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// A writer that holds the lock for this long is frozen, and the others go on without the lock.
 const FROZEN_AFTER: Duration = Duration::from_secs(2);
 
-/// One writer's wait for its turn at one change.
+/// Represents one writer's wait for its turn at one change.
 pub struct Turn {
     directory: PathBuf,
     lock_path: PathBuf,
@@ -43,7 +43,7 @@ impl Turn {
         }
     }
 
-    /// Makes the change, unless another has come first. Then it gives nothing, and the caller waits again.
+    /// Makes the change, unless another has come first. Then it returns nothing, and the caller waits again.
     pub async fn try_change<T>(&self, change: impl FnOnce() -> T) -> Option<T> {
         let lock = self.lock().await;
         if self.time_left().is_some() {
@@ -73,7 +73,7 @@ impl Turn {
     }
 }
 
-/// Gives the time since the last change. One far in the future, from a clock that was set back, is old.
+/// Returns the time since the last change. One far in the future, from a clock that was set back, is old.
 fn age(path: &Path) -> Option<Duration> {
     let modified = fs::metadata(path).and_then(|file| file.modified()).ok()?;
     Some(modified.elapsed().unwrap_or_else(|ahead| ahead.duration()))

@@ -1,4 +1,5 @@
-//! The numbers that the stock scheduler can compare.
+//! Derives the labels that state facts about a source's cards, as numbers that the stock scheduler can
+//! compare.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -12,10 +13,12 @@ use crate::{
 
 const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
 
+/// Makes the label `<source>.<name>` in linkmap's namespace.
 pub fn label(source: &str, name: &str, value: impl ToString) -> Result<Label> {
     Label::try_new(NAMESPACE, &format!("{source}.{name}"), value)
 }
 
+/// Makes all of a source's labels. docs/labels.md lists them.
 pub fn labels(source: &str, topology: &Topology) -> Result<Vec<Label>> {
     let graph = Graph::new(topology);
     let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
@@ -42,8 +45,8 @@ pub fn labels(source: &str, topology: &Topology) -> Result<Vec<Label>> {
     Ok(labels)
 }
 
-/// Every card's value, or none if a healthy card lacks it. Pods may require these labels, so a
-/// card that fails must not change them: it counts if its value is known, and is no veto if not.
+/// Returns every card's value, or none if a healthy card lacks it. Pods may require these labels, so a card
+/// that fails must not change them: it counts if its value is known, and is no veto if not.
 fn known<T>(topology: &Topology, value: impl Fn(&DeviceInfo) -> Option<T>) -> Vec<T> {
     let counted = topology.devices.iter().filter(|device| device.healthy || value(device).is_some());
     counted.map(&value).collect::<Option<_>>().unwrap_or_default()

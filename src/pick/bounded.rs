@@ -1,4 +1,5 @@
-//! Too many candidates to try: grow a set from each device, then improve it by swaps.
+//! Searches when there are too many candidates to try: it grows a set from each device, then improves that by
+//! swaps.
 
 use std::collections::HashSet;
 
@@ -7,10 +8,11 @@ use itertools::Itertools;
 use super::{candidate::Candidate, objective::Best};
 
 const MAX_SWAPS: usize = 8;
-/// In pairs of devices looked at. Every start fits up to 64 devices; above that, some are skipped.
+/// This limits the pairs of devices that are looked at. Up to 64 devices, every start fits; above that, some
+/// are skipped.
 const BUDGET: usize = 10_000_000;
 
-/// How growth breaks a tie in lanes. Each rule alone misses many best sets.
+/// Says how growth breaks a tie in lanes. Each rule alone misses many best sets.
 #[derive(Clone, Copy)]
 enum Tie {
     FewestLinks,
@@ -69,7 +71,7 @@ fn grow(candidate: &mut Candidate, optional: &[usize], start: usize, wanted: usi
     }
 }
 
-/// The swap that gains most lanes in the pick, and then in the rest.
+/// Returns the swap that gains most lanes in the pick, and then in the rest.
 fn best_swap(Candidate { picked, lanes, .. }: &Candidate, optional: &[usize]) -> Option<(usize, usize)> {
     let (inside, outside): (Vec<usize>, Vec<usize>) = optional.iter().partition(|&&device| picked[device]);
     let (mut most, mut swap) = ((0, 0), None);

@@ -1,15 +1,15 @@
-//! A split of the free devices into a pick and the rest, cheap to change by one device.
+//! Divides the free devices into a pick and the rest, in a way that is cheap to change by one device.
 
 use itertools::Itertools;
 
 use crate::{graph::Graph, topology::MAX_LANES};
 
-/// One pairwise measure, summed inside the pick and inside the rest. The limits on lanes and
+/// Sums one measure of pairs, such as lanes, inside the pick and inside the rest. The limits on lanes and
 /// devices keep one device's sums within 32 bits.
 pub struct PairSums {
     size: usize,
     pairs: Vec<i32>,
-    /// From each device to all the free ones.
+    /// Holds the sum from each device to all the free ones.
     pub to_all: Vec<i32>,
     pub to_pick: Vec<i32>,
     pub in_pick: i64,
@@ -49,14 +49,16 @@ impl PairSums {
     }
 }
 
+/// Holds one possible pick among the free devices, with the sums that rate it.
 pub struct Candidate {
     pub picked: Vec<bool>,
     pub lanes: PairSums,
     pub closeness: PairSums,
-    /// As on a switch, or without links: only closeness can tell one pick from another.
+    /// Is true if all pairs have the same lanes, as on a switch, so that only closeness can tell one pick
+    /// from another.
     pub is_uniform: bool,
     widest: Vec<i32>,
-    /// The devices, those of the pick first, so that either side is a slice.
+    /// Lists the devices, those of the pick first, so that either side is a slice.
     order: Vec<usize>,
     position_in_order: Vec<usize>,
     count: usize,
@@ -112,7 +114,7 @@ impl Candidate {
         reached >= queue.len()
     }
 
-    /// The lanes kept when one more device is taken from the rest, plus the same for a pair.
+    /// Returns the lanes kept when one more device is taken from the rest, plus the same for a pair.
     pub fn lanes_after_next_picks(&self) -> i64 {
         let (lanes, rest) = (&self.lanes, &self.order[self.count..]);
         let Some(single) = rest.iter().map(|&device| lanes.to_rest(device)).min() else { return 0 };

@@ -1,10 +1,11 @@
-//! Trying every candidate.
+//! Searches by trying every candidate.
 
 use super::{candidate::Candidate, objective::Best};
 
-/// Candidates times free devices for 8 of 16, the costliest request on 16 devices.
+/// This is candidates times free devices for 8 of 16, the costliest request on 16 devices.
 const BUDGET: usize = 12_870 * 16;
 
+/// Says whether there are few enough candidates to try them all.
 pub fn is_affordable(free: usize, optional: usize, wanted: usize) -> bool {
     let mut candidates = 1;
     (0..wanted.min(optional - wanted)).all(|chosen| {

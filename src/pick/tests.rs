@@ -6,7 +6,7 @@ use crate::{
     topology::Topology,
 };
 
-/// The objective, word for word.
+/// Follows the objective, word for word.
 fn brute_force(topology: &Topology, request: Request) -> Vec<usize> {
     let has = |set: &[usize], id: &str| set.iter().any(|&at| topology.devices[at].id == id);
     let inside = |set: &[usize]| {
@@ -148,7 +148,7 @@ fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
     assert_eq!(pair(&[0, 2, 3, 5], &[0]), [0, 3]);
 }
 
-/// The mean share of the best possible lanes that jobs of several devices get, in percent.
+/// Returns the mean share of the best possible lanes that jobs of several devices get, in percent.
 fn churn_score(graph: &Graph, trace: &str) -> f64 {
     let all = (0..graph.size()).collect_vec();
     let (mut free, mut jobs, mut best, mut shares) =

@@ -1,4 +1,4 @@
-//! The topology file, version 1.
+//! Reads and writes version 1 of the topology file.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -32,6 +32,7 @@ struct Document {
     degraded: bool,
 }
 
+/// Holds a parsed file, with a warning for each key that was ignored.
 #[derive(Debug)]
 pub struct TopologyFile {
     pub topology: Topology,
@@ -43,7 +44,7 @@ impl Topology {
         Self::parse_from(path, &crate::text::read(path)?)
     }
 
-    /// Errors and warnings name the file.
+    /// Parses the text of the file at `path`, which errors and warnings then name.
     pub fn parse_from(path: &Path, text: &str) -> Result<TopologyFile> {
         let mut parsed = Self::parse(text).with_context(|| path.display().to_string())?;
         for warning in &mut parsed.warnings {

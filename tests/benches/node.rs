@@ -1,4 +1,4 @@
-//! The plugin on a real kubelet: what it costs at rest, and how soon it reacts. Needs root.
+//! Measures the plugin on a real kubelet: what it costs at rest, and how soon it reacts. Needs root.
 
 use std::{
     fs,

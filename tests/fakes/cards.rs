@@ -1,10 +1,10 @@
-//! The cards that a fake vendor library shows. The file is read on every call, so tests can change it.
+//! Reads the cards that a fake vendor library shows. The file is read on every call, so tests can change it.
 //!
 //! Each line is a card: its state, and where each port leads: to a card's number, to a switch
 //! (`s`), off the node (`x`), or nowhere (`-`); `?` makes NVML fail to say. The file `down` is a driver that is not ready,
 //! `mismatch` one of another version than the library, and `hang` one that never answers.
 
-/// C functions that give a status code.
+/// Exports C functions that give a status code.
 macro_rules! export {
     ($($(#[$meta:meta])* fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {
         $($(#[$meta])* #[unsafe(no_mangle)] extern "C" fn $name($($argument: $type),*) -> i32 $body)*

@@ -1,5 +1,5 @@
-//! A stand-in for libcndev, with the V2 calls. With `--cfg old` it is the oldest release, which
-//! takes only version 5 and has no handles. With `--cfg sparse` it lacks a call that links need.
+//! Stands in for libcndev, with the V2 calls. With `--cfg old` it is the oldest release, which takes only
+//! version 5 and has no handles. With `--cfg sparse` it lacks a call that links need.
 #![allow(unsafe_code, non_snake_case)]
 
 #[macro_use]

@@ -1,4 +1,4 @@
-//! A stand-in for libnvidia-ml. With `--cfg old` it lacks the calls that older drivers lack.
+//! Stands in for libnvidia-ml. With `--cfg old` it lacks the calls that older drivers lack.
 #![allow(unsafe_code, non_snake_case)]
 
 #[macro_use]
@@ -34,7 +34,7 @@ fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
     })
 }
 
-/// Unlike a lost card it has no name any more, and its events reach every set.
+/// Says whether a card is gone. Unlike a lost card it has no name any more, and its events reach every set.
 fn is_gone(gpu: usize) -> bool {
     cards::answering(gpu - 1).is_some_and(|card| card.state == "gone")
 }

@@ -1,4 +1,4 @@
-//! A real one-node Kubernetes, driven through kubectl.
+//! Drives a real one-node Kubernetes through kubectl.
 
 use std::{
     collections::BTreeMap,
@@ -37,7 +37,7 @@ pub fn in_cluster(body: impl FnOnce()) {
     }
 }
 
-/// A path that goes with the cluster.
+/// Returns a path that is removed with the cluster.
 pub fn scratch(name: &str) -> PathBuf {
     Path::new(&env::var_os("TESTBED_STATE").unwrap()).join(name)
 }
@@ -66,7 +66,7 @@ pub fn create(objects: impl IntoIterator<Item = Value>) {
     assert!(child.wait().unwrap().success());
 }
 
-/// It logs its environment, and then waits to be stopped.
+/// Makes a container that logs its environment, and then waits to be stopped.
 pub fn container(name: &str, resource: &str, size: u32) -> Value {
     let command = ["sh", "-c", "env; echo READY=1; trap exit TERM; sleep 86400 & wait"];
     json!({"name": name, "image": BUSYBOX, "command": command, "resources": {"limits": {resource: size}}})
@@ -135,7 +135,7 @@ impl Pod {
         self.text("/spec/nodeName")
     }
 
-    /// The kubelet's reason for rejecting it, or the scheduler's for not placing it.
+    /// Returns the kubelet's reason for rejecting it, or the scheduler's for not placing it.
     pub fn message(&self) -> String {
         [self.text("/status/message"), self.text("/status/conditions/0/message")].concat()
     }
@@ -144,7 +144,7 @@ impl Pod {
         self.0["metadata"]["annotations"][key].as_str().unwrap_or_default()
     }
 
-    /// What the container itself saw, from its log.
+    /// Returns what the container itself saw, from its log.
     #[track_caller]
     pub fn env(&self, container: &str) -> BTreeMap<String, String> {
         let log = format!("/var/log/pods/default_{}_{}/{container}/0.log", self.name(), self.uid());
@@ -153,7 +153,7 @@ impl Pod {
         variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }
 
-    /// It is the same container still, and running.
+    /// Asserts that it is still the same container, and running.
     #[track_caller]
     pub fn assert_undisturbed(&self) {
         let (now, id) = (Self::get(self.name()), "/status/containerStatuses/0/containerID");
@@ -184,7 +184,7 @@ pub fn wait_for_allocatable(resource: &str, count: u32) {
     );
 }
 
-/// The kubelet's own books: each pod's UID, with the ids that it holds.
+/// Returns each pod's UID with the ids that it holds, from the kubelet's checkpoint.
 pub fn holdings() -> BTreeMap<String, Vec<String>> {
     let mut held = BTreeMap::<_, Vec<_>>::new();
     for entry in read_json(format!("{PLUGINS}/kubelet_internal_checkpoint"))["Data"]["PodDeviceEntries"]
@@ -213,7 +213,7 @@ pub fn cards(name: &str, count: u32, gib: u32) -> String {
     format!("source: file, name: {name}, file: {}", file.display())
 }
 
-/// Each rule is in YAML's flow style.
+/// Makes the plugin's command for these rules, each in YAML's flow style.
 pub fn plugin(rules: &[&str]) -> Command {
     write(scratch("config.yaml"), format!("resources: [{{{}}}]", rules.join("}, {")));
     let mut command = Command::new(program("linkmap-plugin"));
@@ -263,7 +263,7 @@ pub fn restart_kubelet(plugin: &Process) {
     wait_until(|| registrations() > before);
 }
 
-/// A kubeconfig that reaches the API server through a relay, which the test can start and kill.
+/// Provides a kubeconfig that reaches the API server through a relay, which the test can start and kill.
 pub struct Relay;
 
 impl Relay {

@@ -1,4 +1,4 @@
-//! A stand-in for xpumanager's exporter that can also misbehave, and a bare HTTP client.
+//! Holds a stand-in for xpumanager's exporter that can also misbehave, and a bare HTTP client.
 
 use std::{
     collections::VecDeque,
@@ -18,7 +18,7 @@ pub enum Reply {
     /// Sends these bytes, then nothing until the client gives up.
     Stall(&'static str),
     Reset,
-    /// A body with no stated length and no end.
+    /// Sends a body with no stated length and no end.
     Endless,
 }
 
@@ -76,7 +76,7 @@ impl Exporter {
         self.state.lock().unwrap().tls = Some(Arc::new(config));
     }
 
-    /// The head of each request so far.
+    /// Returns the head of each request so far.
     pub fn requests(&self) -> Vec<String> {
         self.state.lock().unwrap().requests.clone()
     }
@@ -132,12 +132,12 @@ fn answer(stream: &mut (impl Read + Write), state: &Mutex<State>) -> io::Result<
     stream.flush()
 }
 
-/// A loopback address on which nothing listens.
+/// Returns a loopback address on which nothing listens.
 pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
-/// The status and the body; the status is 0 if there is no answer.
+/// Returns the status and the body. The status is 0 if there is no answer.
 pub fn get(address: &str, path: &str) -> (u16, String) {
     request(address, "GET", path, "").unwrap_or_default()
 }

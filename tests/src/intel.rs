@@ -1,4 +1,4 @@
-//! A faked /sys and /dev for Intel's cards.
+//! Fakes /sys and /dev for Intel's cards.
 
 use std::{
     os::unix::fs::symlink,
@@ -9,7 +9,7 @@ use crate::{write, xpum::pci_address};
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// The N of cardN.
+    /// Holds the N of cardN.
     pub number: u32,
     pub address: String,
     pub numa: i32,
@@ -18,7 +18,7 @@ pub struct Gpu {
     pub tiles: u32,
 }
 
-/// Four Max 1100 at the addresses of `xpum::Node`, whose card numbers are out of PCI order.
+/// Makes four Max 1100 at the addresses of `xpum::Node`, whose card numbers are out of PCI order.
 pub fn four_max_1100() -> [Gpu; 4] {
     [(0, 3), (1, 4), (2, 10), (3, 1)].map(|(position, number)| Gpu::new(position, number))
 }
@@ -44,7 +44,7 @@ impl Gpu {
         [format!("card{}", self.number), format!("renderD{}", 160 - self.number)]
     }
 
-    /// Below sys/.
+    /// Returns its directory below sys/.
     fn place(&self) -> String {
         let numa = self.numa.max(0);
         format!("devices/pci0000:0{numa}/0000:0{numa}:01.0/{}", self.address)
@@ -54,7 +54,7 @@ impl Gpu {
         root.join("sys").join(self.place())
     }
 
-    /// Both trees, with plain files as nodes.
+    /// Writes both trees, with plain files as nodes.
     pub fn plug(&self, root: &Path) {
         self.write_sysfs(root);
         self.write_dev(root, |path| write(path, ""));
@@ -98,7 +98,7 @@ impl Gpu {
         }
     }
 
-    /// What the kernel does when a virtual function is enabled.
+    /// Does what the kernel does when a virtual function is enabled.
     pub fn plug_function(&self, root: &Path, index: u32, number: u32) {
         let function =
             Self { number, address: self.address.replace(".0", &format!(".{}", index + 1)), ..self.clone() };

@@ -1,4 +1,4 @@
-//! Rigs that the tests and benchmarks of every program share.
+//! Holds the rigs that the tests and benchmarks of every program share.
 
 pub mod api_server;
 pub mod cluster;
@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Generous, since tests share two cores. Only a failing test waits this long.
+/// This is generous, since tests share two cores. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn repository() -> &'static Path {
@@ -28,7 +28,8 @@ pub fn testdata(name: &str) -> PathBuf {
     repository().join("testdata").join(name)
 }
 
-/// `name` in our own test data, and in the larger set that LINKMAP_SAMPLES names, if any.
+/// Returns the paths of `name` in our own test data, and in the larger set that LINKMAP_SAMPLES names, if
+/// any.
 pub fn sample_sets(name: &str) -> Vec<PathBuf> {
     let extra = std::env::var_os("LINKMAP_SAMPLES").map(|samples| Path::new(&samples).join(name));
     [testdata(name)].into_iter().chain(extra).collect()
@@ -43,7 +44,7 @@ pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
     fs::rename(staged, path).unwrap();
 }
 
-/// A file's text, or nothing if it is missing.
+/// Returns a file's text, or nothing if it is missing.
 pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }

@@ -1,5 +1,5 @@
-//! A stand-in for Node Feature Discovery, which no package registry has. It follows NFD's rules
-//! for reading feature files, but polls where NFD 0.19 also watches.
+//! Stands in for Node Feature Discovery, which no package registry has. It follows NFD's rules for reading
+//! feature files, but polls where NFD 0.19 also watches.
 
 use std::{
     collections::BTreeMap,
@@ -47,7 +47,7 @@ impl StandInNfd {
         Self { removed }
     }
 
-    /// Every label that has ever been taken off the node.
+    /// Lists every label that has ever been taken off the node.
     pub fn removed(&self) -> Vec<String> {
         self.removed.lock().unwrap().clone()
     }

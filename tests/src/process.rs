@@ -1,4 +1,4 @@
-//! Running the programs under test.
+//! Runs the programs under test.
 
 use std::{
     path::PathBuf,
@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use crate::{read, wait_for, wait_for_text};
 
-/// One of the workspace's programs, from the build that this test or benchmark is part of.
+/// Finds one of the workspace's programs, from the build that this test or benchmark is part of.
 pub fn program(name: &str) -> PathBuf {
     let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
     assert!(path.exists(), "{} is missing; build the workspace first", path.display());
@@ -36,7 +36,7 @@ pub fn fails(command: &mut Command) -> String {
     process.log()
 }
 
-/// Killed when dropped. A failing test prints its log.
+/// Owns a child process, and kills it when dropped. A failing test prints its log.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -73,14 +73,14 @@ impl Process {
         self.wait()
     }
 
-    /// A size from /proc/PID/status, such as VmRSS.
+    /// Reads a size from /proc/PID/status, such as VmRSS.
     pub fn mib(&self, field: &str) -> f64 {
         let status = read(format!("/proc/{}/status", self.child.id()));
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
     }
 
-    /// Time on a CPU, user and system, over all live threads.
+    /// Returns its time on a CPU, user and system, over all live threads.
     pub fn cpu(&self) -> Duration {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
         let nanoseconds = |thread: std::fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! Building and steering the fake vendor libraries in fakes/.
+//! Builds and steers the fake vendor libraries in fakes/.
 
 use std::{
     path::{Path, PathBuf},
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::{process::succeeds, repository, wait_until, write};
 
 pub const BRIDGED_PAIRS: &str = "ok 1 1 1 1\nok 0 0 0 0\nok 3 3 - -\nok 2 2 - -";
-/// The ports of an MLU290 server, as Cambricon's own test data has them.
+/// These are the ports of an MLU290 server, as Cambricon's own test data has them.
 pub const MLU290: &str = "ok 1 2 3 4 2 x\nok 0 2 3 5 3 x\nok 0 1 3 6 0 -\nok 0 1 2 7 1 -\n\
                           ok - 6 0 5 6 7\nok - 7 1 4 6 7\nok - 4 2 4 5 7\nok - 5 3 4 5 6";
 
@@ -25,7 +25,7 @@ impl Driver {
         driver
     }
 
-    /// `library` is nvml or cndev, and `variant` is empty, old or sparse.
+    /// Installs a fake at once. `library` is nvml or cndev, and `variant` is empty, old or sparse.
     pub fn with(library: &str, variant: &str, cards: &str) -> Self {
         let driver = Self::new(cards);
         driver.install(library, variant);

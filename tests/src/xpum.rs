@@ -1,8 +1,8 @@
-//! Bodies in the shape of xpumanager's, for a node of any wiring.
+//! Makes bodies in the shape of xpumanager's, for a node of any wiring.
 
 use fastrand::Rng;
 
-/// Device and tile.
+/// Holds a device and tile.
 pub type Tile = (u32, u32);
 
 #[derive(Clone, Debug)]
@@ -10,10 +10,10 @@ pub struct Node {
     pub cards: u32,
     pub tiles: u32,
     pub links: Vec<(Tile, Tile, u32)>,
-    /// Cards whose status is not 0.
+    /// Lists the cards whose status is not 0.
     pub port_status: Vec<(u32, i32)>,
     pub uncorrectable: Vec<u32>,
-    /// Rows of other metrics for each tile.
+    /// Counts the rows of other metrics for each tile.
     pub filler: u32,
 }
 
@@ -33,12 +33,12 @@ impl Node {
         }
     }
 
-    /// Four Max 1100 in two pairs, one with 4 lanes and one with 24.
+    /// Makes four Max 1100 in two pairs, one with 4 lanes and one with 24.
     pub fn bridged_pairs() -> Self {
         Self::new(4, 1, &[((0, 0), (1, 0), 4), ((2, 0), (3, 0), 24)])
     }
 
-    /// Max 1550, with every two tiles of the same number linked.
+    /// Makes a node of Max 1550, with every two tiles of the same number linked.
     pub fn planes(cards: u32, lanes: u32) -> Self {
         let pairs = (0..cards).flat_map(|a| (a + 1..cards).map(move |b| (a, b)));
         let links: Vec<_> =

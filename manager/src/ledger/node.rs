@@ -1,4 +1,4 @@
-//! One node's cards, and what its pods have of them.
+//! Counts what one node's pods have of its cards.
 
 use std::{
     borrow::Cow,
@@ -21,27 +21,29 @@ use linkmap_k8s::{
 
 use crate::pod_request::{ALL_TIME, TimeShare};
 
+/// Holds one node's resources and pods.
 #[derive(Default)]
 pub struct Node {
     pub(super) annotation: Option<String>,
     pub resources: Vec<NodeResource>,
     pub malformed: Option<String>,
-    /// Bound pods, claims and reservations.
+    /// Lists the pods that are bound to the node, or have claimed or reserved cards on it.
     pub(super) pods: Vec<Arc<Pod>>,
     usage: OnceLock<Usage>,
 }
 
-/// One resource of one node.
+/// Holds one resource of one node.
 pub struct NodeResource {
     pub spec: AnnotatedResource,
     pub graph: Graph,
-    /// Equal for nodes that are wired alike.
+    /// Is equal for nodes that are wired alike.
     pub graph_hash: u64,
 }
 
+/// Sums up the units, the time and the ports that a node's pods use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// By shelf and card.
+    /// Holds the units by resource and card.
     pub counts: Vec<Vec<UnitCounts>>,
     pub time: Vec<Vec<u32>>,
     pub ports: BTreeSet<u16>,
@@ -68,7 +70,7 @@ impl Node {
         self.usage.take();
     }
 
-    /// What everyone but `pod` has.
+    /// Returns what everyone but `pod` has.
     pub fn usage_without(&self, pod: &Pod) -> Cow<'_, Usage> {
         if self.pods.iter().any(|other| other.uid == pod.uid) {
             return Cow::Owned(self.count(self.pods.iter().filter(|other| other.uid != pod.uid)));
@@ -76,7 +78,7 @@ impl Node {
         Cow::Borrowed(self.usage.get_or_init(|| self.count(self.pods.iter())))
     }
 
-    /// Whether the cards, time and port that `pod` names are there for it beside everyone else's.
+    /// Says whether the cards, time and port that `pod` names are there for it beside everyone else's.
     pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
         let mut usage = self.usage_without(pod).into_owned();
         let has_cards = |(at, offered): (usize, &NodeResource)| {
@@ -87,7 +89,7 @@ impl Node {
             && port(pod).is_none_or(|port| !usage.ports.contains(&port))
     }
 
-    /// The positions of the cards that `pod` names for this resource.
+    /// Returns the positions of the cards that `pod` names for this resource.
     fn annotated_cards(&self, spec: &AnnotatedResource, pod: &Pod) -> Vec<usize> {
         let position = |id: &str| spec.cards.iter().position(|card| card.device.id == id);
         let offered = self
@@ -128,7 +130,8 @@ impl Node {
         usage
     }
 
-    /// Each bound pod's time share with its card, oldest first. None while that cannot be known.
+    /// Lists each bound pod's time share with its card, oldest first. It returns nothing while the node's
+    /// annotation is missing.
     pub fn quotas(&self) -> Option<Vec<(String, Quota)>> {
         let bound = self.pods.iter().filter(|pod| pod.node.is_some() && port(pod).is_some()).collect_vec();
         if self.resources.is_empty() && !bound.is_empty() {

@@ -61,7 +61,7 @@ pub fn state_with<const N: usize>(nodes: [(&str, String); N]) -> Arc<State> {
     Arc::new(state)
 }
 
-/// The cards and the port, or the reason.
+/// Returns the cards and the port, or the reason.
 fn place(ledger: &Ledger, pod: &Pod) -> String {
     let placed = PodRequest::of(pod)
         .and_then(|request| Placer::default().place(ledger, "n", &request).map_err(Rejection::into_reason));

@@ -1,4 +1,4 @@
-//! The cards of one resource that a pod would get, chosen as the plugin would choose them.
+//! Chooses the cards of one resource for a pod, as the plugin would.
 
 use itertools::Itertools;
 use linkmap::{
@@ -6,38 +6,42 @@ use linkmap::{
     share::{self, Policy, UnitCounts},
 };
 
+/// Holds the chosen cards, by their positions, and how good they are.
 pub struct Choice {
-    /// In the order in which containers take them: once for each unit, but once only for a memory share.
+    /// Lists the cards in the order in which containers take them: once for each unit, but once only for a
+    /// memory share.
     pub cards: Vec<usize>,
     pub score: Score,
 }
 
+/// Rates a choice, so that nodes can be ranked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Score {
-    /// One whole card: the lanes between it and the cards that stay free.
+    /// For one whole card, this counts the lanes between it and the cards that stay free. Fewer is better.
     LanesLost(u64),
-    /// A share: how full its card becomes, in thousandths.
+    /// For a share, this says how full its card becomes, in thousandths.
     Fullness(u64),
-    /// Several cards: the lanes among them.
+    /// For several cards, this counts the lanes among them.
     Lanes(u64),
 }
 
-/// Everything that a choice depends on.
+/// Holds everything that a choice depends on.
 #[derive(PartialEq, Eq, Hash)]
 pub struct ChoiceInputs {
     pub graph_hash: u64,
     pub policy: Policy,
     pub counts: Vec<UnitCounts>,
     pub size: u32,
-    /// Each one's units, and whether later ones reuse them.
+    /// Lists each container's units, and whether it is an init container, whose units later ones reuse.
     pub containers: Vec<(u32, bool)>,
-    /// The annotation is about the pod's cards. The plugin's rule is about each container's.
+    /// The pod's annotation requires links among all of its cards, and the plugin's rule among each
+    /// container's.
     pub pod_requires_links: bool,
     pub rule_requires_links: bool,
 }
 
 impl ChoiceInputs {
-    /// None if links do not connect what they must.
+    /// Chooses the cards. It returns nothing if links do not connect what they must.
     pub fn choose(&self, graph: &Graph) -> Option<Choice> {
         let mut counts = self.counts.clone();
         let connected = self.pod_requires_links || self.rule_requires_links && self.containers.len() == 1;

@@ -1,4 +1,4 @@
-//! `linkmap-plugin pick`: one choice, explained.
+//! Implements `linkmap-plugin pick`, which explains one choice.
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;

@@ -1,4 +1,5 @@
-//! `linkmap-plugin verify`: what linkmap sees of the cards, against what their vendor's tool sees.
+//! Implements `linkmap-plugin verify`, which compares what linkmap sees of the cards with what their vendor's
+//! tool sees.
 
 mod compare;
 pub mod matrix;
@@ -27,20 +28,20 @@ use crate::{
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(60);
 
-/// The result for one source.
+/// Holds the result for one source.
 #[derive(Serialize)]
 struct Outcome {
     source: &'static str,
     tool: Option<&'static str>,
-    /// How many cards and links linkmap sees.
+    /// Counts the cards that linkmap sees, as `links` does the links.
     cards: usize,
     links: usize,
     compared: bool,
     #[serde(flatten)]
     comparison: Comparison,
-    /// What linkmap's own scan had to say, which often explains a difference.
+    /// Lists what linkmap's own scan had to say, which often explains a difference.
     warnings: Vec<String>,
-    /// Why the tool's output could not be had.
+    /// Says why the tool's output could not be had.
     error: Option<String>,
 }
 

@@ -41,7 +41,7 @@ fn answer(rig: &Rig, command: &str, output: impl AsRef<[u8]>) {
     write(rig.path("bin").join(command), output);
 }
 
-/// Gives the exit code and all that it printed.
+/// Returns the exit code and all that it printed.
 fn verify(rig: &Rig, command: &mut Command) -> (i32, String) {
     let output = command.arg("verify").env("PATH", rig.path("bin")).output().unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())

@@ -1,4 +1,4 @@
-//! The cards on a ring, grouped by NUMA node, with links as chords as thick as they are wide.
+//! Draws the cards on a ring, grouped by NUMA node, with links as chords as thick as they are wide.
 
 use std::f64::consts::{PI, TAU};
 
@@ -11,7 +11,7 @@ use linkmap::{
 use super::text::{printable, state};
 
 const CARD: (f64, f64) = (104.0, 46.0);
-/// The distance between neighbours on the ring.
+/// This is the distance between neighbours on the ring.
 const PITCH: f64 = 132.0;
 const MARGIN: f64 = 28.0;
 const MIN_WIDTH: f64 = 520.0;
@@ -82,7 +82,7 @@ impl Ring {
         Self { places, radius }
     }
 
-    /// Places run down the left side and up the right.
+    /// Returns the point of a place. Places run down the left side and up the right.
     fn at(&self, place: f64, radius: f64) -> Point {
         let angle = TAU * (place + 0.5) / self.places.max(1) as f64;
         (-radius * angle.sin(), -radius * angle.cos())
@@ -100,7 +100,7 @@ impl Ring {
     }
 }
 
-/// Every width in the picture, widest first, and the number of links.
+/// Holds every width in the picture, widest first, and the number of links.
 struct Widths(Vec<u32>, usize);
 
 impl Widths {

@@ -7,7 +7,7 @@ pub fn state(device: &DeviceInfo) -> Option<&'static str> {
     if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
 }
 
-/// Without what a terminal would obey, or XML refuse.
+/// Replaces the characters that a terminal would obey, or that XML would refuse.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }

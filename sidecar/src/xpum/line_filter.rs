@@ -8,7 +8,7 @@ use crate::failure::{Cause, Failure};
 
 pub const TOPOLOGY: &str = "xpum_topology_link";
 pub const PORT_STATUS: &str = "xpum_xelink_port_status";
-/// Kept because it promises rows that come after the topology's.
+/// This line is kept because it promises rows that come after the topology's.
 pub const PORT_STATUS_TYPE: &str = "# TYPE xpum_xelink_port_status ";
 
 const MAX_BODY: usize = 16 << 20;
@@ -17,6 +17,7 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 
 static UNCORRECTABLE: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"uncorrectable\""));
 
+/// Takes a body in chunks, and keeps its topology, port and error rows.
 #[derive(Default)]
 pub struct LineFilter {
     size: usize,
@@ -55,7 +56,8 @@ impl LineFilter {
         Ok(())
     }
 
-    /// xpumanager reports its own errors as a comment, which parses as a node without cards.
+    /// Returns xpumanager's own error, if the body is one. It comes as a comment, which would parse as a node
+    /// without cards.
     pub fn no_data(&self) -> Option<Failure> {
         let head = String::from_utf8_lossy(&self.head);
         let line = head.trim().lines().next().filter(|line| line.starts_with("#nodata"))?;

@@ -1,4 +1,4 @@
-//! From rows about tiles to a topology of cards.
+//! Builds a topology of cards from the rows about tiles.
 
 use std::collections::BTreeMap;
 

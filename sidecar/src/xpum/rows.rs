@@ -1,4 +1,4 @@
-//! What the kept lines say, whatever their order and however often they say it.
+//! Collects what the kept lines say, whatever their order and however often they say it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,18 +22,20 @@ use crate::{
 const DIRECT_LINK: f64 = 1.0;
 const DEGRADED_OR_FAILED: [f64; 2] = [1.0, 2.0];
 
+/// Holds the tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,
     pub cards: BTreeMap<u32, CardFacts>,
     pub links: BTreeSet<XeLink>,
-    /// Whether a port is at fault, by device.
+    /// Says whether a port is at fault, by device.
     pub ports: BTreeMap<Option<u32>, bool>,
     pub uncorrectable: BTreeSet<Option<Address>>,
     cells: BTreeSet<(Tile, Tile)>,
     pub promises_ports: bool,
 }
 
+/// Holds what the rows' labels say of one card.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CardFacts {
     pub pci: Option<Address>,
@@ -64,17 +66,19 @@ impl Rows {
         Ok(rows)
     }
 
-    /// A whole body has a row for every ordered pair of tiles, and one for each device's ports.
+    /// Fails if rows are missing. A whole body has one for every ordered pair of tiles, and one for each
+    /// device's ports.
     pub fn check_whole(&self) -> Result<(), Failure> {
         let (found, expected) = (self.cells.len(), self.tiles.len().pow(2));
         let devices: BTreeSet<_> = self.tiles.iter().map(|tile| Some(tile.device)).collect();
-        let holes = |what| Err(Cause::Incomplete.because(format!("{what}; overlapping scrapes lose rows")));
+        let incomplete =
+            |what| Err(Cause::Incomplete.because(format!("{what}; overlapping scrapes lose rows")));
         if found < expected && self.promises_ports && self.ports.is_empty() {
             Err(Cause::Cut.because(format!("the body is cut after {found} of {expected} topology rows")))
         } else if found < expected {
-            holes(format!("the body has only {found} of {expected} topology rows"))
+            incomplete(format!("the body has only {found} of {expected} topology rows"))
         } else if self.promises_ports && !devices.iter().eq(self.ports.keys()) {
-            holes(format!(
+            incomplete(format!(
                 "the body has topology for {} devices but port status for {}",
                 devices.len(),
                 self.ports.len()
@@ -138,8 +142,9 @@ struct Row {
 }
 
 impl Row {
-    /// prometheus-parse splits labels with no regard for quotes, so values that would mislead it
-    /// are blanked first; we need none of those. It drops a bad line silently, so it gets one at a time.
+    /// Parses one line. prometheus-parse splits labels with no regard for quotes, so values that would
+    /// mislead it are blanked first; we need none of those. It drops a bad line silently, so it gets one at a
+    /// time.
     fn parse(line: &str, quoted: &Regex) -> Result<Self> {
         let guarded = quoted.replace_all(line, |value: &Captures| {
             if value[0].contains([',', '=', '}', '\\']) { "\"\"".to_owned() } else { value[0].to_owned() }

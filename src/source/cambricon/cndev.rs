@@ -1,4 +1,4 @@
-//! The calls into libcndev. Each symbol is looked up by itself, so a missing one costs only its answer.
+//! Makes the calls into libcndev. Each symbol is looked up by itself, so a missing one costs only its answer.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,10 +9,11 @@ use std::{
 
 use libloading::Library;
 
-/// The newest first. A library that does not know one says so, and gets the next.
+/// These are tried newest first. A library that does not know one says so, and gets the next.
 const STRUCT_VERSIONS: [i32; 2] = [6, 5];
 const UNSUPPORTED_VERSION: i32 = 3;
 
+/// Says why a call failed.
 #[derive(Debug, thiserror::Error)]
 pub enum CndevError {
     #[error("the library has no {0}")]
@@ -31,10 +32,11 @@ fn hint(code: i32) -> &'static str {
     }
 }
 
+/// Identifies a card to the library.
 #[derive(Clone, Copy)]
 pub struct Handle(i32);
 
-/// A call that fills in a struct about one card.
+/// Names a call that fills in a struct about one card.
 #[derive(Clone, Copy)]
 pub struct Call(&'static str);
 
@@ -49,7 +51,7 @@ impl Call {
     pub const COMPUTE_MODE: Self = Self("cndevGetComputeMode");
 }
 
-/// A call that fills in a struct about one of a card's ports.
+/// Names a call that fills in a struct about one of a card's ports.
 #[derive(Clone, Copy)]
 pub struct PortCall(&'static str);
 
@@ -59,7 +61,7 @@ impl PortCall {
     pub const REMOTE: Self = Self("cndevGetMLULinkRemoteInfo");
 }
 
-/// Five times the largest struct that these calls are known to write.
+/// Receives a call's struct. It is five times the largest that these calls are known to write.
 #[repr(C, align(8))]
 pub struct Reply([u8; 2048]);
 
@@ -78,7 +80,8 @@ impl Reply {
     }
 }
 
-/// Never released or unloaded: that acts on the whole process, and its own threads may be running.
+/// Holds the loaded library. It is never released or unloaded, since that acts on the whole process and its
+/// own threads may be running.
 pub struct Cndev(ManuallyDrop<Library>);
 
 impl Cndev {
@@ -153,7 +156,8 @@ impl Cndev {
     }
 }
 
-/// Every struct but the V2 ones starts with the version that the caller speaks.
+/// Makes a call that fills in a struct. Every struct but the V2 ones starts with the version that the caller
+/// speaks.
 fn fill(
     name: &'static str,
     call: impl Fn(*mut Reply) -> Result<i32, CndevError>,

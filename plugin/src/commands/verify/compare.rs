@@ -1,4 +1,4 @@
-//! Finding where linkmap's cards differ from a tool's. No I/O.
+//! Finds where linkmap's cards differ from a tool's. No I/O.
 
 use std::collections::BTreeMap;
 
@@ -9,17 +9,17 @@ use serde::Serialize;
 /// A driver reserves some of a card's physical memory, but less than this.
 const MAX_RESERVED_PERCENT: u64 = 5;
 
-/// What a vendor's tool says of the node.
+/// Holds what a vendor's tool says of the node.
 pub struct Expected {
     pub tool: &'static str,
     pub cards: Vec<ExpectedCard>,
-    /// The lanes between two cards, by their numbers; or why links cannot be compared.
+    /// Maps two cards' numbers to the lanes between them, or says why links cannot be compared.
     pub links: Result<BTreeMap<(u32, u32), u32>, String>,
-    /// Where linkmap may see a card that the tool does not list, such as a virtual function.
+    /// Lists where linkmap may see a card that the tool does not list, such as a virtual function.
     pub other_addresses: Vec<Address>,
 }
 
-/// One card as the tool describes it. What the tool does not say is `None`.
+/// Describes one card as the tool does. What the tool does not say is `None`.
 pub struct ExpectedCard {
     pub number: u32,
     pub id: Option<String>,
@@ -27,25 +27,27 @@ pub struct ExpectedCard {
     pub memory: Option<Memory>,
     pub tiles: Option<u64>,
     pub node: Option<String>,
-    /// Why linkmap should not offer it.
+    /// Says why linkmap should not offer it.
     pub left_out: Option<&'static str>,
 }
 
-/// A card's memory in MiB.
+/// Holds a card's memory in MiB.
 #[derive(Clone, Copy)]
 pub enum Memory {
-    /// The very figure that linkmap reads, give or take its rounding.
+    /// This is the very figure that linkmap reads, give or take its rounding.
     Exact(u64),
-    /// All that is fitted. linkmap reads what the driver can use, and not every driver says.
+    /// This is all that is fitted. linkmap reads what the driver can use, and not every driver says.
     Physical(u64),
 }
 
+/// Lists what differs, and what could not be compared.
 #[derive(Default, Serialize)]
 pub struct Comparison {
     pub differences: Vec<String>,
     pub not_compared: Vec<String>,
 }
 
+/// Pairs linkmap's cards with the tool's, and compares each pair and the links.
 pub fn compare(resources: &[Resource], expected: &Expected) -> Comparison {
     let mut comparison = Comparison::default();
     let tool = expected.tool;

@@ -1,4 +1,4 @@
-//! Reading the matrix that `nvidia-smi topo -m` and `xpu-smi topology -m` print.
+//! Reads the matrix that `nvidia-smi topo -m` and `xpu-smi topology -m` print.
 
 use std::collections::BTreeMap;
 
@@ -7,15 +7,15 @@ use itertools::Itertools;
 use linkmap::topology::MAX_DEVICES;
 use regex::Regex;
 
-/// The cells for two cards or tiles that have no direct link. `XL*` goes through another tile.
+/// These cells stand for two cards or tiles that have no direct link. `XL*` goes through another tile.
 const NO_LINK: [&str; 9] = ["SYS", "SOC", "NODE", "PHB", "PXB", "PIX", "MDF", "XL*", "Unknown"];
 const ITSELF: [&str; 2] = ["X", "S"];
 
-/// The cards of a matrix, by the tool's own numbers.
+/// Holds the cards of a matrix, by the tool's own numbers.
 #[derive(Debug, Default, PartialEq)]
 pub struct Matrix {
     pub cards: Vec<u32>,
-    /// The lanes between two cards, summed over their tiles. The lower number comes first.
+    /// Holds the lanes between two cards, summed over their tiles. The lower number comes first.
     pub links: BTreeMap<(u32, u32), u32>,
 }
 
@@ -56,7 +56,7 @@ pub fn parse(text: &str) -> Result<Matrix> {
     Ok(matrix)
 }
 
-/// Gives the 3 of NVIDIA's `GPU3`, or of Intel's `GPU3/1`, which is a tile of that card.
+/// Returns the 3 of NVIDIA's `GPU3`, or of Intel's `GPU3/1`, which is a tile of that card.
 fn card_number(name: &str) -> Option<u32> {
     name.strip_prefix("GPU")?.split('/').next()?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! What `nvidia-smi` says of NVIDIA's cards.
+//! Reads what `nvidia-smi` says of NVIDIA's cards.
 
 use anyhow::{Context, Result, ensure};
 use linkmap::source::nvidia::DISPLAY_CARDS;

@@ -1,4 +1,4 @@
-//! Running a vendor's tool.
+//! Runs a vendor's tool.
 
 use std::{io::ErrorKind, process::Stdio, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::{process::Command, time::timeout};
 const DEADLINE: Duration = Duration::from_secs(120);
 const MAX_LINES_OF_ERROR: usize = 4;
 
-/// The error for a tool that is not on the PATH.
+/// Says that a tool is not on the PATH.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not on the PATH")]
 pub struct NotInstalled(&'static str);

@@ -1,4 +1,4 @@
-//! What `xpu-smi` says of Intel's cards.
+//! Reads what `xpu-smi` says of Intel's cards.
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;

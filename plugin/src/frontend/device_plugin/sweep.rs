@@ -16,6 +16,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// The kubelet records a directory only after Allocate has made it.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// Releases each directory that has been unused for a while.
 pub async fn run(holdings: HoldingsWatch, preparer: &Preparer) -> Infallible {
     let mut log = WarningLog::default();
     // This holds when each directory was first found unused. Its own times are the container's to set.
