@@ -7,11 +7,7 @@ use itertools::Itertools;
 use crate::{
     device::Device,
     edits::ContainerEdits,
-    settings::{
-        allocation::{AllocationSettings, Sharing},
-        common::CommonSettings,
-        source_info::SourceInfo,
-    },
+    settings::{AllocationSettings, CommonSettings, Sharing, SourceInfo},
     topology::{Link, Topology},
 };
 

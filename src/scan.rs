@@ -9,7 +9,7 @@ use crate::{
     host::Host,
     path_watch::PathWatch,
     resource::Resource,
-    settings::{common::CommonSettings, keys::Keys, source_info::SourceInfo},
+    settings::{CommonSettings, Keys, SourceInfo},
     topology::DeviceInfo,
 };
 

@@ -7,12 +7,13 @@ pub mod intel;
 pub mod nvidia;
 
 mod driver;
+mod prelude;
 
 use itertools::Itertools;
 
 use crate::{
     scan::{Registered, Scanner, Source},
-    settings::{common::CommonSettings, keys::Keys, source_info::SourceInfo},
+    settings::{CommonSettings, Keys, SourceInfo},
 };
 
 /// Defines [`SOURCES`] and [`SourceSettings`] from one list, so that the two cannot differ.

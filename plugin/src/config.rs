@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     scan::Source,
-    settings::{common::CommonSettings, keys::Keys},
+    settings::{CommonSettings, Keys},
     source::{
         Rule, SOURCES, SourceSettings,
         dev::{self, smarter_config::SmarterConfig},

@@ -15,7 +15,7 @@ use linkmap::{
     edits::ContainerEdits,
     host::{Host, list_directory},
     resource::{Resource, Selection},
-    settings::allocation::Limit,
+    settings::Limit,
 };
 use tokio::{sync::watch, task::spawn_blocking};
 

@@ -8,7 +8,7 @@ use clap::{
 };
 use linkmap::{
     labels,
-    settings::source_info::SourceInfo,
+    settings::SourceInfo,
     source::{self, SOURCES},
 };
 use linkmap_daemon::flags::{self, Common, go_switches, number};

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use linkmap::{
     scan::Source as _,
-    settings::source_info::SourceInfo,
+    settings::SourceInfo,
     source::{file, intel},
     topology::{Topology, file::TopologyFile},
 };

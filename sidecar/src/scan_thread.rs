@@ -8,7 +8,7 @@ use linkmap::{
     host::Host,
     path_watch::PathWatch,
     scan::{DriverOutage, Scan},
-    settings::{keys::Keys, source_info::SourceInfo},
+    settings::{Keys, SourceInfo},
     source::Rule,
     topology::Topology,
 };

@@ -5,14 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use itertools::Itertools;
 
 use crate::{
-    host::Host,
     pci::{self, Address},
-    scan::{DriverOutage, Scan},
-    topology::{DeviceInfo, Link},
+    scan::DriverOutage,
+    source::prelude::*,
 };
 
 /// A driver that is known to be there is given this long to answer. It is less than half of the

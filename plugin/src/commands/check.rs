@@ -7,7 +7,7 @@ use itertools::Itertools;
 use linkmap::{
     device::Device,
     resource::Resource,
-    settings::allocation::{Limit, Sharing},
+    settings::{Limit, Sharing},
 };
 use serde_json::{Value, json};
 

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use linkmap::{
     host::Host,
     scan::Scan,
-    settings::common::CommonSettings,
+    settings::CommonSettings,
     source::{Rule, SOURCES},
 };
 use serde::Serialize;

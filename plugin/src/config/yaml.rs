@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
-use linkmap::settings::keys::Entry;
+use linkmap::settings::Entry;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use serde_saphyr::Spanned;

@@ -9,9 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams},
 };
-use linkmap::{
-    device::Device, graph::Graph, resource::Resource, settings::allocation::Limit, topology::DeviceInfo,
-};
+use linkmap::{device::Device, graph::Graph, resource::Resource, settings::Limit, topology::DeviceInfo};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     annotations::LINKMAP,

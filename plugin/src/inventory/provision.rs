@@ -3,9 +3,7 @@
 use std::{collections::HashSet, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{
-    device::PhysicalId, host::Host, pci::attribute, scan::Scan, settings::allocation::Sharing, sriov,
-};
+use linkmap::{device::PhysicalId, host::Host, pci::attribute, scan::Scan, settings::Sharing, sriov};
 
 /// Provisions the cards of one rule.
 #[derive(Default)]

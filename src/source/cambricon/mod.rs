@@ -5,22 +5,12 @@ mod discovery;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-
 use self::discovery::Discovery;
 use crate::{
-    device::{CardId, Device, Part, PartKind},
-    edits::{Access, ContainerEdits},
-    host::Host,
-    path_watch::PathWatch,
-    resource::{Conventions, Resource, Selection},
-    scan::{Scan, Scanner, Source},
-    settings::{
-        common::CommonSettings,
-        keys::Keys,
-        source_info::{LimitName, SourceInfo},
+    source::{
+        driver::{DriverScan, RawDevice},
+        prelude::*,
     },
-    source::driver::{DriverScan, RawDevice},
     sriov,
 };
 

@@ -6,21 +6,12 @@ mod walk;
 
 use std::collections::HashMap;
 
-use anyhow::Result;
 use itertools::Itertools;
 
 use self::{smarter::SmarterScanner, smarter_config::SmarterConfig, walk::Match};
 use crate::{
-    host::Host,
-    path_watch::PathWatch,
-    resource::{LinkmapVariable, Resource},
-    scan::{Scan, Scanner, Source},
-    settings::{
-        common::CommonSettings,
-        keys::Keys,
-        source_info::{LimitName, SourceInfo},
-        values::{Pattern, ResourceName},
-    },
+    settings::{Pattern, ResourceName},
+    source::prelude::*,
 };
 
 /// Says which nodes a `dev` rule offers.

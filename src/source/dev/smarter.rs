@@ -2,19 +2,12 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
+use anyhow::ensure;
 
 use super::{smarter_config::SmarterConfig, walk};
 use crate::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    host::{Host, list_numbered},
-    path_watch::PathWatch,
-    resource::{Conventions, Resource},
-    scan::{Scan, Scanner},
-    settings::{allocation::AllocationSettings, common::CommonSettings, values::ResourceName},
-    source::nvidia,
-    topology::DeviceInfo,
+    settings::{AllocationSettings, ResourceName},
+    source::{nvidia, prelude::*},
 };
 
 const JETSON: &str = "nvidia-gpu";

@@ -4,14 +4,7 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-use crate::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    host::{Host, ListError, list_directory},
-    path_watch::PathWatch,
-    scan::Scan,
-    topology::DeviceInfo,
-};
+use crate::{host::ListError, source::prelude::*};
 
 const MAX_DEPTH: usize = 11;
 const MAX_ENTRIES: usize = 100_000;

@@ -2,21 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-
 use crate::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    host::Host,
-    path_watch::PathWatch,
-    resource::{LinkmapVariable, Resource},
-    scan::{Scan, Scanner, Source},
-    settings::{
-        common::CommonSettings,
-        keys::Keys,
-        source_info::{LimitName, SourceInfo},
-        values::ResourceName,
-    },
+    settings::ResourceName,
+    source::prelude::*,
     topology::{Topology, file::TopologyFile},
 };
 

@@ -2,11 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::{
-    device::Device,
-    edits::ContainerEdits,
-    resource::{Conventions, Selection},
-};
+use crate::source::prelude::*;
 
 /// Names a card as Intel's plugin does, where a whole card is its own share 0.
 #[derive(Debug)]

@@ -9,7 +9,6 @@ mod sysfs;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use serde::Deserialize;
 
 use self::{
@@ -17,18 +16,7 @@ use self::{
     monitoring::Monitoring,
     sysfs::{BY_PATH, DrmCard},
 };
-use crate::{
-    device::{Device, Part, PartKind},
-    edits::{Access, ContainerEdits},
-    host::Host,
-    label_file,
-    path_watch::PathWatch,
-    resource::{Conventions, Resource},
-    scan::{Scan, Scanner, Source},
-    settings::{common::CommonSettings, keys::Keys, source_info::SourceInfo},
-    sriov,
-    topology::Topology,
-};
+use crate::{label_file, source::prelude::*, sriov, topology::Topology};
 
 /// Holds the keys of `source: intel`.
 #[derive(Clone, Copy, Debug, PartialEq)]

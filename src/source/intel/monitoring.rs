@@ -5,13 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::sysfs::DrmCard;
-use crate::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    resource::{NoVariable, Resource},
-    settings::common::CommonSettings,
-    topology::DeviceInfo,
-};
+use crate::source::prelude::*;
 
 /// Says whether there is a monitoring resource for each driver, a single one, or none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

@@ -2,17 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
 use crate::{
-    device::{CardId, Device, Part, PartKind, PhysicalId},
-    edits::ContainerEdits,
-    host::{Host, list_directory, list_numbered},
-    path_watch::PathWatch,
+    device::PhysicalId,
     pci::{self, Address, attribute},
-    scan::Scan,
-    topology::DeviceInfo,
+    source::prelude::*,
 };
 
 pub const BY_PATH: &str = "/dev/dri/by-path";

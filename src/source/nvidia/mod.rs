@@ -5,24 +5,14 @@ mod nvml;
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, ensure};
 use serde::Deserialize;
 
 use self::discovery::{Discovery, NvmlSettings};
 pub use self::nvml::DISPLAY_CARDS;
-use crate::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    host::Host,
-    path_watch::PathWatch,
-    resource::{Conventions, NoVariable, Resource, Selection},
-    scan::{Scan, Scanner, Source},
-    settings::{
-        common::CommonSettings,
-        keys::Keys,
-        source_info::{LimitName, SourceInfo},
-    },
-    source::driver::{DriverScan, RawDevice},
+use crate::source::{
+    driver::{DriverScan, RawDevice},
+    prelude::*,
 };
 
 const CONTROL_NODES: [&str; 4] =

@@ -8,7 +8,7 @@ use linkmap::{
     device::Device,
     graph::Graph,
     resource::{Resource, Selection},
-    settings::allocation::Sharing,
+    settings::Sharing,
 };
 use linkmap_k8s::pod::Pod;
 

@@ -1,0 +1,14 @@
+//! Re-exports what nearly every source uses.
+
+pub use anyhow::Result;
+
+pub use crate::{
+    device::{CardId, Device, Part, PartKind},
+    edits::{Access, ContainerEdits},
+    host::{Host, list_directory, list_numbered},
+    path_watch::PathWatch,
+    resource::{Conventions, LinkmapVariable, NoVariable, Resource, Selection},
+    scan::{Scan, Scanner, Source},
+    settings::{CommonSettings, Keys, LimitName, SourceInfo},
+    topology::{DeviceInfo, Link},
+};
