@@ -1,4 +1,4 @@
-# Every USB serial adapter, in one pool.
+# Every USB serial adapter, as one resource.
 sources:
   - source: dev
     name: example.com/serial
