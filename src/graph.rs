@@ -17,7 +17,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Links to devices that are not listed are left out.
+    /// Builds the matrices, and leaves out links to devices that are not listed.
     pub fn new(topology: &Topology) -> Self {
         let Topology { devices, links, .. } = topology;
         let size = devices.len();

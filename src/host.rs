@@ -14,7 +14,7 @@ pub struct Host {
     pub root: PathBuf,
     /// Names NFD's directory, which also holds the sidecar's snapshots.
     pub features_dir: PathBuf,
-    /// Holds smarter-device-manager's flag of this name.
+    /// Is true if smarter-device-manager's keyword nvidia-gpu also gives containers NVIDIA's control nodes.
     pub pass_device_specs: bool,
 }
 

@@ -28,8 +28,9 @@ pub struct AnnotatedResource {
     /// Is true if every pod needs a place in its card's table of time shares.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub time_shared: bool,
-    pub cards: Vec<AnnotatedDevice>,
-    /// Lists each link as two positions in `cards`, and its lanes. That is terse because a node's annotations
+    #[serde(rename = "cards")]
+    pub devices: Vec<AnnotatedDevice>,
+    /// Lists each link as two positions in `devices`, and its lanes. That is terse because a node's annotations
     /// share 256 KiB.
     #[serde(default)]
     pub links: Vec<(usize, usize, u32)>,
@@ -39,7 +40,7 @@ pub struct AnnotatedResource {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AnnotatedDevice {
     #[serde(flatten)]
-    pub device: DeviceInfo,
+    pub info: DeviceInfo,
     /// Counts its healthy units.
     pub units: u32,
 }
@@ -70,11 +71,14 @@ pub fn decode(text: &str) -> Result<Vec<(AnnotatedResource, Graph)>> {
 
 impl AnnotatedResource {
     fn graph(&self) -> Result<Graph> {
-        ensure!(self.cards.iter().all(|card| card.units <= MAX_UNITS), "a card has over {MAX_UNITS} units");
+        ensure!(
+            self.devices.iter().all(|device| device.units <= MAX_UNITS),
+            "a card has over {MAX_UNITS} units"
+        );
         let id =
-            |at: usize| self.cards.get(at).map(|card| &card.device.id).context("a link leads to no card");
+            |at: usize| self.devices.get(at).map(|device| &device.info.id).context("a link leads to no card");
         let links = self.links.iter().map(|&(a, b, lanes)| Ok(Link::new(id(a)?, id(b)?, lanes)));
-        let devices = self.cards.iter().map(|card| card.device.clone()).collect();
+        let devices = self.devices.iter().map(|device| device.info.clone()).collect();
         let topology = Topology { devices, links: links.collect::<Result<_>>()?, degraded: false };
         topology.validate()?;
         Ok(Graph::new(&topology))

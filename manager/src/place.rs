@@ -183,7 +183,7 @@ fn choose_by_time(
     }
     let with_room = counts.iter().positions(|card| card.free >= size).collect_vec();
     let is_open = |&card: &usize| {
-        let id = &offered.spec.cards[card].device.id;
+        let id = &offered.spec.devices[card].info.id;
         kubeshare::is_card_id(id) && is_listed(id)
     };
     let open = with_room.iter().copied().filter(is_open).collect_vec();
@@ -233,7 +233,7 @@ impl Placement<'_> {
         self.choices
             .iter()
             .flat_map(|(offered, choice)| {
-                choice.cards.iter().map(|&at| offered.spec.cards[at].device.id.as_str())
+                choice.cards.iter().map(|&at| offered.spec.devices[at].info.id.as_str())
             })
             .collect()
     }

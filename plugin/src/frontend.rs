@@ -1,4 +1,5 @@
-//! Offers the inventory to Kubernetes, with one module for each API. Each owns its state and its wire types.
+//! Holds the front ends: the device plugin API, the writer of the Node, and the client of KubeShare's
+//! protocol. Each reads the inventory, and owns its state and its wire types.
 
 pub mod device_plugin;
 pub mod kubeshare;

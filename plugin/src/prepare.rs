@@ -19,7 +19,7 @@ use linkmap::{
 };
 use tokio::{sync::watch, task::spawn_blocking};
 
-pub use self::share::Holder;
+pub use self::share::ContainerIdentity;
 use self::share::{MemoryShare, is_uid};
 use crate::pods::Pods;
 
@@ -31,8 +31,12 @@ pub struct Preparer {
 }
 
 impl Preparer {
-    /// Returns the container's edits. A second call for the same holder gives the same, and changes nothing.
-    pub async fn prepare(&self, selection: Selection, holder: Holder) -> Result<ContainerEdits> {
+    /// Returns the container's edits. A second call for the same container gives the same, and changes nothing.
+    pub async fn prepare(
+        &self,
+        selection: Selection,
+        container: ContainerIdentity,
+    ) -> Result<ContainerEdits> {
         let mut edits = selection.resource.common_edits.clone();
         selection.devices.iter().chain(&selection.functions).for_each(|device| edits.merge(&device.edits));
         selection.resource.conventions.edit_container(&selection, &mut edits);
@@ -41,7 +45,7 @@ impl Preparer {
         let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
 
         let (pod, share) =
-            (holder.pod.clone(), MemoryShare { selection, mib, holder, host: self.host.clone() });
+            (container.pod.clone(), MemoryShare { selection, mib, container, host: self.host.clone() });
         let apply = move || {
             check_runtime(Some(limit), &share.host)?;
             match limit {
@@ -59,8 +63,9 @@ impl Preparer {
         Ok(edits)
     }
 
-    /// Lists the host paths of the directories that were made under `limit`, and that no live pod is known to own.
-    pub fn releasable(&self, limit: Limit) -> Result<Vec<String>> {
+    /// Lists the host paths of the directories that were made under `limit`, except those named after a live pod.
+    /// Some may be in use, so the caller must leave out those that any front end's containers mount.
+    pub fn cleanup_candidates(&self, limit: Limit) -> Result<Vec<String>> {
         let pods = self.pods.borrow().clone();
         let parent = match limit {
             Limit::Hami { .. } => hami::CONTAINERS,

@@ -150,7 +150,7 @@ fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
 }
 
 fn vendor() -> impl TypedValueParser<Value = &'static SourceInfo> {
-    let names = SOURCES.iter().filter(|source| source.is_vendor).map(|source| source.name);
+    let names = SOURCES.iter().filter(|source| source.works_without_keys).map(|source| source.name);
     PossibleValuesParser::new(names)
         .try_map(|name| source::find(&name.to_lowercase()).ok_or("unknown source"))
 }

@@ -37,7 +37,7 @@ impl CommonSettings {
     pub fn read(keys: &mut Keys, source: &'static SourceInfo) -> Self {
         let name = keys.optional("name");
         keys.check(
-            source.is_vendor || keys.has("name"),
+            source.works_without_keys || keys.has("name"),
             "source",
             &format!("the source {} needs a `name`", source.name),
         );

@@ -7,8 +7,9 @@ use serde::Deserialize;
 pub struct SourceInfo {
     /// Names the source in configs, flags, labels and metrics.
     pub name: &'static str,
-    /// Is true if it needs no key, not even `name`. The sidecar's `--source` and `verify` then take it.
-    pub is_vendor: bool,
+    /// Is true if it needs no key, not even `name`, as a vendor's source does.
+    /// The sidecar's `--source` and `verify` then take it.
+    pub works_without_keys: bool,
     /// Is true if the plugin serves it when there is no config.
     pub is_default: bool,
     /// Is true if its devices are cards, to which `model` and `free-mesh-size` apply.

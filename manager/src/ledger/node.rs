@@ -91,7 +91,7 @@ impl Node {
 
     /// Returns the positions of the cards that `pod` names for this resource.
     fn annotated_cards(&self, spec: &AnnotatedResource, pod: &Pod) -> Vec<usize> {
-        let position = |id: &str| spec.cards.iter().position(|card| card.device.id == id);
+        let position = |id: &str| spec.devices.iter().position(|card| card.info.id == id);
         let offered = self
             .resources
             .iter()
@@ -107,7 +107,7 @@ impl Node {
         let mut usage =
             Usage { ports: pods.iter().filter_map(|pod| port(pod)).collect(), ..Usage::default() };
         for (at, offered) in self.resources.iter().enumerate() {
-            let AnnotatedResource { name, cards, policy, require_links, .. } = &offered.spec;
+            let AnnotatedResource { name, devices: cards, policy, require_links, .. } = &offered.spec;
             usage.counts.push(
                 cards.iter().map(|card| UnitCounts { free: card.units, ..UnitCounts::default() }).collect(),
             );
@@ -144,7 +144,7 @@ impl Node {
                 .map(|offered| &offered.spec)
                 .find(|spec| spec.unit_mib.is_some() && pod.units_of(&spec.name) > 0)?;
             let share = spec.unit_mib?.saturating_mul(u64::from(pod.units_of(&spec.name)) << 20);
-            let card = &spec.cards[*self.annotated_cards(spec, pod).first()?].device.id;
+            let card = &spec.devices[*self.annotated_cards(spec, pod).first()?].info.id;
             let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::BEST_EFFORT);
             let [request, limit] =
                 [time.request, time.limit].map(|part| f64::from(part) / f64::from(ALL_TIME));

@@ -48,7 +48,7 @@ struct Outcome {
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
     let mut outcomes = Vec::new();
-    for &source in SOURCES.iter().filter(|source| source.is_vendor) {
+    for &source in SOURCES.iter().filter(|source| source.works_without_keys) {
         let Some(rule) = config.rules.iter().find(|rule| rule.common.source == source) else { continue };
         // The tools list whole cards, however the rule selects or shares them.
         let scan = scan(&Rule { common: CommonSettings::new(source), source: rule.source.clone() }, &options)

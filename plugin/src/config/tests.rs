@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use linkmap::source::all_keys;
 use serde_json::Value;
 
@@ -130,6 +132,12 @@ fn the_charts_schema_has_exactly_the_configs_keys_and_sources() {
         all_keys().into_iter().sorted().collect_vec()
     );
     assert_eq!(rule["source"]["enum"], SOURCES.iter().map(|source| source.name).collect::<Value>());
+
+    let limits =
+        SOURCES.iter().flat_map(|source| source.limits).map(|limit| format!("{limit:?}").to_lowercase());
+    let in_schema: BTreeSet<String> =
+        serde_json::from_value(rule["share"]["properties"]["limit"]["enum"].clone()).unwrap();
+    assert_eq!(in_schema, limits.chain(["none".into()]).collect());
 }
 
 #[test]

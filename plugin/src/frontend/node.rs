@@ -97,7 +97,7 @@ fn describe(resource: &Resource) -> AnnotatedResource {
         let unhealthy_functions =
             device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
         let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
-        AnnotatedDevice { device: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) }, units }
+        AnnotatedDevice { info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) }, units }
     };
     let allocation = &resource.allocation;
     AnnotatedResource {
@@ -106,7 +106,7 @@ fn describe(resource: &Resource) -> AnnotatedResource {
         unit_mib: allocation.memory().map(|memory| memory.unit.get()),
         require_links: allocation.requires_links(),
         time_shared: allocation.limit() == Some(Limit::Gemini),
-        cards: resource.devices.iter().map(card).collect(),
+        devices: resource.devices.iter().map(card).collect(),
         links: Graph::new(&resource.topology()).links().collect(),
     }
 }

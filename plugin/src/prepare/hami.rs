@@ -32,7 +32,7 @@ pub fn installed_library(host: &Host) -> Result<String> {
 }
 
 pub fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Result<()> {
-    let name = format!("{:032x}", share.holder.id);
+    let name = format!("{:032x}", share.container.id);
     let directory = format!("{CONTAINERS}/{name}");
     let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));
     if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {

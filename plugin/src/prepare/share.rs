@@ -11,7 +11,7 @@ use linkmap_k8s::pod::Pod;
 
 /// Identifies the container that is being prepared.
 #[derive(Clone)]
-pub struct Holder {
+pub struct ContainerIdentity {
     /// Names the container's own files, so it must differ from that of every other container.
     pub id: u128,
     pub pod: Option<Pod>,
@@ -21,18 +21,18 @@ pub struct Holder {
 pub struct MemoryShare {
     pub selection: Selection,
     pub mib: u64,
-    pub holder: Holder,
+    pub container: ContainerIdentity,
     pub host: Host,
 }
 
-/// Says whether `name` has the shape of a pod's UID or a holder's id, and so is safe as a directory's name.
+/// Says whether `name` has the shape of a pod's UID or a container's id, and so is safe as a directory's name.
 pub fn is_uid(name: &str) -> bool {
     name.len() >= 32 && name.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
 impl MemoryShare {
     pub fn pod(&self) -> Result<&Pod> {
-        self.holder
+        self.container
             .pod
             .as_ref()
             .context("this limit needs to know the pod, and it could not be identified; see the plugin's log")

@@ -15,9 +15,9 @@ async fn preparing_and_releasing_twice_is_the_same_as_once() {
             functions: Vec::new(),
             units: 2,
         };
-        preparer.prepare(selection, Holder { id, pod: None }).await.unwrap()
+        preparer.prepare(selection, ContainerIdentity { id, pod: None }).await.unwrap()
     };
-    let directories = || preparer.releasable(Limit::Hami { cores: 0 }).unwrap();
+    let directories = || preparer.cleanup_candidates(Limit::Hami { cores: 0 }).unwrap();
 
     assert_eq!(prepare(1).await, prepare(1).await);
     assert_ne!(prepare(1).await, prepare(2).await);

@@ -130,6 +130,7 @@ fn ports(cndev: &Cndev, card: Handle) -> Vec<Port> {
     (0..cndev.ports(card).min(MAX_PORTS)).map(|number| port(number).unwrap_or(Port::Unknown)).collect()
 }
 
+/// Says why a card is unhealthy, for both the labels and the plugin. A change in the text prompts a scan.
 fn fault(cndev: &Cndev, card: Handle) -> Option<String> {
     let is_prohibited =
         || cndev.query(Call::COMPUTE_MODE, card).is_ok_and(|reply| reply.u32(4) == COMPUTE_PROHIBITED);

@@ -40,7 +40,7 @@ pub struct Settings {
 impl Source for Settings {
     const INFO: SourceInfo = SourceInfo {
         name: "cambricon",
-        is_vendor: true,
+        works_without_keys: true,
         is_default: true,
         has_cards: true,
         has_tiles: false,

@@ -26,7 +26,7 @@ pub enum Settings {
 impl Source for Settings {
     const INFO: SourceInfo = SourceInfo {
         name: "dev",
-        is_vendor: false,
+        works_without_keys: false,
         is_default: false,
         has_cards: false,
         has_tiles: false,

@@ -18,7 +18,7 @@ pub struct Settings {
 impl Source for Settings {
     const INFO: SourceInfo = SourceInfo {
         name: "file",
-        is_vendor: false,
+        works_without_keys: false,
         is_default: false,
         has_cards: true,
         has_tiles: false,

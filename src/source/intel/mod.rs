@@ -40,7 +40,7 @@ enum ByPath {
 impl Source for Settings {
     const INFO: SourceInfo = SourceInfo {
         name: "intel",
-        is_vendor: true,
+        works_without_keys: true,
         is_default: true,
         has_cards: true,
         has_tiles: true,

@@ -41,7 +41,7 @@ enum DeviceListStrategy {
 impl Source for Settings {
     const INFO: SourceInfo = SourceInfo {
         name: "nvidia",
-        is_vendor: true,
+        works_without_keys: true,
         is_default: true,
         has_cards: true,
         has_tiles: false,

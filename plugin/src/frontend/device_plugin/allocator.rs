@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use linkmap::edits::ContainerEdits;
 
 use super::{admissions::Admissions, metrics::Metrics, units::UnitTable};
-use crate::prepare::{Holder, Preparer};
+use crate::prepare::{ContainerIdentity, Preparer};
 
 /// Holds what the calls for all resources have in common.
 pub struct Allocator {
@@ -39,8 +39,10 @@ impl Allocator {
 
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
-        let edits =
-            self.preparer.prepare(selection, Holder { id: fastrand::u128(..), pod: admission.pod }).await?;
+        let edits = self
+            .preparer
+            .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
+            .await?;
         let links =
             if is_connected || table.resource.links.is_empty() { "" } else { ", which links do not connect" };
         tracing::info!("gave {units} of {name}{pod}, on {devices}{links}");

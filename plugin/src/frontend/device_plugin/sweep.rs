@@ -41,7 +41,7 @@ fn unused(Holdings { served, checkpoint, pods }: &Holdings, preparer: &Preparer)
     let mut unused = HashSet::new();
     let Ok(checkpoint) = checkpoint else { return Ok(unused) };
     for limit in served.inventory.resources.iter().filter_map(|resource| resource.allocation.limit()) {
-        unused.extend(preparer.releasable(limit)?);
+        unused.extend(preparer.cleanup_candidates(limit)?);
     }
     for entry in checkpoint.entries.iter().filter(|entry| !pods.has_ended(&entry.pod)) {
         unused.retain(|path| !entry.mounts.contains(path));
