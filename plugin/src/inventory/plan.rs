@@ -18,6 +18,8 @@ pub type Validate = fn(&Resource) -> Result<()>;
 #[derive(Default)]
 pub struct Plan {
     resources: Vec<(Arc<Rule>, Arc<Resource>)>,
+    /// Lists the resources that will be offered once their hardware is provisioned.
+    unprovisioned: Vec<Resource>,
     /// Lists the reasons to refuse the config. Once it is in force, each costs only what it names.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -65,6 +67,7 @@ impl Plan {
                 let Some(resource) = plan.without_conflicts(&place, found.clone(), &mut owners) else {
                     continue;
                 };
+                plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
                 let resource = plan.validated(&place, resource, old, validate);
                 plan.resources.extend(resource.map(|resource| (rule.clone(), resource)));
             }
@@ -88,9 +91,11 @@ impl Plan {
         owners: &mut Owners,
     ) -> Option<Resource> {
         let name = resource.name.clone();
-        if let Some((_, first)) = self.resources.iter().find(|(_, other)| other.name == name) {
+        let first =
+            self.resources().map(Arc::as_ref).chain(&self.unprovisioned).find(|other| other.name == name);
+        if let Some(first) = first {
             // Two rules may each ask for the one monitoring resource.
-            if **first != resource || resource.is_exclusive {
+            if *first != resource || resource.is_exclusive {
                 self.errors
                     .push(format!("{place}: an earlier rule offers {name} too; give one of them a `name`"));
             }

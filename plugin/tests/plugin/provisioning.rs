@@ -72,3 +72,20 @@ fn a_function_is_not_offered_both_for_its_card_and_by_itself() {
     let config = "resources: [{source: intel, model: Max, share: {sriov: 2}}, {source: intel, model: 0x0bda, name: a.b/c}]";
     assert_contains(fails(&mut rig.configured(config)), "the card at 0000:19:00.0 would be offered twice");
 }
+
+#[test]
+fn a_resource_that_has_no_functions_yet_still_has_its_name() {
+    let (rig, gpu) = (Rig::new(), Gpu::new(0, 0));
+    gpu.plug(&rig.root());
+    let count = gpu.directory(&rig.root()).join("sriov_numvfs");
+    write(&count, "0");
+    write(count.with_file_name("sriov_totalvfs"), "7");
+    let other = format!("{{source: file, file: topology.json, name: {I915}}}");
+    for rules in [format!("{RECREATE}, {other}"), format!("{other}, {RECREATE}")] {
+        assert_contains(
+            fails(&mut rig.configured(&format!("resources: [{rules}]"))),
+            "an earlier rule offers",
+        );
+        assert_eq!(read(&count), "0");
+    }
+}
