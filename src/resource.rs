@@ -1,6 +1,6 @@
 //! Models a resource: the devices that pods ask for under one name, and how they are handed out.
 
-use std::{fmt::Debug, sync::Arc};
+use std::{any::Any, fmt::Debug, sync::Arc};
 
 use itertools::Itertools;
 
@@ -36,7 +36,7 @@ pub struct Selection {
 }
 
 /// Supplies the ids and variables of a vendor's own plugin, so that users keep their pod specs.
-pub trait Conventions: Debug + Sync {
+pub trait Conventions: Any + Debug + Sync {
     /// Returns the kubelet's id for a whole device, or for one of its shares, counted from 0.
     fn unit_id(&self, device: &Device, share: Option<u32>) -> String {
         share.map_or_else(|| device.info.id.clone(), |share| format!("{}::{share}", device.info.id))
@@ -46,10 +46,10 @@ pub trait Conventions: Debug + Sync {
     fn edit_container(&self, _: &Selection, _: &mut ContainerEdits) {}
 }
 
-/// A rule's resource never changes its conventions, so they play no part in comparing two scans.
+/// Conventions hold no state, so those of one type are equal.
 impl PartialEq for dyn Conventions {
-    fn eq(&self, _: &Self) -> bool {
-        true
+    fn eq(&self, other: &Self) -> bool {
+        (self as &dyn Any).type_id() == (other as &dyn Any).type_id()
     }
 }
 

@@ -177,3 +177,13 @@ fn cambricons_sriov_and_mlu_share_modes_keep_their_ids_and_grants() {
          rw:/dev/cambricon_ctl rw:/dev/cambricon_dev1 rw:/dev/cambricon-split mount-ro:/usr/bin/smlu-containerd",
     );
 }
+
+#[test]
+fn a_reload_that_changes_only_the_variables_takes_effect() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok"));
+    let plugin = start(&rig, &driver, "source: nvidia, cdi: true");
+    rig.kubelet.expect_grant(GPU, "GPU-0", "NVIDIA_VISIBLE_DEVICES=GPU-0 cdi:nvidia.com/gpu=GPU-0");
+    write(rig.path("config.yaml"), "resources: [{source: nvidia, cdi-kind: nvidia.com/gpu}]");
+    plugin.signal(linkmap_tests::process::Signal::HUP);
+    wait_until(|| rig.kubelet.grant(GPU, "GPU-0") == ["cdi:nvidia.com/gpu=GPU-0"]);
+}
