@@ -69,9 +69,10 @@ pub enum Limit {
     Gemini,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum LinksKey {
+    #[default]
     Prefer,
     Require,
 }
@@ -83,7 +84,7 @@ impl AllocationSettings {
     }
 
     pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> Self {
-        let requires_links = keys.optional("links") == Some(LinksKey::Require);
+        let requires_links = keys.or_default::<LinksKey>("links") == LinksKey::Require;
         let assigned_by: Option<String> = keys.optional("assigned-by");
         let is_prefix = assigned_by.as_deref().is_none_or(labels::is_domain);
         keys.check(is_prefix, "assigned-by", "`assigned-by` must be an annotation prefix, such as linkmap");

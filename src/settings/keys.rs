@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 /// Holds one key and its value. The keys under `share` are named as in `share.replicas`.
@@ -41,13 +41,18 @@ impl Keys {
         self.entry(key).is_some_and(|entry| !entry.as_text.is_null())
     }
 
-    /// Returns the key's value. An invalid one is recorded as an error.
-    pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Option<T> {
+    /// Returns the key's value, or the default if the rule lacks the key. An invalid or empty value is
+    /// recorded as an error.
+    pub fn or_default<T: DeserializeOwned + Default>(&mut self, key: &'static str) -> T {
         self.asked.push(key);
-        let Entry { as_text, as_typed, .. } = self.entry(key)?;
-        let value =
-            Option::deserialize(as_text).or_else(|error| Option::deserialize(as_typed).or(Err(error)));
-        value.inspect_err(|error| self.refuse(key, format!("`{key}`: {error}"))).ok()?
+        let Some(Entry { as_text, as_typed, .. }) = self.entry(key) else { return T::default() };
+        let value = T::deserialize(as_text).or_else(|error| T::deserialize(as_typed).or(Err(error)));
+        value.inspect_err(|error| self.refuse(key, format!("`{key}`: {error}"))).unwrap_or_default()
+    }
+
+    /// Returns the key's value, unless it is missing or empty. An invalid one is recorded as an error.
+    pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Option<T> {
+        self.or_default(key)
     }
 
     /// Returns the key's value. A missing or invalid one is recorded as an error.
@@ -61,7 +66,7 @@ impl Keys {
     where
         T: DeserializeOwned + Default + PartialEq,
     {
-        let value = self.optional(key).unwrap_or_default();
+        let value = self.or_default(key);
         self.check(
             is_met || value == T::default(),
             key,

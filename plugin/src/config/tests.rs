@@ -40,6 +40,10 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: nvidia, share: {replicas: 2, limit: hami}}", &["`limit` needs `memory`"]),
         ("{source: nvidia, share: {memory: 1Gi, limit: vcuda}}", &["`assigned-by`"]),
         ("{source: cambricon, share: {memory: 512Mi, limit: split}}", &["whole GiB"]),
+        ("{source: nvidia, share: {memory: 1Gi, limit: }}", &["`share.limit`", "null", "line 2"]),
+        ("{source: intel, links: }", &["`links`", "null"]),
+        ("{source: intel, share: {replicas: 2, policy: !pack }}", &["tag", "line 2"]),
+        ("{source: intel, share.replicas: 2}", &["unknown key", "replicas"]),
         ("", &["no resources"]),
     ] {
         let message = format!("{:#}", parse(&format!("resources:\n  [{rules}]")).unwrap_err());

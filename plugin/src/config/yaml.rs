@@ -49,7 +49,8 @@ pub fn parse(text: &str) -> Result<Document> {
 fn entries(mapping: Mapping, prefix: &str, text: &str) -> impl Iterator<Item = Entry> {
     let in_order = mapping.into_iter().sorted_by_key(|(key, _)| key.defined.span().offset());
     in_order.map(move |(key, value)| Entry {
-        key: format!("{prefix}{}", key.value),
+        // A key that is written with a dot must not pass for one under `share`.
+        key: format!("{prefix}{}", key.value.replace('.', "\\.")),
         place: format!("line {}, column {}", key.defined.line(), key.defined.column()),
         as_text: written(&value, text).map_or_else(|| value.value.clone(), Value::from),
         as_typed: unquoted(value.value),
@@ -76,5 +77,7 @@ fn is_typed(value: &Value) -> bool {
 }
 
 fn from_str<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| anyhow!("{}", error.without_snippet()))
+    // A tag would be dropped without a word, which turns `policy: !pack` into no policy.
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { reject_unsupported_tags: true })
+        .map_err(|error| anyhow!("{}", error.without_snippet()))
 }
