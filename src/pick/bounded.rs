@@ -56,14 +56,14 @@ fn grow(candidate: &mut Candidate, optional: &[usize], start: usize, wanted: usi
     candidate.toggle(left.remove(start));
     for _ in 1..wanted {
         let Candidate { lanes, closeness, .. } = &*candidate;
+        let (tie_break, sign) = match tie {
+            Tie::FewestLinks => (&lanes.to_all, -1),
+            Tie::MostLinks => (&lanes.to_all, 1),
+            Tie::Nearest => (&closeness.to_pick, 1),
+        };
+        // The lanes to the set come first. One number compares faster than a pair.
         let cost = |&&device: &&usize| {
-            let tie_break = match tie {
-                Tie::FewestLinks => lanes.to_all[device],
-                Tie::MostLinks => -lanes.to_all[device],
-                Tie::Nearest => -closeness.to_pick[device],
-            };
-            // The lanes to the set come first. One number compares faster than a pair.
-            -(i64::from(lanes.to_pick[device]) << 32) + i64::from(tie_break)
+            -(i64::from(lanes.to_pick[device]) << 32) - i64::from(sign * tie_break[device])
         };
         if let Some(next) = left.iter().position_min_by_key(cost) {
             candidate.toggle(left.remove(next));
