@@ -180,5 +180,5 @@ fn namespace(text: &str) -> anyhow::Result<String> {
 
 fn url(text: &str) -> Result<Url, String> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    url.ok_or("expected a URL such as http://127.0.0.1:29999/metrics".into())
+    url.ok_or("expected a URL such as http://127.0.0.1:29999/metrics, with a host name in ASCII".into())
 }

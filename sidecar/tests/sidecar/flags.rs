@@ -45,6 +45,7 @@ fn a_bad_value_stops_it_at_start() {
         ("-on-exit=never", "keep"),
         ("-dst-file-path=/", "is a directory"),
         ("-url=127.0.0.1:29999", "http://"),
+        ("-url=http://Nœud/metrics", "ASCII"),
         ("-url=http://a:b@127.0.0.1:1/", "--basic-auth-file"),
         ("-url=http://127.0.0.1:1/ -cert=x", "https://"),
         ("-from=/no/such/file", "/no/such/file"),
