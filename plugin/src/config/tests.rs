@@ -42,7 +42,8 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: cambricon, share: {memory: 512Mi, limit: split}}", &["whole GiB"]),
         ("{source: nvidia, share: {memory: 1Gi, limit: }}", &["`share.limit`", "null", "line 2"]),
         ("{source: intel, links: }", &["`links`", "null"]),
-        ("{source: intel, share: {replicas: 2, policy: !pack }}", &["tag", "line 2"]),
+        ("{source: intel, share: {replicas: 2, policy: !tight }}", &["tight", "line 2"]),
+        ("{source: intel, model: !Flex }", &["`model`", "expected a string", "line 2"]),
         ("{source: intel, share.replicas: 2}", &["unknown key", "replicas"]),
         ("", &["no resources"]),
     ] {
@@ -152,4 +153,16 @@ fn every_folder_of_a_source_is_in_the_registry() {
         .into_iter()
         .filter(|name| directory.join(name).is_dir());
     assert_eq!(folders.collect_vec(), SOURCES.iter().map(|source| source.name).sorted().collect_vec());
+}
+
+#[test]
+fn a_tag_alone_names_a_choice() {
+    let rules = |rule: &str| parse(&format!("resources: [{rule}]")).unwrap();
+    for tagged in [
+        "{source: !intel , links: !require , share: {replicas: 2, policy: !pack }}",
+        "{source: intel, name: a.b/c, unit: !tile , monitoring: !off , by-path: !all }",
+        "{source: nvidia, share: {memory: 1Gi, limit: !hami }}",
+    ] {
+        assert_eq!(rules(tagged), rules(&tagged.replace('!', "")), "{tagged}");
+    }
 }

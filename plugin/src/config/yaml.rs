@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
 use linkmap::settings::Entry;
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-use serde_saphyr::Spanned;
+use serde_json::{Value, json};
+use serde_saphyr::{Spanned, Tagged};
 
 const MAX_KEYS: usize = 100;
 
@@ -17,7 +17,7 @@ pub enum Document {
     Smarter(Vec<Value>),
 }
 
-type Mapping = HashMap<Spanned<String>, Spanned<Value>>;
+type Mapping = HashMap<Spanned<String>, Tagged<Spanned<Value>>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,12 +48,21 @@ pub fn parse(text: &str) -> Result<Document> {
 
 fn entries(mapping: Mapping, prefix: &str, text: &str) -> impl Iterator<Item = Entry> {
     let in_order = mapping.into_iter().sorted_by_key(|(key, _)| key.defined.span().offset());
-    in_order.map(move |(key, value)| Entry {
-        // A key that is written with a dot must not pass for one under `share`.
-        key: format!("{prefix}{}", key.value.replace('.', "\\.")),
-        place: format!("line {}, column {}", key.defined.line(), key.defined.column()),
-        as_text: written(&value, text).map_or_else(|| value.value.clone(), Value::from),
-        as_typed: unquoted(value.value),
+    in_order.map(move |(key, Tagged(mut value, tag))| {
+        // A tag alone names a choice, as in `links: !require`. Serde takes this form for an enum only, so
+        // `model: !Flex` is refused. The choices of `source` are the registry's names, and no enum.
+        if let (Value::Null, Some(choice)) =
+            (&value.value, tag.as_deref().and_then(|tag| tag.strip_prefix('!')))
+        {
+            value.value = if key.value == "source" { choice.into() } else { json!({ choice: null }) };
+        }
+        Entry {
+            // A key that is written with a dot must not pass for one under `share`.
+            key: format!("{prefix}{}", key.value.replace('.', "\\.")),
+            place: format!("line {}, column {}", key.defined.line(), key.defined.column()),
+            as_text: written(&value, text).map_or_else(|| value.value.clone(), Value::from),
+            as_typed: unquoted(value.value),
+        }
     })
 }
 
@@ -77,7 +86,5 @@ fn is_typed(value: &Value) -> bool {
 }
 
 fn from_str<T: DeserializeOwned>(text: &str) -> Result<T> {
-    // A tag would be dropped without a word, which turns `policy: !pack` into no policy.
-    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { reject_unsupported_tags: true })
-        .map_err(|error| anyhow!("{}", error.without_snippet()))
+    serde_saphyr::from_str(text).map_err(|error| anyhow!("{}", error.without_snippet()))
 }
