@@ -1,10 +1,11 @@
 //! Serves /healthz, /readyz and /metrics.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     future::pending,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -14,13 +15,16 @@ use hyper_util::rt::TokioIo;
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::oneshot,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
 use crate::process::on_own_thread;
 
+/// A connection is closed once this many newer ones have come, so that idle ones never keep a probe waiting.
 const MAX_CONNECTIONS: usize = 256;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 const DEADLINE: Duration = Duration::from_secs(5);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -55,7 +59,16 @@ pub async fn serve(
         let Some(listener) = listener else { return pending().await };
         let serve = async move {
             let listener = TcpListener::from_std(listener)?;
-            Ok(accept(listener, MAX_CONNECTIONS, |stream, _| answer(stream, program.clone())).await)
+            // Dropping a connection's sender closes it.
+            let newest = Mutex::new(VecDeque::new());
+            let handle = |stream, _| {
+                let (keep_open, closed) = oneshot::channel::<()>();
+                let mut newest = newest.lock().unwrap_or_else(PoisonError::into_inner);
+                newest.push_front(keep_open);
+                newest.truncate(MAX_CONNECTIONS);
+                answer(stream, program.clone(), closed)
+            };
+            Ok(accept(listener, MAX_CONNECTIONS + 1, handle).await)
         };
         on_own_thread("health", serve).await?
     })
@@ -87,10 +100,16 @@ where
     }
 }
 
-async fn answer(stream: TcpStream, program: Arc<dyn Monitored>) {
+async fn answer(stream: TcpStream, program: Arc<dyn Monitored>, closed: oneshot::Receiver<()>) {
     let service = service_fn(|request| std::future::ready(page(request.uri().path(), &*program)));
-    let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-    let _ = timeout(DEADLINE, connection).await;
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    tokio::select! {
+        _ = timeout(DEADLINE, connection) => {}
+        _ = closed => {}
+    }
 }
 
 fn page(path: &str, program: &dyn Monitored) -> hyper::http::Result<Response<String>> {

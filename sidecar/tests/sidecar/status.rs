@@ -1,3 +1,5 @@
+use std::net::TcpStream;
+
 use linkmap_tests::{
     assert_contains,
     http::{Reply, free_address, get},
@@ -35,4 +37,17 @@ fn readiness_follows_the_labels_and_liveness_follows_nothing() {
     for line in sidecar.log().lines() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
     }
+}
+
+#[test]
+fn idle_connections_make_way_for_a_probe() {
+    let (rig, address) = (Rig::new(), free_address());
+    let _sidecar = rig.start(&["--listen", &address]);
+    wait_for(|| get(&address, "/healthz").0, |&status| status == 200);
+    let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    assert_eq!(get(&address, "/healthz").0, 200);
+
+    // Had the probe waited for their deadline, the hundredth would be closed too.
+    let is_open = |stream: &TcpStream| stream.set_nonblocking(true).and(stream.peek(&mut [0])).is_err();
+    assert_eq!([is_open(&idle[0]), is_open(&idle[100])], [false, true]);
 }
