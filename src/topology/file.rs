@@ -13,6 +13,8 @@ use super::{DeviceInfo, Link, MAX_DEVICES, MAX_LANES, Topology};
 
 const MAX_NAME_BYTES: usize = 253;
 const MAX_ANCESTORS: usize = 32;
+/// Each value takes far more memory than text. A full mesh of the most devices has under 200,000.
+const MAX_VALUES: usize = 300_000;
 const MAX_WARNINGS: usize = 20;
 const VERSION: u64 = 1;
 
@@ -59,6 +61,7 @@ impl Topology {
         ensure!(version <= VERSION, "version {version} is newer than {VERSION}; upgrade linkmap to read it");
         ensure!(version == VERSION, "version {version} does not exist; write \"version\": {VERSION}");
 
+        ensure!(text.matches(',').count() < MAX_VALUES, "it is over the limit of {MAX_VALUES} values");
         let mut warnings = Vec::new();
         let file: Document =
             serde_ignored::deserialize(&mut serde_json::Deserializer::from_str(text), |key| {
@@ -172,6 +175,10 @@ mod tests {
             ),
             (format!(r#"{two}, "links": [{{"a": "a", "b": "c"}}]"#), r#"links[0].b: unknown device "c""#),
             (format!(r#"{two}, "links": [{{"a": "a", "b": "a"}}]"#), "linked to itself"),
+            (
+                format!(r#""version": 1, "devices": [{}{{}}]"#, r#"{"id": ""},"#.repeat(300_000)),
+                "300000 values",
+            ),
             (format!(r#"{two}, "links": [{{"a": "a", "b": "b", "lanes": -4}}]"#), "line 1 column"),
             (
                 format!(r#"{two}, "links": [{{"a": "a", "b": "b"}}, {{"a": "b", "b": "a"}}]"#),
