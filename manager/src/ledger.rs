@@ -94,8 +94,8 @@ impl Ledger {
             }
             WatchEvent::Applied(node) => [(node.name, node.annotation)].into(),
             WatchEvent::Deleted(node) => [(node.name, None)].into(),
-            WatchEvent::Disconnected => {
-                self.nodes_synced = false;
+            WatchEvent::Disconnected | WatchEvent::Resumed => {
+                self.nodes_synced = matches!(change, WatchEvent::Resumed);
                 HashMap::new()
             }
         };
@@ -145,6 +145,7 @@ impl Ledger {
             }
             WatchEvent::Applied(pod) | WatchEvent::Deleted(pod) => self.remove(&pod.uid),
             WatchEvent::Disconnected => self.pods_synced = false,
+            WatchEvent::Resumed => self.pods_synced = true,
         }
     }
 

@@ -39,6 +39,7 @@ impl Pods {
             WatchEvent::Applied(pod) => self.put(pod, None),
             WatchEvent::Deleted(pod) => self.put(pod, Some(Instant::now())),
             WatchEvent::Disconnected => self.state = WatchState::Down,
+            WatchEvent::Resumed => self.state = WatchState::Synced,
         }
         self.entries.retain(|(_, deleted)| deleted.is_none_or(|time| time.elapsed() < KEEP_DELETED));
     }

@@ -35,6 +35,9 @@ struct State {
     are_watches_held: bool,
     /// A watch that began at an earlier version has expired.
     oldest_version: usize,
+    /// Counts the times that every watch was broken off.
+    breaks: usize,
+    lists: usize,
 }
 
 impl ApiServer {
@@ -97,6 +100,16 @@ impl ApiServer {
         });
     }
 
+    /// Ends every watch with a server error.
+    pub fn break_watches(&self) {
+        self.change(|state| state.breaks += 1);
+    }
+
+    /// Counts the lists that were served, as opposed to watches.
+    pub fn lists(&self) -> usize {
+        self.shared.state().lists
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) {
         change(&mut self.shared.state());
         self.shared.changed.notify_all();
@@ -127,15 +140,23 @@ impl Shared {
         let (status, reply) = state.serve(method, path, selector, body);
         self.changed.notify_all();
         write!(stream, "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\n")?;
+        state.lists += usize::from(status == 200 && query.contains_key("limit"));
         if status != 200 || !query.contains_key("watch") {
             return write!(stream, "{reply}");
         }
         let first_version = query["resourceVersion"].parse().unwrap();
-        let mut sent = first_version;
+        let (mut sent, breaks) = (first_version, state.breaks);
         while first_version >= state.oldest_version {
+            if state.breaks > breaks {
+                return writeln!(
+                    stream,
+                    "{}",
+                    json!({"type": "ERROR", "object": failure(500, "broken off").1})
+                );
+            }
             let end = if state.are_watches_held { sent } else { state.history.len() };
-            for (_, before, after) in
-                state.history[sent..end].iter().filter(|write| write.0.starts_with(path))
+            for ((_, before, after), version) in
+                state.history[sent..end].iter().zip(sent + 1..).filter(|(write, _)| write.0.starts_with(path))
             {
                 let (kind, object) = match (is_selected(before, selector), is_selected(after, selector)) {
                     (false, false) => continue,
@@ -143,6 +164,8 @@ impl Shared {
                     (true, true) => ("MODIFIED", after),
                     (true, false) => ("DELETED", before),
                 };
+                let mut object = object.clone();
+                object["metadata"]["resourceVersion"] = version.to_string().into();
                 writeln!(stream, "{}", json!({"type": kind, "object": object}))?;
             }
             (sent, state) = (end, self.changed.wait(state).unwrap());

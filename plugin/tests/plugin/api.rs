@@ -84,3 +84,22 @@ fn free_mesh_size_follows_the_watch_and_a_deletion_that_it_missed() {
     api.refuse("GET pods", None);
     wait_for_text(&labels, "file.free-mesh-size=2");
 }
+
+#[test]
+fn a_broken_watch_is_resumed_and_only_an_expired_one_lists_again() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    rig.edit_topology(|topology| topology["devices"][0]["healthy"] = json!(false));
+    let (plugin, labels) = (start(&rig, &api), rig.path("features/linkmap-plugin.txt"));
+    wait_for_text(&labels, "file.free-mesh-size=1");
+
+    api.refuse("GET pods", Some(500));
+    api.break_watches();
+    plugin.wait_for_log("cannot watch pods: refused by the test");
+    api.apply("pods/p", Value::Null);
+    api.refuse("GET pods", None);
+    wait_for_text(&labels, "file.free-mesh-size=2");
+    assert_eq!(api.lists(), 1);
+
+    api.expire_watches();
+    wait_until(|| api.lists() == 2);
+}
