@@ -3,7 +3,8 @@
 mod allocation;
 mod common;
 mod keys;
+mod pattern;
 mod source_info;
 mod values;
 
-pub use self::{allocation::*, common::*, keys::*, source_info::*, values::*};
+pub use self::{allocation::*, common::*, keys::*, pattern::*, source_info::*, values::*};

@@ -73,13 +73,13 @@ pub struct Rule {
 
 impl Rule {
     /// Reads a rule of a config, or returns every mistake in it.
-    pub fn read(mut keys: Keys) -> Result<Self, Vec<String>> {
+    pub fn read(keys: &mut Keys) -> Result<Self, Vec<String>> {
         let name: Option<String> = keys.optional("source");
         let source = name.as_deref().and_then(find);
         let names = SOURCES.iter().map(|source| source.name).join(", ");
         let problem = name.map_or("it names no `source`".into(), |name| format!("unknown source {name:?}"));
         keys.check(source.is_some(), "source", &format!("{problem}; expected one of {names}"));
-        let rule = source.and_then(|source| Self::of_source(source, &mut keys));
+        let rule = source.and_then(|source| Self::of_source(source, keys));
 
         let known = all_keys();
         let unread = keys.entries().iter().map(|entry| entry.key.clone());
@@ -94,7 +94,7 @@ impl Rule {
                 keys.check(!keys.has(&key), &key, &format!("`{key}` does not apply to the source {name}"));
             }
         }
-        rule.filter(|_| keys.errors.is_empty()).ok_or(keys.errors)
+        rule.filter(|_| keys.errors.is_empty()).ok_or_else(|| keys.errors.clone())
     }
 
     /// Makes a rule from those of `keys` that apply to `source`, and ignores the others.

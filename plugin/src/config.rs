@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     scan::Source,
-    settings::{CommonSettings, Keys},
+    settings::{CommonSettings, Keys, PatternBudget},
     source::{
         Rule, SOURCES, SourceSettings,
         dev::{self, smarter_config::SmarterConfig},
@@ -62,8 +62,13 @@ impl Config {
         ensure!(entries.len() <= MAX_RULES, "it is over the limit of {MAX_RULES} resources");
 
         let (mut rules, mut errors) = (Vec::<(usize, Rule)>::new(), Vec::new());
+        let mut patterns = PatternBudget::default();
         for (index, entries) in entries.into_iter().enumerate() {
-            match Rule::read(Keys::new(entries, directory.into())) {
+            let mut keys = Keys::new(entries, directory.into(), patterns);
+            let rule = Rule::read(&mut keys);
+            patterns = keys.patterns;
+            patterns.check()?;
+            match rule {
                 Ok(rule) => {
                     errors.extend(
                         rules.iter().find_map(|(first, earlier)| conflict(*first, earlier, index, &rule)),

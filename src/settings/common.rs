@@ -3,10 +3,8 @@
 use serde::Deserialize;
 
 use super::{
-    allocation::AllocationSettings,
-    keys::Keys,
-    source_info::SourceInfo,
-    values::{Pattern, ResourceName},
+    allocation::AllocationSettings, keys::Keys, pattern::Pattern, source_info::SourceInfo,
+    values::ResourceName,
 };
 
 /// Says which of a source's devices a rule offers, under which name, and how they are handed out.
@@ -41,7 +39,7 @@ impl CommonSettings {
             "source",
             &format!("the source {} needs a `name`", source.name),
         );
-        let model = source.has_cards.then(|| keys.optional("model")).flatten();
+        let model = source.has_cards.then(|| keys.pattern("model")).flatten();
 
         let by_tile = keys.optional("unit") == Some(UnitKey::Tile);
         if by_tile {

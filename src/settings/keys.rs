@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::pattern::{Pattern, PatternBudget};
+
 /// Holds one key and its value. The keys under `share` are named as in `share.replicas`.
 pub struct Entry {
     pub key: String,
@@ -22,14 +24,16 @@ pub struct Keys {
     entries: Vec<Entry>,
     /// Relative paths start here.
     pub directory: PathBuf,
+    /// Counts the regexes of this rule, and of those before it.
+    pub patterns: PatternBudget,
     /// Lists the keys that have been asked for, whether or not the rule has them.
     pub asked: Vec<&'static str>,
     pub errors: Vec<String>,
 }
 
 impl Keys {
-    pub fn new(entries: Vec<Entry>, directory: PathBuf) -> Self {
-        Self { entries, directory, ..Self::default() }
+    pub fn new(entries: Vec<Entry>, directory: PathBuf, patterns: PatternBudget) -> Self {
+        Self { entries, directory, patterns, ..Self::default() }
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -57,8 +61,19 @@ impl Keys {
 
     /// Returns the key's value. A missing or invalid one is recorded as an error.
     pub fn required<T: DeserializeOwned>(&mut self, key: &'static str) -> Option<T> {
-        self.check(self.has(key), key, &format!("this source needs `{key}`"));
+        self.require(key);
         self.optional(key)
+    }
+
+    /// Records an error if the key is missing.
+    pub fn require(&mut self, key: &str) {
+        self.check(self.has(key), key, &format!("this source needs `{key}`"));
+    }
+
+    /// Returns the key's regex, unless it is missing. An invalid one is recorded as an error.
+    pub fn pattern(&mut self, key: &'static str) -> Option<Pattern> {
+        let text: String = self.optional(key)?;
+        self.patterns.compile(&text).inspect_err(|error| self.refuse(key, format!("`{key}`: {error}"))).ok()
     }
 
     /// Returns the value of a key that must keep its default unless `is_met`, which `need` describes.
@@ -101,6 +116,6 @@ impl<const N: usize> From<[(&str, Value); N]> for Keys {
             as_text: value.clone(),
             as_typed: value,
         };
-        Self::new(values.map(entry).into(), PathBuf::new())
+        Self::new(values.map(entry).into(), PathBuf::new(), PatternBudget::default())
     }
 }

@@ -1,7 +1,6 @@
 //! Defines the values of keys that are checked as they are read.
 
 use anyhow::{Context, Error, ensure};
-use regex::Regex;
 use serde::Deserialize;
 
 use crate::{labels, quantity};
@@ -33,29 +32,6 @@ impl TryFrom<String> for ResourceName {
             return Ok(Self(text));
         };
         anyhow::bail!("invalid resource name {text:?}: {problem}")
-    }
-}
-
-/// Holds a regex, and compares by its text.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Pattern(pub Regex);
-
-impl TryFrom<String> for Pattern {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self, Error> {
-        Regex::new(&text).map(Self).map_err(|error| {
-            let error = error.to_string();
-            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            anyhow::anyhow!("invalid regex {text:?}: {cause}")
-        })
-    }
-}
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.as_str() == other.0.as_str()
     }
 }
 

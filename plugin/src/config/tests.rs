@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use linkmap::source::all_keys;
+use linkmap_tests::assert_contains;
 use serde_json::Value;
 
 use super::*;
@@ -165,4 +166,22 @@ fn a_tag_alone_names_a_choice() {
     ] {
         assert_eq!(rules(tagged), rules(&tagged.replace('!', "")), "{tagged}");
     }
+}
+
+#[test]
+fn regexes_that_take_too_much_memory_together_are_refused_in_both_forms() {
+    let configs = |class: &str, count| {
+        let regexes = || (0..count).map(|at| format!("'{class}{{150}}{at}'"));
+        let rules =
+            regexes().zip(0..).map(|(regex, at)| format!("{{source: dev, name: a.b/c{at}, match: {regex}}}"));
+        let entries = regexes().map(|regex| format!("{{devicematch: {regex}, nummaxdevices: 1}}"));
+        [format!("resources: [{}]", rules.format(", ")), format!("[{}]", entries.format(", "))]
+    };
+    for config in configs(r"\w", 30) {
+        assert_contains(parse(&config).unwrap_err().to_string(), "over the limit of 32 MiB");
+    }
+    for config in [configs(r"\w", 1), configs("[[:word:]]", 30)].concat() {
+        parse(&config).unwrap();
+    }
+    assert_contains(parse(&configs(&r"\w".repeat(9000), 1)[0]).unwrap_err().to_string(), "limit of 16 KiB");
 }

@@ -35,7 +35,8 @@ impl Source for Settings {
     };
 
     fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self> {
-        Some(Self::Match { pattern: keys.required("match")?, name: rule.name.clone()? })
+        keys.require("match");
+        Some(Self::Match { pattern: keys.pattern("match")?, name: rule.name.clone()? })
     }
 
     fn scanner(&self) -> Box<dyn Scanner> {
@@ -61,7 +62,7 @@ struct MatchScanner {
 impl Scanner for MatchScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let mut scan = Scan::default();
-        let matches = walk::find(host, |name| self.pattern.0.is_match(name), watch, &mut scan)?;
+        let matches = walk::find(host, |name| self.pattern.is_match(name), watch, &mut scan)?;
         // A node keeps the id that it has. A new one gets its own name rather than that of a link.
         let rank = |found: &Match| (self.ids.get(&found.target) != Some(&found.name), found.is_link);
         let ranked = matches.into_iter().sorted_by_key(rank);

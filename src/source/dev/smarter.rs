@@ -29,12 +29,12 @@ impl SmarterScanner {
 impl Scanner for SmarterScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let mut scan = Scan { warnings: self.config.warnings.clone(), ..Scan::default() };
-        let is_match = |name: &str| self.config.entries.iter().any(|entry| entry.pattern.0.is_match(name));
+        let is_match = |name: &str| self.config.entries.iter().any(|entry| entry.pattern.is_match(name));
         let matches = walk::find(host, is_match, watch, &mut scan)?;
 
         let mut first_names = HashMap::new();
         for entry in &self.config.entries {
-            let pattern = &entry.pattern.0;
+            let pattern = &entry.pattern;
             let devices = if pattern.as_str() == JETSON {
                 jetson_gpus(host, watch)?
             } else {

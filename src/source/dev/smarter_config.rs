@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::settings::Pattern;
+use crate::settings::{Pattern, PatternBudget};
 
 const MATCH: &str = "devicematch";
 const COUNT: &str = "nummaxdevices";
@@ -34,7 +34,7 @@ impl SmarterConfig {
             values.iter().all(|value| value.get("source").is_none()),
             "a top-level list is smarter-device-manager's form; put entries with `source` under `resources:`"
         );
-        let (mut entries, mut warnings) = (Vec::new(), Vec::new());
+        let (mut entries, mut warnings, mut patterns) = (Vec::new(), Vec::new(), PatternBudget::default());
         for (value, number) in values.iter().zip(1..) {
             let place = value
                 .get(MATCH)
@@ -49,16 +49,17 @@ impl SmarterConfig {
                     format!("{place}: unknown key {key:?}; the keys are {MATCH} and {COUNT}")
                 }),
             );
-            match entry(value) {
+            match entry(value, &mut patterns) {
                 Ok(entry) => entries.push(entry),
                 Err(error) => warnings.push(format!("{place} is skipped: {error:#}")),
             }
+            patterns.check()?;
         }
         Ok(Self { entries, warnings })
     }
 }
 
-fn entry(value: &Value) -> Result<Entry> {
+fn entry(value: &Value, patterns: &mut PatternBudget) -> Result<Entry> {
     let pattern = value[MATCH].as_str().with_context(|| format!("it has no {MATCH} text"))?;
     let count = match &value[COUNT] {
         Value::Null => bail!("it has no {COUNT}"),
@@ -69,5 +70,5 @@ fn entry(value: &Value) -> Result<Entry> {
             .and_then(|count| NonZeroU32::new(count as u32)),
     };
     let count = count.with_context(|| format!("{COUNT} must be a number from 1 to {MAX_COUNT}"))?;
-    Ok(Entry { pattern: pattern.to_owned().try_into()?, count })
+    Ok(Entry { pattern: patterns.compile(pattern)?, count })
 }
