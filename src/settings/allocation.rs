@@ -1,4 +1,4 @@
-//! Reads how a resource's devices are handed out: the keys `share`, `links` and `assigned-by`.
+//! Reads how a resource's devices are handed out: the keys `share`, `links`, `assigned-by` and `numa-hints`.
 
 use std::num::NonZeroU32;
 
@@ -19,6 +19,7 @@ pub struct AllocationSettings {
     sharing: Sharing,
     requires_links: bool,
     assigned_by: Option<String>,
+    numa_hints: Option<bool>,
 }
 
 /// Says what one unit of a resource is.
@@ -88,7 +89,8 @@ impl AllocationSettings {
         let assigned_by: Option<String> = keys.optional("assigned-by");
         let is_prefix = assigned_by.as_deref().is_none_or(labels::is_domain);
         keys.check(is_prefix, "assigned-by", "`assigned-by` must be an annotation prefix, such as linkmap");
-        Self { sharing: read_sharing(keys, source, assigned_by.as_deref()), requires_links, assigned_by }
+        let sharing = read_sharing(keys, source, assigned_by.as_deref());
+        Self { sharing, requires_links, assigned_by, numa_hints: keys.optional("numa-hints") }
     }
 
     pub fn sharing(&self) -> Sharing {
@@ -103,6 +105,14 @@ impl AllocationSettings {
     /// Returns the annotation prefix of the scheduler whose choice of cards is followed.
     pub fn assigned_by(&self) -> Option<&str> {
         self.assigned_by.as_deref()
+    }
+
+    /// Says whether the kubelet is told each device's NUMA node.
+    ///
+    /// Its Topology Manager then offers only the units of one node, which can hide the card that a scheduler
+    /// chose. A memory share cannot span the others, so its pod would fail.
+    pub fn sends_numa_hints(&self) -> bool {
+        self.numa_hints.unwrap_or(self.memory().is_none() || self.assigned_by.is_none())
     }
 
     pub fn memory(&self) -> Option<MemorySharing> {

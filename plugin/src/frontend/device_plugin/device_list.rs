@@ -15,7 +15,9 @@ use super::{
 const MAX_BYTES: u64 = 4 << 20;
 
 pub(super) fn build(table: &UnitTable) -> ListAndWatchResponse {
-    let entry = |unit: &Unit| entry(unit.id.clone(), unit.healthy, &table.resource.devices[unit.device]);
+    let entry = |unit: &Unit| {
+        entry(unit.id.clone(), unit.healthy, &table.resource, &table.resource.devices[unit.device])
+    };
     ListAndWatchResponse { devices: table.units.iter().map(entry).collect() }
 }
 
@@ -39,8 +41,9 @@ pub fn check_size(resource: &Resource) -> Result<()> {
     bail!("the device list of {} would be over the kubelet's limit of 4 MiB; {remedy}", resource.name)
 }
 
-fn entry(id: String, healthy: bool, device: &Device) -> v1beta1::Device {
-    let topology = device.info.numa.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
+fn entry(id: String, healthy: bool, resource: &Resource, device: &Device) -> v1beta1::Device {
+    let numa = device.info.numa.filter(|_| resource.allocation.sends_numa_hints());
+    let topology = numa.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
     v1beta1::Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into(), topology }
 }
 
@@ -51,7 +54,7 @@ fn worst_bytes(resource: &Resource, device: &Device, Range { start, end }: Range
         return 0;
     }
     let one = |share| {
-        let entry = entry(resource.conventions.unit_id(device, Some(share)), false, device);
+        let entry = entry(resource.conventions.unit_id(device, Some(share)), false, resource, device);
         ListAndWatchResponse { devices: vec![entry] }.encoded_len() as u64
     };
     if one(start) == one(end - 1) {

@@ -145,3 +145,22 @@ fn a_list_over_4_mib_is_refused_naming_exactly_the_smallest_unit() {
     assert!((3_700_000..=4 << 20).contains(&list.encoded_len()), "{}", list.encoded_len());
     assert!(resource("share: {replicas: 4000000000}", 0).unwrap_err().to_string().contains("replicas fit"));
 }
+
+#[test]
+fn numa_nodes_are_sent_except_for_memory_shares_that_a_scheduler_assigns() {
+    for (settings, are_sent) in [
+        ("", true),
+        ("numa-hints: false", false),
+        ("assigned-by: linkmap, share: {replicas: 2}", true),
+        ("share: {memory: 1Gi}", true),
+        ("share: {memory: 1Gi}, assigned-by: example.com", false),
+        ("share: {memory: 1Gi}, assigned-by: linkmap, numa-hints: true", true),
+    ] {
+        let list = device_list::build(&resource(settings, 2048).unwrap());
+        assert_eq!(
+            list.devices.iter().map(|device| device.topology.is_some()).all_equal_value(),
+            Ok(are_sent),
+            "{settings}"
+        );
+    }
+}
