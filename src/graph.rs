@@ -61,7 +61,7 @@ impl Graph {
 
     /// Lists each linked pair of devices, with its lanes.
     pub fn links(&self) -> impl Iterator<Item = (usize, usize, u32)> {
-        (0..self.size)
+        (0..if self.is_flat() { 0 } else { self.size })
             .tuple_combinations()
             .map(|(a, b)| (a, b, self.lanes(a, b)))
             .filter(|&(.., lanes)| lanes > 0)

@@ -1,12 +1,14 @@
 //! Chooses the best-linked set of free devices. docs/picking.md gives the objective.
 
 mod bounded;
+mod bridge;
 mod candidate;
 mod exact;
 mod objective;
 
 use itertools::Itertools;
 
+pub use self::bridge::bridge;
 use self::{candidate::Candidate, objective::Best};
 use crate::graph::Graph;
 
@@ -43,8 +45,26 @@ pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
         exact::search(&mut candidate, &optional, wanted, &mut best);
     } else {
         bounded::search(&mut candidate, &optional, wanted, &mut best);
+        if request.require_links && !best.is_acceptable() {
+            for seed in connected_seeds(graph, &free, &must_include, fixed.len() + wanted) {
+                let seed = seed.iter().filter_map(|device| free.binary_search(device).ok()).collect_vec();
+                bounded::search_from(&mut candidate, &optional, &seed, wanted, &mut best);
+            }
+        }
     }
     best.members().map(|at| free[at]).collect()
+}
+
+/// Returns, for each group that has a connected set of `size`, the devices from which one can be grown link by link.
+fn connected_seeds(graph: &Graph, free: &[usize], must_include: &[usize], size: usize) -> Vec<Vec<usize>> {
+    let seed = |group: Vec<usize>| match must_include.first() {
+        None => Some(vec![group[0]]),
+        Some(first) if group.contains(first) => {
+            bridge(graph, must_include, &group).filter(|bridge| must_include.len() + bridge.len() <= size)
+        }
+        Some(_) => None,
+    };
+    graph.groups(free).into_iter().filter(|group| group.len() >= size).filter_map(seed).collect()
 }
 
 #[cfg(test)]

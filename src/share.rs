@@ -1,5 +1,7 @@
 //! Decides how many units to take from each card. The plugin and the manager both decide by this.
 
+pub mod pod;
+
 use std::cmp::Reverse;
 
 use itertools::Itertools;
@@ -7,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     graph::Graph,
-    pick::{Request, pick},
+    pick::{Request, bridge, pick},
+    topology::MAX_DEVICES,
 };
 
 /// Says from which cards a request's units come. Whole cards are `Spread` with one unit each.
@@ -32,12 +35,88 @@ pub struct UnitCounts {
     pub taken: u32,
 }
 
-/// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all
-/// or none. `require_links` ranks a set of cards that links connect above any other.
-pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], mut need: u32, require_links: bool) {
+/// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all or none.
+/// With `require_links`, links connect the cards that have taken units, if they can.
+pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], need: u32, require_links: bool) {
+    let before = require_links.then(|| cards.to_vec());
+    take_by_policy(graph, policy, cards, need, require_links);
+    let Some(before) = before.filter(|_| !graph.is_connected(&taken_cards(cards))) else { return };
+
+    let usable = before.iter().positions(|card| card.free + card.taken > 0).collect_vec();
+    let groups =
+        if graph.is_flat() { usable.iter().map(|&card| vec![card]).collect() } else { graph.groups(&usable) };
+    let chosen_before = taken_cards(&before);
+    let with_room = groups.into_iter().filter(|group| {
+        chosen_before.iter().all(|card| group.contains(card))
+            && group.iter().map(|&card| before[card].free).sum::<u32>() >= need
+    });
+    let rank = |counts: &Vec<UnitCounts>| {
+        let chosen = taken_cards(counts);
+        let spread = if policy == Policy::Spread { chosen.len() as isize } else { -(chosen.len() as isize) };
+        let used: u32 = chosen.iter().map(|&card| counts[card].used).sum();
+        (Reverse(spread), used, Reverse(graph.lanes_within(&chosen)))
+    };
+    let trials =
+        with_room.take(MAX_DEVICES).filter_map(|group| take_connected(graph, policy, &before, &group, need));
+    if let Some(best) = trials.min_by_key(rank) {
+        cards.copy_from_slice(&best);
+    }
+}
+
+/// Lists the cards that have taken units.
+pub fn taken_cards(cards: &[UnitCounts]) -> Vec<usize> {
+    cards.iter().positions(|card| card.taken > 0).collect()
+}
+
+/// Takes the units from one connected `group`, first from the cards that join those with units already.
+fn take_connected(
+    graph: &Graph,
+    policy: Policy,
+    before: &[UnitCounts],
+    group: &[usize],
+    need: u32,
+) -> Option<Vec<UnitCounts>> {
+    let (mut cards, bridge) = (before.to_vec(), bridge(graph, &taken_cards(before), group)?);
+    for &card in &bridge {
+        cards[card].free -= 1;
+        cards[card].taken += 1;
+    }
+    take_among(graph, policy, &cards, group, need.checked_sub(bridge.len() as u32)?, true)
+}
+
+/// Returns the counts after taking the units from `among` alone, if all can be had and links connect what they must.
+fn take_among(
+    graph: &Graph,
+    policy: Policy,
+    before: &[UnitCounts],
+    among: &[usize],
+    need: u32,
+    require_links: bool,
+) -> Option<Vec<UnitCounts>> {
+    let mut cards = before.iter().map(|&card| UnitCounts { free: 0, ..card }).collect_vec();
+    among.iter().for_each(|&card| cards[card].free = before[card].free);
+    take_by_policy(graph, policy, &mut cards, need, require_links);
+    for (card, before) in cards.iter_mut().zip(before) {
+        card.free = before.free + before.taken - card.taken;
+    }
+    let is_whole = taken_units(&cards) == taken_units(before) + need;
+    (is_whole && (!require_links || graph.is_connected(&taken_cards(&cards)))).then_some(cards)
+}
+
+fn taken_units(cards: &[UnitCounts]) -> u32 {
+    cards.iter().map(|card| card.taken).sum()
+}
+
+fn take_by_policy(
+    graph: &Graph,
+    policy: Policy,
+    cards: &mut [UnitCounts],
+    mut need: u32,
+    require_links: bool,
+) {
     while need > 0 {
         let with_free_units = cards.iter().positions(|card| card.free > 0).collect_vec();
-        let chosen_before = cards.iter().positions(|card| card.taken > 0).collect_vec();
+        let chosen_before = taken_cards(cards);
         let round = Round { graph, cards, with_free_units, chosen_before, need, require_links };
         let (chosen, each) = match policy {
             Policy::Spread => (round.spread(), 1),
@@ -165,68 +244,4 @@ impl Round<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::{graph_of, random_topology};
-
-    /// Cards 0 and 1 have 4 lanes, and 2 and 3 have 24. Each has four units.
-    fn taken(policy: Policy, free: [u32; 4], need: u32, require_links: bool) -> [u32; 4] {
-        let graph = graph_of(4, |a, b| [[0, 4, 0, 0], [0; 4], [0, 0, 0, 24]][a][b]);
-        let mut cards = free.map(|free| UnitCounts { free, used: 4 - free, taken: 0 });
-        take(&graph, policy, &mut cards, need, require_links);
-        cards.map(|card| card.taken)
-    }
-
-    #[test]
-    fn spread_goes_by_use_and_then_by_links() {
-        assert_eq!(taken(Policy::Spread, [4, 4, 4, 4], 2, false), [0, 0, 1, 1]);
-        assert_eq!(taken(Policy::Spread, [4, 4, 3, 3], 2, false), [1, 1, 0, 0]);
-        assert_eq!(taken(Policy::Spread, [4, 3, 3, 3], 2, false), [1, 1, 0, 0]);
-        assert_eq!(taken(Policy::Spread, [4, 1, 4, 2], 2, false), [1, 0, 1, 0]);
-        assert_eq!(taken(Policy::Spread, [4, 1, 4, 2], 2, true), [0, 0, 1, 1]);
-        assert_eq!(taken(Policy::Spread, [3, 0, 4, 0], 3, false), [1, 0, 2, 0]);
-    }
-
-    #[test]
-    fn pack_uses_few_cards_and_keeps_them_linked() {
-        assert_eq!(taken(Policy::Pack, [4, 1, 4, 2], 2, false), [0, 0, 0, 2]);
-        assert_eq!(taken(Policy::Pack, [4, 4, 4, 4], 6, false), [4, 2, 0, 0]);
-        assert_eq!(taken(Policy::Pack, [4, 0, 3, 3], 6, true), [0, 0, 3, 3]);
-    }
-
-    #[test]
-    fn memory_goes_to_the_fullest_card_that_fits_or_nowhere() {
-        assert_eq!(taken(Policy::OneCard, [4, 1, 3, 4], 2, false), [0, 0, 2, 0]);
-        assert_eq!(taken(Policy::OneCard, [2, 2, 2, 2], 3, false), [0; 4]);
-    }
-
-    #[test]
-    fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
-        let mut rng = fastrand::Rng::with_seed(9);
-        for _ in 0..3000 {
-            let size = rng.usize(..7);
-            let graph = Graph::new(&random_topology(&mut rng, size));
-            let counts = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
-            let before = (0..size).map(counts).collect_vec();
-            let (need, mut after) = (rng.u32(..9), before.clone());
-            let policy = rng.choice([Policy::Spread, Policy::Pack, Policy::OneCard]).unwrap();
-            take(&graph, policy, &mut after, need, rng.bool());
-
-            assert!(
-                before
-                    .iter()
-                    .zip(&after)
-                    .all(|(a, b)| a.free + a.taken == b.free + b.taken && b.free <= a.free)
-            );
-            let free = |cards: &[UnitCounts]| cards.iter().map(|card| card.free).sum::<u32>();
-            let moved = free(&before) - free(&after);
-            if policy == Policy::OneCard {
-                assert!(
-                    moved == 0 || moved == need && after.iter().filter(|card| card.taken > 0).count() == 1
-                );
-            } else {
-                assert_eq!(moved, need.min(free(&before)));
-            }
-        }
-    }
-}
+mod tests;

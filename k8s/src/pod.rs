@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1;
+use linkmap::share::pod::{ContainerRequest, most_units};
 
 use crate::annotations;
 
@@ -57,15 +58,13 @@ impl Pod {
 
     /// Returns the most units that it holds at one time, as Kubernetes counts them.
     pub fn units_of(&self, resource: &str) -> u32 {
-        let (mut running, mut most) = (0_u32, 0);
-        for (container, units) in self.requests_for(resource) {
-            let now = running.saturating_add(units);
-            most = most.max(now);
-            if !container.is_init {
-                running = now;
-            }
-        }
-        most
+        most_units(self.container_requests(resource))
+    }
+
+    /// Lists what the containers ask for of `resource`, in the order in which the kubelet serves them.
+    pub fn container_requests(&self, resource: &str) -> impl Iterator<Item = ContainerRequest> {
+        self.requests_for(resource)
+            .map(|(container, units)| ContainerRequest { units, is_init: container.is_init })
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {

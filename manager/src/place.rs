@@ -5,7 +5,7 @@ mod choice;
 use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::share::{Policy, UnitCounts};
+use linkmap::share::{Policy, UnitCounts, pod::ResourceRequest};
 use linkmap_k8s::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP, TIME_MEMORY},
     kubeshare::{self, MAX_POD_KEY},
@@ -143,14 +143,11 @@ impl Placer {
             graph_hash: offered.graph_hash,
             policy,
             counts: counts.to_vec(),
-            size,
-            containers: request
-                .pod
-                .requests_for(name)
-                .map(|(container, units)| (units, container.is_init))
-                .collect(),
-            pod_requires_links: request.requires_links,
-            rule_requires_links: offered.spec.require_links,
+            request: ResourceRequest {
+                containers: request.pod.container_requests(name).collect(),
+                links_each_container: offered.spec.require_links,
+                links_whole_pod: request.requires_links,
+            },
         };
         let answer =
             self.0.entry(inputs).or_insert_with_key(|inputs| inputs.choose(&offered.graph).map(Arc::new));

@@ -27,7 +27,7 @@ pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best
     let mut seen = HashSet::new();
     for start in (0..optional.len()).step_by(stride) {
         for tie in TIES {
-            grow(candidate, optional, start, wanted, tie);
+            grow(candidate, optional, &optional[start..=start], wanted, tie);
             // A swap may disconnect the set, so each one on the way is offered.
             for swaps in 0..=MAX_SWAPS {
                 if !seen.insert(candidate.picked.clone()) {
@@ -42,19 +42,37 @@ pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best
                 candidate.toggle(leaves);
                 candidate.toggle(joins);
             }
-            for &device in optional {
-                if candidate.picked[device] {
-                    candidate.toggle(device);
-                }
-            }
+            clear(candidate, optional);
         }
     }
 }
 
-fn grow(candidate: &mut Candidate, optional: &[usize], start: usize, wanted: usize, tie: Tie) {
+/// Offers the one set that grows from `seed`. It is connected if the seed is, and its group is large enough.
+pub fn search_from(
+    candidate: &mut Candidate,
+    optional: &[usize],
+    seed: &[usize],
+    wanted: usize,
+    best: &mut Best,
+) {
+    grow(candidate, optional, seed, wanted, Tie::FewestLinks);
+    best.consider(candidate);
+    clear(candidate, optional);
+}
+
+fn clear(candidate: &mut Candidate, optional: &[usize]) {
+    for &device in optional {
+        if candidate.picked[device] {
+            candidate.toggle(device);
+        }
+    }
+}
+
+fn grow(candidate: &mut Candidate, optional: &[usize], seed: &[usize], wanted: usize, tie: Tie) {
+    seed.iter().for_each(|&device| candidate.toggle(device));
     let mut left = optional.to_vec();
-    candidate.toggle(left.remove(start));
-    for _ in 1..wanted {
+    left.retain(|&device| !candidate.picked[device]);
+    for _ in seed.len()..wanted {
         let Candidate { lanes, closeness, .. } = &*candidate;
         let (tie_break, sign) = match tie {
             Tie::FewestLinks => (&lanes.to_all, -1),

@@ -63,6 +63,11 @@ impl Best {
         !self.require_links && lanes_after < self.objective.lanes
     }
 
+    /// Says whether the best so far is connected, where it must be.
+    pub fn is_acceptable(&self) -> bool {
+        self.objective.is_acceptable
+    }
+
     /// Returns the positions, among the free devices, of those in the best pick.
     pub fn members(&self) -> impl Iterator<Item = usize> {
         self.picked.iter().positions(|&picked| picked)

@@ -125,6 +125,51 @@ fn the_bounded_search_finds_squares_on_a_torus_and_a_connected_set_on_demand() {
 }
 
 #[test]
+fn a_bridge_is_as_small_as_brute_force_finds() {
+    let mut rng = fastrand::Rng::with_seed(11);
+    for _ in 0..1500 {
+        let size = rng.usize(1..=10);
+        let graph = graph_of(size, |_, _| u32::from(rng.u8(..4) == 0));
+        let (fixed, free): (Vec<_>, Vec<_>) = (0..size).partition(|_| rng.u8(..3) == 0);
+        let connects = |bridge: &Vec<usize>| graph.is_connected(&[&fixed[..], bridge].concat());
+        let found = bridge(&graph, &fixed, &free);
+        assert!(found.iter().all(connects));
+        let smallest = free.iter().copied().powerset().find(connects);
+        assert_eq!(found.map(|set| set.len()), smallest.map(|set| set.len()), "{fixed:?} {graph:?}");
+    }
+}
+
+#[test]
+fn the_bounded_search_finds_a_connected_set_wherever_one_is_hidden() {
+    let mut rng = fastrand::Rng::with_seed(12);
+    for _ in 0..40 {
+        // One narrow tree lies among wide pairs.
+        let (devices, size) = (rng.usize(40..=256), rng.usize(4..=24));
+        let mut free = (0..devices).collect_vec();
+        rng.shuffle(&mut free);
+        let (tree, pairs) = free.split_at(size);
+        let mut lanes = HashMap::new();
+        lanes.extend((1..size).map(|at| ((tree[at], tree[rng.usize(..at)]), 1)));
+        lanes.extend(pairs.iter().tuples().map(|(&a, &b)| ((a, b), 24)));
+        let graph = graph_of(devices, |a, b| *lanes.get(&(a, b)).or(lanes.get(&(b, a))).unwrap_or(&0));
+
+        let must_include = tree[size - rng.usize(..4)..].to_vec();
+        let request = Request { free: &free, must_include: &must_include, size, require_links: true };
+        assert_eq!(pick(&graph, request), tree.iter().copied().sorted().collect_vec());
+    }
+
+    // Wide links lead away from the only path between the two that the kubelet insists on.
+    let ring =
+        graph_of(
+            64,
+            |a, b| if b == a + 1 { if b <= 7 { 1 } else { 24 } } else { 24 * u32::from(b - a == 63) },
+        );
+    let request =
+        Request { free: &(0..64).collect_vec(), must_include: &[0, 7], size: 8, require_links: true };
+    assert_eq!(pick(&ring, request), (0..8).collect_vec());
+}
+
+#[test]
 fn an_impossible_request_gets_what_there_is() {
     let graph = graph_of(4, |_, _| 1);
     assert_eq!(
