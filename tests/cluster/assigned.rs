@@ -299,3 +299,17 @@ fn a_hami_container_gets_its_library_and_a_directory_of_its_own() {
     std::thread::sleep(std::time::Duration::from_secs(21));
     assert_eq!(sh("ls /usr/local/vgpu/linkmap/*/*.cache | wc -l"), "1\n");
 }
+
+cluster_test!(a_pod_whose_init_container_asks_for_less_still_gets_a_linked_pair);
+fn a_pod_whose_init_container_asks_for_less_still_gets_a_linked_pair() {
+    let rule = format!("{}, links: require, assigned-by: linkmap", cards(ACCEL, 4, 1));
+    let _plugin = Process::start(&mut plugin(&[&rule]));
+    wait_for_allocatable(ACCEL, 4);
+    create([assigned(pod("busy", ACCEL, 1), "gpu1", 1)]);
+    wait_for_pods(is_served);
+
+    let mut growing = pod("growing", ACCEL, 2);
+    growing["spec"]["initContainers"] = json!([init_container("init", ACCEL, 1)]);
+    create([growing]);
+    assert_eq!(Pod::wait_for("growing", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "gpu2,gpu3");
+}

@@ -245,6 +245,7 @@ impl Admissions {
                 .collect(),
             earlier_ids: history.ids_given(pod, &resource.name).to_vec(),
             pod_units: pod.units_of(&resource.name),
+            containers: pod.container_requests(&resource.name).skip(index).collect(),
             requires_links: pod.requires_links() == Ok(true),
         };
         Admission { pod: Some(pod.clone()), container: index, hints }

@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 
 use itertools::Itertools;
-use linkmap::share::{self, Policy, UnitCounts};
+use linkmap::share::{
+    self, Policy, UnitCounts,
+    pod::{ContainerRequest, ResourceRequest},
+};
 
 use super::{proto::v1beta1::ContainerPreferredAllocationRequest, units::UnitTable};
 
@@ -17,6 +20,8 @@ pub struct PodHints {
     /// Lists the ids that the pod's earlier containers got.
     pub earlier_ids: Vec<String>,
     pub pod_units: u32,
+    /// Lists the requests of this container and of the pod's later ones.
+    pub containers: Vec<ContainerRequest>,
     pub requires_links: bool,
 }
 
@@ -48,7 +53,8 @@ pub fn prefer(
     let size = u32::try_from(request.allocation_size).unwrap_or(0);
     let need = size.saturating_sub(before.iter().map(|counts| counts.taken).sum());
     let require_links = allocation.requires_links() || hints.requires_links;
-    let mut after = follow_hints(table, &before, need, hints).unwrap_or_else(|| {
+    let planned = follow_hints(table, &before, need, hints).or_else(|| plan_pod(table, &before, hints));
+    let mut after = planned.unwrap_or_else(|| {
         let mut counts = before.clone();
         share::take(&table.graph, allocation.policy(), &mut counts, need, require_links);
         counts
@@ -117,8 +123,34 @@ fn follow_hints(
         annotated.iter().position(|&other| other == card).map(|at| annotated.remove(at));
     }
     let followed = annotated.into_iter().filter_map(|card| take(card, 1)).take(need as usize).count();
-    let chosen = cards.iter().positions(|card| card.taken > 0).collect_vec();
-    // Allocate would refuse such a set.
-    let is_refused = allocation.requires_links() && !table.graph.is_connected(&chosen);
-    (followed == need as usize && !is_refused).then_some(cards)
+    // Allocate would refuse such a set, or that of a later container.
+    let is_refused = || {
+        !table.graph.is_connected(&share::taken_cards(&cards))
+            || hints.containers.len() > 1 && plan_pod(table, &cards, hints).is_none()
+    };
+    (followed == need as usize && !(allocation.requires_links() && is_refused())).then_some(cards)
+}
+
+/// Returns each card's counts after serving this container in a way that suits the pod's later ones, if it has any.
+fn plan_pod(table: &UnitTable, before: &[UnitCounts], hints: &PodHints) -> Option<Vec<UnitCounts>> {
+    let allocation = &table.resource.allocation;
+    if hints.containers.len() < 2 || allocation.policy() == Policy::OneCard {
+        return None;
+    }
+    let plan = |links_whole_pod| {
+        let (containers, links_each_container) = (hints.containers.clone(), allocation.requires_links());
+        ResourceRequest { containers, links_each_container, links_whole_pod }.plan(
+            &table.graph,
+            allocation.policy(),
+            before,
+        )
+    };
+    // The pod's annotation binds only the manager.
+    let plan = hints.requires_links.then(|| plan(true)).flatten().or_else(|| plan(false))?;
+    let mut cards = before.to_vec();
+    for &card in plan.first()? {
+        cards[card].free -= 1;
+        cards[card].taken += 1;
+    }
+    Some(cards)
 }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::topology::Link;
+use linkmap::{share::pod::ContainerRequest, topology::Link};
 use prost::Message;
 
 use super::{
@@ -72,6 +72,27 @@ fn an_unknown_full_or_unlinked_choice_falls_back_to_our_own() {
     assert_eq!(prefer(&resource("links: require", 0).unwrap(), "", "", 2, annotated("a d", "", 2)), "c d");
     let held = PodHints { ids_in_use: words("c").into_iter().collect(), ..annotated("c d", "", 2) };
     assert_eq!(prefer(&whole, "", "", 2, held), "a b");
+}
+
+#[test]
+fn an_init_container_gets_a_card_that_the_main_container_can_pair() {
+    let containers =
+        vec![ContainerRequest { units: 1, is_init: true }, ContainerRequest { units: 2, is_init: false }];
+    for (settings, cards) in [("", ""), ("links: require", ""), ("links: require", "a c")] {
+        let pairs = resource(settings, 0).unwrap();
+        assert_eq!(prefer(&pairs, "b", "", 1, PodHints::default()), "a", "by itself it spares the pair");
+        let hints = PodHints { containers: containers.clone(), ..annotated(cards, "", 2) };
+        assert_eq!(prefer(&pairs, "b", "", 1, hints), "c", "{settings} {cards}");
+        assert_eq!(prefer(&pairs, "b", "c", 2, annotated(cards, "c", 2)), "c d");
+    }
+}
+
+#[test]
+fn required_links_put_three_replicas_on_one_pair() {
+    let pairs = resource("links: require, share: {replicas: 4}", 0).unwrap();
+    let ids = prefer(&pairs, "", "", 3, PodHints::default());
+    assert_eq!(ids, "c::0 c::1 d::0");
+    assert!(pairs.select(&words(&ids)).unwrap().1);
 }
 
 #[test]
