@@ -8,7 +8,9 @@ use linkmap::{
     device::Device,
     resource::Resource,
     settings::{Limit, Sharing},
+    source::Rule,
 };
+use linkmap_k8s::annotations::LINKMAP;
 use serde_json::{Value, json};
 
 use crate::{
@@ -34,6 +36,13 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     plan.errors
         .extend(hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)));
     plan.warnings.append(&mut plan.pending);
+    plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
+        format!(
+            "resources[{index}]: `links: require` fails a pod when no linked cards are free, and its controller makes a new one at once, \
+             about ten a second. To wait instead, use the manager (`assigned-by: linkmap`); to run on lesser links, \
+             use `links: prefer` with a preferred affinity for free-mesh-size"
+        )
+    }));
     let mut tables = plan.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
     if let Ok(checkpoint) = checkpoint::read(&args.plugin_dir).await {
         plan.warnings.extend(stale_ids::check(
@@ -50,6 +59,11 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     })?;
     ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
+}
+
+/// Says whether the rule refuses unlinked cards, with no manager to keep such pods waiting.
+fn fails_pods_for_links(rule: &Rule) -> bool {
+    rule.common.allocation.requires_links() && rule.common.allocation.assigned_by() != Some(LINKMAP)
 }
 
 /// Lists each device that is offered, with its ids.

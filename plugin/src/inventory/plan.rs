@@ -11,6 +11,9 @@ use super::{
 };
 use crate::{config::ConfigKind, prepare};
 
+/// From Kubernetes 1.36 a pod's status lists each of its ids, and about 26,000 would pass etcd's limit on an object.
+const MANY_UNITS: u32 = 4096;
+
 /// Says whether the front ends can offer a resource, and if not, why.
 pub type Validate = fn(&Resource) -> Result<()>;
 
@@ -147,6 +150,15 @@ impl Plan {
                 None => "its memory is unknown; state it with `card-memory`".into(),
             };
             self.warnings.push(format!("{place}: {} is skipped: {reason}", device.info.id));
+        }
+        if let Some(units) =
+            with_units.iter().map(|device| resource.units_of(device)).max().filter(|&most| most > MANY_UNITS)
+        {
+            self.warnings.push(format!(
+                "{place}: {} has {units} units on one device. From Kubernetes 1.36 a pod's status lists each id that it holds, \
+                 and tens of thousands no longer fit in etcd; prefer at most {MANY_UNITS}",
+                resource.name
+            ));
         }
         (!with_units.is_empty() || old.is_some()).then_some(resource)
     }

@@ -6,7 +6,7 @@ use linkmap_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::Rig;
+use crate::{Rig, check, file_rule};
 
 #[test]
 fn check_lists_what_is_offered_and_skipped_and_a_rule_that_matches_nothing_is_a_warning() {
@@ -48,4 +48,22 @@ fn pick_explains_its_choice() {
     );
     assert_contains(fails(&mut pick("--size 5")), "only 4 are free");
     assert_contains(fails(&mut pick("--size 1 --free gpu9")), "no device \"gpu9\"");
+}
+
+#[test]
+fn check_warns_of_more_units_on_a_card_than_a_pods_status_should_list() {
+    let rig = Rig::new();
+    let warnings = |unit| {
+        check(&mut rig.command(&file_rule(&format!("share: {{memory: {unit}}}"))))["warnings"].to_string()
+    };
+    assert_eq!(warnings("256Mi"), "[]");
+    assert_contains(warnings("1Mi"), "has 8192 units on one device");
+}
+
+#[test]
+fn check_warns_that_required_links_fail_pods_unless_the_manager_places_them() {
+    let rig = Rig::new();
+    let warnings = |settings| check(&mut rig.command(&file_rule(settings)))["warnings"].to_string();
+    assert_contains(warnings("links: require"), "To wait instead, use the manager");
+    assert_eq!(warnings("links: require, assigned-by: linkmap"), "[]");
 }
