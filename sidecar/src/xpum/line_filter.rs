@@ -12,6 +12,8 @@ pub const PORT_STATUS: &str = "xpum_xelink_port_status";
 pub const PORT_STATUS_TYPE: &str = "# TYPE xpum_xelink_port_status ";
 
 const MAX_BODY: usize = 16 << 20;
+/// A real row has about 400 bytes. Parsing one takes twenty times its size.
+const MAX_ROW: usize = 64 << 10;
 const HEAD: usize = 120;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
@@ -26,6 +28,7 @@ pub struct LineFilter {
     kept: Vec<u8>,
     has_topology: bool,
     has_xpumd2: bool,
+    has_long_row: bool,
 }
 
 impl LineFilter {
@@ -68,6 +71,9 @@ impl LineFilter {
         // xpumanager sends no final newline, so only the last line's shape can show a cut.
         let last = std::mem::take(&mut self.unfinished);
         self.filter_line(&last);
+        if self.has_long_row {
+            return Err(Cause::TooLarge.because("a row is over the limit of 64 KiB"));
+        }
         if !self.has_topology {
             return Err(self.no_data().unwrap_or_else(|| self.why_no_topology(&last)));
         }
@@ -87,7 +93,8 @@ impl LineFilter {
             || name == PORT_STATUS.as_bytes()
             || line.starts_with(PORT_STATUS_TYPE.as_bytes())
             || is_error_count && UNCORRECTABLE.find(line).is_some();
-        if wanted {
+        self.has_long_row |= wanted && line.len() > MAX_ROW;
+        if wanted && !self.has_long_row {
             self.kept.extend_from_slice(line);
             self.kept.push(b'\n');
         }

@@ -108,6 +108,12 @@ fn too_many_tiles() {
 }
 
 #[test]
+fn a_row_with_a_million_labels() {
+    let labels: String = (0..1_000_000).map(|label| format!("l{label}=\"\",")).collect();
+    survives([Reply::ok(format!("xpum_topology_link{{{labels}}} 1.0\n{}", other_body()))], "64 KiB");
+}
+
+#[test]
 fn a_redirect_is_not_followed() {
     let elsewhere = Exporter::start(mesh(4));
     survives(
