@@ -70,6 +70,7 @@ spec:
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d, readOnly: {{ not $plan.api }}}
+            - {name: state, mountPath: /etc/kubernetes/node-feature-discovery/features.d/.linkmap}
             - {name: sys, mountPath: /host/sys, readOnly: {{ not $needs.sriov }}}
             - {name: dev, mountPath: /host/dev, readOnly: true}
             {{- if $plan.prefixes }}
@@ -85,6 +86,7 @@ spec:
         - {name: config, configMap: {name: {{ $name }}-config}}
         - {name: plugins, hostPath: {path: {{ quote $host.pluginDir }}, type: Directory}}
         - {name: features, hostPath: {path: {{ quote $host.featuresDir }}, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: {{ print $host.featuresDir "/.linkmap" | clean | quote }}, type: DirectoryOrCreate}}
         - {name: sys, hostPath: {path: {{ print $host.root "/sys" | clean | quote }}, type: Directory}}
         - {name: dev, hostPath: {path: {{ print $host.root "/dev" | clean | quote }}, type: Directory}}
         {{- if $plan.prefixes }}
