@@ -1,16 +1,20 @@
 //! Turns what a vendor's library answers into cards and links, for the sources that load one.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::{Duration, Instant},
-};
+mod health;
+mod links;
 
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
 use itertools::Itertools;
 
+pub use self::health::Recovery;
 use crate::{
-    pci::{self, Address},
-    scan::DriverOutage,
-    source::prelude::*,
+    history::{BootTime, Finding, History, KnownCard, KnownCards, Port, boot_time},
+    host::Host,
+    pci,
+    scan::{DriverOutage, Scan},
+    topology::{DeviceInfo, Link, Topology},
 };
 
 /// A driver that is known to be there is given this long to answer. It is less than half of the
@@ -24,132 +28,146 @@ pub struct RawScan {
     /// Counts the cards that should have answered.
     pub expected: usize,
     pub warnings: Vec<String>,
-    pub skipped: Vec<String>,
 }
 
-/// Describes one card as the library does.
-#[derive(Clone)]
+/// Describes one card as the library does. What a failed query would have said is left out.
 pub struct RawDevice {
     pub info: DeviceInfo,
     /// Holds the number in the names of its nodes under /dev.
-    pub node_number: u32,
-    pub ports: Vec<Port>,
-    /// Says why it is not healthy.
-    pub fault: Option<String>,
+    pub node_number: Option<u32>,
+    pub ports: Option<Vec<Port>>,
+    pub checks: Checks,
 }
 
-/// Holds every card that has been seen so far. One that does not answer now is unhealthy.
+/// Lists the checks that were answered, each by its name and with what it found, if anything.
+pub type Checks = Vec<(&'static str, Option<Finding>)>;
+
+/// Holds every card that has been seen since the boot. One that does not answer now is unhealthy.
 pub struct DriverScan {
-    pub cards: Vec<RawDevice>,
+    /// Lists each card with the number in the names of its nodes, if that is known.
+    pub cards: Vec<(DeviceInfo, Option<u32>)>,
     pub links: Vec<Link>,
     /// Holds the warnings and the outage, and no resources yet.
     pub scan: Scan,
 }
 
-/// Says where a port leads.
-#[derive(Clone, PartialEq)]
-pub enum Port {
-    Id(String),
-    Address(Address),
-    Switch,
-    Nowhere,
-    /// The query failed, which says nothing about the link.
-    Unknown,
-}
-
-/// Remembers every card seen so far, so that a lost one is reported and not forgotten.
+/// Combines the library's answers with the source's history.
 #[derive(Default)]
-pub struct KnownDevices {
-    known: HashMap<String, Known>,
+pub struct CardTracker {
+    pub recovery: Recovery,
     failing_since: Option<Instant>,
+    /// Says when the next card will have been free of faults for long enough.
+    next_recovery: Option<BootTime>,
 }
 
-struct Known {
-    last: RawDevice,
-    /// Counts the most working ports that it has had.
-    most_ports: usize,
-}
-
-impl KnownDevices {
-    pub fn contains(&self, id: &str) -> bool {
-        self.known.contains_key(id)
+impl CardTracker {
+    pub fn new(recovery: Recovery) -> Self {
+        Self { recovery, ..Self::default() }
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = Address> {
-        self.known.values().filter_map(|known| known.last.info.pci)
-    }
-
-    /// Forgets a card that is no longer meant to be offered.
-    pub fn forget(&mut self, id: &str) {
-        self.known.remove(id);
+    /// Says whether a card has been free of faults for long enough since the last update.
+    pub fn is_recovery_due(&self) -> bool {
+        self.next_recovery.is_some_and(|time| time <= boot_time())
     }
 
     /// Takes in the library's answer, or its failure, and returns all that is known.
-    pub fn update(&mut self, host: &Host, raw: Result<RawScan>, now: Instant) -> DriverScan {
-        let cause = match raw {
-            Ok(raw) if self.known.is_empty() && raw.cards.is_empty() && raw.expected > 0 => {
-                format!("no card answers: {}", raw.warnings.join("; "))
-            }
-            Ok(raw) => {
-                self.failing_since = None;
-                return self.merge(host, raw);
-            }
-            Err(error) => format!("{error:#}"),
-        };
-        let duration = now - *self.failing_since.get_or_insert(now);
-        let needs_restart = !self.known.is_empty() && duration >= LONGEST_OUTAGE;
-        let mut result = self.merge(host, RawScan::default());
-        result.scan.outage = Some(DriverOutage { cause, needs_restart });
-        result
-    }
-
-    fn merge(
+    pub fn update(
         &mut self,
         host: &Host,
-        RawScan { cards: mut answering, expected, mut warnings, skipped }: RawScan,
+        history: &History,
+        raw: Result<RawScan>,
+        now: Instant,
     ) -> DriverScan {
-        self.known.values_mut().for_each(|known| known.last.info.healthy = false);
-        for card in &mut answering {
-            let known = self.known.get(&card.info.id);
-            if let Some(known) = known {
-                card.fill_gaps(&known.last);
-            }
-            let working =
-                card.ports.iter().filter(|port| !matches!(port, Port::Nowhere | Port::Unknown)).count();
-            let most_ports = known.map_or(0, |known| known.most_ports).max(working);
-            (card.info.healthy, card.info.degraded) = (card.fault.is_none(), working < most_ports);
-            add_pci_position(host, &mut card.info);
-            self.known.insert(card.info.id.clone(), Known { last: card.clone(), most_ports });
-        }
+        let has_worked = history.has_driver_worked(raw.as_ref().is_ok_and(|raw| !raw.cards.is_empty()));
+        let raw = raw.and_then(|raw| {
+            let is_silent = raw.cards.is_empty() && history.update(|known| known.cards.is_empty());
+            anyhow::ensure!(!is_silent, "no card answers: {}", raw.warnings.join("; "));
+            Ok(raw)
+        });
+        self.failing_since = raw.is_err().then(|| self.failing_since.unwrap_or(now));
+        let needs_restart =
+            has_worked && self.failing_since.is_some_and(|since| now - since >= LONGEST_OUTAGE);
 
-        let cards = self.known.values().map(|known| &known.last);
-        let cards = cards
-            .sorted_by_key(|card| (card.info.pci, card.node_number, &card.info.id))
-            .cloned()
-            .collect_vec();
-        for DeviceInfo { id, .. } in cards.iter().map(|card| &card.info).filter(|info| !info.healthy) {
-            let fault =
-                answering.iter().find(|card| card.info.id == *id).and_then(|card| card.fault.as_deref());
-            warnings.push(format!("{id} is unhealthy: {}", fault.unwrap_or("it does not answer")));
+        let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
+        let known = match raw {
+            Ok(RawScan { cards, expected, warnings }) => {
+                (scan.degraded, scan.warnings) = (cards.len() < expected, warnings);
+                history.update(|known| {
+                    record(known, cards, boot_time());
+                    known.clone()
+                })
+            }
+            // A driver that fails for a moment says nothing against any one card.
+            Err(error) => {
+                scan.outage = Some(DriverOutage { cause: format!("{error:#}"), needs_restart, has_worked });
+                history.update(|known| known.clone())
+            }
+        };
+        scan.warnings.extend(history.warnings());
+        self.describe(host, &known, scan)
+    }
+
+    fn describe(&mut self, host: &Host, known: &KnownCards, mut scan: Scan) -> DriverScan {
+        let (now, mut listed) = (boot_time(), Vec::new());
+        for card in known.cards.values().sorted_by_key(|card| (card.info.pci, card.node_number)) {
+            match card.findings.values().find(|finding| finding.leaves_out()) {
+                Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
+                Some(Finding::Unsupported(reason)) => {
+                    scan.warnings.push(format!("{} is skipped: {reason}", card.info.id))
+                }
+                _ => listed.push(card),
+            }
         }
-        let scan = Scan { warnings, skipped, degraded: answering.len() < expected, ..Scan::default() };
-        DriverScan { cards, links: links(&answering), scan }
+        let answering =
+            listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
+        self.next_recovery = answering.iter().filter_map(|card| Some(self.recovery.wait(card, now)?.0)).min();
+
+        let mut cards = Vec::new();
+        for card in listed {
+            let fault = match card.is_lost || scan.outage.is_some() {
+                true => Some("it does not answer".into()),
+                false => health::fault(card, &self.recovery, now),
+            };
+            let degradation = health::degradation(card, &answering);
+            let mut info =
+                DeviceInfo { healthy: fault.is_none(), degraded: degradation.is_some(), ..card.info.clone() };
+            scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
+            scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
+            add_pci_position(host, &mut info);
+            cards.push((info, card.node_number));
+        }
+        DriverScan { cards, links: links::between(&answering), scan }
     }
 }
 
-impl RawDevice {
-    /// Keeps the earlier answer to each query that failed now, since a failed query must not change a label.
-    fn fill_gaps(&mut self, earlier: &Self) {
-        let info = &mut self.info;
-        info.model = info.model.take().or_else(|| earlier.info.model.clone());
-        info.memory_mib = info.memory_mib.or(earlier.info.memory_mib);
-        info.pci = info.pci.or(earlier.info.pci);
-        for (port, earlier) in
-            self.ports.iter_mut().zip(&earlier.ports).filter(|(port, _)| **port == Port::Unknown)
-        {
-            port.clone_from(earlier);
+/// Adds the library's answer to what is known. A query that failed leaves its earlier answer in force.
+fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
+    for card in known.cards.values_mut() {
+        card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
+        // A reloaded driver can give the number to another card.
+        card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
+    }
+    for RawDevice { mut info, node_number, ports, checks } in answering {
+        let card = known.card(&info.id);
+        info.fill_gaps(&card.info);
+        (card.info, card.node_number) = (info, node_number.or(card.node_number));
+        if let Some(mut ports) = ports {
+            for (port, earlier) in
+                ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown)
+            {
+                port.clone_from(earlier);
+            }
+            card.ports = ports;
+        }
+        card.most_ports = card.most_ports.max(health::working_ports(card));
+        checks.into_iter().for_each(|(check, finding)| card.note(check, finding));
+        if std::mem::take(&mut card.is_lost) {
+            card.returned = Some(now);
         }
     }
+    let cards: Vec<&KnownCard> = known.cards.values().collect();
+    let devices = cards.iter().map(|card| card.info.clone()).collect();
+    known.note_links(&Topology { devices, links: links::between(&cards), degraded: false });
 }
 
 fn add_pci_position(host: &Host, info: &mut DeviceInfo) {
@@ -158,26 +176,6 @@ fn add_pci_position(host: &Host, info: &mut DeviceInfo) {
         info.pcie = pci::ancestors(&directory);
         info.numa = pci::attribute(directory.join("numa_node")).or(info.numa);
     }
-}
-
-/// Finds the links between cards. A link is as wide as the narrower of its ends says, and a switch
-/// links every two of its cards.
-fn links(cards: &[RawDevice]) -> Vec<Link> {
-    let direct = |from: &RawDevice, to: &DeviceInfo| {
-        let leads_there = |port: &&Port| match port {
-            Port::Id(id) => *id == to.id,
-            Port::Address(address) => Some(*address) == to.pci,
-            _ => false,
-        };
-        from.ports.iter().filter(leads_there).count()
-    };
-    let switched = |card: &RawDevice| card.ports.iter().filter(|port| **port == Port::Switch).count();
-    let by_id: BTreeMap<_, _> = cards.iter().map(|card| (&card.info.id, card)).collect();
-    let link = |(a, b): (&&RawDevice, &&RawDevice)| {
-        let lanes = direct(a, &b.info).min(direct(b, &a.info)) + switched(a).min(switched(b));
-        (lanes > 0).then(|| Link::new(&a.info.id, &b.info.id, lanes as u32))
-    };
-    by_id.values().tuple_combinations().filter_map(link).collect()
 }
 
 /// Accepts only an id that is safe in environment variables, file names and comma-joined lists.
@@ -191,11 +189,21 @@ pub fn check_id(id: String) -> Result<String> {
 mod tests {
     use super::*;
 
+    fn answer(cards: &[(&str, Option<u32>)]) -> Result<RawScan> {
+        let card = |&(id, node_number)| RawDevice {
+            info: DeviceInfo::new(id),
+            node_number,
+            ports: None,
+            checks: Vec::new(),
+        };
+        Ok(RawScan { cards: cards.iter().map(card).collect(), expected: cards.len(), ..RawScan::default() })
+    }
+
     #[test]
     fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
-        let (mut known, start) = (KnownDevices::default(), Instant::now());
-        let card =
-            RawDevice { info: DeviceInfo::new("GPU-0"), node_number: 0, ports: Vec::new(), fault: None };
+        let (mut tracker, history, start) = (CardTracker::default(), History::default(), Instant::now());
+        // A card that only an earlier process has seen does not count.
+        history.update(|known| known.card("GPU-0").most_ports = 0);
         for (seconds, answers, needs_restart) in [
             (0, false, Some(false)),
             (1000, false, Some(false)),
@@ -207,15 +215,39 @@ mod tests {
             (1242, false, Some(false)),
             (1243, false, Some(true)),
         ] {
-            let raw =
-                answers.then(|| RawScan { cards: vec![card.clone()], expected: 1, ..RawScan::default() });
-            let raw = raw.ok_or(anyhow::anyhow!("down"));
-            let result =
-                known.update(&Host::new("/".as_ref()).unwrap(), raw, start + Duration::from_secs(seconds));
+            let raw = if answers { answer(&[("GPU-0", None)]) } else { Err(anyhow::anyhow!("down")) };
+            let result = tracker.update(
+                &Host::new("/".as_ref()).unwrap(),
+                &history,
+                raw,
+                start + Duration::from_secs(seconds),
+            );
             assert_eq!(
                 result.scan.outage.map(|outage| outage.needs_restart),
                 needs_restart,
                 "at {seconds} s"
+            );
+        }
+    }
+
+    #[test]
+    fn a_known_node_number_is_kept_until_another_card_has_it() {
+        let (mut tracker, history) = (CardTracker::default(), History::default());
+        for (answered, known) in [
+            ([Some(1), Some(0)], [Some(1), Some(0)]),
+            ([None, Some(0)], [Some(1), Some(0)]),
+            ([None, Some(1)], [None, Some(1)]),
+        ] {
+            let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
+            let cards =
+                tracker.update(&Host::new("/".as_ref()).unwrap(), &history, raw, Instant::now()).cards;
+            assert_eq!(
+                cards
+                    .into_iter()
+                    .sorted_by_key(|(info, _)| info.id.clone())
+                    .map(|(_, number)| number)
+                    .collect_vec(),
+                known
             );
         }
     }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::edits::ContainerEdits;
+use crate::{edits::ContainerEdits, history::Histories};
 
 /// Holds the flags that tell a source about the node. A *host path* lacks the root, and is the only
 /// kind that the kubelet is ever told.
@@ -16,6 +16,7 @@ pub struct Host {
     pub features_dir: PathBuf,
     /// Is true if smarter-device-manager's keyword nvidia-gpu also gives containers NVIDIA's control nodes.
     pub pass_device_specs: bool,
+    pub histories: Histories,
 }
 
 /// Says that a directory exists, but that what it holds is unknown.
@@ -33,6 +34,7 @@ impl Host {
             root: root.canonicalize()?,
             features_dir: crate::label_file::FEATURES_DIR.into(),
             pass_device_specs: false,
+            histories: Histories::default(),
         })
     }
 

@@ -5,8 +5,11 @@
 
 pub mod atomic_file;
 pub mod device;
+#[cfg(feature = "sources")]
+mod driver;
 pub mod edits;
 pub mod graph;
+pub mod history;
 pub mod host;
 pub mod label_file;
 pub mod labels;
@@ -22,6 +25,7 @@ pub mod share;
 #[cfg(feature = "sources")]
 pub mod source;
 pub mod sriov;
+pub mod state_file;
 pub mod text;
 pub mod topology;
 

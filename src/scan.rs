@@ -6,6 +6,7 @@
 use anyhow::Result;
 
 use crate::{
+    history::History,
     host::Host,
     path_watch::PathWatch,
     resource::Resource,
@@ -21,8 +22,8 @@ pub trait Source: Registered + Sized {
     /// and may return `None` only after `keys` has recorded an error.
     fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self>;
 
-    /// Makes a scanner, without any I/O.
-    fn scanner(&self) -> Box<dyn Scanner>;
+    /// Makes a scanner, without any I/O. `history` is for a source that must remember faults.
+    fn scanner(&self, history: History) -> Box<dyn Scanner>;
 
     /// Says whether two rules look at the same devices, so that only `model` can set them apart.
     fn finds_same_devices(&self, _other: &Self) -> bool {
@@ -57,6 +58,8 @@ pub struct Scan {
     pub skipped: Vec<String>,
     /// Is true if a card is at fault that cannot be listed.
     pub degraded: bool,
+    /// Is true if the source itself lists a device that has gone, as unhealthy, for as long as it should be.
+    pub lists_gone_devices: bool,
     /// Is set while the driver does not answer. It may yet start, so that is no error.
     pub outage: Option<DriverOutage>,
 }
@@ -68,6 +71,15 @@ pub struct DriverOutage {
     /// Is true if only a new process can be expected to work. A container keeps the library version
     /// that it was created with, and `systemctl daemon-reload` can revoke its access to devices.
     pub needs_restart: bool,
+    /// Is true if the driver has answered this process before.
+    pub has_worked: bool,
+}
+
+impl DriverOutage {
+    /// Makes an outage that may end by itself.
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), needs_restart: false, has_worked: false }
+    }
 }
 
 /// Returns the error with which a program exits in order to be restarted.

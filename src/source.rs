@@ -6,12 +6,13 @@ pub mod file;
 pub mod intel;
 pub mod nvidia;
 
-mod driver;
 mod prelude;
 
 use itertools::Itertools;
 
 use crate::{
+    history::History,
+    host::Host,
     scan::{Registered, Scanner, Source},
     settings::{CommonSettings, Keys, SourceInfo},
 };
@@ -38,10 +39,9 @@ macro_rules! sources {
                 None
             }
 
-            /// Makes the source's scanner.
-            pub fn scanner(&self) -> Box<dyn Scanner> {
+            fn scanner(&self, history: History) -> Box<dyn Scanner> {
                 match self {
-                    $(Self::$variant(settings) => settings.scanner(),)*
+                    $(Self::$variant(settings) => settings.scanner(history),)*
                 }
             }
 
@@ -95,6 +95,11 @@ impl Rule {
             }
         }
         rule.filter(|_| keys.errors.is_empty()).ok_or_else(|| keys.errors.clone())
+    }
+
+    /// Makes the rule's scanner, which shares its history with the source's other rules.
+    pub fn scanner(&self, host: &Host) -> Box<dyn Scanner> {
+        self.source.scanner(host.histories.of(self.common.source.name))
     }
 
     /// Makes a rule from those of `keys` that apply to `source`, and ignores the others.

@@ -94,6 +94,14 @@ impl DeviceInfo {
             paths: Vec::new(),
         }
     }
+
+    /// Keeps the earlier answer to each query that failed now, since a failed query must change nothing.
+    pub fn fill_gaps(&mut self, earlier: &Self) {
+        self.model = self.model.take().or_else(|| earlier.model.clone());
+        self.memory_mib = self.memory_mib.or(earlier.memory_mib);
+        self.pci = self.pci.or(earlier.pci);
+        self.numa = self.numa.or(earlier.numa);
+    }
 }
 
 impl Link {

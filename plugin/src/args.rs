@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Parser, Subcommand};
-use linkmap::host::Host;
+use linkmap::{edits::Access, history::Histories, host::Host};
 use linkmap_daemon::flags::{Common, go_switches};
 
 use crate::inventory::worker::ScanOptions;
@@ -24,7 +24,7 @@ pub struct Args {
     /// Where the host's /sys, /dev and sharing runtimes are looked up
     #[arg(long, value_name = "DIR", default_value = "/", global = true)]
     pub root: PathBuf,
-    /// NFD's directory, which also holds the sidecar's snapshots
+    /// NFD's directory, whose .linkmap/ holds the sidecar's snapshots and what must outlive a restart
     #[arg(long, value_name = "DIR", default_value = linkmap::label_file::FEATURES_DIR, global = true)]
     pub features_dir: PathBuf,
     /// Watch the pods of the node NODE_NAME, and publish free-mesh-size
@@ -66,6 +66,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Make the plugin and the sidecar forget the faults and links of a card that was rewired or removed on purpose
+    Forget {
+        /// The card's UUID or PCI address
+        card: String,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -93,7 +98,9 @@ pub struct Pick {
 impl Args {
     pub fn scan_options(&self) -> anyhow::Result<ScanOptions> {
         let (features_dir, pass_device_specs) = (self.features_dir.clone(), self.pass_device_specs);
-        let host = Host { features_dir, pass_device_specs, ..Host::new(&self.root)? };
+        let access = if self.command.is_none() { Access::ReadWrite } else { Access::ReadOnly };
+        let histories = Histories::in_files(&features_dir, "plugin", access);
+        let host = Host { features_dir, pass_device_specs, histories, ..Host::new(&self.root)? };
         Ok(ScanOptions { host, driver_timeout: self.driver_timeout, changed: Default::default() })
     }
 

@@ -30,6 +30,9 @@ pub fn main() -> std::process::ExitCode {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,
             Some(Command::Pick(pick)) => commands::pick::run(pick),
             Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
+            Some(Command::Forget { card }) => {
+                process::print(&linkmap::history::forget(&args.features_dir, card)?)
+            }
             None => serve::run(&args).await,
         }
     })

@@ -32,8 +32,8 @@ impl Monitored for Status {
         let down =
             outages.filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?))).join("; ");
         match served.names().filter(|name| !self.metrics.is_registered(name)).join(", ") {
-            _ if !served.inventory.is_complete => Err("still looking for devices".into()),
             _ if !down.is_empty() => Err(format!("a source's driver does not answer: {down}")),
+            _ if !served.inventory.is_complete => Err("still looking for devices".into()),
             waiting if waiting.is_empty() => Ok(()),
             waiting => Err(format!("not registered with the kubelet: {waiting}")),
         }

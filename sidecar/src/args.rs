@@ -1,12 +1,17 @@
 //! Defines the command line: every flag of Intel's Go sidecar, and ours.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{
     Parser, Subcommand, ValueEnum,
     builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser},
 };
 use linkmap::{
+    atomic_file::directory_of,
+    label_file::FEATURES_DIR,
     labels,
     settings::SourceInfo,
     source::{self, SOURCES},
@@ -35,7 +40,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub startup_delay: Duration,
     /// The label file, or - to print the labels [default: in NFD's features.d]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", global = true)]
     pub dst_file_path: Option<PathBuf>,
     /// Files are staged in .linkmap/ under this directory [default: the label file's]
     #[arg(long, value_name = "DIR", value_parser = any_path())]
@@ -114,6 +119,11 @@ pub struct XeLinkFlags {
 pub enum Command {
     /// Print the link matrix and the labels, and write no label file
     Show(Show),
+    /// Make the sidecar and the plugin forget the faults and links of a card that was rewired or removed on purpose
+    Forget {
+        /// The card's id, as `show` prints it, or its PCI address
+        card: String,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -133,19 +143,32 @@ pub enum OnExit {
 }
 
 impl Args {
-    pub fn tmp_dir_prefix(&self) -> Option<&std::path::Path> {
+    /// Says whether the labels are printed, and no file is written.
+    pub fn prints_labels(&self) -> bool {
+        self.dst_file_path.as_ref().is_some_and(|path| path == "-")
+    }
+
+    /// Returns the directory of the label file, or else NFD's.
+    pub fn features_dir(&self) -> &Path {
+        self.dst_file_path
+            .as_deref()
+            .filter(|_| !self.prints_labels())
+            .map_or(FEATURES_DIR.as_ref(), directory_of)
+    }
+
+    pub fn tmp_dir_prefix(&self) -> Option<&Path> {
         given(&self.tmp_dir_prefix)
     }
 }
 
 impl Input {
-    pub fn cert(&self) -> Option<&std::path::Path> {
+    pub fn cert(&self) -> Option<&Path> {
         given(&self.cert)
     }
 }
 
 /// Returns the path unless it is empty. To a Go program, an empty string is the same as no flag.
-fn given(path: &Option<PathBuf>) -> Option<&std::path::Path> {
+fn given(path: &Option<PathBuf>) -> Option<&Path> {
     path.as_deref().filter(|path| *path != "")
 }
 

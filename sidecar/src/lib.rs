@@ -27,6 +27,9 @@ pub fn main() -> ExitCode {
     linkmap_daemon::process::run(async {
         match &args.command {
             Some(Command::Show(show)) => show::run(&args, show).await,
+            Some(Command::Forget { card }) => {
+                linkmap_daemon::process::print(&linkmap::history::forget(args.features_dir(), card)?)
+            }
             None => service::run(&args).await,
         }
     })

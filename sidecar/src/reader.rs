@@ -7,14 +7,16 @@ use std::{
 
 use anyhow::{Result, ensure};
 use linkmap::{
+    edits::Access,
+    history::{Histories, History},
     scan::Source as _,
     settings::SourceInfo,
     source::{file, intel},
-    topology::{Topology, file::TopologyFile},
+    topology::{Link, Topology, file::TopologyFile},
 };
 
 use crate::{
-    args::Input,
+    args::Args,
     failure::{Cause, Failure},
     http::Exporter,
     reading::Reading,
@@ -34,6 +36,7 @@ pub struct Reader {
     pub place: String,
     kind: Kind,
     parser: ScrapeParser,
+    history: History,
 }
 
 enum Kind {
@@ -44,8 +47,13 @@ enum Kind {
 }
 
 impl Reader {
-    pub fn new(input: &Input) -> Result<Self> {
-        let source = input.source.unwrap_or(INTEL);
+    /// Sets up the source. `access` says whether its history may be written.
+    pub fn new(args: &Args, access: Access) -> Result<Self> {
+        let (input, source) = (&args.input, args.input.source.unwrap_or(INTEL));
+        let histories = match input.from {
+            Some(_) => Histories::default(),
+            None => Histories::in_files(args.features_dir(), "sidecar", access),
+        };
         let (name, place, kind) = match input.from.as_deref().map(InputFile::open).transpose()? {
             Some(file) if file.is_topology => {
                 let name = input.source.unwrap_or(&file::Settings::INFO).name;
@@ -65,11 +73,20 @@ impl Reader {
                 (
                     source.name,
                     format!("the {} driver", source.name),
-                    Kind::Scanner(ScanThread::start(source, input)?),
+                    Kind::Scanner(ScanThread::start(source, input, histories.clone())?),
                 )
             }
         };
-        Ok(Self { name, place, kind, parser: ScrapeParser::default() })
+        let history = histories.of(name);
+        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history })
+    }
+
+    /// Returns the widest link that each pair of the reading's cards has had since the boot.
+    pub fn widest_links(&self, reading: &Reading) -> Vec<Link> {
+        self.history.update(|known| {
+            known.note_links(&reading.topology);
+            known.widest_links.clone()
+        })
     }
 
     pub async fn read(&mut self) -> Result<Arc<Reading>, Failure> {

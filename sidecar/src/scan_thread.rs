@@ -5,6 +5,7 @@ use std::{thread, time::Duration};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
+    history::Histories,
     host::Host,
     path_watch::PathWatch,
     scan::{DriverOutage, Scan},
@@ -31,8 +32,8 @@ pub struct ScanThread {
 }
 
 impl ScanThread {
-    pub fn start(source: &'static SourceInfo, input: &Input) -> Result<Self> {
-        let host = Host::new(&input.root)?;
+    pub fn start(source: &'static SourceInfo, input: &Input, histories: Histories) -> Result<Self> {
+        let host = Host { histories, ..Host::new(&input.root)? };
         // These flags mean what the keys of the same names do in the plugin's config.
         let mut keys = Keys::from([
             ("library", serde_json::to_value(&input.library)?),
@@ -45,7 +46,7 @@ impl ScanThread {
 
         let (requests, mut received) = mpsc::channel::<oneshot::Sender<_>>(1);
         let work = move || {
-            let mut scanner = rule.source.scanner();
+            let mut scanner = rule.scanner(&host);
             while let Some(reply) = received.blocking_recv() {
                 let _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default()));
             }
@@ -63,7 +64,7 @@ impl ScanThread {
         let Scan { resources, warnings, degraded, outage, .. } =
             scan.map_err(|error| Cause::Driver.because(error))?;
         // The plugin must withdraw such cards. To the labels, a driver that does not answer is a bad reading.
-        if let Some(DriverOutage { cause, needs_restart }) = outage {
+        if let Some(DriverOutage { cause, needs_restart, .. }) = outage {
             return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
         }
         let devices = resources.iter().flat_map(|resource| resource.topology().devices).collect();

@@ -12,6 +12,7 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     atomic_file,
+    edits::Access,
     label_file::{self, LabelFile},
     labels::{self, Label},
     scan::restart_error,
@@ -30,7 +31,8 @@ const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn run(args: &Args) -> Result<()> {
     // This may wait on a pipe, which only an unhandled signal would interrupt.
-    let mut reader = Reader::new(&args.input)?;
+    let mut reader =
+        Reader::new(args, if args.prints_labels() { Access::ReadOnly } else { Access::ReadWrite })?;
     let stop = linkmap_daemon::process::stop_signal()?;
     let mut publisher = Publisher::new(args, reader.name)?;
     if args.once {
@@ -75,7 +77,12 @@ async fn keep_current(
                 reads.recover(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
                 let expires = publisher.file.as_ref().and_then(LabelFile::expires);
-                status.read(&reading, &written, expires.unwrap_or(SystemTime::now() + interval * 3));
+                status.read(
+                    &reading,
+                    reader.widest_links(&reading),
+                    &written,
+                    expires.unwrap_or(SystemTime::now() + interval * 3),
+                );
                 if written.is_ok() {
                     writes.recover("recovered: the labels are written again");
                 }
@@ -130,8 +137,8 @@ impl<'a> Publisher<'a> {
         Ok(Self {
             args,
             source,
-            snapshot: label_file::snapshot_path(atomic_file::directory_of(&path), source),
-            file: (path != *"-").then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
+            snapshot: label_file::snapshot_path(args.features_dir(), source),
+            file: (!args.prints_labels()).then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             logged: Vec::new(),
             warnings: WarningLog::default(),

@@ -6,6 +6,7 @@ mod text;
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use linkmap::{
+    edits::Access,
     graph::Graph,
     labels,
     topology::{DeviceInfo, Topology},
@@ -28,7 +29,7 @@ SYS   no link; different NUMA nodes
 ";
 
 pub async fn run(args: &Args, show: &Show) -> Result<()> {
-    let mut reader = Reader::new(&args.input)?;
+    let mut reader = Reader::new(args, Access::ReadOnly)?;
     let reading = reader.read_settled().await?;
     let labels = reading.labels(reader.name, &args.xe_links)?;
     for warning in reading.warnings(&args.xe_links) {

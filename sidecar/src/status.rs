@@ -5,7 +5,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use linkmap::graph::Graph;
+use linkmap::{graph::Graph, topology::Link};
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
@@ -34,9 +34,7 @@ struct State {
     good: Option<(Arc<Reading>, Instant)>,
     current_until: Option<SystemTime>,
     problem: Option<String>,
-    /// A link that dies is reported as 0 lanes, so that an alert can compare it with its past.
-    lanes: Family<[(&'static str, String); 2], Gauge>,
-    pairs: Vec<(String, String)>,
+    widest_links: Vec<Link>,
 }
 
 impl Status {
@@ -58,12 +56,16 @@ impl Status {
         self.state().problem = Some(failure.to_string());
     }
 
-    pub fn read(&self, reading: &Arc<Reading>, written: &anyhow::Result<()>, until: SystemTime) {
+    pub fn read(
+        &self,
+        reading: &Arc<Reading>,
+        widest_links: Vec<Link>,
+        written: &anyhow::Result<()>,
+        until: SystemTime,
+    ) {
         let mut state = self.state();
-        if state.good.as_ref().is_none_or(|(last, _)| !Arc::ptr_eq(last, reading)) {
-            state.track_links(reading);
-        }
         state.good = Some((reading.clone(), Instant::now()));
+        state.widest_links = widest_links;
         state.current_until = written.is_ok().then_some(until);
         state.problem = written.as_ref().err().map(|error| format!("{error:#}"));
         self.write_failures.inc_by(written.is_err().into());
@@ -75,19 +77,16 @@ impl Status {
 }
 
 impl State {
-    fn track_links(&mut self, Reading { topology, .. }: &Reading) {
-        self.pairs.extend(topology.links.iter().map(|link| (link.a.clone(), link.b.clone())));
-        self.pairs.sort_unstable();
-        self.pairs.dedup();
-        self.lanes.clear();
-        let graph = Graph::new(topology);
-        self.pairs.retain(|(a, b)| {
-            let Some((at_a, at_b)) = topology.position(a).zip(topology.position(b)) else { return false };
-            self.lanes
-                .get_or_create(&[("a", a.clone()), ("b", b.clone())])
-                .set(graph.lanes(at_a, at_b).into());
-            true
-        });
+    /// Returns each link's lanes. One that has died has 0, so that an alert can compare it with its past.
+    fn lanes(&self) -> Family<[(&'static str, String); 2], Gauge> {
+        let lanes = Family::<_, Gauge>::default();
+        let Some((reading, _)) = &self.good else { return lanes };
+        let (topology, graph) = (&reading.topology, Graph::new(&reading.topology));
+        for Link { a, b, .. } in &self.widest_links {
+            let now = topology.position(a).zip(topology.position(b)).map_or(0, |(a, b)| graph.lanes(a, b));
+            lanes.get_or_create(&[("a", a.clone()), ("b", b.clone())]).set(now.into());
+        }
+        lanes
     }
 }
 
@@ -111,7 +110,7 @@ impl Monitored for Status {
             "Failed writes of the label file",
             self.write_failures.clone(),
         );
-        registry.register("link_lanes", "Lanes between two cards", state.lanes.clone());
+        registry.register("link_lanes", "Lanes between two cards", state.lanes());
         if let Some((reading, _)) = &state.good {
             let degraded = ConstGauge::new(i64::from(reading.topology.is_degraded()));
             registry.register("degraded", "1 while a port or card has failed or is degraded", degraded);

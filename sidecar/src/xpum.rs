@@ -1,10 +1,13 @@
-//! Turns xpumanager's /metrics body into a reading. No I/O.
+//! Turns xpumanager's /metrics body into a reading.
 
+mod faults;
 mod line_filter;
 mod model;
 mod rows;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
+
+use linkmap::history::History;
 
 pub use self::line_filter::LineFilter;
 use self::rows::Rows;
@@ -21,18 +24,19 @@ pub const AGREEING_SCRAPES: usize = 3;
 pub struct ScrapeParser {
     last: Option<ParsedScrape>,
     repeats: usize,
-    /// Says of each device whether a port was at fault when last seen. A lost row does not mean that a fault
-    /// has gone.
-    ports: BTreeMap<Option<u32>, bool>,
+    history: History,
 }
 
 struct ParsedScrape {
     lines: Vec<u8>,
     rows: Rows,
-    reading: Arc<Reading>,
 }
 
 impl ScrapeParser {
+    pub fn new(history: History) -> Self {
+        Self { history, ..Self::default() }
+    }
+
     /// Returns the reading of a scrape. It takes failed scrapes too, because they end a run of agreeing ones.
     pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Arc<Reading>, Failure> {
         let result = scrape.and_then(|filter| self.parse(filter));
@@ -52,21 +56,24 @@ impl ScrapeParser {
                 if last.is_none_or(|last| last.rows != rows) {
                     self.repeats = 0;
                 }
-                let is_listed =
-                    |device: &Option<u32>| rows.tiles.iter().any(|tile| Some(tile.device) == *device);
-                self.ports.retain(|device, _| rows.promises_ports && is_listed(device));
-                self.ports.extend(&rows.ports);
-                ParsedScrape { reading: Arc::new(model::build(&rows, &self.ports)), rows, lines }
+                ParsedScrape { rows, lines }
             }
         };
-        let parsed = self.last.insert(parsed);
+        let rows = &self.last.insert(parsed).rows;
         self.repeats = self.repeats.saturating_add(1);
-        match parsed.rows.check_whole() {
-            Err(failure) if failure.cause != Cause::Incomplete || self.repeats < AGREEING_SCRAPES => {
-                Err(failure)
+        let mut reading = self.history.update(|known| {
+            match rows.check_whole().and_then(|()| faults::check_known_cards(rows, known)) {
+                Err(failure) if failure.cause != Cause::Incomplete || self.repeats < AGREEING_SCRAPES => {
+                    Err(failure)
+                }
+                _ => {
+                    faults::record(rows, known);
+                    Ok(model::build(rows, known))
+                }
             }
-            _ => Ok(parsed.reading.clone()),
-        }
+        })?;
+        reading.warnings.extend(self.history.warnings());
+        Ok(Arc::new(reading))
     }
 }
 

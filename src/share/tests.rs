@@ -1,4 +1,3 @@
-
 use super::{
     pod::{ContainerRequest, ResourceRequest},
     *,

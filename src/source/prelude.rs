@@ -5,6 +5,7 @@ pub use anyhow::Result;
 pub use crate::{
     device::{CardId, Device, Part, PartKind},
     edits::{Access, ContainerEdits},
+    history::History,
     host::{Host, list_directory, list_numbered},
     path_watch::PathWatch,
     resource::{Conventions, LinkmapVariable, NoVariable, Resource, Selection},

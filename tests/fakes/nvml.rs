@@ -25,6 +25,11 @@ fn with(gpu: usize, answer: impl FnOnce(Card) -> i32) -> i32 {
         .map_or(GPU_IS_LOST, |card| if card.state == "denied" { UNKNOWN_ERROR } else { answer(card) })
 }
 
+/// Answers the queries that a `flaky` card fails, though it is not lost.
+fn unless_flaky(gpu: usize, answer: impl FnOnce(&str) -> i32) -> i32 {
+    with(gpu, |card| if card.state == "flaky" { UNKNOWN_ERROR } else { answer(&card.state) })
+}
+
 fn with_port(gpu: usize, link: u32, answer: impl FnOnce(&str) -> i32) -> i32 {
     with(gpu, |card| match card.ports.get(link as usize) {
         _ if card.ports.is_empty() && link < 18 => NOT_SUPPORTED,
@@ -68,10 +73,31 @@ export! {
     #[cfg(not(old))]
     fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 8, 48_u64 << 30)) }
     // Unlike the index, as on real machines.
-    fn nvmlDeviceGetMinorNumber(gpu: usize, out: *mut u8) { put(out, 0, 8 - gpu as u32) }
-    fn nvmlDeviceGetMigMode(gpu: usize, now: *mut u8, _: *mut u8) { with(gpu, |card| put(now, 0, u32::from(card.state == "mig"))) }
+    fn nvmlDeviceGetMinorNumber(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, 8 - gpu as u32)) }
+    fn nvmlDeviceGetMigMode(gpu: usize, now: *mut u8, _: *mut u8) { unless_flaky(gpu, |state| put(now, 0, u32::from(state == "mig"))) }
     #[cfg(not(old))]
-    fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { put(out, 0, (gpu as u32 - 1) / 2) }
+    fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, (gpu as u32 - 1) / 2)) }
+
+    #[cfg(not(old))]
+    fn nvmlDeviceGetRemappedRows(gpu: usize, correctable: *mut u8, uncorrectable: *mut u8, pending: *mut u8, failed: *mut u8) {
+        unless_flaky(gpu, |state| {
+            let values = match state {
+                "remap-pending" => [1, 1, 1, 0],
+                "remap-precaution" => [1, 0, 1, 0],
+                "remap-failed" => [0, 9, 0, 1],
+                "remapped" => [0, 1, 0, 0],
+                _ => [0_u32; 4],
+            };
+            [correctable, uncorrectable, pending, failed].into_iter().zip(values).map(|(out, value)| put(out, 0, value)).sum()
+        })
+    }
+    fn nvmlDeviceGetRetiredPagesPendingStatus(gpu: usize, out: *mut u8) {
+        unless_flaky(gpu, |state| put(out, 0, u32::from(state == "retirement-pending")))
+    }
+    // The kinds are 1 for uncorrected errors, and 0 for those since the driver was loaded.
+    fn nvmlDeviceGetTotalEccErrors(gpu: usize, error: u32, counter: u32, out: *mut u8) {
+        unless_flaky(gpu, |state| put(out, 0, u64::from(state == "ecc" || (error, counter) != (1, 0))))
+    }
 
     fn nvmlDeviceGetNvLinkState(gpu: usize, link: u32, out: *mut u8) { with_port(gpu, link, |port| put(out, 0, u32::from(port != "-"))) }
     fn nvmlDeviceGetNvLinkRemotePciInfo_v2(gpu: usize, link: u32, out: *mut u8) {
@@ -79,8 +105,9 @@ export! {
     }
     #[cfg(not(old))]
     fn nvmlDeviceGetNvLinkRemoteDeviceType(gpu: usize, link: u32, out: *mut u8) {
-        let is_untyped = cards::answering(gpu - 1).is_some_and(|card| card.state == "untyped");
-        with_port(gpu, link, |port| put(out, 0, match port { _ if is_untyped => 0xFF_u32, "s" => 2, "x" => 1, _ => 0 }))
+        unless_flaky(gpu, |state| {
+            with_port(gpu, link, |port| put(out, 0, match port { _ if state == "untyped" => 0xFF_u32, "s" => 2, "x" => 1, _ => 0 }))
+        })
     }
 
     fn nvmlEventSetCreate(out: *mut u8) {

@@ -103,7 +103,7 @@ impl Supervisor {
         }
     }
 
-    /// Starts the workers of the config. An unchanged rule keeps its worker, and so what is known of its cards' health.
+    /// Starts the workers of the config. An unchanged rule keeps its worker.
     async fn load(&self, running: &[Arc<Worker>]) -> Result<LoadedConfig> {
         let path = self.config_path.clone();
         let Config { rules, kind } = spawn_blocking(move || Config::load(path.as_deref())).await??;
@@ -126,16 +126,17 @@ impl Supervisor {
             (plan.resources().cloned().collect_vec(), states.iter().all(RuleState::is_scanned));
         let mut outages = BTreeMap::new();
         for state in states {
-            let (outage, has_worked) = (state.outage(), state.has_found_devices());
+            let (outage, source) = (state.outage(), state.rule.common.source);
             // A source that is broken from the start would keep the others in a crash loop.
             if let Some(outage) = outage.as_ref().filter(|outage| outage.needs_restart)
-                && (has_worked || is_scanned && resources.is_empty())
+                && (outage.has_worked
+                    || is_scanned && resources.iter().all(|resource| resource.source == source))
             {
                 return Err(restart_error(&outage.cause));
             }
             // Without a config, a missing driver only means that the node has no such cards.
-            if has_worked || kind != ConfigKind::Default {
-                let cause: &mut Option<_> = outages.entry(state.rule.common.source.name).or_default();
+            if kind != ConfigKind::Default || state.has_found_devices() || state.is_hung {
+                let cause: &mut Option<_> = outages.entry(source.name).or_default();
                 *cause = cause.take().or(outage.map(|outage| outage.cause));
             }
         }

@@ -81,7 +81,7 @@ impl Worker {
 
         let work = move || {
             let mut task = ScanTask {
-                scanner: rule.source.scanner(),
+                scanner: rule.scanner(&host),
                 provisioner: Provisioner::default(),
                 rule,
                 host,
@@ -144,14 +144,14 @@ impl RuleState {
         self.scans != Scans::default()
     }
 
-    /// Says whether its source has ever found a device.
+    /// Says whether its source knows of any device.
     pub fn has_found_devices(&self) -> bool {
         self.scans.last_good.as_ref().is_some_and(|scan| !scan.resources.is_empty())
     }
 
     /// Says why its source's driver does not answer, or nothing if it does.
     pub fn outage(&self) -> Option<DriverOutage> {
-        let waiting = |cause: &str| Some(DriverOutage { cause: cause.into(), needs_restart: false });
+        let waiting = |cause: &str| Some(DriverOutage::new(cause));
         if self.is_hung {
             waiting("a call to the driver hangs")
         } else if !self.is_scanned() {
@@ -189,7 +189,7 @@ impl ScanTask {
             if !error.is::<ListError>() {
                 return Scans { error: Some(cause), ..last.clone() };
             }
-            let outage = Some(DriverOutage { cause, needs_restart: false });
+            let outage = Some(DriverOutage::new(cause));
             let scan = Scan { outage, ..last.last_good.as_deref().cloned().unwrap_or_default() };
             Scans { last_good: Some(Arc::new(scan)), ..last.clone() }
         })

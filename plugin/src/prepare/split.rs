@@ -15,8 +15,9 @@ pub const PROGRAM: &str = "/usr/bin/smlu-containerd";
 /// Removes the devices that have no slot of their own, since the runtime would open another card for them.
 pub fn remove_unusable(devices: &mut Vec<Device>) -> Vec<String> {
     let slots = devices.iter().filter(|device| device.info.healthy).filter_map(|device| device.slot).counts();
-    let unusable =
-        devices.extract_if(.., |device| device.slot.is_none_or(|slot| slots.get(&slot) > Some(&1)));
+    let unusable = devices.extract_if(.., |device| {
+        device.info.healthy && device.slot.is_none_or(|slot| slots.get(&slot) > Some(&1))
+    });
     let reason = |device: Device| {
         format!(
             "`limit: split` cannot tell which card {} is; each node's name must end in its own slot, as in cambricon_dev3",

@@ -3,6 +3,7 @@
 mod api;
 mod commands;
 mod dev;
+mod history;
 mod intel;
 mod kubelet;
 mod pod_resources;
@@ -17,8 +18,8 @@ mod verify;
 use std::{path::PathBuf, process::Command};
 
 use linkmap_tests::{
-    process::{Process, succeeds},
-    read_json, testdata, write,
+    process::{Process, Signal, succeeds},
+    read_json, testdata, wait_until, write,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -87,6 +88,16 @@ impl Rig {
 
     fn start(&self, rule: &str) -> Process {
         Process::start(&mut self.command(rule))
+    }
+
+    /// Gives a running plugin these rules, and returns once it has accepted them.
+    #[track_caller]
+    fn reload(&self, plugin: &Process, rules: &str) {
+        let reloads = || plugin.log().matches("reloaded the config").count();
+        let before = reloads();
+        write(self.path("config.yaml"), format!("resources: [{rules}]"));
+        plugin.signal(Signal::HUP);
+        wait_until(|| reloads() > before);
     }
 }
 

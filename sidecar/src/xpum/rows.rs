@@ -6,9 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use itertools::Itertools;
 use linkmap::{
     pci::Address,
-    topology::{MAX_DEVICES, MAX_LANES},
+    topology::{DeviceInfo, MAX_DEVICES, MAX_LANES},
 };
 use prometheus_parse::{Sample, Scrape, Value};
 use regex::{Captures, Regex};
@@ -20,27 +21,41 @@ use crate::{
 };
 
 const DIRECT_LINK: f64 = 1.0;
+/// These are the other kinds of connection that xpumanager knows. It gives -1 when it cannot tell.
+const NO_DIRECT_LINK: [f64; 5] = [0.0, 2.0, 3.0, 4.0, 5.0];
 const DEGRADED_OR_FAILED: [f64; 2] = [1.0, 2.0];
+const HEALTHY_OR_DISABLED: [f64; 2] = [0.0, 3.0];
+/// A card has two counters for each tile, and two for their sum.
+const MAX_COUNTERS: usize = 16 * MAX_DEVICES;
 
 /// Holds the tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,
-    pub cards: BTreeMap<u32, CardFacts>,
+    cards: BTreeMap<u32, CardFacts>,
     pub links: BTreeSet<XeLink>,
-    /// Says whether a port is at fault, by device.
-    pub ports: BTreeMap<Option<u32>, bool>,
-    pub uncorrectable: BTreeSet<Option<Address>>,
-    cells: BTreeSet<(Tile, Tile)>,
-    pub promises_ports: bool,
+    /// Says by device whether a port is at fault, if that is known.
+    pub ports: BTreeMap<Option<u32>, Option<bool>>,
+    /// Says by card and counter whether there have been uncorrectable errors.
+    pub errors: BTreeMap<(Option<Address>, String), bool>,
+    /// Lists the ordered pairs of tiles that have a row, and whether it says in full how they are connected.
+    cells: BTreeMap<(Tile, Tile), bool>,
+    promises_ports: bool,
+    /// Is true if two rows give one device different names or addresses.
+    disagrees: bool,
 }
 
 /// Holds what the rows' labels say of one card.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct CardFacts {
-    pub pci: Option<Address>,
-    pub numa: Option<u32>,
-    pub model: Option<String>,
+struct CardFacts {
+    pci: Option<Address>,
+    numa: Option<u32>,
+    model: Option<String>,
+}
+
+/// Returns the id of the card that xpumanager gives this number.
+pub fn device_id(number: u32) -> String {
+    format!("gpu{number}")
 }
 
 impl Rows {
@@ -57,13 +72,35 @@ impl Rows {
                 let start: String = line.chars().take(60).collect();
                 Cause::Malformed.because(format!("the row that starts {start:?} is malformed: {error:#}"))
             })?;
-            if rows.tiles.len() > MAX_DEVICES {
-                return Err(
-                    Cause::TooLarge.because(format!("the topology is over the limit of {MAX_DEVICES} tiles"))
-                );
+            if rows.tiles.len().max(rows.cards.len()) > MAX_DEVICES || rows.errors.len() > MAX_COUNTERS {
+                return Err(Cause::TooLarge.because(format!(
+                    "the body is over the limit of {MAX_DEVICES} tiles or {MAX_COUNTERS} error counters"
+                )));
             }
         }
         Ok(rows)
+    }
+
+    /// Lists the cards of the topology, each with its number.
+    pub fn devices(&self) -> impl Iterator<Item = (u32, DeviceInfo)> {
+        self.tiles.iter().map(|tile| tile.device).dedup_with_count().map(|(tiles, number)| {
+            let CardFacts { pci, numa, model } = self.cards.get(&number).cloned().unwrap_or_default();
+            (
+                number,
+                DeviceInfo {
+                    model,
+                    pci,
+                    numa,
+                    tiles: Some(tiles as u32),
+                    ..DeviceInfo::new(device_id(number))
+                },
+            )
+        })
+    }
+
+    /// Returns a card's key in the history. That is its address, since the numbers shift when a card is lost.
+    pub fn key(&self, number: u32) -> String {
+        self.cards.get(&number).and_then(|card| card.pci).map_or_else(|| device_id(number), String::from)
     }
 
     /// Fails if rows are missing. A whole body has one for every ordered pair of tiles, and one for each
@@ -71,12 +108,19 @@ impl Rows {
     pub fn check_whole(&self) -> Result<(), Failure> {
         let (found, expected) = (self.cells.len(), self.tiles.len().pow(2));
         let devices: BTreeSet<_> = self.tiles.iter().map(|tile| Some(tile.device)).collect();
+        let readable = self.cells.values().filter(|&&is_readable| is_readable).count();
+        let counted_cards = self.errors.keys().filter_map(|(pci, _)| *pci).dedup().count();
         let incomplete =
             |what| Err(Cause::Incomplete.because(format!("{what}; overlapping scrapes lose rows")));
         if found < expected && self.promises_ports && self.ports.is_empty() {
             Err(Cause::Cut.because(format!("the body is cut after {found} of {expected} topology rows")))
-        } else if found < expected {
-            incomplete(format!("the body has only {found} of {expected} topology rows"))
+        } else if expected == 1 && self.ports.is_empty() && (self.promises_ports || counted_cards > 1) {
+            // By itself that row looks like a whole node of one card.
+            Err(Cause::Cut.because("the body is cut after its first topology row"))
+        } else if readable < expected {
+            incomplete(format!("the body has only {readable} of {expected} topology rows"))
+        } else if self.disagrees {
+            incomplete("the body's rows disagree about a card".into())
         } else if self.promises_ports && !devices.iter().eq(self.ports.keys()) {
             incomplete(format!(
                 "the body has topology for {} devices but port status for {}",
@@ -94,11 +138,16 @@ impl Rows {
             PORT_STATUS => {
                 // A device that has lost all its topology rows is still described here.
                 row.optional("device_id").into_iter().for_each(|device| self.describe(device, row));
-                *self.ports.entry(row.optional("device_id")).or_default() |=
-                    DEGRADED_OR_FAILED.contains(&row.value);
+                let is_faulty = DEGRADED_OR_FAILED.contains(&row.value);
+                let status = self.ports.entry(row.optional("device_id")).or_default();
+                *status = (*status)
+                    .max((is_faulty || HEALTHY_OR_DISABLED.contains(&row.value)).then_some(is_faulty));
             }
-            _ if row.text("type") == Some("uncorrectable") && row.value > 0.0 => {
-                self.uncorrectable.insert(row.optional("pci_bdf"));
+            metric if row.text("type") == Some("uncorrectable") && row.value >= 0.0 => {
+                let counter = row
+                    .optional::<u32>("sub_dev")
+                    .map_or(metric.into(), |tile| format!("{metric} of tile {tile}"));
+                *self.errors.entry((row.optional("pci_bdf"), counter)).or_default() |= row.value > 0.0;
             }
             _ => {}
         }
@@ -107,11 +156,15 @@ impl Rows {
 
     fn describe(&mut self, device: u32, row: &Row) {
         let card = self.cards.entry(device).or_default();
-        card.pci = card.pci.max(row.optional("pci_bdf"));
+        let (pci, model) =
+            (row.optional("pci_bdf"), row.optional("dev_name").filter(|name: &String| !name.is_empty()));
+        self.disagrees |= card.pci.zip(pci).is_some_and(|(a, b)| a != b)
+            || card.model.as_ref().zip(model.as_ref()).is_some_and(|(a, b)| a != b);
+        card.pci = card.pci.max(pci);
         // An unknown node is -1, printed as unsigned.
         card.numa =
             card.numa.max(row.optional::<i32>("local_numa_index").and_then(|node| node.try_into().ok()));
-        card.model = card.model.take().max(row.optional("dev_name").filter(|name: &String| !name.is_empty()));
+        card.model = card.model.take().max(model);
     }
 
     fn add_cell(&mut self, row: &Row) -> Result<()> {
@@ -119,12 +172,15 @@ impl Rows {
         let remote =
             Tile { device: row.number("remote_device_id")?, tile: row.number("remote_subdevice_id")? };
         self.tiles.extend([local, remote]);
-        self.cells.insert((local, remote));
-
         self.describe(local.device, row);
         anyhow::ensure!(row.value.is_finite(), "its value is not a number");
 
         let lanes = ["lane_count", "lan_count"].into_iter().find(|key| row.text(key).is_some());
+        let states_subdevice = row
+            .text("local_on_subdevice")
+            .is_some_and(|text| ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word)));
+        *self.cells.entry((local, remote)).or_default() |= NO_DIRECT_LINK.contains(&row.value)
+            || row.value == DIRECT_LINK && lanes.is_some() && states_subdevice;
         if let Some(key) = lanes.filter(|_| row.value == DIRECT_LINK && local != remote) {
             let lanes = row.number(key)?;
             anyhow::ensure!(lanes <= MAX_LANES, "{lanes} lanes are over the limit of {MAX_LANES}");

@@ -1,3 +1,4 @@
+use itertools::Itertools;
 use linkmap::labels;
 use linkmap_tests::xpum::Node;
 
@@ -142,4 +143,60 @@ fn lost_rows_that_come_to_be_believed_take_no_fault_or_model_with_them() {
             (0..AGREEING_SCRAPES).map(|_| parser.accept(filter_lines(rest.as_bytes(), 4096))).last().unwrap();
         assert_eq!(labels_of(&believed.unwrap()), whole, "{lost}");
     }
+}
+
+#[test]
+fn no_single_scrape_with_something_missing_or_unreadable_changes_a_label() {
+    let mut rng = fastrand::Rng::with_seed(15);
+    let nodes = [
+        Node { uncorrectable: vec![3], ..Node::bridged_pairs() },
+        Node { port_status: vec![(3, 2)], ..Node::bridged_pairs() },
+        Node { uncorrectable: vec![1], ..Node::planes(2, 4) },
+    ];
+    let labels = "dev_name pci_bdf lane_count local_on_subdevice local_device_id device_id type"
+        .split(' ')
+        .collect_vec();
+    for node in nodes {
+        let (body, mut parser) = (node.body(), ScrapeParser::default());
+        let mut labels_after = |body: &str| {
+            parser.accept(filter_lines(body.as_bytes(), 4096)).map(|reading| labels_of(&reading))
+        };
+        let whole = labels_after(&body).unwrap();
+        let last_card = format!("card{}\"", node.cards - 1);
+        for _ in 0..60 {
+            let part = rng
+                .choice(["", "errors_total", "port_status", "topology_link", "} 1.0", "# TYPE", &last_card])
+                .unwrap();
+            let (damage, label, odds) =
+                (rng.u8(..5), rng.choice(&labels).unwrap(), rng.choice([1, 1, 4]).unwrap());
+            let damaged = body.lines().map(|line| {
+                match (line.contains(part) && rng.u8(..odds) == 0).then_some(damage) {
+                    None => line.to_owned(),
+                    Some(0) => String::new(),
+                    Some(1) => line.replace(&format!("{label}=\""), "other=\""),
+                    Some(2) => line.replace(&format!("{label}=\""), &format!("{label}=\",")),
+                    Some(kind) => format!(
+                        "{} {}",
+                        line.rsplit_once(' ').unwrap().0,
+                        if kind == 3 { "NaN" } else { "-1.0" }
+                    ),
+                }
+            });
+            let damaged = damaged.collect_vec().join("\n");
+            assert_eq!(labels_after(&damaged).unwrap_or(whole.clone()), whole, "{part} {damage} {label}");
+            assert_eq!(labels_after(&body).unwrap(), whole, "after {part} {damage} {label}");
+        }
+    }
+}
+
+#[test]
+fn a_card_that_leaves_no_row_is_believed_gone_after_three_scrapes_and_takes_no_fault_with_it() {
+    let mut parser = ScrapeParser::default();
+    let mut read = |node: Node| {
+        let reading = parser.accept(filter_lines(node.body().as_bytes(), 4096)).ok()?;
+        Some((reading.topology.devices.len(), reading.topology.is_degraded()))
+    };
+    assert_eq!(read(Node { uncorrectable: vec![2], ..Node::planes(3, 4) }), Some((3, true)));
+    assert_eq!([(); 3].map(|()| read(Node::planes(2, 4))), [None, None, Some((2, true))]);
+    assert_eq!(read(Node::planes(3, 4)), Some((3, false)));
 }

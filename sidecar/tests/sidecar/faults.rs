@@ -4,11 +4,11 @@ use linkmap_tests::{
     assert_contains,
     http::{Exporter, Reply, free_address},
     process::{Signal, fails, succeeds},
-    wait_until,
+    wait_until, write,
     xpum::Node,
 };
 
-use crate::{Rig, mesh, once};
+use crate::{Rig, mesh, once, sidecar};
 
 fn survives(replies: impl IntoIterator<Item = Reply>, cause: &str) {
     let rig = Rig::new();
@@ -154,4 +154,24 @@ fn once_scrapes_up_to_three_times_to_settle_holes() {
     let exporter = Exporter::start(mesh(2));
     exporter.reply([without_row(0), without_row(1), without_row(1), mesh(4)]);
     assert_contains(fails(&mut once(exporter.port)), "overlapping");
+}
+
+#[test]
+fn once_refuses_a_file_that_was_cut_after_its_first_topology_row() {
+    let rig = Rig::new();
+    let run = |body: &str| {
+        write(rig.path("body.prom"), body);
+        let mut command = sidecar();
+        command.args(["--once", "--dst-file-path=-", "--from"]).arg(rig.path("body.prom"));
+        command
+    };
+    for node in [Node::bridged_pairs(), Node::planes(2, 4)] {
+        let body = node.body();
+        let first_row = body.find("\nxpum_topology_link").unwrap() + 1;
+        let cut = &body[..first_row + body[first_row..].find('\n').unwrap()];
+        for cut in [cut, &format!("{cut}\n"), &cut[cut.find("\nxpum_").unwrap()..]] {
+            assert_contains(fails(&mut run(cut)), "cut after its first topology row");
+        }
+    }
+    assert_contains(succeeds(&mut run(&Node::new(1, 1, &[]).body())), "intel.count=1");
 }

@@ -2,6 +2,7 @@
 
 mod faults;
 mod flags;
+mod history;
 mod https;
 mod publishing;
 mod samples;

@@ -118,7 +118,10 @@ fn a_signal_ends_it_at_any_moment_and_removes_only_the_labels() {
         assert!(sidecar.stop(signal).success());
         assert!(!sidecar.log().contains("timed out"));
         assert_eq!(names(rig.directory.path()), [".linkmap"]);
-        assert_eq!(names(&rig.path(".linkmap")), ["intel.json", "writers.lock"]);
+        assert_eq!(
+            names(&rig.path(".linkmap")),
+            ["intel.json", "sidecar-intel-history.json", "writers.lock"]
+        );
     }
 }
 
@@ -152,7 +155,7 @@ fn a_write_that_fails_or_is_killed_half_way_leaves_the_old_file_and_no_pile() {
         assert!(!output.status.success());
         assert_eq!(rig.labels(), old);
         assert_eq!(names(rig.directory.path()), [".linkmap", "labels.txt"]);
-        assert_eq!(names(&rig.path(".linkmap")).len(), if output.status.code().is_some() { 2 } else { 3 });
+        assert_eq!(names(&rig.path(".linkmap")).len(), if output.status.code().is_some() { 3 } else { 4 });
     }
 
     let _sidecar = Process::start(after_shell("true", &rig).arg("-label-namespace=example.com"));

@@ -49,7 +49,7 @@ fn nvlinks_are_found_directly_and_through_a_switch_with_old_and_new_drivers() {
         driver.set("ok s s s\nok s s s\nok s s -\nok\nmig s s s");
         let shown = show("nvidia", &driver);
         assert_eq!(links(&shown), "01:3 02:2 12:2");
-        assert_contains(facts(&shown), "count=4 degraded=false");
+        assert_contains(facts(&shown), "count=4 degraded=true");
 
         driver.set("ok\nlost");
         assert_contains(facts(&show("nvidia", &driver)), "count=1 degraded=true");
@@ -201,4 +201,28 @@ fn lost_access_changes_no_label_and_a_version_mismatch_ends_it_and_leaves_them()
 
     let refusal = fails(crate::sidecar().args(["show", "--source=nvidia"]).envs(driver.env()));
     assert!(refusal.trim_end().ends_with("version mismatch"), "{refusal}");
+}
+
+#[test]
+fn the_driver_is_asked_for_memory_faults_and_a_card_on_a_switch_is_compared_with_its_like() {
+    let driver = Driver::with("nvml", "", "");
+    for (cards, expected) in [
+        ("ok\nremap-pending\nremap-failed\nretirement-pending", "ok unhealthy unhealthy unhealthy"),
+        ("ecc\nremap-precaution\nremapped", "degraded ok ok"),
+        ("ok s s s\nok s - s\nok - - -\nok s ? s\nok", "ok degraded degraded ok ok"),
+        ("ok s s s\nok 2 - -\nok 1 - -\nnameless s - -", "ok ok ok ok"),
+    ] {
+        driver.set(cards);
+        let state = |card: &Value| match (card["healthy"] == true, card["degraded"] == true) {
+            (false, _) => "unhealthy",
+            (_, true) => "degraded",
+            _ => "ok",
+        };
+        let shown = show("nvidia", &driver);
+        assert_eq!(
+            shown["topology"]["devices"].as_array().unwrap().iter().map(state).join(" "),
+            expected,
+            "{cards}"
+        );
+    }
 }

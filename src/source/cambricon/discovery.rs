@@ -12,9 +12,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
 use crate::{
+    driver::{CardTracker, Checks, DriverScan, RawDevice, RawScan, check_id},
+    history::{Finding, History, Port},
     host::Host,
     pci::Address,
-    source::driver::{DriverScan, KnownDevices, Port, RawDevice, RawScan, check_id},
     topology::{DeviceInfo, MAX_DEVICES},
 };
 
@@ -26,35 +27,36 @@ const UUID_BYTES: usize = 37;
 const DRIVER_RUNNING: u32 = 4;
 const COMPUTE_PROHIBITED: u32 = 2;
 
-/// Holds the loaded library, and what is known of the cards.
+/// Holds the loaded library.
 #[derive(Default)]
 pub struct Discovery {
     library: Option<PathBuf>,
     cndev: Option<Cndev>,
-    known: KnownDevices,
-    /// Holds each card's fault as of the last scan.
-    faults: Vec<(Handle, Option<String>)>,
+    tracker: CardTracker,
+    history: History,
+    /// Holds each card's checks as of the last scan.
+    checks: Vec<(Handle, Checks)>,
 }
 
 impl Discovery {
-    pub fn new(library: Option<PathBuf>) -> Self {
-        Self { library, ..Self::default() }
+    pub fn new(library: Option<PathBuf>, history: History) -> Self {
+        Self { library, history, ..Self::default() }
     }
 
     pub fn scan(&mut self, host: &Host) -> DriverScan {
         let raw = self.query(host);
-        self.known.update(host, raw, Instant::now())
+        self.tracker.update(host, &self.history, raw, Instant::now())
     }
 
-    /// Says whether any card's fault differs from that of the last scan.
+    /// Says whether any card's checks differ from those of the last scan.
     pub fn health_changed(&self) -> bool {
         self.cndev
             .as_ref()
-            .is_some_and(|cndev| self.faults.iter().any(|(card, was)| fault(cndev, *card) != *was))
+            .is_some_and(|cndev| self.checks.iter().any(|(card, was)| checks(cndev, *card) != *was))
     }
 
     fn query(&mut self, host: &Host) -> Result<RawScan> {
-        self.faults.clear();
+        self.checks.clear();
         // The library is dropped on failure, so that a driver that was still starting gets a fresh start.
         let cndev = self.cndev.take().map_or_else(|| open(host, self.library.as_deref()), Ok)?;
         let count = cndev.count().context("cndev cannot count the cards")?.min(MAX_DEVICES as u32);
@@ -67,14 +69,14 @@ impl Discovery {
                 .and_then(|card| Ok((card, describe(&cndev, card, slot)?)))
             {
                 Ok((card, described)) => {
-                    self.faults.push((card, described.fault.clone()));
+                    self.checks.push((card, described.checks.clone()));
                     cards.push(described);
                 }
                 Err(error) => warnings.push(format!("MLU {slot} does not answer: {error:#}")),
             }
         }
         self.cndev = Some(cndev);
-        Ok(RawScan { cards, expected: count as usize, warnings, skipped: Vec::new() })
+        Ok(RawScan { cards, expected: count as usize, warnings })
     }
 }
 
@@ -112,10 +114,10 @@ fn describe(cndev: &Cndev, card: Handle, slot: u32) -> Result<RawDevice> {
         memory_mib: memory.filter(|&mib| mib > 0 && i64::try_from(mib).is_ok()),
         ..DeviceInfo::new(id)
     };
-    Ok(RawDevice { info, node_number: slot, ports: ports(cndev, card), fault: fault(cndev, card) })
+    Ok(RawDevice { info, node_number: Some(slot), ports: ports(cndev, card), checks: checks(cndev, card) })
 }
 
-fn ports(cndev: &Cndev, card: Handle) -> Vec<Port> {
+fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {
     let port = |port| {
         let ask = |call| cndev.query_port(call, card, port).ok();
         let state = ask(PortCall::STATUS_V2)
@@ -127,13 +129,24 @@ fn ports(cndev: &Cndev, card: Handle) -> Vec<Port> {
             Port::Id(format!("MLU-{}", ask(PortCall::REMOTE)?.text(48, UUID_BYTES)))
         })
     };
-    (0..cndev.ports(card).min(MAX_PORTS)).map(|number| port(number).unwrap_or(Port::Unknown)).collect()
+    let count = Some(cndev.ports(card)).filter(|&count| count >= 0)?;
+    Some((0..count.min(MAX_PORTS)).map(|number| port(number).unwrap_or(Port::Unknown)).collect())
 }
 
-/// Says why a card is unhealthy, for both the labels and the plugin. A change in the text prompts a scan.
+/// Checks a card's health, for both the labels and the plugin. A change in the result prompts a scan.
+fn checks(cndev: &Cndev, card: Handle) -> Checks {
+    let mode = cndev.query(Call::COMPUTE_MODE, card).ok().map(|reply| {
+        (
+            "mode",
+            (reply.u32(4) == COMPUTE_PROHIBITED)
+                .then(|| Finding::Unhealthy("its compute mode is prohibited".into())),
+        )
+    });
+    [("health", fault(cndev, card).map(Finding::Unhealthy))].into_iter().chain(mode).collect()
+}
+
+/// Says why a card is unhealthy. This call reaches the card, so its failure is a fault too.
 fn fault(cndev: &Cndev, card: Handle) -> Option<String> {
-    let is_prohibited =
-        || cndev.query(Call::COMPUTE_MODE, card).is_ok_and(|reply| reply.u32(4) == COMPUTE_PROHIBITED);
     match cndev.query(Call::HEALTH, card) {
         // A library that cannot say gives no reason to withdraw every card.
         Err(CndevError::Missing(_)) => None,
@@ -143,6 +156,6 @@ fn fault(cndev: &Cndev, card: Handle) -> Option<String> {
         Ok(reply) if ![0, DRIVER_RUNNING].contains(&reply.u32(12)) => {
             Some(format!("its driver is in state {}, not running", reply.u32(12)))
         }
-        Ok(_) => is_prohibited().then(|| "its compute mode is prohibited".into()),
+        Ok(_) => None,
     }
 }

@@ -6,13 +6,7 @@ mod discovery;
 use std::path::PathBuf;
 
 use self::discovery::Discovery;
-use crate::{
-    source::{
-        driver::{DriverScan, RawDevice},
-        prelude::*,
-    },
-    sriov,
-};
+use crate::{driver::DriverScan, source::prelude::*, sriov};
 
 const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
 /// Each of these is followed by the card's slot. Only the first exists for every card.
@@ -59,8 +53,11 @@ impl Source for Settings {
         Some(Self { library: keys.optional("library"), console, rpmsg, cnmon })
     }
 
-    fn scanner(&self) -> Box<dyn Scanner> {
-        Box::new(CambriconScanner { settings: self.clone(), discovery: Discovery::new(self.library.clone()) })
+    fn scanner(&self, history: History) -> Box<dyn Scanner> {
+        Box::new(CambriconScanner {
+            settings: self.clone(),
+            discovery: Discovery::new(self.library.clone(), history),
+        })
     }
 }
 
@@ -97,12 +94,17 @@ impl Scanner for CambriconScanner {
         let name = rule.resource_name("cambricon.com/mlu", "cambricon.com/mlu-mem");
         let common_edits = self.settings.common_edits(host, &mut scan);
         let mut resource = Resource { links, common_edits, ..Resource::new(name, rule, &MluConventions) };
-        for RawDevice { info, node_number: slot, .. } in cards {
+        for (info, slot) in cards {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }
             let mut card = Device::new(info.clone(), CardId::Uuid(info.id), ContainerEdits::default());
-            card.slot = Some(slot);
+            card.slot = slot;
+            // A lost card whose slot another has taken has no nodes.
+            let Some(slot) = slot else {
+                resource.devices.push(card);
+                continue;
+            };
             if let Some(wanted) = rule.allocation.functions() {
                 let count = sriov::count_functions(host, &card.info, wanted, &mut scan);
                 card.functions = (1..=count).map(|index| function(host, &card, slot, index, count)).collect();

@@ -39,7 +39,7 @@ impl Source for Settings {
         Some(Self::Match { pattern: keys.pattern("match")?, name: rule.name.clone()? })
     }
 
-    fn scanner(&self) -> Box<dyn Scanner> {
+    fn scanner(&self, _: History) -> Box<dyn Scanner> {
         match self.clone() {
             Self::Match { name, pattern } => Box::new(MatchScanner { name, pattern, ids: HashMap::new() }),
             Self::Smarter(config) => Box::new(SmarterScanner::new(config)),

@@ -31,7 +31,7 @@ impl Source for Settings {
         Some(Self { name: rule.name.clone()?, file: keys.directory.join(file) })
     }
 
-    fn scanner(&self) -> Box<dyn Scanner> {
+    fn scanner(&self, _: History) -> Box<dyn Scanner> {
         Box::new(self.clone())
     }
 

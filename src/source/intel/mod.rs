@@ -7,7 +7,7 @@ mod links;
 mod monitoring;
 mod sysfs;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 
@@ -16,7 +16,7 @@ use self::{
     monitoring::Monitoring,
     sysfs::{BY_PATH, DrmCard},
 };
-use crate::{label_file, source::prelude::*, sriov, topology::Topology};
+use crate::{device::PhysicalId, label_file, source::prelude::*, sriov, topology::Topology};
 
 /// Holds the keys of `source: intel`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,21 +53,28 @@ impl Source for Settings {
         Some(Self { monitoring, by_path: keys.optional("by-path").unwrap_or_default() })
     }
 
-    fn scanner(&self) -> Box<dyn Scanner> {
-        Box::new(IntelScanner { settings: *self, snapshot: Topology::default() })
+    fn scanner(&self, _: History) -> Box<dyn Scanner> {
+        Box::new(IntelScanner { settings: *self, snapshot: Topology::default(), known: HashMap::new() })
     }
 }
 
 struct IntelScanner {
     settings: Settings,
     snapshot: Topology,
+    /// Holds each card's facts as last read.
+    known: HashMap<PhysicalId, DeviceInfo>,
 }
 
 impl Scanner for IntelScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let mut scan = Scan::default();
         self.read_snapshot(host, watch, &mut scan);
-        let cards = sysfs::cards(host, watch, &mut scan)?;
+        let mut cards = sysfs::cards(host, watch, &mut scan)?;
+        let earlier = std::mem::take(&mut self.known);
+        for Device { info, physical, .. } in cards.iter_mut().map(|card| &mut card.device) {
+            earlier.get(physical).inspect(|earlier| info.fill_gaps(earlier));
+            self.known.insert(physical.clone(), info.clone());
+        }
         let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
 
         let mut resources = BTreeMap::new();

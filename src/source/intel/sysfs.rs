@@ -93,7 +93,7 @@ fn card(host: &Host, name: &str, directory: &Path) -> Result<DrmCard> {
         pci_device_id,
         driver: last_name(directory.join("driver").read_link()).unwrap_or("i915".into()),
         firmware_nodes: firmware_nodes(host, directory)?,
-        has_functions: count_functions(directory) > 0,
+        has_functions: count_functions(directory) > 0 || directory.join("virtfn0").is_symlink(),
         is_function: parent.is_symlink(),
         directory: directory.to_owned(),
     })

@@ -1,5 +1,6 @@
 //! Offers NVIDIA's GPUs, under the names and ids of NVIDIA's own plugin.
 
+mod checks;
 mod discovery;
 mod nvml;
 
@@ -8,11 +9,11 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Error, ensure};
 use serde::Deserialize;
 
+pub use self::checks::DISPLAY_CARDS;
 use self::discovery::{Discovery, NvmlSettings};
-pub use self::nvml::DISPLAY_CARDS;
-use crate::source::{
-    driver::{DriverScan, RawDevice},
-    prelude::*,
+use crate::{
+    driver::{DriverScan, Recovery},
+    source::prelude::*,
 };
 
 const CONTROL_NODES: [&str; 4] =
@@ -52,10 +53,12 @@ impl Source for Settings {
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
         let nvml = NvmlSettings {
             library: keys.optional::<PathBuf>("library"),
-            ignored_xids: keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into()),
-            recover_after: Duration::from_secs(
-                keys.optional::<u32>("recover-after-seconds").unwrap_or(300).into(),
-            ),
+            recovery: Recovery {
+                ignored_xids: keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into()),
+                quiet_time: Duration::from_secs(
+                    keys.optional::<u32>("recover-after-seconds").unwrap_or(300).into(),
+                ),
+            },
         };
         let device_list = match (keys.optional("cdi"), keys.optional("cdi-kind")) {
             (cdi, Some(kind)) => {
@@ -72,9 +75,9 @@ impl Source for Settings {
         Some(Self { nvml, device_list })
     }
 
-    fn scanner(&self) -> Box<dyn Scanner> {
+    fn scanner(&self, history: History) -> Box<dyn Scanner> {
         Box::new(NvidiaScanner {
-            discovery: Discovery::new(self.nvml.clone()),
+            discovery: Discovery::new(self.nvml.clone(), history),
             device_list: self.device_list.clone(),
         })
     }
@@ -101,10 +104,16 @@ impl Scanner for NvidiaScanner {
         let name = rule.resource_name("nvidia.com/gpu", for_memory);
         let mut resource =
             Resource { links, common_edits: control_nodes(host), ..Resource::new(name, rule, conventions) };
-        for RawDevice { info, node_number, .. } in cards {
+        for (info, minor) in cards {
             if scan.matches_model(rule, &info, None) {
                 // Where the driver runs in a container the node is not in /dev, and NVIDIA's runtime adds it.
-                let mut edits = host.existing_nodes([format!("/dev/nvidia{node_number}")]);
+                let mut edits = host.existing_nodes(minor.map(|minor| format!("/dev/nvidia{minor}")));
+                if minor.is_none() && info.healthy {
+                    scan.warnings.push(format!(
+                        "{}: its minor number is unknown, so only NVIDIA's runtime can add its node",
+                        info.id
+                    ));
+                }
                 edits.cdi_devices.extend(cdi_kind.map(|kind| format!("{kind}={}", info.id)));
                 resource.devices.push(Device::new(info.clone(), CardId::Uuid(info.id), edits));
             }

@@ -1,6 +1,6 @@
 //! Asks NVML about one card.
 
-use std::{collections::HashSet, ffi::OsStr, path::Path};
+use std::{ffi::OsStr, path::Path};
 
 use anyhow::Result;
 use nvml_wrapper::{
@@ -10,9 +10,11 @@ use nvml_wrapper::{
     struct_wrappers::device::PciInfo,
 };
 
+use super::checks;
 use crate::{
+    driver::{RawDevice, check_id},
+    history::Port,
     pci::Address,
-    source::driver::{Port, RawDevice, check_id},
     topology::DeviceInfo,
 };
 
@@ -21,8 +23,6 @@ const MAX_LINKS: u32 = 64;
 const REMOTE_GPU: u32 = 0;
 const REMOTE_SWITCH: u32 = 2;
 const REMOTE_UNKNOWN: u32 = 0xFF;
-/// A DGX Station has one of these for its monitors. It is not meant for computing.
-pub const DISPLAY_CARDS: [&str; 2] = ["NVIDIA DGX Display", "DGX Display"];
 
 /// Says that NVML itself cannot be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -44,17 +44,8 @@ pub fn subscribe<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu<'nvml>) -> Result<EventSet<
         .map_err(|failed| failed.error)
 }
 
-/// Returns the card's UUID if it is a display card, and adds it to those that are `known`.
-pub fn display_card(gpu: &Gpu, known: &mut HashSet<String>) -> Option<String> {
-    let id = gpu.uuid().ok()?;
-    if gpu.name().is_ok_and(|name| DISPLAY_CARDS.contains(&name.as_str())) {
-        known.insert(id.clone());
-    }
-    known.contains(&id).then_some(id)
-}
-
 /// Describes the card. `local` lists the addresses of all of the node's cards.
-pub fn describe(gpu: &Gpu, index: u32, local: &[Address]) -> Result<RawDevice> {
+pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
     let id = check_id(gpu.uuid()?)?;
     // The UUID is cached by the driver. This call reaches the card.
     let memory_mib = match total_memory(gpu) {
@@ -70,12 +61,8 @@ pub fn describe(gpu: &Gpu, index: u32, local: &[Address]) -> Result<RawDevice> {
         memory_mib,
         ..DeviceInfo::new(id)
     };
-    Ok(RawDevice {
-        info,
-        node_number: gpu.minor_number().unwrap_or(index),
-        ports: ports(gpu, local),
-        fault: None,
-    })
+    let checks = checks::run(gpu, info.model.as_deref());
+    Ok(RawDevice { info, node_number: gpu.minor_number().ok(), ports: Some(ports(gpu, local)), checks })
 }
 
 fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
@@ -83,21 +70,33 @@ fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
     let existing = states.take_while(|(_, state)| !matches!(state, Err(NvmlError::InvalidArg)));
     let port = |(link, state)| match state {
         Ok(true) => {
-            let remote = address(gpu.link_wrapper_for(link).remote_pci_info());
-            match remote_type(gpu, link) {
-                Some(REMOTE_GPU) => remote.map_or(Port::Unknown, Port::Address),
-                Some(REMOTE_SWITCH) => Port::Switch,
+            let remote = gpu.link_wrapper_for(link).remote_pci_info();
+            let has_failed = remote.as_ref().is_err_and(|error| !is_unsupported(error));
+            let remote = address(remote);
+            match remote_type(gpu, link)
+                .or_else(|error| if is_unsupported(&error) { Ok(REMOTE_UNKNOWN) } else { Err(error) })
+            {
+                Ok(REMOTE_GPU) => remote.map_or(Port::Unknown, Port::Address),
+                Ok(REMOTE_SWITCH) => Port::Switch,
                 // Some drivers cannot say. A switch's address is often hidden, so go by what it is not.
-                Some(REMOTE_UNKNOWN) | None => {
+                Ok(REMOTE_UNKNOWN) if !has_failed => {
                     remote.filter(|remote| local.contains(remote)).map_or(Port::Switch, Port::Address)
                 }
-                Some(_) => Port::Nowhere,
+                Ok(REMOTE_UNKNOWN) | Err(_) => Port::Unknown,
+                Ok(_) => Port::Nowhere,
             }
         }
-        Ok(false) | Err(NvmlError::NotSupported) => Port::Nowhere,
+        Ok(false) => Port::Nowhere,
+        Err(NvmlError::NotSupported) => Port::Absent,
         Err(_) => Port::Unknown,
     };
     existing.map(port).collect()
+}
+
+/// Says whether an error means that this driver or card never answers the query, and not that it failed just now.
+fn is_unsupported(error: &NvmlError) -> bool {
+    use NvmlError::{FailedToLoadSymbol, FunctionNotFound, InvalidArg, NoPermission, NotSupported};
+    matches!(error, FailedToLoadSymbol(_) | FunctionNotFound | InvalidArg | NoPermission | NotSupported)
 }
 
 pub fn address(info: Result<PciInfo, NvmlError>) -> Option<Address> {
@@ -124,10 +123,10 @@ fn total_memory(gpu: &Gpu) -> Result<u64, NvmlError> {
 /// Asks what kind of device a link leads to. nvml-wrapper 0.13 has NVML write that into a temporary,
 /// and so always answers "unknown".
 #[allow(unsafe_code)]
-fn remote_type(gpu: &Gpu, link: u32) -> Option<u32> {
-    let call = gpu.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref().ok()?;
+fn remote_type(gpu: &Gpu, link: u32) -> Result<u32, NvmlError> {
+    let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref())?;
     let mut kind = 0;
     // SAFETY: `gpu` keeps the library loaded and its handle valid, and NVML writes one integer to `kind`.
-    let status = unsafe { call(gpu.handle(), link, &raw mut kind) };
-    (status == 0).then_some(kind)
+    nvml_try(unsafe { call(gpu.handle(), link, &raw mut kind) })?;
+    Ok(kind)
 }

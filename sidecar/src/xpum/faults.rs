@@ -1,0 +1,58 @@
+//! Compares a scrape with the cards' history, and adds it to that. A missing row ends no fault. No I/O.
+
+use linkmap::history::{Finding, KnownCards};
+
+use super::rows::{Rows, device_id};
+use crate::failure::{Cause, Failure};
+
+/// Faults that name no card are kept under this key.
+const NO_CARD: &str = "unknown";
+
+/// Fails if a card has fewer tiles than in the last reading, or is missing altogether.
+pub fn check_known_cards(rows: &Rows, known: &KnownCards) -> Result<(), Failure> {
+    let is_whole = |key: &str, tiles| {
+        rows.devices().any(|(number, info)| rows.key(number) == key && info.tiles >= tiles)
+    };
+    match known.cards.iter().find(|(key, card)| !card.is_lost && !is_whole(key, card.info.tiles)) {
+        Some((key, _)) => Err(Cause::Incomplete
+            .because(format!("the body lacks rows of the card {key}, which earlier ones had"))),
+        None => Ok(()),
+    }
+}
+
+/// Adds a scrape that is believed to what is known.
+pub fn record(rows: &Rows, known: &mut KnownCards) {
+    known.cards.values_mut().for_each(|card| card.is_lost = true);
+    for (number, mut info) in rows.devices() {
+        // Its number may have stood in for an address that was missing.
+        known.cards.retain(|key, _| info.pci.is_none() || *key != device_id(number));
+        let card = known.card(&rows.key(number));
+        info.fill_gaps(&card.info);
+        (card.info, card.is_lost) = (info, false);
+    }
+
+    let ports = rows.ports.iter().filter_map(|(device, is_faulty)| {
+        Some((
+            device.map(|number| rows.key(number)),
+            "ports",
+            (*is_faulty)?,
+            "a port is degraded or has failed",
+        ))
+    });
+    let errors = rows.errors.iter().map(|((pci, counter), &is_above_0)| {
+        (pci.map(String::from), counter.as_str(), is_above_0, "it has had uncorrectable errors")
+    });
+    // Those that name no card come last, so that any card's good row can end one that lost its name.
+    for (key, check, is_faulty, cause) in ports.chain(errors).rev() {
+        if let Some(nameless) = known.cards.get_mut(NO_CARD).filter(|_| !is_faulty) {
+            nameless.note(check, None);
+        }
+        let key = key.as_deref().unwrap_or(NO_CARD);
+        if is_faulty || known.cards.contains_key(key) {
+            let card = known.card(key);
+            card.is_lost |= card.info.tiles.is_none();
+            card.note(check, is_faulty.then(|| Finding::Degraded(cause.into())));
+        }
+    }
+    known.cards.retain(|_, card| !card.is_lost || !card.findings.is_empty());
+}

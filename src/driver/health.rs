@@ -1,0 +1,60 @@
+//! Judges a card's health from what is known of it. No I/O.
+
+use std::time::Duration;
+
+use super::links::switch_ports;
+use crate::history::{BootTime, Finding, KnownCard, Port};
+
+/// Says how a card recovers from the faults whose end no driver reports. By default it does so at once.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recovery {
+    pub ignored_xids: Vec<u64>,
+    /// Says how long a card must be free of such faults to be healthy again.
+    pub quiet_time: Duration,
+}
+
+impl Recovery {
+    /// Returns until when the card must wait and why, if it still must.
+    pub(super) fn wait(&self, card: &KnownCard, now: BootTime) -> Option<(BootTime, String)> {
+        let xids = card.xids.iter().filter(|(xid, _)| !self.ignored_xids.contains(xid));
+        let xids = xids.map(|(xid, &time)| (time, format!("it reported XID {xid}")));
+        let (time, cause) =
+            xids.chain(card.returned.map(|time| (time, "it was lost a moment ago".into()))).max()?;
+        Some((time.saturating_add(self.quiet_time.as_millis() as u64), cause))
+            .filter(|(until, _)| now < *until)
+    }
+}
+
+/// Says why a card that answers is unhealthy, if it is.
+pub fn fault(card: &KnownCard, recovery: &Recovery, now: BootTime) -> Option<String> {
+    let reported = card.findings.values().find_map(|finding| match finding {
+        Finding::Unhealthy(cause) => Some(cause.clone()),
+        _ => None,
+    });
+    reported.or_else(|| Some(recovery.wait(card, now)?.1))
+}
+
+/// Says why a card is degraded, if it is. `others` are the node's cards that answer.
+pub fn degradation(card: &KnownCard, others: &[&KnownCard]) -> Option<String> {
+    let reported = card.findings.values().find_map(|finding| match finding {
+        Finding::Degraded(cause) => Some(cause.clone()),
+        _ => None,
+    });
+    let (working, most) = (working_ports(card), card.most_ports);
+    let narrowed = (working < most).then(|| {
+        format!("{working} of its ports work, and {most} did. If it was rewired on purpose, run `forget` with its id")
+    });
+
+    // Cards of one model are wired alike to a switch, so this shows a link that died before it was first seen.
+    let like = others.iter().filter(|other| other.info.model == card.info.model);
+    let usual = like.map(|other| switch_ports(other)).max().unwrap_or(0);
+    let is_on_switch = working == switch_ports(card) && card.ports.iter().any(|port| *port != Port::Absent);
+    let unknown = card.ports.iter().filter(|port| **port == Port::Unknown).count();
+    let below_its_like = (is_on_switch && working + unknown < usual)
+        .then(|| format!("it has {working} links to the switch, and other cards of its model have {usual}"));
+    reported.or(below_its_like).or(narrowed)
+}
+
+pub fn working_ports(card: &KnownCard) -> usize {
+    card.ports.iter().filter(|port| matches!(port, Port::Id(_) | Port::Address(_) | Port::Switch)).count()
+}

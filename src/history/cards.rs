@@ -1,0 +1,137 @@
+//! Holds what is known of a source's cards. These types are also the stored format. No I/O.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    pci::Address,
+    topology::{DeviceInfo, Link, Topology},
+};
+
+/// Holds all that a source's history knows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownCards {
+    /// Lists every card seen since the boot, by its UUID, or else by its PCI address.
+    pub cards: BTreeMap<String, KnownCard>,
+    pub widest_links: Vec<Link>,
+}
+
+/// Holds the latest answer to each query about one card, and what has happened to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KnownCard {
+    /// Holds its facts. Its health follows from the other fields.
+    pub info: DeviceInfo,
+    /// Holds the number in the names of its nodes under /dev.
+    pub node_number: Option<u32>,
+    pub ports: Vec<Port>,
+    /// Counts the most working ports that it has had.
+    pub most_ports: usize,
+    /// Maps a check to what it found. Only a later answer to the same check removes that.
+    pub findings: BTreeMap<String, Finding>,
+    /// Maps each XID to when it was last reported.
+    pub xids: BTreeMap<u64, BootTime>,
+    /// Is true if it was missing when the other cards answered.
+    pub is_lost: bool,
+    /// Says when it last came back from being lost.
+    pub returned: Option<BootTime>,
+}
+
+/// Says where a port leads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Port {
+    Id(String),
+    Address(Address),
+    Switch,
+    /// It is down, or leads to no card.
+    Nowhere,
+    /// The card has no such port.
+    Absent,
+    /// The query failed, which says nothing about the link.
+    Unknown,
+}
+
+/// Says what a check found wrong with a card, and gives the reason.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finding {
+    Degraded(String),
+    Unhealthy(String),
+    /// It is left out as a matter of course.
+    Skipped(String),
+    /// It is left out with a warning.
+    Unsupported(String),
+}
+
+/// Counts milliseconds since the boot, which no change to the clock affects.
+pub type BootTime = u64;
+
+pub fn boot_time() -> BootTime {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default().as_millis() as u64
+}
+
+impl KnownCards {
+    /// Returns the card with this key, which is added if it is new.
+    pub fn card(&mut self, key: &str) -> &mut KnownCard {
+        self.cards.entry(key.to_owned()).or_insert_with(|| KnownCard {
+            info: DeviceInfo::new(key),
+            node_number: None,
+            ports: Vec::new(),
+            most_ports: 0,
+            findings: BTreeMap::new(),
+            xids: BTreeMap::new(),
+            is_lost: false,
+            returned: None,
+        })
+    }
+
+    /// Takes in the links of a reading, and keeps the widest that each pair of its cards has had.
+    pub fn note_links(&mut self, topology: &Topology) {
+        let mut widest = BTreeMap::new();
+        for Link { a, b, lanes, .. } in self.widest_links.iter().chain(&topology.links) {
+            let most = widest.entry((a, b)).or_insert(0);
+            *most = (*lanes).max(*most);
+        }
+        widest.retain(|(a, b), _| topology.position(a).and(topology.position(b)).is_some());
+        self.widest_links = widest.into_iter().map(|((a, b), lanes)| Link::new(a, b, lanes)).collect();
+    }
+
+    /// Removes the card with this id or PCI address, and says whether there was one.
+    ///
+    /// The cards that it was linked to have lost those ports on purpose too, so those no longer count.
+    pub(super) fn forget(&mut self, name: &str) -> bool {
+        let address = name.parse().ok();
+        let is_meant = |key: &String, card: &mut KnownCard| {
+            [key, &card.info.id].iter().any(|own| own.eq_ignore_ascii_case(name))
+                || address.is_some() && card.info.pci == address
+        };
+        let ids: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info.id).collect();
+        for link in self.widest_links.extract_if(.., |link| ids.contains(&link.a) || ids.contains(&link.b)) {
+            for peer in self.cards.values_mut().filter(|card| [&link.a, &link.b].contains(&&card.info.id)) {
+                if !peer.ports.contains(&Port::Switch) {
+                    peer.most_ports = peer.most_ports.saturating_sub(link.lanes as usize);
+                }
+            }
+        }
+        !ids.is_empty()
+    }
+}
+
+impl Finding {
+    /// Says whether the card is not listed at all.
+    pub fn leaves_out(&self) -> bool {
+        matches!(self, Self::Skipped(_) | Self::Unsupported(_))
+    }
+}
+
+impl KnownCard {
+    /// Takes in the answer to one check.
+    pub fn note(&mut self, check: &str, finding: Option<Finding>) {
+        match finding {
+            Some(finding) => self.findings.insert(check.to_owned(), finding),
+            None => self.findings.remove(check),
+        };
+    }
+}
