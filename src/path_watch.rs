@@ -6,30 +6,76 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// A poll looks at this many of the first paths, and at as many of the others in turn.
+const PATHS_PER_POLL: usize = 320;
+
 /// Holds a file's inode, size and change time, or nothing if it cannot be seen.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
 /// Remembers how some paths looked, in order to tell when one has changed.
 #[derive(Debug, Default)]
-pub struct PathWatch(Vec<(PathBuf, Stamp)>);
+pub struct PathWatch {
+    paths: Vec<(PathBuf, Stamp)>,
+    polls: usize,
+    /// Counts the entries of the watched directories, where there can be many. Reading those again is then rare.
+    pub entries: usize,
+}
 
 impl PathWatch {
     /// Starts watching a path. Call this before reading the path, so that no change falls in between.
     pub fn add(&mut self, path: impl Into<PathBuf>) {
         let path = path.into();
         let stamp = stamp(&path);
-        self.0.push((path, stamp));
+        self.paths.push((path, stamp));
     }
 
     pub fn of(path: &Path) -> Self {
-        Self(vec![(path.to_owned(), stamp(path))])
+        Self { paths: vec![(path.to_owned(), stamp(path))], ..Self::default() }
+    }
+
+    /// Moves these paths to the front, where every poll looks.
+    pub fn prioritize(&mut self, is_urgent: impl Fn(&Path) -> bool) {
+        let others: Vec<_> = self.paths.extract_if(.., |(path, _)| !is_urgent(path)).collect();
+        self.paths.extend(others);
     }
 
     pub fn changed(&self) -> bool {
-        self.0.iter().any(|(path, old)| stamp(path) != *old)
+        has_changed(&self.paths)
     }
+
+    /// Looks for a change at a bounded cost. Among many paths, it can take several polls to find one.
+    pub fn poll(&mut self) -> bool {
+        let mut batches = self.paths.chunks(PATHS_PER_POLL);
+        let first = batches.next();
+        self.polls += 1;
+        let next = batches.nth(self.polls % batches.len().max(1));
+        first.into_iter().chain(next).any(has_changed)
+    }
+}
+
+fn has_changed(paths: &[(PathBuf, Stamp)]) -> bool {
+    paths.iter().any(|(path, old)| stamp(path) != *old)
 }
 
 fn stamp(path: &Path) -> Stamp {
     path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polls_come_round_to_every_path_and_find_an_urgent_one_at_once() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |number: usize| directory.path().join(number.to_string());
+        for (changed, polls) in [(1500, 1), (0, 1), (400, 4), (999, 4), (1599, 4)] {
+            let mut watch = PathWatch::default();
+            (0..5 * PATHS_PER_POLL).for_each(|number| watch.add(path(number)));
+            watch.prioritize(|other| other == path(1500));
+            assert!(!watch.poll());
+            std::fs::write(path(changed), "").unwrap();
+            assert!((0..polls).any(|_| watch.poll()), "{changed}");
+        }
+    }
 }

@@ -24,6 +24,8 @@ use crate::prepare;
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_PER_HEALTH_POLL: u32 = 4;
 const TICKS_PER_SCAN: u32 = 20;
+/// Unprompted scans read about this many directory entries in that time, so those of a large /dev are rarer.
+const ENTRIES_PER_SCAN: usize = 500;
 
 /// Holds what all workers have in common.
 #[derive(Clone)]
@@ -98,12 +100,13 @@ impl Worker {
                     changed.notify_one();
                 }
                 // File times are coarse, so a second change can hide behind the first: scan once more.
-                for tick in 1..=if std::mem::take(&mut has_path_changed) { 1 } else { TICKS_PER_SCAN } {
+                let ticks_at_rest = TICKS_PER_SCAN * (paths.entries / ENTRIES_PER_SCAN).max(1) as u32;
+                for tick in 1..=if std::mem::take(&mut has_path_changed) { 1 } else { ticks_at_rest } {
                     ticks.send_replace(Instant::now());
                     if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
                         return;
                     }
-                    has_path_changed = paths.changed();
+                    has_path_changed = paths.poll();
                     let may_provision = has_pending && task.is_accepted.load(SeqCst);
                     if has_path_changed
                         || may_provision
