@@ -8,14 +8,23 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ContainerEdits {
     pub env: BTreeMap<String, String>,
-    /// Holds each node's host path, and its permissions as letters from `rwm`.
-    pub nodes: BTreeMap<String, (String, &'static str)>,
+    /// Is sorted. A map would take ten times the memory for the one node that most devices have.
+    pub nodes: Vec<NodeEdit>,
     /// Holds each mount's host path and access.
     pub mounts: BTreeMap<String, (String, Access)>,
     pub cdi_devices: Vec<String>,
 }
 
-/// Says whether a container may write to a mount.
+/// Gives a container one device node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeEdit {
+    pub container_path: String,
+    pub host_path: String,
+    /// Holds letters from `rwm`.
+    pub permissions: &'static str,
+}
+
+/// Says whether a mount or a file may be written to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
     ReadOnly,
@@ -27,6 +36,7 @@ impl ContainerEdits {
     pub fn of_nodes(paths: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let mut edits = Self::default();
         paths.into_iter().for_each(|path| edits.add_node(path.as_ref(), "rw"));
+        edits.nodes.shrink_to_fit();
         edits
     }
 
@@ -35,13 +45,22 @@ impl ContainerEdits {
     }
 
     pub fn add_node(&mut self, path: &str, permissions: &'static str) {
-        self.nodes.insert(path.to_owned(), (path.to_owned(), permissions));
+        self.put_node(NodeEdit { container_path: path.into(), host_path: path.into(), permissions });
+    }
+
+    fn put_node(&mut self, node: NodeEdit) {
+        match self.nodes.binary_search_by(|other| other.container_path.cmp(&node.container_path)) {
+            Ok(at) => self.nodes[at] = node,
+            Err(at) => self.nodes.insert(at, node),
+        }
     }
 
     /// Gives a node another path in the container.
     pub fn rename_node(&mut self, from: &str, to: &str) {
-        let node = self.nodes.remove(from);
-        self.nodes.extend(node.map(|node| (to.to_owned(), node)));
+        if let Some(at) = self.nodes.iter().position(|node| node.container_path == from) {
+            let node = self.nodes.remove(at);
+            self.put_node(NodeEdit { container_path: to.into(), ..node });
+        }
     }
 
     pub fn add_mount(&mut self, host: &str, container: &str, access: Access) {
@@ -51,13 +70,13 @@ impl ContainerEdits {
     pub fn merge(&mut self, other: &Self) {
         let Self { env, nodes, mounts, cdi_devices } = other.clone();
         self.env.extend(env);
-        self.nodes.extend(nodes);
+        nodes.into_iter().for_each(|node| self.put_node(node));
         self.mounts.extend(mounts);
         self.cdi_devices.extend(cdi_devices);
     }
 
     /// Returns the host paths of the device nodes.
     pub fn host_nodes(&self) -> impl Iterator<Item = &str> {
-        self.nodes.values().map(|(host, _)| host.as_str())
+        self.nodes.iter().map(|node| node.host_path.as_str())
     }
 }

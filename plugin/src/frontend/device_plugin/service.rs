@@ -2,8 +2,11 @@
 
 use std::{future::ready, sync::Arc};
 
-use futures::{StreamExt, stream::BoxStream};
-use linkmap::edits::{Access, ContainerEdits};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use linkmap::edits::{Access, ContainerEdits, NodeEdit};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
@@ -110,10 +113,10 @@ impl DevicePlugin for Service {
 fn to_response(
     ContainerEdits { env, nodes, mounts, cdi_devices }: ContainerEdits,
 ) -> ContainerAllocateResponse {
-    let node = |(container_path, (host_path, access)): (_, (_, &str))| DeviceSpec {
+    let node = |NodeEdit { container_path, host_path, permissions }| DeviceSpec {
         container_path,
         host_path,
-        permissions: access.into(),
+        permissions: permissions.into(),
     };
     let mount = |(container_path, (host_path, access))| Mount {
         container_path,
