@@ -106,6 +106,7 @@ impl DevicePluginFrontend {
             for (name, (_, task)) in endpoints.extract_if(|name, _| !served.names().contains(name.as_str())) {
                 tracing::info!("{name} is no longer offered");
                 task.abort();
+                self.metrics.remove(&name);
             }
             for table in &served.resources {
                 match endpoints.get(table.name()) {

@@ -6,6 +6,7 @@
 use std::{
     convert::Infallible,
     fs,
+    future::pending,
     hash::Hasher,
     io::ErrorKind,
     path::{Path, PathBuf},
@@ -112,7 +113,12 @@ impl Endpoint {
             ended,
         };
         let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
-        let serve = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener));
+        // Only a server that can be shut down closes its connections when it is dropped.
+        let serve = Server::builder().serve_with_incoming_shutdown(
+            service,
+            UnixListenerStream::new(listener),
+            pending(),
+        );
 
         let register = async {
             // What was counted of a pod's containers may have died with the last kubelet.

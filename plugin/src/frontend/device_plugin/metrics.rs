@@ -51,6 +51,15 @@ impl Metrics {
         of(&self.refusals, resource).inc();
     }
 
+    /// Drops the series of a resource that is no longer offered.
+    pub fn remove(&self, resource: &str) {
+        let labels = [("resource", resource.to_owned())];
+        self.registered.remove(&labels);
+        for family in [&self.registrations, &self.allocations, &self.unconnected, &self.refusals] {
+            family.remove(&labels);
+        }
+    }
+
     pub fn is_registered(&self, resource: &str) -> bool {
         of(&self.registered, resource).get() > 0
     }
