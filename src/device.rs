@@ -2,7 +2,9 @@
 
 use std::{fmt, path::PathBuf};
 
-use crate::{edits::ContainerEdits, pci::Address, topology::DeviceInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::{device_node::DeviceNode, edits::ContainerEdits, pci::Address, topology::DeviceInfo};
 
 /// Represents something that containers can be given: a card, a part of one, or a node under /dev.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,8 +13,14 @@ pub struct Device {
     pub physical: PhysicalId,
     /// Holds what a container needs in order to use this device.
     pub edits: ContainerEdits,
-    /// Names a device node without which the plugin lists the device as unhealthy. Labels ignore it.
-    pub required_node: Option<String>,
+    /// Describes the device nodes among its edits that exist. The plugin fills this in, unless the source has.
+    pub nodes: Vec<DeviceNode>,
+    /// Names the device nodes without which the plugin lists the device as unhealthy. Labels ignore them.
+    pub required_nodes: Vec<String>,
+    /// Holds the id that it had when a pod was given it, if it has been renamed since.
+    pub held_id: Option<String>,
+    /// Is true if its source no longer finds it.
+    pub is_gone: bool,
     /// Holds the number by which Cambricon's runtime knows the card, for `limit: split`.
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
@@ -20,7 +28,7 @@ pub struct Device {
 }
 
 /// Identifies a whole card, or a part of one. No two resources may offer things that overlap.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PhysicalId {
     pub card: CardId,
     /// Is empty for a whole card. A tile of a virtual function has two entries, the function's first.
@@ -28,7 +36,8 @@ pub struct PhysicalId {
 }
 
 /// Identifies a card by the most lasting name that its source knows.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum CardId {
     Pci(Address),
     Uuid(String),
@@ -41,7 +50,7 @@ pub enum CardId {
 }
 
 /// Identifies one of `count` equal parts. `index` tells it from the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Part {
     pub kind: PartKind,
     pub index: u32,
@@ -49,7 +58,8 @@ pub struct Part {
 }
 
 /// Lists the ways in which hardware divides a card. No source reports partitions yet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum PartKind {
     Tile,
     Function,
@@ -59,7 +69,13 @@ pub enum PartKind {
 impl Device {
     /// Makes a device that is a whole card.
     pub fn new(info: DeviceInfo, card: CardId, edits: ContainerEdits) -> Self {
-        Self { info, physical: card.into(), edits, required_node: None, slot: None, functions: Vec::new() }
+        let (nodes, required_nodes, held_id, is_gone, slot, functions) = Default::default();
+        Self { info, physical: card.into(), edits, nodes, required_nodes, held_id, is_gone, slot, functions }
+    }
+
+    /// Returns the id from which those of its units are made.
+    pub fn offered_id(&self) -> &str {
+        self.held_id.as_ref().unwrap_or(&self.info.id)
     }
 
     /// Makes a device that is one part of this one, with that part of its memory.
@@ -87,6 +103,11 @@ impl PhysicalId {
         let first_difference =
             self.parts.iter().zip(&other.parts).find(|(a, b)| (a.kind, a.index) != (b.kind, b.index));
         self.card == other.card && first_difference.is_none_or(|(a, b)| a.kind != b.kind)
+    }
+
+    /// Says whether it names hardware. A path does not, since another device can come to have it.
+    pub fn is_lasting(&self) -> bool {
+        !matches!(self.card, CardId::Path(_))
     }
 
     /// Returns this device's part of an amount that the whole card has, such as its memory.

@@ -5,6 +5,7 @@
 
 pub mod atomic_file;
 pub mod device;
+pub mod device_node;
 #[cfg(feature = "sources")]
 mod driver;
 pub mod edits;

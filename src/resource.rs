@@ -17,13 +17,23 @@ pub struct Resource {
     pub name: String,
     pub source: &'static SourceInfo,
     pub allocation: AllocationSettings,
-    /// Is false if other resources may give access to the same hardware, as with Intel's monitoring resource.
-    pub is_exclusive: bool,
+    pub kind: ResourceKind,
     pub devices: Vec<Device>,
     pub links: Vec<Link>,
     /// Holds what every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
     pub conventions: &'static dyn Conventions,
+}
+
+/// Says how a resource stands to its hardware.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ResourceKind {
+    /// No other resource may offer its devices.
+    Exclusive,
+    /// It is made for one path under /dev, and goes with it. Another path to the same node makes another resource.
+    OneNode,
+    /// It opens the cards of other resources in order to watch them, and so holds none.
+    Monitoring,
 }
 
 /// Holds what one container gets of a resource. Each device appears once.
@@ -38,8 +48,8 @@ pub struct Selection {
 /// Supplies the ids and variables of a vendor's own plugin, so that users keep their pod specs.
 pub trait Conventions: Any + Debug + Sync {
     /// Returns the kubelet's id for a whole device, or for one of its shares, counted from 0.
-    fn unit_id(&self, device: &Device, share: Option<u32>) -> String {
-        share.map_or_else(|| device.info.id.clone(), |share| format!("{}::{share}", device.info.id))
+    fn unit_id(&self, device_id: &str, share: Option<u32>) -> String {
+        share.map_or_else(|| device_id.into(), |share| format!("{device_id}::{share}"))
     }
 
     /// Adds what depends on all of a container's devices together, such as NVIDIA_VISIBLE_DEVICES.
@@ -78,12 +88,50 @@ impl Resource {
             name,
             source: rule.source,
             allocation,
-            is_exclusive: true,
+            kind: ResourceKind::Exclusive,
             devices,
             links,
             common_edits,
             conventions,
         }
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.kind == ResourceKind::Exclusive
+    }
+
+    /// Returns what containers are given of a device: its functions under `share.sriov`, and else itself.
+    pub fn handed_out<'a>(&self, device: &'a Device) -> &'a [Device] {
+        if self.allocation.functions().is_some() { &device.functions } else { std::slice::from_ref(device) }
+    }
+
+    /// Lists all that containers are given.
+    pub fn all_handed_out(&self) -> impl Iterator<Item = &Device> {
+        self.devices.iter().flat_map(|device| self.handed_out(device))
+    }
+
+    /// Lists the same for a change.
+    pub fn all_handed_out_mut(&mut self) -> Vec<&mut Device> {
+        match self.allocation.functions() {
+            Some(_) => self.devices.iter_mut().flat_map(|device| &mut device.functions).collect(),
+            None => self.devices.iter_mut().collect(),
+        }
+    }
+
+    /// Returns the kubelet's id for the unit at `index` of a device that is handed out.
+    pub fn unit_id(&self, device_id: &str, index: u32) -> String {
+        let is_shared = matches!(self.allocation.sharing(), Sharing::Replicas { .. } | Sharing::Memory(_));
+        self.conventions.unit_id(device_id, is_shared.then_some(index))
+    }
+
+    /// Returns how many units a device that is handed out has.
+    pub fn shares_of(&self, device: &Device) -> u32 {
+        if self.allocation.functions().is_some() { 1 } else { self.units_of(device) }
+    }
+
+    /// Returns the size of a unit, if the resource is shared by memory.
+    pub fn unit_mib(&self) -> Option<u64> {
+        Some(self.allocation.memory()?.unit.get())
     }
 
     pub fn topology(&self) -> Topology {
@@ -125,6 +173,6 @@ impl Selection {
 
     /// Returns the size of the share, if the resource is shared by memory.
     pub fn memory_mib(&self) -> Option<u64> {
-        Some(self.resource.allocation.memory()?.unit.get().saturating_mul(self.units as u64))
+        Some(self.resource.unit_mib()?.saturating_mul(self.units as u64))
     }
 }

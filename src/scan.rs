@@ -3,6 +3,8 @@
 //! A source says which devices exist, what they are called, and what a container needs in order to
 //! use them. It only reads. Sharing, picking and the kubelet are no concern of its.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use crate::{
@@ -52,7 +54,7 @@ pub trait Scanner {
 /// Holds what one scan found.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scan {
-    pub resources: Vec<Resource>,
+    pub resources: Vec<Arc<Resource>>,
     pub warnings: Vec<String>,
     /// Lists the devices that are left out as a matter of course, each with its reason.
     pub skipped: Vec<String>,

@@ -1,9 +1,12 @@
 //! Runs the sources, and decides which resource has which device. It knows no Kubernetes API.
 //!
-//! A [`worker`] scans for each rule, the [`plan`] combines their scans, and the [`supervisor`]
-//! publishes the result as an [`Inventory`]. Only `provision` ever changes hardware.
+//! A [`worker`] scans for each rule, the [`plan`] combines their scans, [`offers`] adapts that to the
+//! devices' [`holders`], and the [`supervisor`] publishes the result as an [`Inventory`].
+//! Only `provision` ever changes hardware.
 
-mod health;
+pub mod holders;
+mod nodes;
+pub mod offers;
 mod ownership;
 pub mod plan;
 mod provision;
@@ -26,6 +29,8 @@ pub struct Inventory {
     pub needs_pods: bool,
     /// Maps each source that should work to the reason why its driver does not answer, if so.
     pub outages: BTreeMap<&'static str, Option<String>>,
+    /// Is true if what is offered depends on whether some holder has ended.
+    pub waits_for_holders: bool,
     /// Counts the bad files and rules that are being worked around.
     pub errors: usize,
 }

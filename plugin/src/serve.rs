@@ -1,6 +1,9 @@
 //! Starts the plugin's tasks, and gives each the channels that it uses.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -12,7 +15,7 @@ use crate::{
     api_server,
     args::Args,
     frontend::{
-        device_plugin::{DevicePluginFrontend, device_list},
+        device_plugin::{DevicePluginFrontend, device_list, holders::Holders},
         kubeshare, node,
     },
     inventory::supervisor::Supervisor,
@@ -36,6 +39,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     tracing::info!("linkmap-plugin {} is starting", env!("CARGO_PKG_VERSION"));
 
+    let holders = Arc::new(Holders::load(host.clone(), Instant::now()));
     let supervisor = Supervisor {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,
@@ -49,6 +53,7 @@ pub async fn run(args: &Args) -> Result<()> {
         label_expiry: Duration::from_secs(args.expiry),
         inventory: inventory.clone(),
         preparer: Preparer { host: host.clone(), pods: pods.clone() },
+        holders: holders.clone(),
         pods,
         served: served_sender,
         metrics,
@@ -56,7 +61,7 @@ pub async fn run(args: &Args) -> Result<()> {
     tokio::select! {
         () = stop => Ok(()),
         Err(error) = health => Err(error),
-        Err(error) = supervisor.run(reload, inventory_sender) => Err(error),
+        Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),
         Err(error) = device_plugin.run(&api) => Err(error),
         never = node::run(&api, inventory.clone()) => match never {},

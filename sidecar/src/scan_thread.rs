@@ -68,7 +68,7 @@ impl ScanThread {
             return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
         }
         let devices = resources.iter().flat_map(|resource| resource.topology().devices).collect();
-        let links = resources.into_iter().map(|resource| resource.links).concat();
+        let links = resources.iter().map(|resource| resource.links.clone()).concat();
         Ok(Reading { topology: Topology { devices, links, degraded }, xe_links: None, warnings })
     }
 }

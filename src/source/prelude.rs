@@ -8,7 +8,7 @@ pub use crate::{
     history::History,
     host::{Host, list_directory, list_numbered},
     path_watch::PathWatch,
-    resource::{Conventions, LinkmapVariable, NoVariable, Resource, Selection},
+    resource::{Conventions, LinkmapVariable, NoVariable, Resource, ResourceKind, Selection},
     scan::{Scan, Scanner, Source},
     settings::{CommonSettings, Keys, LimitName, SourceInfo},
     topology::{DeviceInfo, Link},

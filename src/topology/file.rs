@@ -13,6 +13,7 @@ use super::{DeviceInfo, Link, MAX_DEVICES, MAX_LANES, Topology};
 
 const MAX_NAME_BYTES: usize = 253;
 const MAX_ANCESTORS: usize = 32;
+const MAX_PATHS: usize = 256;
 /// Each value takes far more memory than text. A full mesh of the most devices has under 200,000.
 const MAX_VALUES: usize = 300_000;
 const MAX_WARNINGS: usize = 20;
@@ -117,6 +118,7 @@ fn check_device(DeviceInfo { id, pcie, paths, .. }: &DeviceInfo) -> Result<()> {
         "id {id:?} has a comma, a control character or space at an end; ids are passed on in comma-joined lists"
     );
     ensure!(pcie.len() <= MAX_ANCESTORS, "pcie: over the limit of {MAX_ANCESTORS} ancestors");
+    ensure!(paths.len() <= MAX_PATHS, "paths: over the limit of {MAX_PATHS} for one device");
     for path in paths {
         ensure!(
             path.starts_with('/') && !path.contains(char::is_control),

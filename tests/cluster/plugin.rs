@@ -128,3 +128,38 @@ fn free_mesh_size_follows_pods_and_expires_in_an_outage() {
     Relay::start();
     expect(Some("0"));
 }
+
+cluster_test!(a_held_device_goes_to_no_other_pod_under_a_new_name_or_a_new_config);
+fn a_held_device_goes_to_no_other_pod_under_a_new_name_or_a_new_config() {
+    // The two nodes of one device number are one device.
+    sh("cd /dev; mknod video0 c 81 0; mknod cam7 c 81 0; ln -s video0 cam0");
+    let rule = |keys| format!("source: dev, name: {ACCEL}, match: '^cam[0-9]$', {keys}");
+    let mut first = Process::start(&mut plugin(&[&rule("")]));
+    wait_for_allocatable(ACCEL, 1);
+    create([pod("holder", ACCEL, 1)]);
+    let holder = Pod::wait_for("holder", "Running");
+
+    first.stop(Signal::KILL);
+    wait_for_allocatable(ACCEL, 0);
+    sh("cd /dev; rm cam7; mv cam0 cam1");
+    let second = Process::start(&mut plugin(&[&rule("")]));
+    wait_for_allocatable(ACCEL, 1);
+    // The scheduler would keep it waiting by the count alone.
+    let mut intruder = pod("intruder", ACCEL, 1);
+    intruder["spec"]["nodeName"] = NODE.into();
+    create([intruder]);
+    Pod::wait_for("intruder", "Failed");
+
+    plugin(&[&rule("share: {replicas: 3}")]);
+    second.signal(Signal::HUP);
+    second.wait_for_log("no other pod gets it until that pod ends");
+    wait_for_allocatable(ACCEL, 0);
+    holder.assert_undisturbed();
+
+    // With no pod watch, the checkpoint still lists the holder.
+    sh("kubectl delete pod holder");
+    wait_for_allocatable(ACCEL, 3);
+    assert!(holdings().contains_key(holder.uid()));
+    create([pod("next", ACCEL, 1)]);
+    assert_eq!(Pod::wait_for("next", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "cam1");
+}

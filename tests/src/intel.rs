@@ -60,6 +60,21 @@ impl Gpu {
         self.write_dev(root, |path| write(path, ""));
     }
 
+    /// Removes what `plug` wrote.
+    pub fn unplug(&self, root: &Path) {
+        std::fs::remove_dir_all(self.directory(root)).unwrap();
+        let nodes = self.nodes().into_iter().zip(["card", "render"]).flat_map(|(node, kind)| {
+            [
+                format!("sys/class/drm/{node}"),
+                format!("dev/dri/{node}"),
+                format!("dev/dri/by-path/pci-{}-{kind}", self.address),
+            ]
+        });
+        for path in nodes.chain([format!("sys/bus/pci/devices/{}", self.address)]) {
+            std::fs::remove_file(root.join(path)).unwrap();
+        }
+    }
+
     pub fn write_dev(&self, root: &Path, make_node: impl Fn(&Path)) {
         for (node, kind) in self.nodes().iter().zip(["card", "render"]) {
             link(root.join(format!("dev/dri/by-path/pci-{}-{kind}", self.address)), format!("../{node}"));

@@ -1,11 +1,15 @@
 //! Implements `linkmap-plugin check`, a dry run.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     device::Device,
+    host::Host,
     resource::Resource,
     settings::{Limit, Sharing},
     source::Rule,
@@ -16,8 +20,15 @@ use serde_json::{Value, json};
 use crate::{
     args::Args,
     config::{Config, ConfigKind},
-    frontend::device_plugin::{checkpoint, device_list, stale_ids, units::UnitTable},
+    frontend::device_plugin::{
+        checkpoint, device_list,
+        holders::Holders,
+        holdings::Holdings,
+        stale_ids,
+        units::{Served, UnitTable},
+    },
     inventory::{
+        offers::Offers,
         plan::Plan,
         worker::{self, Worker},
     },
@@ -43,15 +54,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
              use `links: prefer` with a preferred affinity for free-mesh-size"
         )
     }));
-    let mut tables = plan.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
-    if let Ok(checkpoint) = checkpoint::read(&args.plugin_dir).await {
-        plan.warnings.extend(stale_ids::check(
-            &mut tables,
-            &checkpoint,
-            |_| config.kind == ConfigKind::Default,
-            |_| true,
-        ));
-    }
+    let tables = as_offered(args, &options.host, config.kind, &mut plan).await;
     linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", to_json(&tables, &plan))
     } else {
@@ -59,6 +62,34 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     })?;
     ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
+}
+
+/// Returns the resources as the plugin would offer them beside the pods that are on the node, and adds its warnings.
+async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan) -> Vec<Arc<UnitTable>> {
+    let (holders, checkpoint) =
+        (Holders::load(host.clone(), Instant::now()), checkpoint::read(&args.plugin_dir).await);
+    let offer = |plan: &Plan| {
+        let offers = Offers::default().next(plan, &holders.all(), device_list::check_size, Instant::now());
+        let mut tables =
+            offers.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
+        let check = |checkpoint: &Arc<_>| {
+            stale_ids::check(
+                &mut tables,
+                checkpoint,
+                &holders.all(),
+                |_| kind == ConfigKind::Default,
+                |_| true,
+            )
+        };
+        let warnings = checkpoint.as_ref().map(check).unwrap_or_default();
+        (tables, [offers.warnings, warnings].concat())
+    };
+    let served = Arc::new(Served { resources: offer(plan).0, ..Served::default() });
+    let holdings = Holdings { served, checkpoint: checkpoint.clone(), pods: Arc::default() };
+    holders.update(&holdings, &holders.read_cgroups().await, Instant::now());
+    let (tables, warnings) = offer(plan);
+    plan.warnings.extend(warnings);
+    tables
 }
 
 /// Says whether the rule refuses unlinked cards, with no manager to keep such pods waiting.
@@ -82,7 +113,7 @@ fn sharing(resource: &Resource) -> String {
     let policy = format!("{:?}", resource.allocation.policy()).to_lowercase();
     match resource.allocation.sharing() {
         Sharing::Whole => "whole".into(),
-        Sharing::Replicas { count, .. } if resource.is_exclusive => format!("{count} replicas, {policy}"),
+        Sharing::Replicas { count, .. } if resource.is_exclusive() => format!("{count} replicas, {policy}"),
         // The resources of smarter-device-manager's config have one device each, and so no policy.
         Sharing::Replicas { count, .. } if count.get() == 1 => "whole".into(),
         Sharing::Replicas { count, .. } => format!("{count} replicas"),

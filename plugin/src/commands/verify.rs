@@ -79,7 +79,7 @@ async fn scan(rule: &Rule, options: &ScanOptions) -> Result<Scan> {
         outage: state.outage(),
         ..state.scans.last_good.map(Arc::unwrap_or_clone).unwrap_or_default()
     };
-    scan.resources.retain(|resource| resource.is_exclusive);
+    scan.resources.retain(|resource| resource.is_exclusive());
     Ok(scan)
 }
 

@@ -1,7 +1,7 @@
 //! Serves the inventory through the kubelet's device plugin API.
 //!
 //! Each resource is cut into [`units`], and gets an `endpoint` that keeps its `service` registered.
-//! The kubelet's [`checkpoint`] and the pod watch together say who holds what.
+//! The kubelet's [`checkpoint`] says which pod has which ids, and [`holders`] which devices those stand for.
 
 mod admission_history;
 mod admissions;
@@ -11,7 +11,8 @@ pub mod device_list;
 mod directory;
 mod endpoint;
 mod free_mesh;
-mod holdings;
+pub mod holders;
+pub mod holdings;
 pub mod metrics;
 pub mod prefer;
 pub mod proto;
@@ -36,6 +37,7 @@ use self::{
     admissions::Admissions,
     allocator::Allocator,
     endpoint::Kubelet,
+    holders::Holders,
     holdings::HoldingsWatch,
     metrics::Metrics,
     units::{Served, UnitTable},
@@ -51,6 +53,7 @@ pub struct DevicePluginFrontend {
     pub inventory: watch::Receiver<Arc<Inventory>>,
     pub pods: watch::Receiver<Arc<Pods>>,
     pub preparer: Preparer,
+    pub holders: Arc<Holders>,
     /// Publishes what the kubelet is being offered.
     pub served: watch::Sender<Arc<Served>>,
     pub metrics: Arc<Metrics>,
@@ -69,12 +72,18 @@ impl DevicePluginFrontend {
         };
         let admissions =
             Admissions::new(self.pod_resources_socket.clone(), self.served.subscribe(), self.pods.clone());
-        let allocator =
-            Allocator { admissions, preparer: self.preparer.clone(), metrics: self.metrics.clone() };
+        let allocator = Allocator {
+            admissions,
+            holders: self.holders.clone(),
+            served: self.served.subscribe(),
+            preparer: self.preparer.clone(),
+            metrics: self.metrics.clone(),
+        };
         tokio::select! {
             ended = self.keep_endpoints(holdings.clone(), Arc::new(kubelet), Arc::new(allocator)) => ended,
             never = directory::watch(&self.plugin_dir, directory_sender) => match never {},
             never = checkpoint::follow(&self.plugin_dir, directory, checkpoint_sender) => match never {},
+            never = self.holders.run(holdings.clone()) => match never {},
             never = sweep::run(holdings.clone(), &self.preparer) => match never {},
             never = free_mesh::publish(holdings.clone(), &self.features_dir, self.label_expiry) => match never {},
             never = write_back::run(holdings, api) => match never {},
@@ -97,7 +106,7 @@ impl DevicePluginFrontend {
                 inventory.resources.iter().map(|resource| now.served.table_for(resource)).collect_vec();
             if let Ok(checkpoint) = &now.checkpoint {
                 let may_skip = |name: &str| inventory.is_default_config && !endpoints.contains_key(name);
-                log.set(stale_ids::check(&mut resources, checkpoint, may_skip, |pod| {
+                log.set(stale_ids::check(&mut resources, checkpoint, &self.holders.all(), may_skip, |pod| {
                     !now.pods.is_synced() || now.pods.is_alive(pod)
                 }));
             }
@@ -137,8 +146,10 @@ impl DevicePluginFrontend {
 }
 
 fn log_health(before: &Resource, now: &Resource) {
+    let was_healthy: HashMap<_, _> =
+        before.devices.iter().map(|old| (&old.info.id, old.info.healthy)).collect();
     for info in now.devices.iter().map(|device| &device.info) {
-        if before.devices.iter().all(|old| (&old.info.id, old.info.healthy) != (&info.id, info.healthy)) {
+        if was_healthy.get(&info.id) != Some(&info.healthy) {
             tracing::info!(
                 "{} of {} is {}",
                 info.id,

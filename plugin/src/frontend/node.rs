@@ -103,7 +103,7 @@ fn describe(resource: &Resource) -> AnnotatedResource {
     AnnotatedResource {
         name: resource.name.clone(),
         policy: allocation.policy(),
-        unit_mib: allocation.memory().map(|memory| memory.unit.get()),
+        unit_mib: resource.unit_mib(),
         require_links: allocation.requires_links(),
         time_shared: allocation.limit() == Some(Limit::Gemini),
         devices: resource.devices.iter().map(card).collect(),

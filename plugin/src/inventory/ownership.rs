@@ -6,60 +6,57 @@ use linkmap::device::{CardId, Device, PhysicalId};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]
-pub struct Owners {
-    cards: HashMap<CardId, Vec<(PhysicalId, String)>>,
-    nodes: HashMap<String, String>,
+pub struct Owners<'a> {
+    cards: HashMap<&'a CardId, Vec<(&'a PhysicalId, &'a str)>>,
+    /// Maps a node's number to its first owner, and whether that offers the node as a device of its own.
+    nodes: HashMap<&'a str, (&'a str, bool)>,
 }
 
 /// Says whether a resource may offer a device.
 #[derive(Debug, PartialEq)]
-pub enum Ownership {
+pub enum Ownership<'a> {
     Sole,
     /// It may, but a device of `owner` gives containers the same `node`, which may be a control node.
     SharesNode {
-        node: String,
-        owner: String,
+        node: &'a str,
+        owner: &'a str,
     },
     /// It may not, since `owner` offers `what`.
     Taken {
         what: String,
-        owner: String,
+        owner: &'a str,
     },
 }
 
-impl Owners {
+impl<'a> Owners<'a> {
     /// Gives a device to `resource`, unless another resource has any of it.
     ///
     /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice.
-    pub fn assign(&mut self, device: &Device, resource: &str) -> Ownership {
-        let other_owner = |id: &PhysicalId| {
-            let mut owned = self.cards.get(&id.card)?.iter();
-            let (_, owner) = owned.find(|(other, owner)| owner != resource && other.overlaps(id))?;
-            Some(Ownership::Taken { what: id.card.to_string(), owner: owner.clone() })
-        };
-        let other_user = |node: &str| self.nodes.get(node).filter(|owner| *owner != resource).cloned();
-        let nodes = || device.edits.host_nodes();
-
-        let nodes_as_devices = nodes().map(|node| CardId::Path(node.into()).into());
-        if let Some(taken) = nodes_as_devices.chain([device.physical.clone()]).find_map(|id| other_owner(&id))
+    pub fn assign(&mut self, device: &'a Device, resource: &'a str) -> Ownership<'a> {
+        let (physical, is_node) = (&device.physical, !device.physical.is_lasting());
+        let mut owned = self.cards.get(&physical.card).into_iter().flatten();
+        if let Some((_, owner)) = owned.find(|(other, owner)| *owner != resource && other.overlaps(physical))
         {
-            return taken;
+            return Ownership::Taken { what: physical.card.to_string(), owner };
         }
-        if let CardId::Path(node) = &device.physical.card
-            && let Some(owner) = other_user(node)
-        {
-            return Ownership::Taken { what: node.clone(), owner };
-        }
-        let shared = nodes()
-            .find_map(|node| Some(Ownership::SharesNode { node: node.into(), owner: other_user(node)? }));
-
-        self.cards
-            .entry(device.physical.card.clone())
-            .or_default()
-            .push((device.physical.clone(), resource.into()));
+        let nodes = || [device].into_iter().chain(&device.functions).flat_map(|device| &device.nodes);
+        let mut ownership = Ownership::Sole;
         for node in nodes() {
-            self.nodes.entry(node.into()).or_insert_with(|| resource.into());
+            match self.nodes.get(&*node.number).copied().filter(|(owner, _)| *owner != resource) {
+                Some((owner, is_other_node)) if is_node || is_other_node => {
+                    return Ownership::Taken { what: node.target.clone(), owner };
+                }
+                Some((owner, _)) => ownership = Ownership::SharesNode { node: &node.path, owner },
+                None => {}
+            }
         }
-        shared.unwrap_or(Ownership::Sole)
+
+        if !is_node {
+            self.cards.entry(&physical.card).or_default().push((physical, resource));
+        }
+        for node in nodes() {
+            self.nodes.entry(&node.number).or_insert((resource, is_node));
+        }
+        ownership
     }
 }

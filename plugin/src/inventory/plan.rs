@@ -1,6 +1,6 @@
 //! Combines what each rule's source found into the resources that are offered. No I/O.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use anyhow::Result;
 use linkmap::{resource::Resource, source::Rule};
@@ -20,9 +20,11 @@ pub type Validate = fn(&Resource) -> Result<()>;
 /// Holds the resources to offer, each with its rule, and all that there is to say of the rest.
 #[derive(Default)]
 pub struct Plan {
-    resources: Vec<(Arc<Rule>, Arc<Resource>)>,
+    pub resources: Vec<PlannedResource>,
+    /// Lists the rules in force, also those that find nothing.
+    pub rules: Vec<Arc<Rule>>,
     /// Lists the resources that will be offered once their hardware is provisioned.
-    unprovisioned: Vec<Resource>,
+    unprovisioned: Vec<Arc<Resource>>,
     /// Lists the reasons to refuse the config. Once it is in force, each costs only what it names.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -31,18 +33,22 @@ pub struct Plan {
     pub pending: Vec<String>,
 }
 
+/// Holds a resource with the devices that are there now.
+#[derive(Clone)]
+pub struct PlannedResource {
+    pub rule: Arc<Rule>,
+    pub resource: Arc<Resource>,
+    /// Is false if a device that leaves the resource is not at fault: its source lists those itself, or
+    /// provisioning is about to replace it.
+    pub keeps_gone_devices: bool,
+}
+
 impl Plan {
     /// Makes the plan that follows `before`. A resource stays as it was if its new form is not valid.
     pub fn new(rules: &[RuleState], kind: ConfigKind, before: &Self, validate: Validate) -> Self {
-        // A device stays with the resource that has it, since a pod may hold it there.
-        let mut owners = Owners::default();
-        for resource in
-            rules.iter().flat_map(|state| before.of_rule(&state.rule)).filter(|old| old.is_exclusive)
-        {
-            resource.devices.iter().for_each(|device| drop(owners.assign(device, &resource.name)));
-        }
-
-        let mut plan = Self::default();
+        let mut owners = earlier_owners(rules, before);
+        let mut plan =
+            Self { rules: rules.iter().map(|state| state.rule.clone()).collect(), ..Self::default() };
         for (index, RuleState { rule, scans, is_hung }) in rules.iter().enumerate() {
             let source = rule.common.source.name;
             let place = if kind == ConfigKind::Resources {
@@ -66,60 +72,89 @@ impl Plan {
                 plan.warnings.push(format!("{place} matches nothing"));
             }
             for found in &scan.resources {
-                let old = before.of_rule(rule).find(|old| old.name == found.name);
-                let Some(resource) = plan.without_conflicts(&place, found.clone(), &mut owners) else {
-                    continue;
-                };
+                let old = before
+                    .resources
+                    .iter()
+                    .find(|old| Arc::ptr_eq(&old.rule, rule) && old.resource.name == found.name);
+                let Some(resource) = plan.without_conflicts(&place, found, &mut owners) else { continue };
                 plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
-                let resource = plan.validated(&place, resource, old, validate);
-                plan.resources.extend(resource.map(|resource| (rule.clone(), resource)));
+                let resource = plan.validated(&place, resource, old.map(|old| &old.resource), validate);
+                let keeps_gone_devices = !scan.lists_gone_devices && scans.pending.is_empty();
+                plan.resources.extend(resource.map(|resource| PlannedResource {
+                    rule: rule.clone(),
+                    resource,
+                    keeps_gone_devices,
+                }));
             }
         }
+        plan.carry_over(rules, before, &mut owners);
         plan
     }
 
-    pub fn resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
-        self.resources.iter().map(|(_, resource)| resource)
+    /// Says whether the rule is in force.
+    pub fn has_rule(&self, rule: &Arc<Rule>) -> bool {
+        self.rules.iter().any(|own| Arc::ptr_eq(own, rule))
     }
 
-    fn of_rule(&self, rule: &Arc<Rule>) -> impl Iterator<Item = &Arc<Resource>> {
-        self.resources.iter().filter(|(own, _)| Arc::ptr_eq(own, rule)).map(|(_, resource)| resource)
+    /// Keeps the resources of a replaced rule as last seen, while a rule of the same source has yet to see anything.
+    fn carry_over<'a>(&mut self, rules: &[RuleState], before: &'a Self, owners: &mut Owners<'a>) {
+        for old in &before.resources {
+            let Resource { name, source, devices, .. } = &*old.resource;
+            let is_blind = |state: &RuleState| {
+                state.rule.common.source == *source && state.outage().is_some() && !state.has_found_devices()
+            };
+            let mut is_free = |device| {
+                !old.resource.is_exclusive()
+                    || !matches!(owners.assign(device, name), Ownership::Taken { .. })
+            };
+            if !self.has_rule(&old.rule)
+                && rules.iter().any(is_blind)
+                && self.resources.iter().all(|other| other.resource.name != *name)
+                && devices.iter().all(&mut is_free)
+            {
+                self.resources.push(old.clone());
+            }
+        }
     }
 
     /// Takes out the devices that the resource cannot have. Returns nothing if its name is taken.
-    fn without_conflicts(
+    fn without_conflicts<'a>(
         &mut self,
         place: &str,
-        mut resource: Resource,
-        owners: &mut Owners,
-    ) -> Option<Resource> {
-        let name = resource.name.clone();
-        let first =
-            self.resources().map(Arc::as_ref).chain(&self.unprovisioned).find(|other| other.name == name);
-        if let Some(first) = first {
+        found: &'a Arc<Resource>,
+        owners: &mut Owners<'a>,
+    ) -> Option<Arc<Resource>> {
+        let name = &found.name;
+        let mut others = self.resources.iter().map(|other| &other.resource).chain(&self.unprovisioned);
+        if let Some(first) = others.find(|other| other.name == *name) {
             // Two rules may each ask for the one monitoring resource.
-            if *first != resource || resource.is_exclusive {
+            if first != found || found.is_exclusive() {
                 self.errors
                     .push(format!("{place}: an earlier rule offers {name} too; give one of them a `name`"));
             }
             return None;
         }
-        self.errors.extend(
-            prepare::remove_unusable(&mut resource).iter().map(|reason| format!("{place}: {reason}")),
-        );
-        if resource.is_exclusive {
-            resource.devices.retain(|device| match owners.assign(device, &name) {
-                Ownership::Sole => true,
+        let mut resource = found.clone();
+        if found.allocation.limit().is_some() {
+            let reasons = prepare::remove_unusable(Arc::make_mut(&mut resource));
+            self.errors.extend(reasons.iter().map(|reason| format!("{place}: {reason}")));
+        }
+        let mut taken = HashSet::new();
+        for device in found.devices.iter().filter(|_| found.is_exclusive()) {
+            match owners.assign(device, name) {
+                Ownership::Sole => {}
                 Ownership::SharesNode { node, owner } => {
-                    self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"));
-                    true
+                    self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
                 }
                 Ownership::Taken { what, owner } => {
                     self.errors
                         .push(format!("{place}: {what} would be offered twice, as {owner} and as {name}"));
-                    false
+                    taken.insert(&device.info.id);
                 }
-            });
+            }
+        }
+        if !taken.is_empty() {
+            Arc::make_mut(&mut resource).devices.retain(|device| !taken.contains(&device.info.id));
         }
         Some(resource)
     }
@@ -128,14 +163,14 @@ impl Plan {
     fn validated(
         &mut self,
         place: &str,
-        new: Resource,
+        new: Arc<Resource>,
         old: Option<&Arc<Resource>>,
         validate: Validate,
     ) -> Option<Arc<Resource>> {
         let resource = match old {
-            Some(old) if **old == new => old.clone(),
+            Some(old) if Arc::ptr_eq(old, &new) || *old == new => old.clone(),
             _ => match validate(&new) {
-                Ok(()) => Arc::new(new),
+                Ok(()) => new,
                 Err(error) => {
                     self.errors.push(format!("{place}: {error:#}"));
                     old?.clone()
@@ -162,6 +197,21 @@ impl Plan {
         }
         (!with_units.is_empty() || old.is_some()).then_some(resource)
     }
+}
+
+/// Leaves each device with the resource that had it, as long as that resource's rule still finds it.
+fn earlier_owners<'a>(rules: &'a [RuleState], before: &Plan) -> Owners<'a> {
+    let mut owners = Owners::default();
+    for found in rules.iter().flat_map(|state| &state.scans.last_good).flat_map(|scan| &scan.resources) {
+        let old =
+            before.resources.iter().filter(|old| old.resource.name == found.name && found.is_exclusive());
+        let had: HashSet<_> =
+            old.flat_map(|old| &old.resource.devices).map(|device| &device.physical).collect();
+        for device in found.devices.iter().filter(|device| had.contains(&device.physical)) {
+            owners.assign(device, &found.name);
+        }
+    }
+    owners
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Changes hardware to what an accepted config calls for, which today means enabling virtual functions.
 
-use std::{collections::HashSet, fs, path::Path};
+use std::{collections::HashSet, fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use linkmap::{device::PhysicalId, host::Host, pci::attribute, scan::Scan, settings::Sharing, sriov};
@@ -29,7 +29,7 @@ impl Provisioner {
         let mut result = Provisioned::default();
         for resource in &mut scan.resources {
             let Sharing::Sriov { count, recreate, .. } = resource.allocation.sharing() else { continue };
-            for card in &mut resource.devices {
+            for card in &mut Arc::make_mut(resource).devices {
                 let (id, wanted) = (&card.info.id, count.get());
                 // The source has warned of a card that cannot have them.
                 let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };

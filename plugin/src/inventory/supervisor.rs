@@ -16,6 +16,8 @@ use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking, time::sleep
 
 use super::{
     Inventory,
+    holders::Holder,
+    offers::Offers,
     plan::{Plan, Validate},
     worker::{self, RuleState, ScanOptions, Worker},
 };
@@ -27,7 +29,8 @@ const FIRST_SCANS: Duration = Duration::from_millis(500);
 /// A slower source's first scan can still refuse the config for this long after the start.
 const START_TRIAL: Duration = Duration::from_secs(30);
 const RELOAD_TRIAL: Duration = Duration::from_secs(10);
-const TRIAL_POLL: Duration = Duration::from_secs(1);
+/// Neither a hung driver nor the end of a trial sends a notification.
+const POLL: Duration = Duration::from_secs(1);
 
 /// Holds the flags that the inventory depends on.
 pub struct Supervisor {
@@ -60,12 +63,14 @@ impl Supervisor {
     pub async fn run(
         &self,
         mut reload: Signal,
+        mut holders: watch::Receiver<Arc<Vec<Holder>>>,
         inventory: watch::Sender<Arc<Inventory>>,
     ) -> Result<Infallible> {
         let refused = |error| tracing::error!("the old config stays in force: {error:#}");
         let (mut current, mut reloaded) = (self.load(&[]).await?, None::<LoadedConfig>);
         worker::first_scans(&current.workers, FIRST_SCANS).await;
         let (mut plan, mut is_accepted, mut log) = (Plan::default(), false, WarningLog::default());
+        let mut offers = Offers::default();
         loop {
             if let Some(next) = reloaded.take_if(|next| next.is_decidable(RELOAD_TRIAL)) {
                 match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, self.validate)) {
@@ -84,20 +89,29 @@ impl Supervisor {
             }
             current.workers.iter().filter(|_| is_accepted).for_each(|worker| worker.accept());
 
-            let next = self.inventory(&states, current.kind, &plan)?;
+            let held = holders.borrow_and_update().clone();
+            offers = offers.next(&plan, &held, self.validate, Instant::now());
+            let next = self.inventory(&states, current.kind, &plan, &offers)?;
             let errors =
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
-            log.set(errors.chain(plan.warnings.iter().cloned()));
+            log.set(errors.chain(plan.warnings.iter().chain(&offers.warnings).cloned()));
             if **inventory.borrow() != next {
                 inventory.send_replace(Arc::new(next));
             }
 
-            // Neither a hung driver nor the end of a trial sends a notification.
-            let poll =
-                if is_accepted && reloaded.is_none() { self.scanning.driver_timeout / 3 } else { TRIAL_POLL };
+            let is_waiting = !is_accepted || reloaded.is_some() || offers.has_countdown();
+            let poll = async {
+                sleep(POLL).await;
+                while !is_waiting
+                    && current.states().iter().zip(&states).all(|(now, then)| now.is_hung == then.is_hung)
+                {
+                    sleep(POLL).await;
+                }
+            };
             tokio::select! {
                 () = self.scanning.changed.notified() => {}
-                () = sleep(poll) => {}
+                Ok(()) = holders.changed() => {}
+                () = poll => {}
                 _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
             }
         }
@@ -121,9 +135,15 @@ impl Supervisor {
     }
 
     /// Sums up the plan and the state of the drivers. It fails if the process must be restarted for one.
-    fn inventory(&self, states: &[RuleState], kind: ConfigKind, plan: &Plan) -> Result<Inventory> {
+    fn inventory(
+        &self,
+        states: &[RuleState],
+        kind: ConfigKind,
+        plan: &Plan,
+        offers: &Offers,
+    ) -> Result<Inventory> {
         let (resources, is_scanned) =
-            (plan.resources().cloned().collect_vec(), states.iter().all(RuleState::is_scanned));
+            (offers.resources().cloned().collect_vec(), states.iter().all(RuleState::is_scanned));
         let mut outages = BTreeMap::new();
         for state in states {
             let (outage, source) = (state.outage(), state.rule.common.source);
@@ -135,7 +155,10 @@ impl Supervisor {
                 return Err(restart_error(&outage.cause));
             }
             // Without a config, a missing driver only means that the node has no such cards.
-            if kind != ConfigKind::Default || state.has_found_devices() || state.is_hung {
+            if kind != ConfigKind::Default
+                || state.is_hung
+                || resources.iter().any(|resource| resource.source == source)
+            {
                 let cause: &mut Option<_> = outages.entry(source.name).or_default();
                 *cause = cause.take().or(outage.map(|outage| outage.cause));
             }
@@ -147,6 +170,7 @@ impl Supervisor {
             needs_pods: self.watch_pods
                 || states.iter().any(|state| state.rule.common.allocation.assigned_by().is_some()),
             outages,
+            waits_for_holders: offers.waits_for_holders,
             errors: plan.errors.len(),
         })
     }

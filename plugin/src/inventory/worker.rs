@@ -18,7 +18,7 @@ use linkmap::{
 };
 use tokio::sync::{Notify, watch};
 
-use super::{health, provision::Provisioner};
+use super::{nodes, provision::Provisioner};
 use crate::prepare;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -48,6 +48,7 @@ pub struct Scans {
 }
 
 /// Holds a rule, and how its worker stood at one moment.
+#[derive(Clone)]
 pub struct RuleState {
     pub rule: Arc<Rule>,
     pub scans: Scans,
@@ -82,23 +83,17 @@ impl Worker {
         let (rule, is_accepted) = (worker.rule.clone(), worker.is_accepted.clone());
 
         let work = move || {
-            let mut task = ScanTask {
-                scanner: rule.scanner(&host),
-                provisioner: Provisioner::default(),
-                rule,
-                host,
-                is_accepted,
-            };
+            let mut task = ScanTask::new(rule, host, is_accepted);
             let mut has_path_changed = false;
             loop {
-                let (mut paths, last) = (PathWatch::default(), scans_sender.borrow().clone());
-                let next = task.next(&last, &mut paths);
-                let has_pending = !next.pending.is_empty();
-                if next != last {
+                let mut paths = PathWatch::default();
+                let last = scans_sender.borrow().clone();
+                if let Some(next) = task.next(last, &mut paths) {
                     tracing::debug!("{} has a new scan: {next:?}", task.rule.common.source.name);
                     scans_sender.send_replace(next);
                     changed.notify_one();
                 }
+                let has_pending = !scans_sender.borrow().pending.is_empty();
                 // File times are coarse, so a second change can hide behind the first: scan once more.
                 let ticks_at_rest = TICKS_PER_SCAN * (paths.entries / ENTRIES_PER_SCAN).max(1) as u32;
                 for tick in 1..=if std::mem::take(&mut has_path_changed) { 1 } else { ticks_at_rest } {
@@ -177,7 +172,7 @@ pub async fn first_scans(workers: &[Arc<Worker>], patience: Duration) -> Vec<Rul
 }
 
 /// Holds the state of a worker's thread.
-struct ScanTask {
+pub struct ScanTask {
     rule: Arc<Rule>,
     host: Host,
     scanner: Box<dyn Scanner>,
@@ -186,8 +181,13 @@ struct ScanTask {
 }
 
 impl ScanTask {
-    fn next(&mut self, last: &Scans, paths: &mut PathWatch) -> Scans {
-        self.scan(last, paths).unwrap_or_else(|error| {
+    pub fn new(rule: Arc<Rule>, host: Host, is_accepted: Arc<AtomicBool>) -> Self {
+        Self { scanner: rule.scanner(&host), provisioner: Provisioner::default(), rule, host, is_accepted }
+    }
+
+    /// Scans once, and returns the results if they differ from the `last`.
+    pub fn next(&mut self, last: Scans, paths: &mut PathWatch) -> Option<Scans> {
+        let next = self.scan(paths).unwrap_or_else(|error| {
             let cause = format!("{error:#}");
             if !error.is::<ListError>() {
                 return Scans { error: Some(cause), ..last.clone() };
@@ -195,10 +195,11 @@ impl ScanTask {
             let outage = Some(DriverOutage::new(cause));
             let scan = Scan { outage, ..last.last_good.as_deref().cloned().unwrap_or_default() };
             Scans { last_good: Some(Arc::new(scan)), ..last.clone() }
-        })
+        });
+        (next != last).then_some(next)
     }
 
-    fn scan(&mut self, last: &Scans, paths: &mut PathWatch) -> Result<Scans> {
+    fn scan(&mut self, paths: &mut PathWatch) -> Result<Scans> {
         let (host, rule) = (&self.host, &self.rule.common);
         let mut scan = self.scanner.scan(host, rule, paths)?;
         let provisioned = self.provisioner.run(host, &mut scan, self.is_accepted.load(SeqCst));
@@ -206,13 +207,11 @@ impl ScanTask {
             scan = self.scanner.scan(host, rule, paths)?;
         }
         scan.warnings.extend(provisioned.warnings);
-        health::check_required_nodes(host, &mut scan);
+        nodes::resolve(host, &mut scan, paths);
         scan.warnings.extend(
             prepare::check_runtime(rule.allocation.limit(), host).err().map(|error| error.to_string()),
         );
-        // The functions that provisioning has replaced were never ours to give out.
-        let before = last.last_good.as_ref().filter(|_| last.pending.is_empty());
-        health::keep_vanished(&mut scan.resources, before.map_or(&[], |scan| &scan.resources));
+        scan.resources.retain(|resource| !resource.devices.is_empty());
         Ok(Scans { last_good: Some(Arc::new(scan)), error: None, pending: provisioned.pending })
     }
 }

@@ -2,7 +2,7 @@
 
 use linkmap_tests::{
     assert_contains,
-    process::{Process, Signal},
+    process::{Process, Signal, succeeds},
     read,
     vendor::Driver,
     wait_until, write,
@@ -86,4 +86,15 @@ fn a_minor_number_is_never_guessed_and_a_failed_query_does_not_take_it_away() {
         rig.kubelet.expect(GPU, listed);
         rig.kubelet.expect_grant(GPU, "GPU-0", "NVIDIA_VISIBLE_DEVICES=GPU-0 rw:/dev/nvidia7");
     }
+}
+
+#[test]
+fn forget_drops_a_card_that_was_removed_on_purpose() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+    drop(start(&rig, &driver, ""));
+    driver.set("ok");
+    let (_plugin, first) = start(&rig, &driver, "");
+    assert_eq!(first, "GPU-0 !GPU-1");
+    assert_contains(succeeds(rig.bare().args(["forget", "GPU-1"])), "plugin-nvidia-history.json");
+    rig.kubelet.expect(GPU, "GPU-0");
 }

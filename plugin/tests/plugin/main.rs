@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod dev;
 mod history;
+mod holders;
 mod intel;
 mod kubelet;
 mod pod_resources;
@@ -88,6 +89,19 @@ impl Rig {
 
     fn start(&self, rule: &str) -> Process {
         Process::start(&mut self.command(rule))
+    }
+
+    /// Makes a link under /dev, or points it elsewhere, in one step.
+    fn link(&self, name: &str, target: &str) {
+        std::os::unix::fs::symlink(target, self.path("link")).unwrap();
+        std::fs::rename(self.path("link"), self.path("root/dev").join(name)).unwrap();
+    }
+
+    /// Removes files under /dev.
+    fn unplug(&self, names: &str) {
+        names
+            .split_whitespace()
+            .for_each(|name| std::fs::remove_file(self.path("root/dev").join(name)).unwrap());
     }
 
     /// Gives a running plugin these rules, and returns once it has accepted them.

@@ -20,6 +20,7 @@ fn it_lists_prefers_and_allocates() {
         topology["devices"][2]["paths"] = json!(["/dev/ctl", "/dev/accel2"]);
         topology["devices"][3]["paths"] = json!(["/dev/ctl"]);
     });
+    rig.touch("/dev/ctl /dev/accel2");
     let _plugin = rig.start(&file_rule(""));
     let kubelet = &rig.kubelet;
     kubelet.expect(ACCEL, "gpu0 !gpu1 gpu2 gpu3");

@@ -146,3 +146,31 @@ fn a_read_that_stalls_holds_up_no_probe_and_no_call() {
     sources_once(&address, 200, "ok");
     rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
 }
+
+#[test]
+fn a_rule_that_is_edited_while_its_driver_hangs_keeps_its_cards_and_shows_the_hang() {
+    let (rig, driver, gpu) = (Rig::new(), Driver::with("nvml", "", "ok\nok"), "nvidia.com/gpu");
+    let mut command = rig.command("source: nvidia");
+    command.arg("--driver-timeout=2s");
+    let (plugin, address) = start(command, &driver);
+    rig.kubelet.wait_for_list(gpu);
+    driver.xid(1, 79);
+    rig.kubelet.expect(gpu, "GPU-0 !GPU-1");
+
+    driver.set("hang");
+    rig.reload(&plugin, "{source: nvidia, share: {replicas: 1}}");
+    assert_eq!(sources_once(&address, 503, "nvidia: a call to the driver hangs"), "nvidia=0");
+    rig.kubelet.allocate(gpu, "GPU-0").unwrap();
+    driver.set("ok\nok");
+    rig.kubelet.expect(gpu, "GPU-0::0 !GPU-1::0");
+    assert_eq!(rig.kubelet.endpoints(gpu).len(), 1);
+}
+
+#[test]
+fn without_a_config_a_driver_that_hangs_from_the_start_is_down_too() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "hang"));
+    let mut command = rig.bare();
+    command.arg("--driver-timeout=2s");
+    let (_plugin, address) = start(command, &driver);
+    assert_eq!(sources_once(&address, 503, "nvidia: a call to the driver hangs"), "nvidia=0");
+}

@@ -111,11 +111,11 @@ impl Scanner for CambriconScanner {
             } else {
                 let nodes = CARD_NODES.into_iter().chain(self.settings.console.then_some(CONSOLE_NODE));
                 card.edits = host.existing_nodes(nodes.map(|node| format!("{node}{slot}")));
-                card.required_node = Some(format!("{}{slot}", CARD_NODES[0]));
+                card.required_nodes.push(format!("{}{slot}", CARD_NODES[0]));
             }
             resource.devices.push(card);
         }
-        scan.resources.push(resource);
+        scan.resources.push(resource.into());
         Ok(scan)
     }
 
@@ -128,16 +128,15 @@ fn function(host: &Host, card: &Device, slot: u32, index: u32, count: u32) -> De
     let nodes = FUNCTION_NODES.map(|node| format!("{node}{slot}vf{index}"));
     let part = card
         .part(format!("{}--fake--{index}", card.info.id), Part { kind: PartKind::Function, index, count });
-    Device { required_node: Some(nodes[0].clone()), edits: host.existing_nodes(nodes), ..part }
+    Device { required_nodes: nodes[..1].to_vec(), edits: host.existing_nodes(nodes), ..part }
 }
 
 #[derive(Debug)]
 struct MluConventions;
 
 impl Conventions for MluConventions {
-    fn unit_id(&self, device: &Device, share: Option<u32>) -> String {
-        let id = &device.info.id;
-        share.map_or_else(|| id.clone(), |share| format!("{id}-_-{}", u64::from(share) + 1))
+    fn unit_id(&self, id: &str, share: Option<u32>) -> String {
+        share.map_or_else(|| id.into(), |share| format!("{id}-_-{}", u64::from(share) + 1))
     }
 
     /// Names each virtual function as a card, by its position, since Cambricon's runtime looks for cards.

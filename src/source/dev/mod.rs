@@ -55,7 +55,7 @@ impl Source for Settings {
 struct MatchScanner {
     name: ResourceName,
     pattern: Pattern,
-    /// Maps each node to the id under which it is offered. A second id would let two pods hold it.
+    /// Maps each node's own path to the id under which it was last offered.
     ids: HashMap<String, String>,
 }
 
@@ -64,25 +64,29 @@ impl Scanner for MatchScanner {
         let mut scan = Scan::default();
         let matches = walk::find(host, |name| self.pattern.is_match(name), watch, &mut scan)?;
         // A node keeps the id that it has. A new one gets its own name rather than that of a link.
-        let rank = |found: &Match| (self.ids.get(&found.target) != Some(&found.name), found.is_link);
+        let rank = |found: &Match| (self.ids.get(&found.node.target) != Some(&found.name), found.is_link);
         let ranked = matches.into_iter().sorted_by_key(rank);
 
         let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
         self.ids.clear();
+        // A second id would let two pods hold a node.
+        let mut by_number = HashMap::new();
         for found in ranked {
-            match self.ids.get(&found.target) {
+            match by_number.get(&found.node.number) {
                 Some(first) => scan.skipped.push(format!("{}: it is the same node as {first}", found.name)),
                 None if found.name.contains(',') => {
                     scan.warnings.push(format!("{} is skipped: an id cannot hold a comma", found.name))
                 }
                 None => {
-                    resource.devices.push(found.device());
-                    self.ids.insert(found.target, found.name);
+                    by_number.insert(found.node.number.clone(), found.name.clone());
+                    self.ids.insert(found.node.target.clone(), found.name.clone());
+                    resource.devices.push(found.into_device());
                 }
             }
         }
-        resource.devices.sort_by(|a, b| a.info.id.cmp(&b.info.id));
-        scan.resources.push(resource);
+        resource.devices.shrink_to_fit();
+        resource.devices.sort_unstable_by(|a, b| a.info.id.cmp(&b.info.id));
+        scan.resources.push(resource.into());
         Ok(scan)
     }
 }

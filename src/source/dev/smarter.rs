@@ -1,6 +1,6 @@
 //! Offers nodes as smarter-device-manager does: one resource for each matched path.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::ensure;
 
@@ -16,7 +16,7 @@ const MAX_RESOURCES: usize = 256;
 
 pub struct SmarterScanner {
     config: SmarterConfig,
-    /// Maps each resource name to the first path that had it, which keeps it even while unplugged.
+    /// Maps each resource name to the first path that had it, which keeps it for as long as it exists.
     owners: HashMap<String, String>,
 }
 
@@ -31,6 +31,7 @@ impl Scanner for SmarterScanner {
         let mut scan = Scan { warnings: self.config.warnings.clone(), ..Scan::default() };
         let is_match = |name: &str| self.config.entries.iter().any(|entry| entry.pattern.is_match(name));
         let matches = walk::find(host, is_match, watch, &mut scan)?;
+        self.owners.retain(|_, owner| matches.binary_search_by(|found| found.name.cmp(owner)).is_ok());
 
         let mut first_names = HashMap::new();
         for entry in &self.config.entries {
@@ -40,27 +41,34 @@ impl Scanner for SmarterScanner {
             } else {
                 let own = matches.iter().filter(|found| pattern.is_match(&found.name)).inspect(|found| {
                     let (first, name) =
-                        (*first_names.entry(&found.target).or_insert(&found.name), &found.name);
+                        (*first_names.entry(&found.node.number).or_insert(&found.name), &found.name);
                     if first != name {
                         scan.warnings.push(format!(
                             "{first} and {name} are one node, so two pods can hold it at once"
                         ));
                     }
                 });
-                own.map(walk::Match::device).collect()
+                own.cloned().map(walk::Match::into_device).collect()
             };
             if devices.is_empty() {
                 scan.warnings.push(format!("{:?} matches nothing", pattern.as_str()));
             }
             for device in devices {
+                if scan.resources.len() == MAX_RESOURCES {
+                    scan.warnings.push(format!(
+                        "{} and later paths are skipped: over the limit of {MAX_RESOURCES} resources",
+                        device.info.id
+                    ));
+                    return Ok(scan);
+                }
                 let path = &device.info.id;
                 match resource_name(path, &mut self.owners, &scan.resources) {
-                    Ok(name) => scan.resources.push(Resource {
+                    Ok(name) => scan.resources.push(Arc::new(Resource {
                         devices: vec![device],
                         allocation: AllocationSettings::replicas(entry.count),
-                        is_exclusive: false,
+                        kind: ResourceKind::OneNode,
                         ..Resource::new(name, rule, &CodePointIds)
-                    }),
+                    })),
                     Err(error) => {
                         scan.warnings.push(format!("{path} is skipped for {:?}: {error}", pattern.as_str()))
                     }
@@ -87,11 +95,14 @@ fn jetson_gpus(host: &Host, watch: &mut PathWatch) -> Result<Vec<Device>> {
     Ok(list_numbered(directory, "gpu.")?.into_iter().map(gpu).collect())
 }
 
-fn resource_name(path: &str, owners: &mut HashMap<String, String>, earlier: &[Resource]) -> Result<String> {
+fn resource_name(
+    path: &str,
+    owners: &mut HashMap<String, String>,
+    earlier: &[Arc<Resource>],
+) -> Result<String> {
     let name =
         format!("smarter-devices/{}", path.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_"));
     ResourceName::try_from(name.clone())?;
-    ensure!(earlier.len() < MAX_RESOURCES, "over the limit of {MAX_RESOURCES} resources");
     let owner = owners.entry(name.clone()).or_insert_with(|| path.to_owned());
     ensure!(owner == path, "its name, {name}, collides with that of {owner}");
     ensure!(earlier.iter().all(|resource| resource.name != name), "an earlier entry offers it as {name}");
@@ -104,7 +115,7 @@ fn resource_name(path: &str, owners: &mut HashMap<String, String>, earlier: &[Re
 struct CodePointIds;
 
 impl Conventions for CodePointIds {
-    fn unit_id(&self, _: &Device, share: Option<u32>) -> String {
+    fn unit_id(&self, _: &str, share: Option<u32>) -> String {
         share.and_then(char::from_u32).unwrap_or_default().into()
     }
 }

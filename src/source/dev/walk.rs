@@ -1,32 +1,39 @@
 //! Lists /dev without opening a device, which can reset or block it.
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 use walkdir::WalkDir;
 
-use crate::{host::ListError, source::prelude::*};
+use crate::{device_node::DeviceNode, host::ListError, source::prelude::*};
 
 const MAX_DEPTH: usize = 11;
 const MAX_ENTRIES: usize = 100_000;
+/// Each match takes about a kilobyte, in each of a few copies.
+const MAX_MATCHES: usize = 50_000;
 /// These hold processes' files, not devices.
 const EXCLUDED: [&str; 3] = ["fd", "shm", "pts"];
 
 /// Describes a path under /dev that a pattern matched.
+#[derive(Clone)]
 pub struct Match {
     /// Holds the path below /dev.
     pub name: String,
-    /// Holds the host path with every link resolved.
-    pub target: String,
+    pub node: DeviceNode,
     pub is_link: bool,
 }
 
 impl Match {
-    pub fn device(&self) -> Device {
-        let edits = ContainerEdits::of_nodes([format!("/dev/{}", self.name)]);
+    pub fn into_device(self) -> Device {
+        let Self { name, node, .. } = self;
         // The driver's own name for the node, such as cambricon_dev3, ends in the card's slot.
-        let node = self.target.rsplit('/').next().unwrap_or_default();
-        let slot = node.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok();
-        Device { slot, ..Device::new(DeviceInfo::new(&self.name), CardId::Path(self.target.clone()), edits) }
+        let own_name = node.target.rsplit('/').next().unwrap_or_default();
+        let slot = own_name.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok();
+        let device = Device::new(
+            DeviceInfo::new(name),
+            CardId::Path(node.target.clone()),
+            ContainerEdits::of_nodes([&node.path]),
+        );
+        Device { slot, nodes: vec![node], ..device }
     }
 }
 
@@ -40,20 +47,23 @@ pub fn find(
     let dev = host.path("dev");
     watch.add(&dev);
     list_directory(&dev)?;
-    let dev = dev.canonicalize().unwrap_or(dev);
+    let (given, dev) = (dev.clone(), dev.canonicalize().unwrap_or(dev));
     let excluded = EXCLUDED.map(|name| dev.join(name));
     let is_inside =
         |path: &Path| path.starts_with(&dev) && !excluded.iter().any(|excluded| path.starts_with(excluded));
 
-    let mut found = Vec::new();
+    // This is where resolved host paths have /dev, which may itself be a link.
+    let host_dev = Path::new("/").join(dev.strip_prefix(&host.root).unwrap_or(&dev));
+    let (mut found, mut with_matches) = (Vec::new(), HashSet::from([given]));
     let mut walk = WalkDir::new(&dev).follow_links(true).min_depth(1).max_depth(MAX_DEPTH).into_iter();
-    for seen in 0.. {
-        let Some(entry) = walk.next() else { break };
-        if seen == MAX_ENTRIES {
-            scan.warnings
-                .push(format!("/dev has over {MAX_ENTRIES} entries, and the rest are not looked at"));
+    while let Some(entry) = walk.next() {
+        if watch.entries == MAX_ENTRIES || found.len() == MAX_MATCHES {
+            scan.warnings.push(format!(
+                "/dev has over {MAX_ENTRIES} entries or {MAX_MATCHES} matches, and the rest are not looked at"
+            ));
             break;
         }
+        watch.entries += 1;
         let (path, is_directory) = match &entry {
             Ok(entry) => (entry.path(), entry.file_type().is_dir()),
             Err(error) if error.loop_ancestor().is_some() => continue,
@@ -78,17 +88,23 @@ pub fn find(
             walk.skip_current_dir();
         }
         let Some(name) = name.filter(|_| is_inside(path)) else { continue };
-        let absolute = path.read_link().ok().filter(|target| target.is_absolute());
-        let target =
-            absolute.map_or(path.to_owned(), |target| host.path(&target.to_string_lossy())).canonicalize();
-        match target.ok().filter(|target| is_inside(target)) {
-            Some(target) => {
-                let host_path = format!("/{}", target.strip_prefix(&host.root).unwrap_or(&target).display());
-                found.push(Match { name: name.to_owned(), is_link: target != path, target: host_path });
+        let node = DeviceNode::resolve(host, &format!("/dev/{name}"));
+        let target = node
+            .as_ref()
+            .and_then(|node| Some(dev.join(Path::new(&node.target).strip_prefix(&host_dev).ok()?)));
+        match node.zip(target.filter(|target| is_inside(target))) {
+            Some((node, target)) => {
+                with_matches.extend([path, &target].into_iter().filter_map(Path::parent).map(Path::to_owned));
+                found.push(Match {
+                    name: name.to_owned(),
+                    node: node.with_hardware(host),
+                    is_link: target != path,
+                });
             }
             None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
         }
     }
+    watch.prioritize(|directory| with_matches.contains(directory));
     found.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(found)
 }

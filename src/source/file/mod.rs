@@ -44,8 +44,9 @@ impl Scanner for Settings {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         watch.add(&self.file);
         let TopologyFile { topology, warnings } = Topology::load(&self.file)?;
-        // A pipe has no canonical path.
+        // A pipe has no canonical path. A ConfigMap's has a directory such as ..2026_01_02, which is new in each version.
         let file = self.file.canonicalize().unwrap_or_else(|_| self.file.clone());
+        let file: PathBuf = file.iter().filter(|name| !name.as_encoded_bytes().starts_with(b"..")).collect();
 
         let mut scan = Scan { warnings, ..Scan::default() };
         let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
@@ -55,13 +56,23 @@ impl Scanner for Settings {
                 continue;
             }
             let edits = ContainerEdits::of_nodes(&info.paths);
-            for node in edits.host_nodes().filter(|node| !host.has(node)) {
-                scan.warnings.push(format!("{}: {node} is missing, so its containers cannot start", info.id));
+            // The chart shows the plugin only /dev and /sys, so another path may exist though it seems missing.
+            let (required_nodes, others): (Vec<_>, Vec<_>) =
+                info.paths.iter().cloned().partition(|path| path.starts_with("/dev/"));
+            for path in others.iter().filter(|path| !host.has(path)) {
+                scan.warnings.push(format!(
+                    "{}: {path} seems to be missing, and then its containers cannot start",
+                    info.id
+                ));
             }
             let card = CardId::InFile { file: file.clone(), id: info.id.clone() };
-            resource.devices.push(Device { slot: Some(slot), ..Device::new(info, card, edits) });
+            resource.devices.push(Device {
+                slot: Some(slot),
+                required_nodes,
+                ..Device::new(info, card, edits)
+            });
         }
-        scan.resources.push(resource);
+        scan.resources.push(resource.into());
         Ok(scan)
     }
 }

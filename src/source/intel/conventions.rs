@@ -9,8 +9,8 @@ use crate::source::prelude::*;
 pub struct CardConventions;
 
 impl Conventions for CardConventions {
-    fn unit_id(&self, card: &Device, share: Option<u32>) -> String {
-        format!("{}-{}", card.info.id, share.unwrap_or(0))
+    fn unit_id(&self, card: &str, share: Option<u32>) -> String {
+        format!("{card}-{}", share.unwrap_or(0))
     }
 }
 
@@ -19,8 +19,8 @@ impl Conventions for CardConventions {
 pub struct TileConventions;
 
 impl Conventions for TileConventions {
-    fn unit_id(&self, tile: &Device, share: Option<u32>) -> String {
-        share.map_or_else(|| tile.info.id.clone(), |share| format!("{}-{share}", tile.info.id))
+    fn unit_id(&self, tile: &str, share: Option<u32>) -> String {
+        share.map_or_else(|| tile.into(), |share| format!("{tile}-{share}"))
     }
 
     /// Sets Level Zero's mask, which numbers the tiles of the cards that the container can open, in PCI order.

@@ -89,8 +89,9 @@ impl Scanner for IntelScanner {
         for resource in resources.values_mut() {
             resource.links = links::between(&resource.devices, &self.snapshot, rule.by_tile);
         }
-        scan.resources
-            .extend(resources.into_values().chain(self.settings.monitoring.resources(&cards, rule)));
+        scan.resources.extend(
+            resources.into_values().chain(self.settings.monitoring.resources(&cards, rule)).map(Into::into),
+        );
         Ok(scan)
     }
 }

@@ -36,7 +36,7 @@ impl Monitoring {
         }
         by_name.into_iter().map(|(name, edits)| Resource {
             devices: vec![Device::new(DeviceInfo::new("all"), CardId::Path("/dev/dri".into()), edits)],
-            is_exclusive: false,
+            kind: ResourceKind::Monitoring,
             ..Resource::new(name, &CommonSettings::new(rule.source), &NoVariable)
         })
     }

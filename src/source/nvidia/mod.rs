@@ -118,7 +118,7 @@ impl Scanner for NvidiaScanner {
                 resource.devices.push(Device::new(info.clone(), CardId::Uuid(info.id), edits));
             }
         }
-        scan.resources.push(resource);
+        scan.resources.push(resource.into());
         Ok(scan)
     }
 

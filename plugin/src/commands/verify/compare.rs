@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use linkmap::{device::Device, pci::Address, resource::Resource};
 use serde::Serialize;
@@ -48,7 +50,7 @@ pub struct Comparison {
 }
 
 /// Pairs linkmap's cards with the tool's, and compares each pair and the links.
-pub fn compare(resources: &[Resource], expected: &Expected) -> Comparison {
+pub fn compare(resources: &[Arc<Resource>], expected: &Expected) -> Comparison {
     let mut comparison = Comparison::default();
     let tool = expected.tool;
     let mut unmatched = resources.iter().flat_map(|resource| &resource.devices).collect_vec();
@@ -147,7 +149,7 @@ impl Comparison {
         &mut self,
         tool: &str,
         pairs: &[(&Device, &ExpectedCard)],
-        resources: &[Resource],
+        resources: &[Arc<Resource>],
         links: &BTreeMap<(u32, u32), u32>,
     ) {
         for ((ours_a, a), (ours_b, b)) in pairs.iter().tuple_combinations() {

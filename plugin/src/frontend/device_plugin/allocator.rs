@@ -1,16 +1,24 @@
 //! Decides whether a container may have the ids that the kubelet names, and has it prepared.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use anyhow::{Result, bail, ensure};
 use linkmap::edits::ContainerEdits;
+use tokio::sync::watch;
 
-use super::{admissions::Admissions, metrics::Metrics, units::UnitTable};
+use super::{
+    admissions::Admissions,
+    holders::Holders,
+    metrics::Metrics,
+    units::{Served, UnitTable},
+};
 use crate::prepare::{ContainerIdentity, Preparer};
 
 /// Holds what the calls for all resources have in common.
 pub struct Allocator {
     pub admissions: Admissions,
+    pub holders: Arc<Holders>,
+    pub served: watch::Receiver<Arc<Served>>,
     pub preparer: Preparer,
     pub metrics: Arc<Metrics>,
 }
@@ -37,12 +45,16 @@ impl Allocator {
             "{name} has `links: require`, and links do not connect {devices}"
         );
 
+        let served = self.served.borrow().clone();
+        self.holders.check_free(&served, table, ids).await?;
+
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
         let edits = self
             .preparer
             .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
             .await?;
+        self.holders.admit(&served, table, ids, Instant::now());
         let links =
             if is_connected || table.resource.links.is_empty() { "" } else { ", which links do not connect" };
         tracing::info!("gave {units} of {name}{pod}, on {devices}{links}");

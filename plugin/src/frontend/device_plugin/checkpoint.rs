@@ -10,6 +10,7 @@ use serde::Deserialize;
 use tokio::{sync::watch, task::spawn_blocking};
 
 use super::proto::v1beta1::ContainerAllocateResponse;
+use crate::inventory::holders::Holder;
 
 pub const FILE: &str = "kubelet_internal_checkpoint";
 
@@ -31,6 +32,8 @@ pub struct Entry {
     pub container: String,
     pub resource: String,
     pub ids: Vec<String>,
+    /// Lists the host paths of its device nodes.
+    pub nodes: Vec<String>,
     /// Lists the host paths of its mounts.
     pub mounts: Vec<String>,
     /// Holds the size of a memory share, as the container was told it.
@@ -71,6 +74,14 @@ enum StoredIds {
     Flat(Vec<String>),
 }
 
+impl Entry {
+    /// Says whether a holder stands for some of this entry's ids.
+    pub fn is_of(&self, holder: &Holder) -> bool {
+        (&self.pod, &self.container, &self.resource) == (&holder.pod, &holder.container, &holder.resource)
+            && self.ids.contains(&holder.unit.1)
+    }
+}
+
 impl Checkpoint {
     pub fn parse(text: &str) -> Result<Self> {
         let File { data } = serde_json::from_str(text)?;
@@ -92,6 +103,7 @@ impl Checkpoint {
                 container: stored.container_name,
                 resource: stored.resource_name,
                 ids,
+                nodes: response.devices.into_iter().map(|node| node.host_path).collect(),
                 mounts,
                 mib,
             }

@@ -54,7 +54,8 @@ fn worst_bytes(resource: &Resource, device: &Device, Range { start, end }: Range
         return 0;
     }
     let one = |share| {
-        let entry = entry(resource.conventions.unit_id(device, Some(share)), false, resource, device);
+        let entry =
+            entry(resource.conventions.unit_id(device.offered_id(), Some(share)), false, resource, device);
         ListAndWatchResponse { devices: vec![entry] }.encoded_len() as u64
     };
     if one(start) == one(end - 1) {

@@ -67,8 +67,10 @@ pub async fn publish(mut holdings: HoldingsWatch, features_dir: &Path, expiry: D
 fn labels(Holdings { served, checkpoint, pods }: &Holdings) -> Result<Vec<Label>> {
     let checkpoint = checkpoint.clone().map_err(anyhow::Error::msg)?;
     let mut sizes = BTreeMap::new();
-    for table in
-        served.resources.iter().filter(|table| table.resource.source.has_cards && table.resource.is_exclusive)
+    for table in served
+        .resources
+        .iter()
+        .filter(|table| table.resource.source.has_cards && table.resource.is_exclusive())
     {
         let entries = checkpoint.entries_of(table.name()).filter(|entry| pods.is_alive(&entry.pod));
         let size = sizes.entry(table.resource.source.name).or_insert(0);
@@ -80,13 +82,13 @@ fn labels(Holdings { served, checkpoint, pods }: &Holdings) -> Result<Vec<Label>
 /// Returns the size of the largest mesh of free cards. One held tile or share takes its whole card out.
 fn free_mesh_size<'a>(table: &UnitTable, held_ids: impl Iterator<Item = &'a String>) -> usize {
     let devices = &table.resource.devices;
-    let unhealthy = devices.iter().filter(|device| !device.info.healthy);
+    let unhealthy = devices.iter().filter(|device| !device.info.healthy && !device.is_gone);
     let taken: HashSet<_> = held_ids
         .filter_map(|id| table.device_of(id))
         .chain(unhealthy)
         .map(|device| device.physical.without_tile())
         .collect();
-    let offered = table.units.iter().map(|unit| unit.device).dedup();
+    let offered = table.units.iter().filter(|unit| unit.healthy).map(|unit| unit.device).dedup();
     let free = offered.filter(|&at| !taken.contains(&devices[at].physical.without_tile())).collect_vec();
 
     let card = |at: usize| format!("{:?}", devices[at].physical.without_tile());

@@ -59,14 +59,17 @@ impl DevicePlugin for Service {
         Ok(Response::new(OPTIONS))
     }
 
-    /// Sends only changes, since the kubelet rewrites its checkpoint on every message.
+    /// Sends only changes, since the kubelet rewrites its checkpoint on every message, unless just that is wanted.
     async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
         self.streams.send_modify(|streams| *streams = Streams { open: streams.open + 1, ever_opened: true });
         let (open, mut sent) = (OpenStream(self.streams.clone()), None);
-        let lists = WatchStream::new(self.table.clone()).filter_map(move |table| {
-            let _ = &open;
+        let (table, changes) = (self.table.clone(), WatchStream::new(self.table.clone()).map(|_| None));
+        let relists = WatchStream::from_changes(self.allocator.holders.relist.subscribe()).map(Some);
+        let lists = stream::select(changes, relists).filter_map(move |relisted| {
+            let (_, table) = (&open, table.borrow().clone());
             let list = device_list::build(&table);
-            ready((sent.as_ref() != Some(&list)).then(|| Ok(sent.insert(list).clone())))
+            let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
+            ready(is_due.then(|| Ok(sent.insert(list).clone())))
         });
         Ok(Response::new(lists.take_until(self.ended.clone().cancelled_owned()).boxed()))
     }
@@ -78,7 +81,10 @@ impl DevicePlugin for Service {
         let table = self.table.borrow().clone();
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
-            let hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
+            let mut hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
+            hints
+                .ids_in_use
+                .extend(self.allocator.holders.doubtful_ids(&self.allocator.served.borrow(), &table));
             container_responses
                 .push(ContainerPreferredAllocationResponse { device_ids: prefer(&table, &request, &hints) });
         }

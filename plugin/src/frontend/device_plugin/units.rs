@@ -8,7 +8,6 @@ use linkmap::{
     device::Device,
     graph::Graph,
     resource::{Resource, Selection},
-    settings::Sharing,
 };
 use linkmap_k8s::pod::Pod;
 
@@ -39,12 +38,19 @@ pub struct Unit {
     pub device: usize,
     /// Holds its position among that device's functions, under `share.sriov`.
     function: Option<usize>,
+    /// Holds its position among the units of that device or function.
+    pub index: u32,
     pub healthy: bool,
 }
 
 impl Served {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.resources.iter().map(|table| table.name())
+    }
+
+    /// Lists the resources themselves.
+    pub fn plain_resources(&self) -> Vec<Arc<Resource>> {
+        self.resources.iter().map(|table| table.resource.clone()).collect()
     }
 
     /// Returns the table for `resource`, which is made anew only if that has changed.
@@ -73,15 +79,18 @@ impl UnitTable {
     pub fn new(resource: Arc<Resource>) -> Self {
         let mut units = Vec::new();
         for (at, device) in resource.devices.iter().enumerate() {
-            units.extend((0..resource.units_of(device)).map(|index| {
-                let (of, share, function) = match resource.allocation.sharing() {
-                    Sharing::Whole => (device, None, None),
-                    Sharing::Replicas { .. } | Sharing::Memory(_) => (device, Some(index), None),
-                    Sharing::Sriov { .. } => (&device.functions[index as usize], None, Some(index as usize)),
-                };
+            for (function, of) in resource.handed_out(device).iter().enumerate() {
+                let function = resource.allocation.functions().map(|_| function);
                 let healthy = device.info.healthy && of.info.healthy;
-                Unit { id: resource.conventions.unit_id(of, share), device: at, function, healthy }
-            }));
+                let unit = |index| Unit {
+                    id: resource.unit_id(of.offered_id(), index),
+                    device: at,
+                    function,
+                    index,
+                    healthy,
+                };
+                units.extend((0..resource.shares_of(of)).map(unit));
+            }
         }
         let by_id = units.iter().map(|unit| unit.id.clone()).zip(0..).collect();
         Self { graph: Graph::new(&resource.topology()), resource, units, by_id }
@@ -102,6 +111,11 @@ impl UnitTable {
 
     pub fn device_of(&self, id: &str) -> Option<&Device> {
         self.unit(id).map(|unit| &self.resource.devices[unit.device])
+    }
+
+    /// Returns what a container with this unit is given: its device, or one of that device's functions.
+    pub fn handed_out(&self, unit: &Unit) -> &Device {
+        &self.resource.handed_out(&self.resource.devices[unit.device])[unit.function.unwrap_or(0)]
     }
 
     /// Returns what these ids stand for, and whether links connect it. It fails if no container can have them.

@@ -12,7 +12,7 @@ fn rule(name: &str) -> Arc<Rule> {
 }
 
 fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
-    let last_good = Some(Arc::new(Scan { resources: vec![resource], ..Scan::default() }));
+    let last_good = Some(Arc::new(Scan { resources: vec![resource.into()], ..Scan::default() }));
     RuleState { rule: rule.clone(), scans: Scans { last_good, ..Scans::default() }, is_hung: false }
 }
 
@@ -26,7 +26,10 @@ fn plan(states: &[RuleState], before: &Plan) -> Plan {
 
 fn offered(plan: &Plan) -> String {
     let ids = |resource: &Resource| resource.devices.iter().map(|device| &device.info.id).join(",");
-    plan.resources().map(|resource| format!("{}={}", resource.name, ids(resource))).join(" ")
+    plan.resources
+        .iter()
+        .map(|PlannedResource { resource, .. }| format!("{}={}", resource.name, ids(resource)))
+        .join(" ")
 }
 
 #[test]

@@ -1,0 +1,179 @@
+//! Keeps the list of holders in step with the plugin's allocations and the kubelet's checkpoint. No I/O.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use itertools::Itertools;
+use linkmap::{
+    device_node::DeviceNode,
+    resource::{Resource, ResourceKind},
+};
+
+use crate::{
+    frontend::device_plugin::{
+        checkpoint::{Checkpoint, Entry},
+        stale_ids::card_named_by,
+        units::{Served, Unit, UnitTable},
+    },
+    inventory::holders::{Holder, HolderState},
+};
+
+/// The kubelet records an allocation within moments, or not at all.
+const ADMISSION_TIME: Duration = Duration::from_secs(10);
+
+/// Holds every container that may have a device.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HolderList {
+    /// Lists those that are in the checkpoint.
+    recorded: Vec<Holder>,
+    /// Lists those that are not yet, each with the time of its allocation.
+    admitting: Vec<(Holder, Instant)>,
+}
+
+impl HolderList {
+    /// Starts from the holders that an earlier process has stored.
+    pub fn new(stored: Vec<Holder>, now: Instant) -> Self {
+        let (admitting, recorded): (Vec<_>, _) = stored.into_iter().partition(|holder| holder.pod.is_empty());
+        let admitting =
+            admitting.into_iter().map(|holder| (Holder { state: HolderState::Admitting, ..holder }, now));
+        Self { recorded, admitting: admitting.collect() }
+    }
+
+    pub fn all(&self) -> Vec<Holder> {
+        self.recorded.iter().chain(self.admitting.iter().map(|(holder, _)| holder)).cloned().collect()
+    }
+
+    /// Notes that a container has just been given these ids.
+    pub fn admit(&mut self, served: &Served, table: &UnitTable, ids: &[String], now: Instant) {
+        self.admitting.retain(|(old, _)| old.resource != table.name() || !ids.contains(&old.unit.1));
+        let holders = holders_of(served, table, ids.iter());
+        self.admitting.extend(
+            holders.into_iter().map(|holder| (Holder { state: HolderState::Admitting, ..holder }, now)),
+        );
+    }
+
+    /// Drops the holders that have left the checkpoint, and adds those that are new in it.
+    pub fn follow(&mut self, checkpoint: &Checkpoint, served: &Served, now: Instant) {
+        let mut before = std::mem::take(&mut self.recorded);
+        for entry in &checkpoint.entries {
+            let table = served.resources.iter().find(|table| table.name() == entry.resource);
+            let mut own = before.extract_if(.., |holder| entry.is_of(holder)).collect_vec();
+            let is_guess = |holder: &Holder| {
+                holder.physical.is_none() && table.is_some_and(|table| table.unit(&holder.unit.1).is_some())
+            };
+            if own.is_empty() || own.iter().any(is_guess) {
+                let is_admitted = |(holder, _): &mut (Holder, _)| {
+                    holder.resource == entry.resource && entry.ids.contains(&holder.unit.1)
+                };
+                if own.is_empty() {
+                    own.extend(self.admitting.extract_if(.., is_admitted).map(|(holder, _)| holder));
+                }
+                let guesses = own.extract_if(.., |holder| is_guess(holder)).collect_vec();
+                for mut found in table.map(|table| adopt(entry, served, table)).unwrap_or_default() {
+                    if own.iter().all(|holder| holder.device != found.device) {
+                        let guessed = guesses.iter().filter(|guess| guess.device == found.device);
+                        found.node_ids.extend(guessed.flat_map(|guess| guess.node_ids.clone()).collect_vec());
+                        own.push(found);
+                    }
+                }
+            }
+            let (pod, container) = (&entry.pod, &entry.container);
+            self.recorded.extend(own.into_iter().map(|holder| Holder {
+                pod: pod.clone(),
+                container: container.clone(),
+                ..holder
+            }));
+        }
+        self.admitting.retain(|(_, time)| now - *time < ADMISSION_TIME);
+    }
+
+    /// Takes in how each pod stands, and where each holder's paths lead now.
+    pub fn refresh(
+        &mut self,
+        state_of: impl Fn(&str) -> HolderState,
+        resolve: impl Fn(&str) -> Option<DeviceNode>,
+    ) {
+        for holder in &mut self.recorded {
+            holder.state = state_of(&holder.pod);
+        }
+        for holder in self.recorded.iter_mut().chain(self.admitting.iter_mut().map(|(holder, _)| holder)) {
+            // Only /dev is sure to answer at once.
+            for node in
+                holder.paths.iter().filter(|path| path.starts_with("/dev/")).filter_map(|path| resolve(path))
+            {
+                holder.node_ids.extend(node.ids().cloned());
+            }
+        }
+    }
+}
+
+/// Returns a holder for each device that these ids belong to.
+fn holders_of<'a>(served: &Served, table: &UnitTable, ids: impl Iterator<Item = &'a String>) -> Vec<Holder> {
+    let units =
+        ids.filter_map(|id| table.position(id)).filter(|_| table.resource.kind != ResourceKind::Monitoring);
+    let units = units.sorted_unstable().rev().map(|at| &table.units[at]);
+    let highest = units.dedup_by(|a: &&Unit, b| std::ptr::eq(table.handed_out(a), table.handed_out(b)));
+    let resources = served.plain_resources();
+    highest.map(|unit| Holder::new(&resources, &table.resource, table.handed_out(unit), unit.index)).collect()
+}
+
+/// Works out the holders of an entry that this plugin has no record of, as after an upgrade or a reboot.
+fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
+    let resource = &table.resource;
+    if resource.kind == ResourceKind::Monitoring {
+        return Vec::new();
+    }
+    let mut holders = holders_of(served, table, entry.ids.iter());
+    // One id stands for all of a device's. The longest is that of the highest unit.
+    let unknown =
+        entry.ids.iter().filter(|id| table.unit(id).is_none()).sorted_by_key(|id| (id.len(), *id)).rev();
+    for id in unknown.unique_by(|id| {
+        id.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['-', ':']).unwrap_or(id)
+    }) {
+        let holder = match card_named_by(table, id) {
+            Some(card) => Holder::new(&served.plain_resources(), resource, card, u32::MAX),
+            None => {
+                let (device, index) = split_id(resource, id).unwrap_or((id, u32::MAX));
+                Holder {
+                    resource: resource.name.clone(),
+                    device: device.into(),
+                    unit: (index, String::new()),
+                    unit_mib: resource.unit_mib(),
+                    ..Holder::default()
+                }
+            }
+        };
+        holders.retain(|other| other.device != holder.device);
+        holders.push(Holder { unit: (holder.unit.0, id.clone()), ..holder });
+    }
+
+    // The container may have been given other paths than its devices have now. Those that many have are not theirs.
+    let paths = entry.nodes.iter().chain(&entry.mounts).filter(|path| path.starts_with("/dev/"));
+    let is_common = |path: &str| {
+        let users =
+            resource.all_handed_out().filter(|device| device.edits.host_nodes().any(|own| own == path));
+        let common = &resource.common_edits;
+        common.host_nodes().any(|own| own == path)
+            || common.mounts.contains_key(path)
+            || !users.map(|device| device.physical.without_tile()).all_equal()
+    };
+    let known: HashSet<_> = holders.iter().flat_map(|holder| holder.paths.clone()).collect();
+    let others = paths.filter(|path| !known.contains(*path) && !is_common(path)).collect_vec();
+    for holder in &mut holders {
+        holder.paths.extend(others.iter().copied().cloned());
+        holder.unit_mib =
+            entry.mib.and_then(|mib| mib.checked_div(entry.ids.len() as u64)).or(holder.unit_mib);
+    }
+    holders
+}
+
+/// Returns the device's id and the unit's position from which the resource would make this id.
+fn split_id<'a>(resource: &Resource, id: &'a str) -> Option<(&'a str, u32)> {
+    let number: u32 = id.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse().unwrap_or(0);
+    let starts = (1..=id.len()).filter_map(|end| id.get(..end));
+    starts
+        .cartesian_product([0, number, number.saturating_sub(1)])
+        .find(|&(device, index)| resource.unit_id(device, index) == id)
+}

@@ -1,0 +1,74 @@
+//! Tells whether a holder's pod is still there, which the kubelet's checkpoint does not.
+
+use std::collections::HashSet;
+
+use linkmap::host::Host;
+use walkdir::WalkDir;
+
+use crate::{inventory::holders::HolderState, pods::Pods};
+
+/// The deepest in use is `<controller>/kubelet.slice/kubelet-kubepods.slice/<QoS class>/<pod>`.
+const MAX_DEPTH: usize = 6;
+/// A static pod's UID is a hash of this length, and the others have dashes as well.
+const SHORTEST_UID: usize = 32;
+
+/// Returns the UIDs of the pods that have a cgroup. It is empty if the node's cgroups cannot be seen.
+///
+/// The kubelet makes one before a pod's first container, and removes it after the last. It is named
+/// `pod<UID>`, or under systemd `kubepods-<QoS class>-pod<UID>.slice`, with `_` for each dash.
+pub fn pods_with_cgroups(host: &Host) -> HashSet<String> {
+    let (mut pods, mut walk) =
+        (HashSet::new(), WalkDir::new(host.path("sys/fs/cgroup")).max_depth(MAX_DEPTH).into_iter());
+    while let Some(entry) = walk.next() {
+        let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_dir()) else { continue };
+        let uid =
+            entry.file_name().to_str().and_then(|name| name.trim_end_matches(".slice").rsplit_once("pod"));
+        let is_uid = |uid: &String| {
+            uid.len() >= SHORTEST_UID && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
+        };
+        if let Some(uid) = uid.map(|(_, uid)| uid.replace('_', "-")).filter(is_uid) {
+            pods.insert(uid);
+            walk.skip_current_dir();
+        }
+    }
+    pods
+}
+
+/// Says how a pod stands, by the watch or else by the cgroups. Either can lag behind a new pod.
+pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &HashSet<String>) -> HolderState {
+    if pods.has_ended(uid) {
+        HolderState::Ended
+    } else if pods.is_synced() && pods.is_alive(uid) || with_cgroups.contains(uid) {
+        HolderState::Running
+    } else if pods.is_synced() || !with_cgroups.is_empty() {
+        HolderState::Absent
+    } else {
+        HolderState::Unknown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn pods_are_found_under_each_cgroup_driver() {
+        let root = tempfile::tempdir().unwrap();
+        let (host, uid) =
+            (Host::new(root.path()).unwrap(), |n| format!("{n}0000000-aaaa-bbbb-cccc-0123456789ab"));
+        for path in [
+            format!("kubepods/pod{}/container", uid(1)),
+            format!("memory/kubepods/burstable/pod{}", uid(2)),
+            format!(
+                "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{}.slice",
+                uid(3).replace('-', "_")
+            ),
+            "system.slice/podman.service".into(),
+        ] {
+            std::fs::create_dir_all(host.path("sys/fs/cgroup").join(path)).unwrap();
+        }
+        assert_eq!(pods_with_cgroups(&host).into_iter().sorted().collect_vec(), [1, 2, 3].map(uid));
+    }
+}

@@ -1,0 +1,244 @@
+//! Works out which devices each container holds, whatever they are called now. No I/O.
+//!
+//! The kubelet counts only ids. A container holds the hardware that it was given. It also holds whatever has
+//! come to have its device numbers, which it can open, or its paths, which the kubelet gives it again at a restart.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use itertools::Itertools;
+use linkmap::{
+    device::{Device, PhysicalId},
+    resource::{Resource, ResourceKind},
+};
+use serde::{Deserialize, Serialize};
+
+/// Says what one container has of one device. This is also the stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    /// Holds the pod's UID. Like `container`, it is empty until the kubelet has recorded the allocation.
+    pub pod: String,
+    pub container: String,
+    pub resource: String,
+    /// Holds the id under which the device was offered.
+    pub device: String,
+    /// Holds the position and the id of the highest unit that the container has of it.
+    pub unit: (u32, String),
+    pub unit_mib: Option<u64>,
+    pub physical: Option<PhysicalId>,
+    /// Lists the host paths of the device's own nodes.
+    pub paths: BTreeSet<String>,
+    /// Lists the ids of each node that those paths have led to, since the container may have started at any time.
+    pub node_ids: BTreeSet<String>,
+    #[serde(skip)]
+    pub state: HolderState,
+}
+
+/// Says whether a holder's pod is still there. The kubelet's record lists an ended one until it next allocates.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum HolderState {
+    /// The kubelet has yet to record it, and never will if it rejects the pod.
+    Admitting,
+    Running,
+    #[default]
+    Unknown,
+    /// There is no sign of the pod, but only the kubelet can confirm that it has ended.
+    Absent,
+    Ended,
+}
+
+/// Says that a container holds a device. It is a *conflict* if the kubelet does not count it against that device.
+#[derive(Clone, Copy)]
+pub struct Holding<'a> {
+    pub holder: &'a Holder,
+    pub resource: &'a Resource,
+    pub device: &'a Device,
+}
+
+impl Holder {
+    /// Describes the holder of a device's units up to `index`. Nodes that other `resources`' devices have too are left out.
+    pub fn new(resources: &[Arc<Resource>], resource: &Resource, device: &Device, index: u32) -> Self {
+        let ids: Vec<_> = node_ids(device).collect();
+        let users = users_by_id(resources, ids.iter().map(|id| id.as_ref()));
+        let is_own = |id: &str| users.get(id).is_none_or(|users| is_one_device(users));
+        let own_nodes = device.nodes.iter().filter(|node| is_own(&node.number));
+        Self {
+            resource: resource.name.clone(),
+            device: device.offered_id().to_owned(),
+            unit: (index, resource.unit_id(device.offered_id(), index)),
+            unit_mib: resource.unit_mib(),
+            physical: Some(device.physical.clone()),
+            paths: own_nodes.map(|node| node.path.clone()).collect(),
+            node_ids: ids.iter().filter(|id| is_own(id)).map(|id| id.to_string()).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Says whether the holder's units would be among the device's, if that were offered under the holder's id.
+    pub fn fits(&self, resource: &Resource, device: &Device) -> bool {
+        let (index, id) = &self.unit;
+        self.resource == resource.name
+            && self.unit_mib == resource.unit_mib()
+            && *index < resource.shares_of(device)
+            && *id == resource.unit_id(&self.device, *index)
+            && self.physical.as_ref().and_then(PhysicalId::tile) == device.physical.tile()
+    }
+
+    fn is_named(&self, resource: &Resource, device: &Device) -> bool {
+        self.resource == resource.name && self.device == device.offered_id()
+    }
+
+    fn hardware(&self) -> Option<&PhysicalId> {
+        self.physical.as_ref().filter(|physical| physical.is_lasting())
+    }
+
+    /// Says whether the device has any of the hardware that the holder was given.
+    pub fn overlaps(&self, device: &Device) -> bool {
+        self.hardware().is_some_and(|own| own.overlaps(&device.physical))
+    }
+}
+
+impl Holding<'_> {
+    /// Says whether the device is as it was, and only the config has changed how it is offered.
+    fn is_due_to_config(&self) -> bool {
+        let Self { holder, device, .. } = self;
+        holder.device == device.offered_id()
+            || holder.overlaps(device) && holder.hardware() != Some(&device.physical)
+    }
+
+    /// Says whether the device is listed as unhealthy. If not, the holder is checked on when a pod is to get it.
+    pub fn withholds(&self) -> bool {
+        match self.holder.state {
+            HolderState::Running => true,
+            // After a drain and a new config, every device would be withheld, and so the record never cleared.
+            HolderState::Unknown => !self.is_due_to_config(),
+            HolderState::Admitting | HolderState::Absent | HolderState::Ended => false,
+        }
+    }
+
+    /// Words the conflict for the log, and for a pod that is refused.
+    pub fn describe(&self) -> String {
+        let Self { holder: Holder { pod, resource, unit: (index, id), unit_mib, .. }, device, .. } = self;
+        let (name, device_id) = (&self.resource.name, &device.info.id);
+        let how = if !self.is_due_to_config() {
+            format!("which now leads to {device_id} of {name}")
+        } else if resource != name {
+            format!("whose device is now offered as {name}")
+        } else if *index < self.resource.shares_of(device) && *unit_mib != self.resource.unit_mib() {
+            "in units of another size".into()
+        } else {
+            "which is no longer offered".into()
+        };
+        let until = match self.holder.state {
+            HolderState::Running => "that pod ends",
+            _ => "the kubelet drops that pod from its checkpoint, or --watch-pods shows that it has ended",
+        };
+        format!(
+            "the pod {pod} holds the id {id:?} of {resource}, {how}. Lest {device_id} be double-booked, no other pod gets it until {until}"
+        )
+    }
+}
+
+/// Lists each holder with each device that it holds beyond what the kubelet counts.
+pub fn conflicts<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Holding<'a>> {
+    let held = held_devices(resources, holders);
+    let is_counted = |Holding { holder, resource, device }: &Holding| {
+        holder.is_named(resource, device) && holder.fits(resource, device)
+    };
+    let counted = held.iter().filter(|held| is_counted(held)).collect_vec();
+    // A pod whose two devices have changed places still holds just those.
+    let is_counted_for_pod = |held: &Holding| {
+        counted.iter().any(|other| {
+            other.holder.pod == held.holder.pod
+                && !held.holder.pod.is_empty()
+                && std::ptr::eq(other.device, held.device)
+        })
+    };
+    let uncounted = held.iter().filter(|held| !is_counted(held) && !is_counted_for_pod(held));
+    uncounted.copied().collect()
+}
+
+/// Lists each holder with each device that it holds, whether or not the kubelet counts that.
+pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Holding<'a>> {
+    if holders.is_empty() {
+        return Vec::new();
+    }
+    let users =
+        users_by_id(resources, holders.iter().flat_map(|holder| &holder.node_ids).map(String::as_str));
+    let mut by_name: HashMap<_, _> =
+        holders.iter().map(|holder| ((&*holder.resource, &*holder.device), None)).collect();
+    let mut by_card = HashMap::<_, Vec<_>>::new();
+    for (resource, device) in present(resources) {
+        by_name
+            .entry((&resource.name, device.offered_id()))
+            .and_modify(|named| *named = Some((resource, device)));
+        if device.physical.is_lasting() {
+            by_card.entry(&device.physical.card).or_default().push((resource, device));
+        }
+    }
+
+    let mut held = Vec::new();
+    for holder in holders {
+        let named = by_name[&(&*holder.resource, &*holder.device)];
+        let same_card = holder.hardware().and_then(|own| by_card.get(&own.card)).into_iter().flatten();
+        // Tiles share their card's nodes, and so do two paths to one node.
+        let own = named
+            .filter(|(resource, device)| holder.fits(resource, device))
+            .map(|(_, device)| &device.physical);
+        let is_sibling = |device: &Device| {
+            own.into_iter()
+                .chain(holder.hardware())
+                .any(|own| own.without_tile() == device.physical.without_tile())
+        };
+        let by_node = holder
+            .node_ids
+            .iter()
+            .filter_map(|id| users.get(id.as_str()))
+            .filter(|users| is_one_device(users))
+            .flatten();
+        let devices = same_card
+            .filter(|(_, device)| holder.overlaps(device))
+            .chain(&named)
+            .chain(by_node.filter(|(_, device)| !is_sibling(device)));
+        let devices = devices.unique_by(|(_, device)| std::ptr::from_ref(*device));
+        held.extend(devices.map(|&(resource, device)| Holding { holder, resource, device }));
+    }
+    held
+}
+
+type Users<'a> = Vec<(&'a Resource, &'a Device)>;
+
+/// Lists the devices that are there to be held.
+fn present(resources: &[Arc<Resource>]) -> impl Iterator<Item = (&Resource, &Device)> {
+    let resources = resources.iter().filter(|resource| resource.kind != ResourceKind::Monitoring);
+    resources.flat_map(|resource| {
+        resource.all_handed_out().filter(|device| !device.is_gone).map(|device| (&**resource, device))
+    })
+}
+
+/// Lists what a device can be recognised by, apart from its physical id.
+fn node_ids(device: &Device) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
+    let address = device.info.pci.map(|address| format!("pci {address}").into());
+    device.nodes.iter().flat_map(|node| node.ids()).map(Into::into).chain(address)
+}
+
+/// Finds the devices that have each of these ids.
+fn users_by_id<'a, 'id>(
+    resources: &'a [Arc<Resource>],
+    ids: impl Iterator<Item = &'id str>,
+) -> HashMap<&'id str, Users<'a>> {
+    let mut users: HashMap<_, _> = ids.map(|id| (id, Users::new())).collect();
+    for (resource, device) in present(resources) {
+        for id in node_ids(device) {
+            users.get_mut(&*id).into_iter().for_each(|users| users.push((resource, device)));
+        }
+    }
+    users
+}
+
+/// Says whether an id belongs to one device. A control node, which several have, does not.
+fn is_one_device(users: &Users) -> bool {
+    users.iter().map(|(_, device)| device.physical.without_tile()).all_equal()
+}

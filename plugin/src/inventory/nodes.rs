@@ -1,0 +1,36 @@
+//! Looks at the device nodes of a scan, in the same way for every source.
+
+use std::{collections::HashSet, path::Path, sync::Arc};
+
+use linkmap::{device::Device, device_node::DeviceNode, host::Host, path_watch::PathWatch, scan::Scan};
+
+/// Fills in each device's nodes, and marks one that lacks a required node as unhealthy, with a warning.
+pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
+    let mut watched = HashSet::new();
+    for resource in &mut scan.resources {
+        for device in &mut Arc::make_mut(resource).devices {
+            let id = device.info.id.clone();
+            let mut resolve = |device: &mut Device| {
+                let directories =
+                    device.required_nodes.iter().filter_map(|node| Path::new(node).parent()?.to_str());
+                directories
+                    .filter(|&path| watched.insert(path.to_owned()))
+                    .for_each(|path| watch.add(host.path(path)));
+                if device.nodes.is_empty() {
+                    let nodes = device.edits.host_nodes().filter_map(|path| DeviceNode::resolve(host, path));
+                    device.nodes = nodes.map(|node| node.with_hardware(host)).collect();
+                }
+                if let Some(missing) = device
+                    .required_nodes
+                    .iter()
+                    .find(|path| device.nodes.iter().all(|node| node.path != **path))
+                {
+                    scan.warnings.push(format!("{id}: {missing} is missing"));
+                    device.info.healthy = false;
+                }
+            };
+            resolve(device);
+            device.functions.iter_mut().for_each(resolve);
+        }
+    }
+}

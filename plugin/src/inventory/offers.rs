@@ -1,0 +1,230 @@
+//! Adapts the planned resources to what was offered before, and to who holds what. No I/O.
+//!
+//! A held device keeps the id that it is held under, one that a pod can reach in any other way is withheld, and
+//! one that has gone stays in the list as unhealthy.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use itertools::Itertools;
+use linkmap::{
+    device::Device,
+    resource::{Resource, ResourceKind},
+};
+
+use super::{
+    holders::{self, Holder, HolderState, Holding},
+    plan::{Plan, PlannedResource, Validate},
+};
+
+/// A resource that was made for one node outlives it this long, so that a replug does not withdraw it.
+const WITHDRAW_AFTER: Duration = Duration::from_secs(5);
+/// Each replug can leave another id behind, so a resource lists only this many of the latest.
+const MAX_GONE: usize = 256;
+
+/// Holds the resources that are offered.
+#[derive(Default)]
+pub struct Offers {
+    /// Lists each resource, with the time since which all of its devices have been gone.
+    entries: Vec<(PlannedResource, Option<Instant>)>,
+    pub warnings: Vec<String>,
+    /// Is true if what is offered depends on whether some holder has ended.
+    pub waits_for_holders: bool,
+}
+
+impl Offers {
+    /// Makes the offers that follow these.
+    pub fn next(&self, plan: &Plan, holders: &[Holder], validate: Validate, now: Instant) -> Self {
+        let mut resources = plan.resources.iter().map(|planned| planned.resource.clone()).collect_vec();
+        keep_held_ids(&mut resources, holders);
+        let mut next = Self::default();
+        next.withhold(&mut resources, holders);
+        let planned = plan.resources.iter().zip(resources);
+        next.entries = planned
+            .map(|(planned, resource)| (PlannedResource { resource, ..planned.clone() }, None))
+            .collect();
+
+        for (old, gone_since) in &self.entries {
+            let holders = holders.iter().filter(|holder| holder.resource == old.resource.name).collect_vec();
+            let is_same_rule = plan.has_rule(&old.rule);
+            // A device that is missing after its rule was edited may just no longer match.
+            let may_stay = |device: &Device| old.keeps_gone_devices && (is_same_rule || device.is_gone);
+            if let Some((new, _)) =
+                next.entries.iter_mut().find(|(new, _)| new.resource.name == old.resource.name)
+            {
+                let with_gone = with_gone_devices(&new.resource, &old.resource, &holders, may_stay);
+                if let Some(with_gone) = with_gone.filter(|resource| validate(resource).is_ok()) {
+                    new.resource = Arc::new(with_gone);
+                }
+                // The front ends keep what they have worked out for the very same resource.
+                if !Arc::ptr_eq(&new.resource, &old.resource) && new.resource == old.resource {
+                    new.resource = old.resource.clone();
+                }
+                continue;
+            }
+
+            let since = gone_since.unwrap_or(now);
+            if is_same_rule && old.resource.kind == ResourceKind::OneNode {
+                next.waits_for_holders |= !holders.is_empty();
+                let has_left =
+                    |holder: &&Holder| matches!(holder.state, HolderState::Absent | HolderState::Ended);
+                if now - since >= WITHDRAW_AFTER && holders.iter().all(has_left) {
+                    continue;
+                }
+            }
+            let resource = match gone_since {
+                Some(_) => Some(old.resource.clone()),
+                None => {
+                    let empty =
+                        Resource { devices: Vec::new(), links: Vec::new(), ..(*old.resource).clone() };
+                    with_gone_devices(&empty, &old.resource, &holders, may_stay).map(Arc::new)
+                }
+            };
+            let resource = resource.filter(|_| is_same_rule);
+            next.entries
+                .extend(resource.map(|resource| (PlannedResource { resource, ..old.clone() }, Some(since))));
+        }
+        next
+    }
+
+    pub fn resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
+        self.entries.iter().map(|(planned, _)| &planned.resource)
+    }
+
+    /// Says whether time alone may withdraw a resource.
+    pub fn has_countdown(&self) -> bool {
+        self.entries.iter().any(|(planned, gone_since)| {
+            planned.resource.kind == ResourceKind::OneNode && gone_since.is_some()
+        })
+    }
+
+    /// Marks the devices that pods hold beyond the kubelet's count as unhealthy.
+    fn withhold(&mut self, resources: &mut [Arc<Resource>], holders: &[Holder]) {
+        let conflicts = holders::conflicts(resources, holders);
+        self.waits_for_holders = !conflicts.is_empty();
+        let may_matter = |conflict: &&Holding| {
+            matches!(conflict.holder.state, HolderState::Running | HolderState::Unknown)
+        };
+        self.warnings = conflicts.iter().filter(may_matter).map(Holding::describe).unique().collect();
+        let withheld = conflicts
+            .iter()
+            .filter(|conflict| conflict.withholds())
+            .map(|conflict| (key(conflict), ()))
+            .collect();
+        edit_devices(resources, withheld, |device, ()| device.info.healthy = false);
+    }
+}
+
+/// Offers each renamed device under the id that its holder has, so that the kubelet counts it as held.
+/// That also frees it when the holder ends, which the plugin cannot always see.
+fn keep_held_ids(resources: &mut [Arc<Resource>], holders: &[Holder]) {
+    let held = holders::held_devices(resources, holders);
+    let is_named = |held: &&Holding| {
+        held.holder.resource == held.resource.name && held.holder.device == held.device.info.id
+    };
+    let mut ids_in_use: HashSet<_> =
+        held.iter().filter(is_named).map(|held| (&held.holder.resource, &held.holder.device)).collect();
+    let named: HashSet<_> = held.iter().filter(is_named).map(key).collect();
+
+    let mut renamed = HashMap::new();
+    for held in held.iter().filter(|held| held.holder.fits(held.resource, held.device)) {
+        let Holder { resource, device: id, .. } = held.holder;
+        if !named.contains(&key(held))
+            && !renamed.contains_key(&key(held))
+            && ids_in_use.insert((resource, id))
+        {
+            renamed.insert(key(held), id.clone());
+        }
+    }
+    edit_devices(resources, renamed, |device, id| device.held_id = Some(id));
+}
+
+/// Names a device by its resource and its own id.
+fn key(held: &Holding) -> (String, String) {
+    (held.resource.name.clone(), held.device.info.id.clone())
+}
+
+/// Changes the devices with these keys, and copies only their resources.
+fn edit_devices<T>(
+    resources: &mut [Arc<Resource>],
+    mut edits: HashMap<(String, String), T>,
+    edit: impl Fn(&mut Device, T),
+) {
+    for resource in resources {
+        let name = resource.name.clone();
+        if edits.keys().any(|(own, _)| *own == name) {
+            for device in Arc::make_mut(resource).all_handed_out_mut() {
+                if let Some(value) = edits.remove(&(name.clone(), device.info.id.clone())) {
+                    edit(device, value);
+                }
+            }
+        }
+    }
+}
+
+/// Returns `new` with the devices of `old` that have gone, as unhealthy, if there are any.
+///
+/// If they were just dropped, no alert would fire, and the kubelet would show them as healthy to their holders.
+fn with_gone_devices(
+    new: &Resource,
+    old: &Resource,
+    holders: &[&Holder],
+    may_stay: impl Fn(&Device) -> bool,
+) -> Option<Resource> {
+    if std::ptr::eq(new, old) || new.allocation.functions().is_some() != old.allocation.functions().is_some()
+    {
+        return None;
+    }
+    let ids: HashSet<_> = new.all_handed_out().map(Device::offered_id).collect();
+    let cards: HashSet<_> =
+        new.all_handed_out().map(|device| &device.physical).filter(|id| id.is_lasting()).collect();
+    let by_node: HashMap<_, _> =
+        new.all_handed_out().filter_map(|device| Some((&device.nodes.last()?.number, device))).collect();
+    let has_new_id = |device: &Device| {
+        let nodes = |device: &Device| {
+            device.nodes.iter().map(|node| (node.number.clone(), node.hardware.clone())).collect_vec()
+        };
+        let same_nodes = device
+            .nodes
+            .last()
+            .and_then(|node| by_node.get(&node.number))
+            .filter(|other| nodes(other) == nodes(device));
+        cards.contains(&device.physical)
+            || same_nodes.is_some_and(|other| other.physical.tile() == device.physical.tile())
+    };
+    let is_held = |device: &Device| holders.iter().any(|holder| holder.device == device.offered_id());
+
+    let all =
+        old.devices.iter().flat_map(|card| old.handed_out(card).iter().map(move |device| (card, device)));
+    let gone = all
+        .filter(|(_, device)| may_stay(device) && !ids.contains(device.offered_id()) && !has_new_id(device));
+    // Those that have just gone come first, and keep that place.
+    let gone = gone
+        .enumerate()
+        .filter(|(at, (_, device))| *at < MAX_GONE || is_held(device))
+        .map(|(_, gone)| gone)
+        .collect_vec();
+
+    let mut resource = (!gone.is_empty()).then(|| new.clone())?;
+    let as_gone = |device: &Device| {
+        let mut gone = Device { is_gone: true, functions: Vec::new(), ..device.clone() };
+        gone.info.healthy = false;
+        gone
+    };
+    for (card, device) in gone {
+        if std::ptr::eq(card, device) {
+            resource.devices.push(as_gone(device));
+            continue;
+        }
+        let at =
+            resource.devices.iter().position(|other| other.physical == card.physical).unwrap_or_else(|| {
+                resource.devices.push(as_gone(card));
+                resource.devices.len() - 1
+            });
+        resource.devices[at].functions.push(as_gone(device));
+    }
+    Some(resource)
+}

@@ -1,0 +1,234 @@
+//! A device is the physical thing, whatever it is called: it never has two holders, and never stays away unheld.
+
+use std::fs;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use linkmap_plugin::frontend::device_plugin::proto::v1beta1::{ContainerAllocateResponse, DeviceSpec};
+use linkmap_tests::{
+    api_server::ApiServer,
+    assert_contains,
+    cluster::pod,
+    http::{free_address, get},
+    intel::Gpu,
+    process::{Process, Signal},
+    wait_for, wait_for_text, wait_until, write,
+};
+use prost::Message;
+use serde_json::{Value, json};
+
+use crate::{ACCEL, Rig, check, file_rule, kubelet::words};
+
+const CAMERA: &str = "source: dev, name: example.com/accel, match: '^cam[0-9]$'";
+const STICKS: &str =
+    "{source: dev, name: a.b/zigbee, match: ^zigbee$}, {source: dev, name: a.b/zwave, match: ^zwave$}";
+const I915: &str = "gpu.intel.com/i915";
+const POD: &str = "0123456789abcdef0123456789abcdef";
+
+/// Writes a checkpoint in which each of these is a pod's resource, ids and the response that it got.
+fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {
+    let entry = |(resource, ids, response): &(&str, &str, &ContainerAllocateResponse)| {
+        let response = BASE64_STANDARD.encode(response.encode_to_vec());
+        json!({"PodUID": POD, "ContainerName": "main", "ResourceName": resource, "DeviceIDs": {"-1": words(ids)}, "AllocResp": response})
+    };
+    let entries: Value = entries.iter().map(entry).collect();
+    write(
+        rig.path("plugins/kubelet_internal_checkpoint"),
+        json!({"Data": {"PodDeviceEntries": entries}}).to_string(),
+    );
+}
+
+/// Admits the one pod as the kubelet would, and returns once the plugin has stored that.
+fn hold(rig: &Rig, resource: &str, ids: &str) {
+    checkpoint(rig, &[(resource, ids, &rig.kubelet.allocate(resource, ids).unwrap())]);
+    wait_for_text(rig.path("features/.linkmap/plugin-holders.json"), POD);
+}
+
+fn rename(rig: &Rig, from: &str, to: &str) {
+    fs::rename(rig.path("root/dev").join(from), rig.path("root/dev").join(to)).unwrap();
+}
+
+fn rig_with_camera() -> Rig {
+    let rig = Rig::new();
+    rig.touch("/dev/video0 /dev/video1");
+    rig.link("cam0", "video0");
+    rig
+}
+
+#[test]
+fn a_renamed_device_is_served_under_its_held_id_also_after_a_restart() {
+    let rig = rig_with_camera();
+    let mut plugin = rig.start(CAMERA);
+    hold(&rig, ACCEL, "cam0");
+    rename(&rig, "cam0", "cam1");
+    rig.link("cam5", "video1");
+    rig.kubelet.expect(ACCEL, "cam0 cam5");
+    assert_contains(rig.kubelet.allocate(ACCEL, "cam1").unwrap_err(), "no device");
+
+    plugin.stop(Signal::KILL);
+    rename(&rig, "cam1", "cam2");
+    rig.unplug("cam5");
+    let _plugin = rig.start(CAMERA);
+    rig.kubelet.expect(ACCEL, "cam0");
+    assert!(
+        rig.kubelet
+            .lists(ACCEL)
+            .iter()
+            .flat_map(|list| &list.devices)
+            .all(|device| ["cam0", "cam5"].contains(&&*device.id))
+    );
+    assert_eq!(check(&mut rig.command(CAMERA))["resources"][0]["devices"][0]["ids"], json!(["cam0"]));
+
+    // Only the kubelet knows that the holder has ended, and it gives the id to the next pod.
+    rig.kubelet.expect_grant(ACCEL, "cam0", "LINKMAP_EXAMPLE_COM_ACCEL=cam2 rw:/dev/cam2");
+    checkpoint(&rig, &[]);
+    rig.kubelet.expect(ACCEL, "cam2");
+}
+
+#[test]
+fn a_pod_that_an_older_plugin_admitted_is_known_by_the_paths_that_it_got() {
+    let rig = rig_with_camera();
+    let devices = vec![DeviceSpec { host_path: "/dev/cam0".into(), ..DeviceSpec::default() }];
+    checkpoint(&rig, &[(ACCEL, "cam0::1", &ContainerAllocateResponse { devices, ..Default::default() })]);
+    let _plugin = rig.start(&format!("source: dev, name: {ACCEL}, match: cam|video, share: {{replicas: 2}}"));
+    rig.kubelet.expect(ACCEL, "cam0::0 cam0::1 video1::0 video1::1");
+}
+
+#[test]
+fn when_two_links_swap_the_holder_has_one_device_now_and_the_other_at_its_restart() {
+    let rig = rig_with_camera();
+    rig.link("cam1", "video1");
+    let plugin = rig.start(CAMERA);
+    hold(&rig, ACCEL, "cam0");
+    rig.link("cam1", "video0");
+    rig.link("cam0", "video1");
+    rig.kubelet.expect(ACCEL, "cam0 !cam1");
+    plugin.wait_for_log("which now leads to cam1");
+    checkpoint(&rig, &[]);
+    rig.kubelet.expect(ACCEL, "cam0 cam1");
+}
+
+#[test]
+fn a_renumbered_card_keeps_its_held_id_and_leaves_no_trace_if_it_is_unheld() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let cards = [Gpu::new(0, 0), Gpu::new(1, 1)];
+    cards.iter().for_each(|card| card.plug(&rig.root()));
+    api.apply(&format!("pods/{POD}"), pod(POD, I915, 1));
+    api.apply(&format!("pods/{POD}"), json!({"spec": {"nodeName": "n"}}));
+    let _plugin = Process::start(rig.bare().arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()));
+    hold(&rig, I915, "card0-0");
+
+    cards.iter().for_each(|card| card.unplug(&rig.root()));
+    rig.kubelet.expect(I915, "!card0-0 !card1-0");
+    wait_for_text(rig.path("features/linkmap-plugin.txt"), "free-mesh-size=0");
+    [Gpu::new(0, 4), Gpu::new(1, 5)].iter().for_each(|card| card.plug(&rig.root()));
+    rig.kubelet.expect(I915, "card0-0 card5-0");
+    wait_for_text(rig.path("features/linkmap-plugin.txt"), "free-mesh-size=1");
+    assert!(rig.kubelet.grant(I915, "card0-0").contains(&"rw:/dev/dri/card4".into()));
+}
+
+#[test]
+fn a_device_that_a_topology_file_renames_is_known_by_its_own_node() {
+    let rig = Rig::new();
+    rig.touch("/dev/control /dev/accel0 /dev/accel1");
+    let name_them = |ids: [&str; 2]| {
+        let devices =
+            [0, 1].map(|at| json!({"id": ids[at], "paths": ["/dev/control", format!("/dev/accel{at}")]}));
+        write(rig.path("topology.json"), json!({"version": 1, "devices": devices}).to_string());
+    };
+    name_them(["a", "b"]);
+    let _plugin = rig.start(&file_rule(""));
+    hold(&rig, ACCEL, "a");
+    name_them(["c", "d"]);
+    rig.kubelet.expect(ACCEL, "a d");
+
+    rig.unplug("accel1");
+    rig.kubelet.expect(ACCEL, "a !d");
+    rig.touch("/dev/accel1");
+    rig.kubelet.expect(ACCEL, "a d");
+}
+
+/// Plugs in two sticks, unplugs both, and brings zwave back on zigbee's node.
+fn swap_sticks(is_zigbee_held: bool) -> (Rig, Process) {
+    let rig = Rig::new();
+    rig.touch("/dev/ttyACM0 /dev/ttyACM1");
+    rig.link("zigbee", "ttyACM0");
+    rig.link("zwave", "ttyACM1");
+    let plugin = Process::start(&mut rig.configured(&format!("resources: [{STICKS}]")));
+    rig.kubelet.expect("a.b/zwave", "zwave");
+    if is_zigbee_held {
+        hold(&rig, "a.b/zigbee", "zigbee");
+    }
+    rig.unplug("zigbee zwave ttyACM0 ttyACM1");
+    rig.kubelet.expect("a.b/zigbee", "!zigbee");
+    rig.kubelet.expect("a.b/zwave", "!zwave");
+    rig.touch("/dev/ttyACM0");
+    rig.link("zwave", "ttyACM0");
+    (rig, plugin)
+}
+
+#[test]
+fn a_stick_that_is_gone_and_unheld_blocks_no_other_and_no_reload() {
+    let (rig, plugin) = swap_sticks(false);
+    rig.kubelet.expect("a.b/zwave", "zwave");
+    rig.reload(&plugin, STICKS);
+    assert_eq!(rig.kubelet.devices("a.b/zigbee"), "!zigbee");
+    assert!(!plugin.log().contains("twice"));
+}
+
+#[test]
+fn a_stick_on_a_held_sticks_node_waits_until_that_pods_cgroup_is_gone() {
+    let (rig, plugin) = swap_sticks(true);
+    plugin.wait_for_log("which now leads to zwave");
+    assert_eq!(rig.kubelet.devices("a.b/zwave"), "!zwave");
+    fs::create_dir_all(rig.path("root/sys/fs/cgroup/kubepods/podffffffffffffffffffffffffffffffff")).unwrap();
+    rig.kubelet.expect("a.b/zwave", "zwave");
+    fs::create_dir(rig.path(&format!("root/sys/fs/cgroup/kubepods/pod{POD}"))).unwrap();
+    rig.kubelet.expect("a.b/zwave", "!zwave");
+}
+
+#[test]
+fn a_card_that_is_held_under_an_older_config_is_given_out_only_once_the_kubelet_drops_its_pod() {
+    let rig = Rig::new();
+    let plugin = rig.start(&file_rule(""));
+    hold(&rig, ACCEL, "gpu0");
+    rig.reload(&plugin, &format!("{{{}}}", file_rule("share: {replicas: 1}")));
+    rig.kubelet.expect(ACCEL, "gpu0::0 gpu1::0 gpu2::0 gpu3::0");
+    assert_eq!(rig.kubelet.prefer(ACCEL, "gpu0::0 gpu2::0", "", 1), "gpu2::0");
+    rig.kubelet.allocate(ACCEL, "gpu1::0").unwrap();
+    assert_contains(rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap_err(), "holds the id \"gpu0\"");
+
+    let lists = rig.kubelet.lists(ACCEL).len();
+    std::thread::scope(|scope| {
+        let allocation = scope.spawn(|| rig.kubelet.allocate(ACCEL, "gpu0::0"));
+        wait_until(|| rig.kubelet.lists(ACCEL).len() > lists);
+        checkpoint(&rig, &[]);
+        allocation.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn the_resource_of_a_node_that_is_gone_leaves_nothing_behind_once_it_is_unheld() {
+    let (rig, address) = (Rig::new(), free_address());
+    rig.touch("/dev/bus/usb/001/001");
+    let plugin = Process::start(
+        rig.configured("- {devicematch: ^bus/usb/.*/, nummaxdevices: 1}").args(["--listen", &address]),
+    );
+    let name = |number| format!("smarter-devices/bus_usb_001_00{number}");
+    rig.kubelet.expect(&name(1), "\0");
+    let descriptors = plugin.descriptors();
+
+    for number in 2..6 {
+        rig.touch(&format!("/dev/bus/usb/001/00{number}"));
+        rig.kubelet.expect(&name(number), "\0");
+        if number == 2 {
+            hold(&rig, &name(2), "\0");
+        }
+        rig.unplug(&format!("bus/usb/001/00{number}"));
+    }
+    wait_until(|| rig.kubelet.sockets().len() == 3);
+    assert_eq!(rig.kubelet.devices(&name(2)), "!\0");
+    checkpoint(&rig, &[]);
+    wait_until(|| rig.kubelet.sockets().len() == 2);
+    wait_for(|| plugin.descriptors(), |&now| now <= descriptors);
+    assert!(!get(&address, "/metrics").1.contains("bus_usb_001_003"));
+}
