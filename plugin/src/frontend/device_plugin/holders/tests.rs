@@ -1,3 +1,6 @@
+mod hardware;
+mod model;
+
 use linkmap_tests::{read, testdata, write};
 use serde_json::Value;
 

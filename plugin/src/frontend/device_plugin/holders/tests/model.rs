@@ -1,0 +1,446 @@
+//! Runs the plugin's scanners, plan, offers and holders against a model of the kubelet, while devices, pods and the
+//! config change at random. Only the threads and sockets are left out. LINKMAP_STEPS sets the number of steps.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fs,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use itertools::Itertools;
+use linkmap::{host::Host, path_watch::PathWatch, resource::Resource, state_file};
+use linkmap_k8s::{pod::Pod, watch::WatchEvent};
+use serde_json::json;
+
+use super::hardware::{Hardware, Kind, Plugged};
+use crate::{
+    config::{Config, ConfigKind},
+    frontend::device_plugin::{
+        checkpoint::Checkpoint,
+        device_list::check_size,
+        holders::{Holders, file, liveness, obstacles},
+        holdings::Holdings,
+        units::{Served, Unit, UnitTable},
+    },
+    inventory::{
+        holders::HolderState,
+        offers::Offers,
+        plan::Plan,
+        worker::{RuleState, ScanTask, Scans},
+    },
+    pods::Pods,
+};
+
+const STEPS_PER_NODE: usize = 250;
+
+/// Says how the plugin can tell that a pod has ended, beside the checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Evidence {
+    None,
+    Watch,
+    Cgroups,
+}
+
+/// Holds what a pod was given, and what it can reach.
+#[derive(Debug)]
+struct ModelPod {
+    uid: String,
+    resource: String,
+    ids: Vec<String>,
+    has_ended: bool,
+    devices: Vec<Reach>,
+}
+
+/// Holds all by which a pod can come to open a device, given the one that it was allocated.
+#[derive(Debug)]
+struct Reach {
+    /// Holds the device as it was then.
+    given: Plugged,
+    offered_id: String,
+    tile: Option<u32>,
+    serials: BTreeSet<u32>,
+    nodes: BTreeSet<String>,
+}
+
+impl Reach {
+    fn has(&self, device: &Plugged, tile: Option<u32>) -> bool {
+        let is_reached = self.serials.contains(&device.serial)
+            || self.nodes.contains(&device.node())
+            || self.given.path() == device.path();
+        is_reached && self.tile.zip(tile).is_none_or(|(a, b)| a == b)
+    }
+
+    /// Says whether the plugin has any reason to connect the device with this pod.
+    fn may_hold(&self, device: &Plugged) -> bool {
+        self.has(device, None)
+            || self.offered_id.split('-').next() == Some(&device.id())
+            || self.given.id() == device.id()
+    }
+}
+
+/// Holds what a restart loses.
+struct Plugin {
+    rules: Vec<(ScanTask, RuleState)>,
+    kind: ConfigKind,
+    plan: Plan,
+    offers: Offers,
+    holders: Holders,
+    served: Arc<Served>,
+}
+
+struct Node {
+    rng: Rng,
+    host: Host,
+    hardware: Hardware,
+    evidence: Evidence,
+    config: String,
+    plugin: Plugin,
+    /// Lists the pods as the kubelet does, with those that have ended since it last allocated.
+    pods: Vec<ModelPod>,
+    checkpoint: Arc<Checkpoint>,
+    now: Instant,
+    log: Vec<String>,
+    counts: BTreeMap<&'static str, usize>,
+}
+
+impl Node {
+    fn new(seed: u64, root: &std::path::Path) -> Self {
+        let (mut rng, host) =
+            (Rng::with_seed(seed), Host { features_dir: root.into(), ..Host::new(root).unwrap() });
+        let mut node = Self {
+            hardware: Hardware::new(root),
+            evidence: [Evidence::None, Evidence::Watch, Evidence::Cgroups][seed as usize % 3],
+            config: random_config(&mut rng),
+            plugin: Plugin::start(&host, Instant::now()),
+            pods: Vec::new(),
+            checkpoint: Arc::default(),
+            now: Instant::now(),
+            log: [format!("seed {seed}")].into(),
+            counts: BTreeMap::new(),
+            rng,
+            host,
+        };
+        node.set_cgroup(&uid(0), true);
+        node.load_config();
+        node
+    }
+
+    fn step(&mut self, number: usize) {
+        self.now += Duration::from_secs(1);
+        match self.rng.u8(..20) {
+            0..=6 => self.change_hardware(),
+            7..=13 => self.allocate(uid(number + 1)),
+            14..=17 => self.release(),
+            18 => {
+                self.config = random_config(&mut self.rng);
+                self.note("reloads", self.config.clone());
+                self.load_config();
+            }
+            _ => self.restart(),
+        }
+        self.settle();
+        self.check_offers();
+    }
+
+    fn change_hardware(&mut self) {
+        let change = self.hardware.change(&mut self.rng);
+        self.note("hardware changes", change);
+        self.plugin.scan();
+    }
+
+    /// Stops the plugin, and starts it again after some changes that it cannot see.
+    fn restart(&mut self) {
+        state_file::save(&file(&self.host), &self.plugin.holders.all()).unwrap();
+        let changes = (0..self.rng.u8(..3)).map(|_| self.hardware.change(&mut self.rng)).collect_vec();
+        self.note("restarts", format!("{changes:?}"));
+        self.plugin = Plugin::start(&self.host, self.now);
+        self.load_config();
+    }
+
+    fn load_config(&mut self) {
+        let Config { rules, kind } = Config::parse(&self.config, &self.host.root).unwrap();
+        let mut running = std::mem::take(&mut self.plugin.rules);
+        for rule in rules.into_iter().map(Arc::new) {
+            let kept = running.iter().position(|(_, state)| state.rule == rule).map(|at| running.remove(at));
+            let task = ScanTask::new(rule.clone(), self.host.clone(), Arc::default());
+            self.plugin
+                .rules
+                .push(kept.unwrap_or((task, RuleState { rule, scans: Scans::default(), is_hung: false })));
+        }
+        self.plugin.kind = kind;
+        self.plugin.scan();
+    }
+
+    fn release(&mut self) {
+        let Some(at) = self.rng.choice(self.pods.iter().positions(|pod| !pod.has_ended).collect_vec()) else {
+            return;
+        };
+        self.pods[at].has_ended = true;
+        self.set_cgroup(&self.pods[at].uid, false);
+        self.note("releases", self.pods[at].uid.clone());
+    }
+
+    /// Admits a pod as the kubelet does, with any free ids of one resource.
+    fn allocate(&mut self, uid: String) {
+        let served = self.plugin.served.clone();
+        let Some(table) = self.rng.choice(&served.resources) else { return };
+        let holds = |unit: &Unit| {
+            self.live_pods().any(|pod| pod.resource == table.name() && pod.ids.contains(&unit.id))
+        };
+        let free = table.units.iter().filter(|unit| unit.healthy && !holds(unit)).collect_vec();
+        let size = self.rng.usize(1..=2);
+        let units = self.rng.choose_multiple(free.into_iter(), size);
+        let ids = units.iter().map(|unit| unit.id.clone()).collect_vec();
+        if ids.is_empty() {
+            return;
+        }
+        self.pods.retain(|pod| !pod.has_ended);
+
+        let obstacles = |node: &Self| obstacles(&served, table, &ids, &node.plugin.holders.all());
+        if !obstacles(self).is_empty() {
+            self.write_checkpoint();
+            self.update_holders();
+            if let Some((_, reason)) =
+                obstacles(self).into_iter().find(|(state, _)| *state != HolderState::Admitting)
+            {
+                assert_eq!(
+                    self.evidence,
+                    Evidence::None,
+                    "a pod failed that could have waited\n{}",
+                    self.report()
+                );
+                return self.note("refusals", reason);
+            }
+        }
+        self.plugin.holders.admit(&served, table, &ids, self.now);
+        self.note("allocations", format!("{uid} {} {ids:?}", table.name()));
+
+        let reach = |unit: &&Unit| {
+            let (device, tile) = self.behind(table, unit).unwrap();
+            let others =
+                self.pods.iter().filter(|pod| pod.devices.iter().any(|reach| reach.has(device, tile)));
+            let shares = table.resource.shares_of(table.handed_out(unit));
+            assert!(
+                others.count() < shares as usize,
+                "{device:?} has over {shares} holders\n{}",
+                self.report()
+            );
+            let (offered_id, serials, nodes) =
+                (table.handed_out(unit).offered_id().into(), [device.serial].into(), [device.node()].into());
+            Reach { given: device.clone(), offered_id, tile, serials, nodes }
+        };
+        let devices = units.iter().map(reach).collect();
+        self.set_cgroup(&uid, true);
+        self.pods.push(ModelPod { uid, resource: table.name().into(), ids, has_ended: false, devices });
+
+        // Anything can happen before the plugin reads of it in the checkpoint.
+        match self.rng.u8(..12) {
+            0 => self.restart(),
+            1 => self.change_hardware(),
+            _ => return self.write_checkpoint(),
+        }
+        self.settle();
+        self.write_checkpoint();
+    }
+
+    fn write_checkpoint(&mut self) {
+        let entry = |pod: &ModelPod| json!({"PodUID": pod.uid, "ContainerName": "c", "ResourceName": pod.resource, "DeviceIDs": {"-1": pod.ids}});
+        let text =
+            json!({"Data": {"PodDeviceEntries": self.pods.iter().map(entry).collect_vec()}}).to_string();
+        self.checkpoint = Arc::new(Checkpoint::parse(&text).unwrap());
+    }
+
+    /// Lets the plugin catch up. Each container may restart, and so gets what its path leads to now.
+    fn settle(&mut self) {
+        for reach in self.pods.iter_mut().flat_map(|pod| &mut pod.devices) {
+            if let Some(device) = self.hardware.behind(&reach.given.path()) {
+                reach.nodes.insert(device.node());
+                reach.serials.extend((!matches!(device.kind, Kind::Card(_))).then_some(device.serial));
+            }
+        }
+        loop {
+            let before = self.plugin.holders.all();
+            self.plugin.offer(self.now);
+            self.update_holders();
+            if before == self.plugin.holders.all() {
+                return;
+            }
+        }
+    }
+
+    fn update_holders(&self) {
+        let mut pods = Pods::default();
+        if self.evidence == Evidence::Watch {
+            let pod = |pod: &ModelPod| Pod {
+                uid: pod.uid.clone(),
+                kubelet_uid: pod.uid.clone(),
+                ended: pod.has_ended,
+                ..Pod::default()
+            };
+            pods.apply(WatchEvent::Listed(self.pods.iter().map(pod).collect()));
+        }
+        let holdings = Holdings {
+            served: self.plugin.served.clone(),
+            checkpoint: Ok(self.checkpoint.clone()),
+            pods: Arc::new(pods),
+        };
+        let is_needed = self.plugin.offers.waits_for_holders;
+        let cgroups = if is_needed { liveness::pods_with_cgroups(&self.host) } else { HashSet::new() };
+        self.plugin.holders.update(&holdings, &cgroups, self.now);
+    }
+
+    /// Checks that every device that is there is offered in full, and once, unless a pod may hold it.
+    fn check_offers(&mut self) {
+        let tables = &self.plugin.served.resources;
+        let mut offered = BTreeMap::<_, u32>::new();
+        for table in tables {
+            assert!(table.units.iter().map(|unit| &unit.id).all_unique(), "{}", self.report());
+            for unit in table.units.iter().filter(|unit| unit.healthy && unit.index == 0) {
+                let (device, tile) = self
+                    .behind(table, unit)
+                    .unwrap_or_else(|| panic!("{unit:?} is not there\n{}", self.report()));
+                *offered.entry(device.serial).or_default() += if tile.is_some() { 1 } else { 2 };
+            }
+        }
+        // With no other evidence, a pod holds its devices until the checkpoint drops it.
+        let is_listed = |pod: &str| {
+            self.evidence == Evidence::None && self.checkpoint.entries.iter().any(|entry| entry.pod == pod)
+        };
+        let has_dropped_pod = self
+            .checkpoint
+            .entries
+            .iter()
+            .any(|entry| is_listed(&entry.pod) && self.pods.iter().all(|pod| pod.uid != entry.pod));
+        let holding = self
+            .pods
+            .iter()
+            .filter(|pod| !pod.has_ended || is_listed(&pod.uid))
+            .flat_map(|pod| &pod.devices)
+            .collect_vec();
+        let mut withheld = 0;
+        for device in self
+            .hardware
+            .plugged
+            .iter()
+            .filter(|device| device.kind == Kind::Stick || self.plugin.kind != ConfigKind::Smarter)
+        {
+            let halves = offered.get(&device.serial).copied().unwrap_or(0);
+            let is_held = has_dropped_pod || holding.iter().any(|reach| reach.may_hold(device));
+            assert!(
+                halves == 2 || halves < 2 && is_held,
+                "{device:?} is offered {halves} halves\n{}",
+                self.report()
+            );
+            withheld += usize::from(halves < 2);
+        }
+        let renamed = tables
+            .iter()
+            .flat_map(|table| &table.resource.devices)
+            .filter(|device| device.held_id.is_some())
+            .count();
+        *self.counts.entry("steps with a device withheld").or_default() += withheld.min(1);
+        *self.counts.entry("steps with a device under its held id").or_default() += renamed.min(1);
+    }
+
+    /// Returns the physical device that a container with this unit would open, and the tile.
+    fn behind(&self, table: &UnitTable, unit: &Unit) -> Option<(&Plugged, Option<u32>)> {
+        let device = table.handed_out(unit);
+        Some((device.edits.host_nodes().find_map(|path| self.hardware.behind(path))?, device.physical.tile()))
+    }
+
+    fn live_pods(&self) -> impl Iterator<Item = &ModelPod> {
+        self.pods.iter().filter(|pod| !pod.has_ended)
+    }
+
+    fn set_cgroup(&self, uid: &str, exists: bool) {
+        if self.evidence == Evidence::Cgroups {
+            let path = self.host.path(&format!("sys/fs/cgroup/kubepods/pod{uid}"));
+            if exists { fs::create_dir_all(path) } else { fs::remove_dir(path) }.unwrap();
+        }
+    }
+
+    fn note(&mut self, kind: &'static str, what: String) {
+        *self.counts.entry(kind).or_default() += 1;
+        self.log.push(format!("{kind}: {what}"));
+    }
+
+    fn report(&self) -> String {
+        let (log, holders) = (self.log.iter().join("\n"), self.plugin.holders.all());
+        format!(
+            "{log}\n{:?}\n{}\n{:?}\n{}",
+            self.evidence,
+            self.config,
+            self.hardware.plugged,
+            holders.iter().map(|holder| format!("{holder:?}")).join("\n")
+        )
+    }
+}
+
+impl Plugin {
+    fn start(host: &Host, now: Instant) -> Self {
+        let (rules, plan, offers, served) = Default::default();
+        Self {
+            rules,
+            kind: ConfigKind::Resources,
+            plan,
+            offers,
+            holders: Holders::load(host.clone(), now),
+            served,
+        }
+    }
+
+    fn scan(&mut self) {
+        for (task, state) in &mut self.rules {
+            if let Some(scans) = task.next(state.scans.clone(), &mut PathWatch::default()) {
+                state.scans = scans;
+            }
+        }
+        let states = self.rules.iter().map(|(_, state)| state.clone()).collect_vec();
+        self.plan = Plan::new(&states, self.kind, &self.plan, check_size);
+        assert_eq!(self.plan.errors, [""; 0]);
+    }
+
+    fn offer(&mut self, now: Instant) {
+        self.offers = self.offers.next(&self.plan, &self.holders.all(), check_size, now);
+        let tables = self.offers.resources().map(|resource: &Arc<Resource>| self.served.table_for(resource));
+        self.served = Arc::new(Served { resources: tables.collect(), ..Served::default() });
+    }
+}
+
+fn uid(number: usize) -> String {
+    format!("{number:032x}")
+}
+
+/// Makes a config that offers every device. Most choices are the usual ones, so that a reload often keeps a rule.
+fn random_config(rng: &mut Rng) -> String {
+    if rng.u8(..6) == 0 {
+        return format!("[{{devicematch: '^[ab][01]$', nummaxdevices: {}}}]", rng.u8(1..=2));
+    }
+    let sticks: &[&str] = if rng.bool() { &["'^[ab][01]$'"] } else { &["'^a[01]$'", "'^b[01]$'"] };
+    let intel = if rng.u8(..3) == 0 { "source: intel, unit: tile" } else { "source: intel" };
+    let sources = sticks.iter().map(|pattern| format!("source: dev, match: {pattern}"));
+    let sources = [intel.into(), "source: file, file: topology.json".into()].into_iter().chain(sources);
+    let rules = sources.enumerate().map(|(at, source): (_, String)| {
+        let share = rng.choice(["", "", "", "share: {replicas: 2}", "share: {replicas: 3}"]).unwrap();
+        format!("{{{source}, name: example.com/{}{at}, {share}}}", rng.choice(["r", "r", "r", "s"]).unwrap())
+    });
+    format!("resources: [{}]", rules.format(", "))
+}
+
+#[test]
+fn no_device_has_more_holders_than_shares_and_every_unheld_one_is_offered() {
+    let steps: usize = std::env::var("LINKMAP_STEPS").map_or(3000, |steps| steps.parse().unwrap());
+    let mut counts = BTreeMap::<_, usize>::new();
+    for seed in 0..steps.div_ceil(STEPS_PER_NODE) {
+        let root = tempfile::tempdir().unwrap();
+        let mut node = Node::new(seed as u64, root.path());
+        (0..STEPS_PER_NODE).for_each(|number| node.step(number));
+        node.counts.into_iter().for_each(|(kind, count)| *counts.entry(kind).or_default() += count);
+    }
+    println!("{steps} steps: {counts:#?}");
+    for kind in ["allocations", "steps with a device withheld", "steps with a device under its held id"] {
+        assert!(counts[kind] > steps / 50, "too few {kind}");
+    }
+}
