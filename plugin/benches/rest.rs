@@ -1,0 +1,80 @@
+//! Measures the plugin's program: how a scan of /dev grows with its size, and what it costs at rest.
+
+#[allow(dead_code)]
+#[path = "../tests/plugin/kubelet.rs"]
+mod kubelet;
+
+use std::{
+    fs,
+    path::Path,
+    process::Command,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use linkmap_tests::{PATIENCE, intel::four_max_1100, process::Process, write};
+
+use self::kubelet::Kubelet;
+
+const NAME: &str = "example.com/node";
+const REST: Duration = Duration::from_secs(30);
+
+fn main() {
+    println!("{:<30} {:>12} {:>12} {:>8} {:>9}", "", "CPU ms/plug", "% at rest", "RSS MiB", "peak MiB");
+    measure("4 Intel cards", "source: intel", |root| four_max_1100().iter().for_each(|gpu| gpu.plug(root)));
+    let rule = "source: dev, match: ^node";
+    for count in [4000, 40_000] {
+        let fill = |root: &Path| {
+            (0..count).for_each(|at| fs::write(root.join(format!("dev/node{at}")), "").unwrap())
+        };
+        measure(&format!("{count} matches"), rule, fill);
+    }
+    for count in [2000, 20_000] {
+        measure(&format!("{count} unmatched directories"), rule, |root| {
+            write(root.join("dev/node"), "");
+            (0..count).for_each(|at| fs::create_dir(root.join(format!("dev/other{at}"))).unwrap());
+        });
+    }
+}
+
+fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
+    // Like /dev, this is in memory.
+    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let root = directory.path();
+    fs::create_dir(root.join("dev")).unwrap();
+    fill(root);
+    write(root.join("config.yaml"), format!("resources: [{{name: {NAME}, {rule}}}]"));
+    let kubelet = Kubelet::start(root.join("plugins"));
+    let mut command =
+        Command::new(std::env::var("LINKMAP_PEER").unwrap_or(env!("CARGO_BIN_EXE_linkmap-plugin").into()));
+    for (flag, name) in [
+        ("--root", ""),
+        ("--config", "config.yaml"),
+        ("--plugin-dir", "plugins"),
+        ("--features-dir", "features"),
+    ] {
+        command.arg(flag).arg(root.join(name));
+    }
+    let plugin = Process::start(&mut command);
+    kubelet.wait_for_list(NAME);
+
+    sleep(Duration::from_secs(2));
+    let before = plugin.cpu();
+    sleep(REST);
+    let (percent, rss) = (100.0 * (plugin.cpu() - before).div_duration_f64(REST), plugin.mib("VmRSS"));
+
+    // A plug takes two scans, since a second change can hide behind the first, and one new list.
+    let plug = |at| {
+        let (before, lists, start) = (plugin.cpu(), kubelet.lists(NAME).len(), Instant::now());
+        write(root.join(format!("dev/node-new{at}")), "");
+        while kubelet.lists(NAME).len() == lists && start.elapsed() < PATIENCE {
+            sleep(Duration::from_millis(200));
+        }
+        sleep(Duration::from_secs(2));
+        (plugin.cpu() - before).as_secs_f64() * 1e3
+    };
+    let mut times: Vec<_> = (0..if rule.contains("dev") { 5 } else { 0 }).map(plug).collect();
+    times.sort_by(f64::total_cmp);
+    let median = times.get(2).map_or("-".into(), |time| format!("{time:.0}"));
+    println!("{title:<30} {median:>12} {percent:>12.2} {rss:>8.1} {:>9.1}", plugin.mib("VmHWM"));
+}
