@@ -42,6 +42,8 @@ impl PatternBudget {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the regex is over the limit of 16 KiB");
         let config =
             Regex::config().which_captures(WhichCaptures::Implicit).nfa_size_limit(Some(MAX_BYTES_OF_ONE));
+        // The faster engines each grow a cache of up to megabytes, which the budget would not count.
+        let config = config.hybrid(false).onepass(false).backtrack(false);
         let built = Regex::builder().configure(config).build(text);
         // One that proves too large has taken as long to compile as the largest that fits.
         self.used += built.as_ref().map_or_else(|error| error.size_limit().unwrap_or(0), Regex::memory_usage);
