@@ -5,5 +5,6 @@ pub mod annotations;
 pub mod client;
 pub mod kubeshare;
 pub mod node_annotation;
+pub mod objects;
 pub mod pod;
 pub mod watch;

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1;
 use linkmap::share::pod::{ContainerRequest, most_units};
 
-use crate::annotations;
+use crate::{
+    annotations,
+    objects::{ContainerSpec, PodObject},
+};
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
 
@@ -127,8 +129,8 @@ impl Pod {
     }
 }
 
-impl From<v1::Pod> for Pod {
-    fn from(v1::Pod { metadata, spec, status }: v1::Pod) -> Self {
+impl From<PodObject> for Pod {
+    fn from(PodObject { metadata, spec, status }: PodObject) -> Self {
         let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
         let (uid, mut annotations) =
             (metadata.uid.unwrap_or_default(), metadata.annotations.unwrap_or_default());
@@ -139,8 +141,8 @@ impl From<v1::Pod> for Pod {
             let is_sidecar = container.restart_policy.as_deref() == Some("Always");
             Container::new(container, !is_sidecar)
         });
-        let containers =
-            init.chain(spec.containers.into_iter().map(|container| Container::new(container, false)));
+        let containers = init
+            .chain(spec.containers.into_iter().flatten().map(|container| Container::new(container, false)));
         let phase = status.phase.as_deref().unwrap_or("Pending");
         Self {
             uid,
@@ -159,14 +161,14 @@ impl From<v1::Pod> for Pod {
 }
 
 impl Container {
-    fn new(container: v1::Container, is_init: bool) -> Self {
+    fn new(container: ContainerSpec, is_init: bool) -> Self {
         let resources = container.resources.unwrap_or_default();
         let all = resources.requests.into_iter().chain(resources.limits).flatten();
         let requests = all.filter(|(name, _)| name.contains('/')).filter_map(|(name, quantity)| {
             let units = linkmap::quantity::parse(&quantity.0).filter(|&units| units > 0)?;
             Some((name, units.try_into().unwrap_or(u32::MAX)))
         });
-        Self { name: container.name, is_init, requests: requests.collect() }
+        Self { name: container.name.unwrap_or_default(), is_init, requests: requests.collect() }
     }
 }
 
@@ -184,7 +186,7 @@ mod tests {
         sidecar["restartPolicy"] = "Always".into();
         let size = |init, main| {
             let pod = json!({"spec": {"initContainers": init, "containers": main}});
-            Pod::from(serde_json::from_value::<v1::Pod>(pod).unwrap()).units_of("a/b")
+            Pod::from(serde_json::from_value::<PodObject>(pod).unwrap()).units_of("a/b")
         };
         assert_eq!(size(json!([]), json!([container("1k"), container("0"), container("2")])), 1002);
         assert_eq!(size(json!([container("5")]), json!([container("1"), container("2")])), 5);

@@ -13,7 +13,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use k8s_openapi::api::core::v1;
 use kube::{
     Api,
     api::{Patch, PatchParams, PostParams},
@@ -22,6 +21,7 @@ use linkmap_daemon::status::Monitored;
 use linkmap_k8s::{
     annotations,
     client::{ApiError, call},
+    objects::PodObject,
     pod::Pod,
 };
 use serde::Deserialize;
@@ -85,7 +85,7 @@ pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
 struct Binder<'a> {
     state: &'a State,
     request: &'a ExtenderBindingArgs,
-    api: Api<v1::Pod>,
+    api: Api<PodObject>,
     written: Option<ClaimAnnotations>,
 }
 

@@ -10,9 +10,8 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use k8s_openapi::api::core::v1;
 use linkmap_daemon::status::Monitored;
-use linkmap_k8s::pod::Pod;
+use linkmap_k8s::{objects::PodObject, pod::Pod};
 use serde::{Deserialize, Serialize};
 use serde_json::{json, value::RawValue};
 
@@ -44,7 +43,7 @@ pub fn router(state: Arc<State>) -> Router {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct ExtenderArgs<'a> {
-    pod: v1::Pod,
+    pod: PodObject,
     #[serde(borrow)]
     nodes: Option<NodeList<'a>>,
     node_names: Option<Vec<String>>,

@@ -22,7 +22,7 @@ use linkmap_daemon::{
     flags::{self, Common},
     log, status,
 };
-use linkmap_k8s::watch::watch;
+use linkmap_k8s::{objects::PodObject, watch::watch};
 use tokio::time::Instant;
 
 use crate::state::State;
@@ -97,7 +97,7 @@ async fn run(args: &Args) -> Result<()> {
     };
     tokio::select! {
         served = extender => served.context("the extender stopped"),
-        never = watch(Api::<v1::Pod>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
+        never = watch(Api::<PodObject>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
         never = watch(Api::<v1::Node>::all(client.clone()), "", WITHOUT_WATCH, nodes) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),

@@ -10,12 +10,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use k8s_openapi::api::core::v1;
 use kube::{
     Api,
     api::{Patch, PatchParams},
 };
-use linkmap_k8s::pod::Pod;
+use linkmap_k8s::{objects::PodObject, pod::Pod};
 use tokio::time::sleep;
 
 use crate::state::State;
@@ -34,7 +33,7 @@ pub async fn run(state: &State) -> Infallible {
             let patch = Patch::Merge(
                 serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}}),
             );
-            let api = Api::<v1::Pod>::namespaced(state.client.clone(), &pod.namespace);
+            let api = Api::<PodObject>::namespaced(state.client.clone(), &pod.namespace);
             if let Err(error) =
                 linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await
             {

@@ -3,10 +3,9 @@
 use std::{convert::Infallible, sync::Arc};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1;
 use kube::{Api, Client};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog, process::on_own_thread};
-use linkmap_k8s::watch::WatchEvent;
+use linkmap_k8s::{objects::PodObject, watch::WatchEvent};
 use tokio::sync::{SetOnce, watch};
 
 use crate::{inventory::Inventory, pods::Pods};
@@ -40,7 +39,7 @@ pub async fn run(
         backoff.wait().await;
     };
     let (all_pods, selector) =
-        (Api::<v1::Pod>::all(access.client.clone()), format!("spec.nodeName={}", access.node));
+        (Api::<PodObject>::all(access.client.clone()), format!("spec.nodeName={}", access.node));
     let _ = api.set(access);
     // Parsing a list of pods takes long enough to hold up the kubelet's calls.
     on_own_thread(

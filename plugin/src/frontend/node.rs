@@ -4,7 +4,6 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::Node;
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams},
@@ -15,6 +14,7 @@ use linkmap_k8s::{
     annotations::LINKMAP,
     client::call,
     node_annotation::{self, AnnotatedDevice, AnnotatedResource},
+    objects::NodeObject,
 };
 use serde_json::json;
 use tokio::sync::{SetOnce, watch};
@@ -28,7 +28,7 @@ const CORES_PER_CARD: usize = 100;
 /// Keeps the Node up to date, from the time that there is API access.
 pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<Inventory>>) -> Infallible {
     let ApiAccess { client, node } = api.wait().await;
-    let api = Api::<Node>::all(client.clone());
+    let api = Api::<NodeObject>::all(client.clone());
     let (mut retry_log, mut backoff, mut is_published) = (RetryLog::default(), Backoff::default(), false);
     // This is set from when kube-gpu's counts are first due until they have been zeroed.
     let mut has_counts = false;
@@ -63,7 +63,7 @@ pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<In
 
 /// Patches the Node where it differs.
 async fn update(
-    api: &Api<Node>,
+    api: &Api<NodeObject>,
     name: &str,
     annotated: Option<&Vec<AnnotatedResource>>,
     kube_gpu_cards: Option<usize>,

@@ -9,7 +9,6 @@ use std::{
 };
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1;
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -18,6 +17,7 @@ use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     annotations::{ASSIGNED, CARDS, key},
     client::ApiError,
+    objects::PodObject,
     pod::Pod,
 };
 use tokio::sync::SetOnce;
@@ -53,7 +53,7 @@ pub async fn run(mut holdings: HoldingsWatch, api: &SetOnce<ApiAccess>) -> Infal
             // The UID keeps the patch from landing on a new pod of the same name.
             let patch =
                 Patch::Merge(serde_json::json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
-            let api = Api::<v1::Pod>::namespaced(client.clone(), &pod.namespace);
+            let api = Api::<PodObject>::namespaced(client.clone(), &pod.namespace);
             match Box::pin(linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)))
                 .await
             {
