@@ -160,5 +160,5 @@ fn a_write_that_fails_or_is_killed_half_way_leaves_the_old_file_and_no_pile() {
 
     let _sidecar = Process::start(after_shell("true", &rig).arg("-label-namespace=example.com"));
     wait_until(|| rig.labels() != old);
-    assert_eq!(names(&rig.path(".linkmap")), ["intel.json", "writers.lock"]);
+    assert_eq!(names(&rig.path(".linkmap")), ["intel.json", "sidecar-intel-history.json", "writers.lock"]);
 }
