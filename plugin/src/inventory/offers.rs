@@ -129,10 +129,16 @@ fn keep_held_ids(resources: &mut [Arc<Resource>], holders: &[Holder]) {
         held.iter().filter(is_named).map(|held| (&held.holder.resource, &held.holder.device)).collect();
     let named: HashSet<_> = held.iter().filter(is_named).map(key).collect();
 
+    // An id that some pod holds for other hardware would tie this device to that pod as well.
+    let holders_of_id = holders.iter().counts_by(|holder| (&holder.resource, &holder.device));
+    let holders_of_both =
+        held.iter().counts_by(|held| (&held.holder.resource, &held.holder.device, key(held)));
+
     let mut renamed = HashMap::new();
     for held in held.iter().filter(|held| held.holder.fits(held.resource, held.device)) {
         let Holder { resource, device: id, .. } = held.holder;
-        if !named.contains(&key(held))
+        if holders_of_both[&(resource, id, key(held))] == holders_of_id[&(resource, id)]
+            && !named.contains(&key(held))
             && !renamed.contains_key(&key(held))
             && ids_in_use.insert((resource, id))
         {

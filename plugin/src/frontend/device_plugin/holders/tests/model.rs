@@ -1,5 +1,7 @@
 //! Runs the plugin's scanners, plan, offers and holders against a model of the kubelet, while devices, pods and the
-//! config change at random. Only the threads and sockets are left out. LINKMAP_STEPS sets the number of steps.
+//! config change at random. Only the threads and sockets are left out.
+//!
+//! LINKMAP_STEPS sets the number of steps, and LINKMAP_SEED the first seed.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -431,9 +433,10 @@ fn random_config(rng: &mut Rng) -> String {
 
 #[test]
 fn no_device_has_more_holders_than_shares_and_every_unheld_one_is_offered() {
-    let steps: usize = std::env::var("LINKMAP_STEPS").map_or(3000, |steps| steps.parse().unwrap());
+    let setting = |name, default: usize| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let (steps, first_seed) = (setting("LINKMAP_STEPS", 7500), setting("LINKMAP_SEED", 0));
     let mut counts = BTreeMap::<_, usize>::new();
-    for seed in 0..steps.div_ceil(STEPS_PER_NODE) {
+    for seed in (first_seed..).take(steps.div_ceil(STEPS_PER_NODE)) {
         let root = tempfile::tempdir().unwrap();
         let mut node = Node::new(seed as u64, root.path());
         (0..STEPS_PER_NODE).for_each(|number| node.step(number));
