@@ -1,6 +1,6 @@
 //! Reads pods and nodes with only the fields that linkmap uses.
 //!
-//! The code that reads whole ones would add 0.6 MB to the plugin, and most of its binary is resident.
+//! The code that reads whole ones is large, and most of the plugin's binary is resident.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
