@@ -70,7 +70,10 @@ spec:
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d, readOnly: {{ not $plan.api }}}
+            {{- if not $plan.api }}
+            {{- /* A plugin that writes labels needs one mount, since it renames files from .linkmap into its parent. */}}
             - {name: state, mountPath: /etc/kubernetes/node-feature-discovery/features.d/.linkmap}
+            {{- end }}
             - {name: sys, mountPath: /host/sys, readOnly: {{ not $needs.sriov }}}
             - {name: dev, mountPath: /host/dev, readOnly: true}
             {{- if $plan.prefixes }}
@@ -86,7 +89,9 @@ spec:
         - {name: config, configMap: {name: {{ $name }}-config}}
         - {name: plugins, hostPath: {path: {{ quote $host.pluginDir }}, type: Directory}}
         - {name: features, hostPath: {path: {{ quote $host.featuresDir }}, type: DirectoryOrCreate}}
+        {{- if not $plan.api }}
         - {name: state, hostPath: {path: {{ print $host.featuresDir "/.linkmap" | clean | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
         - {name: sys, hostPath: {path: {{ print $host.root "/sys" | clean | quote }}, type: Directory}}
         - {name: dev, hostPath: {path: {{ print $host.root "/dev" | clean | quote }}, type: Directory}}
         {{- if $plan.prefixes }}
