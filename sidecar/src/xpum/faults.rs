@@ -1,5 +1,6 @@
 //! Compares a scrape with the cards' history, and adds it to that. A missing row ends no fault. No I/O.
 
+use itertools::Itertools;
 use linkmap::history::{Finding, KnownCards};
 
 use super::rows::{Rows, device_id};
@@ -42,11 +43,13 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
     let errors = rows.errors.iter().map(|((pci, counter), &is_above_0)| {
         (pci.map(String::from), counter.as_str(), is_above_0, "it has had uncorrectable errors")
     });
-    // Those that name no card come last, so that any card's good row can end one that lost its name.
-    for (key, check, is_faulty, cause) in ports.chain(errors).rev() {
-        if let Some(nameless) = known.cards.get_mut(NO_CARD).filter(|_| !is_faulty) {
-            nameless.note(check, None);
-        }
+    let answers = ports.chain(errors).collect_vec();
+    // A fault that named no card ends once every card has answered for itself.
+    let named = answers.iter().filter(|(key, ..)| key.is_some()).counts_by(|(_, check, ..)| *check);
+    if let Some(nameless) = known.cards.get_mut(NO_CARD) {
+        nameless.findings.retain(|check, _| named.get(check.as_str()) < Some(&rows.devices().count()));
+    }
+    for (key, check, is_faulty, cause) in answers {
         let key = key.as_deref().unwrap_or(NO_CARD);
         if is_faulty || known.cards.contains_key(key) {
             let card = known.card(key);

@@ -144,9 +144,11 @@ impl Rows {
                     .max((is_faulty || HEALTHY_OR_DISABLED.contains(&row.value)).then_some(is_faulty));
             }
             metric if row.text("type") == Some("uncorrectable") && row.value >= 0.0 => {
-                let counter = row
-                    .optional::<u32>("sub_dev")
-                    .map_or(metric.into(), |tile| format!("{metric} of tile {tile}"));
+                let counter = match row.text("sub_dev").map(str::parse::<u32>) {
+                    None => metric.into(),
+                    Some(Ok(tile)) => format!("{metric} of tile {tile}"),
+                    Some(Err(_)) => return Ok(()),
+                };
                 *self.errors.entry((row.optional("pci_bdf"), counter)).or_default() |= row.value > 0.0;
             }
             _ => {}
