@@ -1,6 +1,10 @@
 //! Runs a source's scanner on a thread of its own, in case its driver hangs.
 
-use std::{thread, time::Duration};
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -14,10 +18,7 @@ use linkmap::{
     topology::Topology,
 };
 use serde_json::json;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::timeout,
-};
+use tokio::{sync::oneshot, time::timeout};
 
 use crate::{
     args::Input,
@@ -25,9 +26,12 @@ use crate::{
     reading::Reading,
 };
 
+/// Between scans, events are taken in this often, so that a restart does not lose them.
+const HEALTH_POLL: Duration = Duration::from_secs(1);
+
 /// Owns the thread, which scans once for each request.
 pub struct ScanThread {
-    requests: mpsc::Sender<oneshot::Sender<Result<Scan>>>,
+    requests: mpsc::SyncSender<oneshot::Sender<Result<Scan>>>,
     deadline: Duration,
 }
 
@@ -44,11 +48,15 @@ impl ScanThread {
         ensure!(keys.errors.is_empty(), "{}", keys.errors.join("; "));
         let rule = rule.context("the source has no default settings")?;
 
-        let (requests, mut received) = mpsc::channel::<oneshot::Sender<_>>(1);
+        let (requests, received) = mpsc::sync_channel::<oneshot::Sender<_>>(1);
         let work = move || {
             let mut scanner = rule.scanner(&host);
-            while let Some(reply) = received.blocking_recv() {
-                let _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default()));
+            loop {
+                match received.recv_timeout(HEALTH_POLL) {
+                    Ok(reply) => _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default())),
+                    Err(RecvTimeoutError::Timeout) => _ = scanner.health_changed(),
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
             }
         };
         thread::Builder::new().spawn(work).context("cannot start a thread")?;
@@ -57,8 +65,9 @@ impl ScanThread {
 
     pub async fn read(&self) -> Result<Reading, Failure> {
         let (reply, answer) = oneshot::channel();
-        let ask = async { self.requests.send(reply).await.ok().zip(answer.await.ok()) };
-        let Ok(Some(((), scan))) = timeout(self.deadline, ask).await else {
+        // If an earlier request still waits, the driver hangs, and this one fails at once.
+        let _ = self.requests.try_send(reply);
+        let Ok(Ok(scan)) = timeout(self.deadline, answer).await else {
             return Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs())));
         };
         let Scan { resources, warnings, degraded, outage, .. } =

@@ -11,7 +11,7 @@ use crate::{
     driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery},
     history::{Finding, History, boot_time},
     host::Host,
-    topology::MAX_DEVICES,
+    topology::{DeviceInfo, MAX_DEVICES},
 };
 
 const KERNEL_MODULE: &str = "sys/module/nvidia";
@@ -148,7 +148,7 @@ impl Discovery {
                     None => continue,
                 };
                 if !self.tracker.recovery.ignored_xids.contains(&xid) {
-                    reported.push((event.device.uuid(), xid));
+                    reported.push((event.device.uuid().ok(), nvml::address(event.device.pci_info()), xid));
                 }
             }
         }
@@ -156,9 +156,12 @@ impl Discovery {
             return false;
         }
         self.history.update(|known| {
-            // A card that cannot even give its name is found lost by the next scan.
-            for (id, xid) in reported {
-                if let Some(card) = id.ok().and_then(|id| known.cards.get_mut(&id)) {
+            // A card that gives neither its name nor its address is found lost by the next scan.
+            for (id, address, xid) in reported {
+                let is_meant = |info: &DeviceInfo| {
+                    id.as_ref().map_or(address.is_some() && info.pci == address, |id| info.id == *id)
+                };
+                if let Some(card) = known.cards.values_mut().find(|card| is_meant(&card.info)) {
                     card.xids.insert(xid, boot_time());
                 }
             }
