@@ -91,11 +91,16 @@ impl CardTracker {
         let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
         let known = match raw {
             Ok(RawScan { cards, expected, warnings }) => {
-                (scan.degraded, scan.warnings) = (cards.len() < expected, warnings);
-                history.update(|known| {
+                let silent = expected.saturating_sub(cards.len());
+                let known = history.update(|known| {
                     record(known, cards, boot_time());
                     known.clone()
-                })
+                });
+                let lost = known.cards.values().filter(|card| card.is_lost);
+                let unused = lost
+                    .filter(|card| card.findings.values().any(|found| matches!(found, Finding::Skipped(_))));
+                (scan.degraded, scan.warnings) = (silent > unused.count(), warnings);
+                known
             }
             // A driver that fails for a moment says nothing against any one card.
             Err(error) => {
@@ -128,7 +133,7 @@ impl CardTracker {
                 true => Some("it does not answer".into()),
                 false => health::fault(card, &self.recovery, now),
             };
-            let degradation = health::degradation(card, &answering);
+            let degradation = health::degradation(card);
             let mut info =
                 DeviceInfo { healthy: fault.is_none(), degraded: degradation.is_some(), ..card.info.clone() };
             scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
@@ -159,15 +164,18 @@ fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
             }
             card.ports = ports;
         }
-        card.most_ports = card.most_ports.max(health::working_ports(card));
         checks.into_iter().for_each(|(check, finding)| card.note(check, finding));
         if std::mem::take(&mut card.is_lost) {
             card.returned = Some(now);
         }
     }
     let cards: Vec<&KnownCard> = known.cards.values().collect();
+    let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
     let devices = cards.iter().map(|card| card.info.clone()).collect();
     known.note_links(&Topology { devices, links: links::between(&cards), degraded: false });
+    for (card, expected) in known.cards.values_mut().zip(expected) {
+        card.most_ports = card.most_ports.max(expected);
+    }
 }
 
 fn add_pci_position(host: &Host, info: &mut DeviceInfo) {

@@ -83,9 +83,15 @@ impl Reader {
 
     /// Returns the widest link that each pair of the reading's cards has had since the boot.
     pub fn widest_links(&self, reading: &Reading) -> Vec<Link> {
+        let topology = &reading.topology;
         self.history.update(|known| {
-            known.note_links(&reading.topology);
-            known.widest_links.clone()
+            // A scanner notes its links itself, also those of cards that the reading leaves out.
+            if !matches!(self.kind, Kind::Scanner(_)) {
+                known.note_links(topology);
+            }
+            let is_listed =
+                |link: &&Link| topology.position(&link.a).and(topology.position(&link.b)).is_some();
+            known.widest_links.iter().filter(is_listed).cloned().collect()
         })
     }
 

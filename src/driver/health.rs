@@ -34,27 +34,33 @@ pub fn fault(card: &KnownCard, recovery: &Recovery, now: BootTime) -> Option<Str
     reported.or_else(|| Some(recovery.wait(card, now)?.1))
 }
 
-/// Says why a card is degraded, if it is. `others` are the node's cards that answer.
-pub fn degradation(card: &KnownCard, others: &[&KnownCard]) -> Option<String> {
+/// Says why a card is degraded, if it is.
+pub fn degradation(card: &KnownCard) -> Option<String> {
     let reported = card.findings.values().find_map(|finding| match finding {
         Finding::Degraded(cause) => Some(cause.clone()),
         _ => None,
     });
     let (working, most) = (working_ports(card), card.most_ports);
     let narrowed = (working < most).then(|| {
-        format!("{working} of its ports work, and {most} did. If it was rewired on purpose, run `forget` with its id")
+        format!("{working} of its ports work, and {most} should. If it was rewired on purpose, run `forget` with its id")
     });
-
-    // Cards of one model are wired alike to a switch, so this shows a link that died before it was first seen.
-    let like = others.iter().filter(|other| other.info.model == card.info.model);
-    let usual = like.map(|other| switch_ports(other)).max().unwrap_or(0);
-    let is_on_switch = working == switch_ports(card) && card.ports.iter().any(|port| *port != Port::Absent);
-    let unknown = card.ports.iter().filter(|port| **port == Port::Unknown).count();
-    let below_its_like = (is_on_switch && working + unknown < usual)
-        .then(|| format!("it has {working} links to the switch, and other cards of its model have {usual}"));
-    reported.or(below_its_like).or(narrowed)
+    reported.or(narrowed)
 }
 
-pub fn working_ports(card: &KnownCard) -> usize {
+/// Counts the ports that should work on a card, by what the node's `cards` have now.
+///
+/// Cards of one model are wired alike to a switch, so this shows a link that died before it was first seen.
+pub fn expected_ports(card: &KnownCard, cards: &[&KnownCard]) -> usize {
+    let working = working_ports(card);
+    if working > switch_ports(card) || card.ports.is_empty() {
+        return working;
+    }
+    let like = cards.iter().filter(|other| other.info.model == card.info.model);
+    let usual = like.map(|other| switch_ports(other)).max().unwrap_or(0);
+    let unknown = card.ports.iter().filter(|port| **port == Port::Unknown).count();
+    working.max(usual.saturating_sub(unknown))
+}
+
+fn working_ports(card: &KnownCard) -> usize {
     card.ports.iter().filter(|port| matches!(port, Port::Id(_) | Port::Address(_) | Port::Switch)).count()
 }

@@ -9,14 +9,8 @@ use crate::{
 
 /// Returns the links. A link is as wide as the narrower of its ends says, and a switch links every two of its cards.
 pub fn between(cards: &[&KnownCard]) -> Vec<Link> {
-    let direct = |from: &KnownCard, to: &KnownCard| {
-        let leads_there = |port: &&Port| match port {
-            Port::Id(id) => *id == to.info.id,
-            Port::Address(address) => Some(*address) == to.info.pci,
-            _ => false,
-        };
-        from.ports.iter().filter(leads_there).count()
-    };
+    let direct =
+        |from: &KnownCard, to: &KnownCard| from.ports.iter().filter(|port| port.leads_to(&to.info)).count();
     let link = |(a, b): (&&KnownCard, &&KnownCard)| {
         let lanes = direct(a, b).min(direct(b, a)) + switch_ports(a).min(switch_ports(b));
         (lanes > 0).then(|| Link::new(&a.info.id, &b.info.id, lanes as u32))

@@ -26,7 +26,7 @@ pub struct KnownCard {
     /// Holds the number in the names of its nodes under /dev.
     pub node_number: Option<u32>,
     pub ports: Vec<Port>,
-    /// Counts the most working ports that it has had.
+    /// Counts the most working ports that it has had, or on a switch, that any card of its model has had.
     pub most_ports: usize,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
@@ -100,22 +100,39 @@ impl KnownCards {
 
     /// Removes the card with this id or PCI address, and says whether there was one.
     ///
-    /// The cards that it was linked to have lost those ports on purpose too, so those no longer count.
+    /// The cards that it was linked to no longer miss the ports that they have lost to it. They still miss any others.
     pub(super) fn forget(&mut self, name: &str) -> bool {
         let address = name.parse().ok();
         let is_meant = |key: &String, card: &mut KnownCard| {
             [key, &card.info.id].iter().any(|own| own.eq_ignore_ascii_case(name))
                 || address.is_some() && card.info.pci == address
         };
-        let ids: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info.id).collect();
-        for link in self.widest_links.extract_if(.., |link| ids.contains(&link.a) || ids.contains(&link.b)) {
-            for peer in self.cards.values_mut().filter(|card| [&link.a, &link.b].contains(&&card.info.id)) {
-                if !peer.ports.contains(&Port::Switch) {
-                    peer.most_ports = peer.most_ports.saturating_sub(link.lanes as usize);
-                }
+        let forgotten: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info).collect();
+        let has_end = |link: &Link, card: &DeviceInfo| [&link.a, &link.b].contains(&&card.id);
+        let dropped: Vec<_> = self
+            .widest_links
+            .extract_if(.., |link| forgotten.iter().any(|card| has_end(link, card)))
+            .collect();
+        for peer in self.cards.values_mut().filter(|card| !card.ports.contains(&Port::Switch)) {
+            if dropped.iter().any(|link| has_end(link, &peer.info)) {
+                let others = self.widest_links.iter().filter(|link| has_end(link, &peer.info));
+                let working =
+                    peer.ports.iter().filter(|port| forgotten.iter().any(|card| port.leads_to(card)));
+                let expected = others.map(|link| link.lanes as usize).sum::<usize>() + working.count();
+                peer.most_ports = peer.most_ports.min(expected);
             }
         }
-        !ids.is_empty()
+        !forgotten.is_empty()
+    }
+}
+
+impl Port {
+    pub fn leads_to(&self, card: &DeviceInfo) -> bool {
+        match self {
+            Self::Id(id) => *id == card.id,
+            Self::Address(address) => Some(*address) == card.pci,
+            _ => false,
+        }
     }
 }
 

@@ -5,11 +5,11 @@ use std::{path::Path, process::Command};
 use linkmap_tests::{
     assert_contains,
     http::{Reply, free_address, get},
-    process::{Process, fails, succeeds},
+    process::{Process, Signal, fails, succeeds},
     read,
     vendor::Driver,
     wait_for, wait_for_text, write,
-    xpum::Node,
+    xpum::{Node, pci_address},
 };
 
 use crate::{Rig, sidecar};
@@ -123,4 +123,75 @@ fn intels_faults_outlive_a_restart_whose_scrape_lacks_their_rows() {
     assert_contains(labels_for(faulty.clone()), "degraded=true");
     assert_contains(labels_for(faulty.replace("xpum_cache_errors_total", "# lost")), "degraded=true");
     assert_contains(labels_for(Node::bridged_pairs().body()), "degraded=false");
+}
+
+#[test]
+fn forget_keeps_the_dead_links_between_other_cards() {
+    for after in ["ok 1 1 2 2\nok 0 0 - -\nok 0 0 - -", "ok - - - -\nok - - 2 -\nok - - 1 -"] {
+        let driver = Driver::with("nvml", "", "ok 1 1 2 2\nok 0 0 2 2\nok 0 0 1 1");
+        once("nvidia", &driver);
+        driver.set(after);
+        once("nvidia", &driver);
+        succeeds(command("nvidia", &driver).args(["forget", "GPU-0"]));
+        assert_contains(once("nvidia", &driver), "degraded=true");
+    }
+}
+
+#[test]
+fn forgetting_a_card_in_mig_mode_clears_its_partner() {
+    let driver = Driver::with("nvml", "", "ok 1 1\nok 0 0");
+    once("nvidia", &driver);
+    driver.set("mig - -\nok - -");
+    let mut sidecar = Process::start(&mut command("nvidia", &driver));
+    wait_for_text(driver.path("features/labels"), "degraded=true");
+    sidecar.stop(Signal::TERM);
+    succeeds(command("nvidia", &driver).args(["forget", "GPU-0"]));
+    assert_contains(once("nvidia", &driver), "degraded=false");
+}
+
+#[test]
+fn what_is_known_of_a_card_does_not_depend_on_who_else_answers() {
+    for (readings, degraded) in [
+        (["ok s s s s\nok s s - -", "mig - - - -\nok s s - -"], true),
+        (["ok s s s s\nok"; 2], true),
+        (["ok\ndisplay", "ok\nlost"], false),
+    ] {
+        let driver = Driver::with("nvml", "", "");
+        for cards in readings {
+            driver.set(cards);
+            assert_contains(once("nvidia", &driver), &format!("degraded={degraded}"));
+        }
+    }
+}
+
+#[test]
+fn an_xid_between_two_scans_is_stored() {
+    let driver = Driver::with("nvml", "", "ok\nok");
+    let mut sidecar = Process::start(command("nvidia", &driver).arg("-interval=600"));
+    wait_for_text(driver.path("features/labels"), "count=2");
+    driver.xid(1, 79);
+    wait_for_text(driver.path("features/.linkmap/sidecar-nvidia-history.json"), "\"79\"");
+    sidecar.stop(Signal::TERM);
+    assert_contains(once("nvidia", &driver), "count=1");
+}
+
+#[test]
+fn an_error_row_with_an_unreadable_label_neither_ends_a_fault_nor_leaves_one_behind() {
+    let row =
+        |labels: &str, value| format!("xpum_other_errors_total{{{labels},type=\"uncorrectable\"}} {value}\n");
+    let cards = [0, 1, 2, 3].map(|card| format!("pci_bdf=\"{}\"", pci_address(card)));
+    let tile = |number| format!("{},sub_dev=\"{number}\"", cards[0]);
+    let all_well: String = cards.iter().map(|card| row(card, 0)).collect();
+    for scrapes in [
+        [(row(&tile("0"), 3), true), (row(&tile(""), 3), true), (row(&tile("0"), 0), false)],
+        [(row(&cards[0], 3), true), (row(&tile("x"), 0), true), (row(&cards[0], 0), false)],
+        [(row("pci_bdf=\"\"", 3), true), (row(&cards[1], 0), true), (all_well, false)],
+    ] {
+        let rig = Rig::new();
+        for (rows, degraded) in scrapes {
+            rig.exporter.reply([Reply::ok(Node::bridged_pairs().body() + "\n" + &rows)]);
+            succeeds(sidecar().args(rig.args()).arg("--once"));
+            assert_contains(rig.labels(), &format!("degraded={degraded}"));
+        }
+    }
 }

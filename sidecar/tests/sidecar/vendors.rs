@@ -209,7 +209,7 @@ fn the_driver_is_asked_for_memory_faults_and_a_card_on_a_switch_is_compared_with
     for (cards, expected) in [
         ("ok\nremap-pending\nremap-failed\nretirement-pending", "ok unhealthy unhealthy unhealthy"),
         ("ecc\nremap-precaution\nremapped", "degraded ok ok"),
-        ("ok s s s\nok s - s\nok - - -\nok s ? s\nok", "ok degraded degraded ok ok"),
+        ("ok s s s\nok s - s\nok - - -\nok s ? s\nok", "ok degraded degraded ok degraded"),
         ("ok s s s\nok 2 - -\nok 1 - -\nnameless s - -", "ok ok ok ok"),
     ] {
         driver.set(cards);
