@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// A poll looks at this many of the first paths, and at as many of the others in turn.
+/// A poll looks at up to this many of the first paths, and at as many of the others in turn.
 const PATHS_PER_POLL: usize = 320;
 
 /// Holds a file's inode, size and change time, or nothing if it cannot be seen.
@@ -16,6 +16,8 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 #[derive(Debug, Default)]
 pub struct PathWatch {
     paths: Vec<(PathBuf, Stamp)>,
+    /// Counts the first paths that every poll looks at, if they have been chosen.
+    urgent: Option<usize>,
     polls: usize,
     /// Counts the entries of the watched directories, where there can be many. Reading those again is then rare.
     pub entries: usize,
@@ -36,6 +38,7 @@ impl PathWatch {
     /// Moves these paths to the front, where every poll looks.
     pub fn prioritize(&mut self, is_urgent: impl Fn(&Path) -> bool) {
         let others: Vec<_> = self.paths.extract_if(.., |(path, _)| !is_urgent(path)).collect();
+        self.urgent = Some(self.paths.len());
         self.paths.extend(others);
     }
 
@@ -44,12 +47,15 @@ impl PathWatch {
     }
 
     /// Looks for a change at a bounded cost. Among many paths, it can take several polls to find one.
-    pub fn poll(&mut self) -> bool {
-        let mut batches = self.paths.chunks(PATHS_PER_POLL);
-        let first = batches.next();
+    ///
+    /// It spends its share of that cost, which `watches` large watches have in common.
+    pub fn poll(&mut self, watches: usize) -> bool {
+        let size = (PATHS_PER_POLL / watches.max(1)).max(1);
+        let (first, others) = self.paths.split_at(self.urgent.unwrap_or(self.paths.len()).min(size));
+        let mut batches = others.chunks(size);
         self.polls += 1;
         let next = batches.nth(self.polls % batches.len().max(1));
-        first.into_iter().chain(next).any(has_changed)
+        has_changed(first) || next.is_some_and(has_changed)
     }
 }
 
@@ -69,13 +75,13 @@ mod tests {
     fn polls_come_round_to_every_path_and_find_an_urgent_one_at_once() {
         let directory = tempfile::tempdir().unwrap();
         let path = |number: usize| directory.path().join(number.to_string());
-        for (changed, polls) in [(1500, 1), (0, 1), (400, 4), (999, 4), (1599, 4)] {
+        for (changed, watches, polls) in [(1500, 1, 1), (1500, 8, 1), (0, 1, 5), (999, 1, 5), (1599, 8, 40)] {
             let mut watch = PathWatch::default();
             (0..5 * PATHS_PER_POLL).for_each(|number| watch.add(path(number)));
             watch.prioritize(|other| other == path(1500));
-            assert!(!watch.poll());
+            assert!(!watch.poll(watches));
             std::fs::write(path(changed), "").unwrap();
-            assert!((0..polls).any(|_| watch.poll()), "{changed}");
+            assert!((0..polls).any(|_| watch.poll(watches)), "{changed}");
         }
     }
 }

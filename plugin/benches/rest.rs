@@ -29,8 +29,12 @@ fn main() {
         };
         measure(&format!("{count} matches"), rule, fill);
     }
-    for count in [2000, 20_000] {
-        measure(&format!("{count} unmatched directories"), rule, |root| {
+    let more: String =
+        (1..8).map(|at| format!("}}, {{name: {NAME}{at}, source: dev, match: ^none{at}")).collect();
+    for (count, note, rules) in
+        [(2000, "", rule), (20_000, "", rule), (20_000, ", 8 rules", &format!("{rule}{more}"))]
+    {
+        measure(&format!("{count} directories{note}"), rules, |root| {
             write(root.join("dev/node"), "");
             (0..count).for_each(|at| fs::create_dir(root.join(format!("dev/other{at}"))).unwrap());
         });

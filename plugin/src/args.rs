@@ -101,7 +101,12 @@ impl Args {
         let access = if self.command.is_none() { Access::ReadWrite } else { Access::ReadOnly };
         let histories = Histories::in_files(&features_dir, "plugin", access);
         let host = Host { features_dir, pass_device_specs, histories, ..Host::new(&self.root)? };
-        Ok(ScanOptions { host, driver_timeout: self.driver_timeout, changed: Default::default() })
+        Ok(ScanOptions {
+            host,
+            driver_timeout: self.driver_timeout,
+            changed: Default::default(),
+            large_watches: Default::default(),
+        })
     }
 
     pub fn pod_resources_socket(&self) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, RecvTimeoutError},
     },
@@ -22,8 +22,8 @@ use super::{nodes, provision::Provisioner};
 use crate::prepare;
 
 const TICK: Duration = Duration::from_millis(250);
-const TICKS_PER_HEALTH_POLL: u32 = 4;
-const TICKS_PER_SCAN: u32 = 20;
+const TICKS_PER_HEALTH_POLL: usize = 4;
+const TICKS_PER_SCAN: usize = 20;
 /// Unprompted scans read about this many directory entries in that time, so those of a large /dev are rarer.
 const ENTRIES_PER_SCAN: usize = 500;
 
@@ -35,6 +35,8 @@ pub struct ScanOptions {
     pub driver_timeout: Duration,
     /// Is notified whenever a worker has a new result.
     pub changed: Arc<Notify>,
+    /// Has a weak reference from each worker that watches a large /dev, so that together they cost what one would.
+    pub large_watches: Arc<()>,
 }
 
 /// Holds the results of one rule's scans so far.
@@ -68,7 +70,7 @@ pub struct Worker {
 impl Worker {
     /// Starts scanning. Nothing on the node is changed before [`Self::accept`].
     pub fn start(rule: &Rule, options: &ScanOptions) -> Result<Arc<Self>> {
-        let ScanOptions { host, driver_timeout, changed } = options.clone();
+        let ScanOptions { host, driver_timeout, changed, large_watches } = options.clone();
         let (scans_sender, scans) = watch::channel(Scans::default());
         let (ticks, last_tick) = watch::channel(Instant::now());
         let (stop, stopped) = mpsc::channel();
@@ -94,14 +96,18 @@ impl Worker {
                     changed.notify_one();
                 }
                 let has_pending = !scans_sender.borrow().pending.is_empty();
+                let size = (paths.entries / ENTRIES_PER_SCAN).max(1);
+                let large = (size > 1).then(|| Arc::downgrade(&large_watches));
+                let watches = || large.as_ref().map_or(1, Weak::weak_count);
                 // File times are coarse, so a second change can hide behind the first: scan once more.
-                let ticks_at_rest = TICKS_PER_SCAN * (paths.entries / ENTRIES_PER_SCAN).max(1) as u32;
-                for tick in 1..=if std::mem::take(&mut has_path_changed) { 1 } else { ticks_at_rest } {
+                let is_settling = std::mem::take(&mut has_path_changed);
+                let last_tick = || if is_settling { 1 } else { TICKS_PER_SCAN * size * watches() };
+                for tick in (1..).take_while(|&tick| tick <= last_tick()) {
                     ticks.send_replace(Instant::now());
                     if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
                         return;
                     }
-                    has_path_changed = paths.poll();
+                    has_path_changed = paths.poll(watches());
                     let may_provision = has_pending && task.is_accepted.load(SeqCst);
                     if has_path_changed
                         || may_provision
