@@ -14,6 +14,9 @@ use crate::{config::ConfigKind, prepare};
 /// From Kubernetes 1.36 a pod's status lists each of its ids, and about 26,000 would pass etcd's limit on an object.
 const MANY_UNITS: u32 = 4096;
 
+/// An error names this many of a resource's devices that are offered twice.
+const MAX_NAMED: usize = 16;
+
 /// Says whether the front ends can offer a resource, and if not, why.
 pub type Validate = fn(&Resource) -> Result<()>;
 
@@ -147,11 +150,18 @@ impl Plan {
                     self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
                 }
                 Ownership::Taken { what, owner } => {
-                    self.errors
-                        .push(format!("{place}: {what} would be offered twice, as {owner} and as {name}"));
+                    if taken.len() < MAX_NAMED {
+                        self.errors.push(format!(
+                            "{place}: {what} would be offered twice, as {owner} and as {name}"
+                        ));
+                    }
                     taken.insert(&device.info.id);
                 }
             }
+        }
+        if taken.len() > MAX_NAMED {
+            self.errors
+                .push(format!("{place}: and so would {} more devices of {name}", taken.len() - MAX_NAMED));
         }
         if !taken.is_empty() {
             Arc::make_mut(&mut resource).devices.retain(|device| !taken.contains(&device.info.id));
