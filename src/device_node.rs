@@ -7,6 +7,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
+use itertools::Itertools;
 use rustix::fs::{major, minor};
 
 use crate::{host::Host, pci::attribute};
@@ -14,6 +15,9 @@ use crate::{host::Host, pci::attribute};
 const MAX_LINKS: usize = 40;
 /// Devices of this major number, such as /dev/zero, have no hardware that two nodes could share.
 const MEMORY_DEVICES: u32 = 1;
+
+/// These sysfs files tell the nodes of one device apart: a camera's, a disk's, or a serial adapter's.
+const POSITIONS: [&str; 3] = ["index", "partition", "device/port_number"];
 
 /// Describes what a host path leads to.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,8 +27,8 @@ pub struct DeviceNode {
     pub target: String,
     /// Holds its device number, by which a container opens it, or else its inode. A rename changes neither.
     pub number: String,
-    /// Names the hardware behind it by its serial number or its port, which a new device number does not change.
-    pub hardware: Option<String>,
+    /// Names the hardware behind it by its serial number and by its port, which a new device number does not change.
+    pub hardware: Vec<String>,
 }
 
 impl DeviceNode {
@@ -43,7 +47,7 @@ impl DeviceNode {
             path: path.to_owned(),
             target: target.to_string_lossy().into_owned(),
             number,
-            hardware: None,
+            hardware: Vec::new(),
         })
     }
 
@@ -51,7 +55,7 @@ impl DeviceNode {
     pub fn with_hardware(self, host: &Host) -> Self {
         let has_entry = !self.number.starts_with("inode");
         let hardware = has_entry.then(|| hardware(&host.path("sys/dev").join(&self.number))).flatten();
-        Self { hardware, ..self }
+        Self { hardware: hardware.unwrap_or_default(), ..self }
     }
 
     /// Lists all that the node can be recognised by.
@@ -75,26 +79,40 @@ fn number(file: &Metadata) -> String {
     }
 }
 
-/// Names the USB or PCI device above a node's sysfs directory, and which kind of node this is of it.
-fn hardware(directory: &Path) -> Option<String> {
+/// Names the USB or PCI device above a node's sysfs directory, and which of its nodes this is.
+fn hardware(directory: &Path) -> Option<Vec<String>> {
     let directory = directory.canonicalize().ok()?;
-    let name = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
-    let parent =
-        directory.ancestors().find(|path| path.join("idVendor").exists() || path.join("vendor").exists())?;
-    let read = |file| attribute::<String>(parent.join(file));
-    let device = match read("idVendor").zip(read("idProduct")) {
-        Some((vendor, product)) => {
-            format!("usb {vendor}:{product} {}", read("serial").or_else(|| name(parent))?)
+    let with_file = |file| directory.ancestors().find(|path| path.join(file).exists());
+    let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
+    let (place, read) = (parent.file_name()?.to_str()?, |file| attribute::<String>(parent.join(file)));
+    let devices = match (read("idVendor").zip(read("idProduct")), read("serial")) {
+        // Cheap adapters all have one serial number, and only the port tells them apart.
+        (Some((vendor, product)), Some(serial)) => {
+            vec![
+                format!("usb {vendor}:{product} {serial}"),
+                format!("usb {vendor}:{product} {serial} {place}"),
+            ]
         }
-        None => format!("pci {}", name(parent)?),
+        (Some((vendor, product)), None) => vec![format!("usb {vendor}:{product} {place}")],
+        (None, _) => vec![format!("pci {place}")],
     };
-    // The numbers in these names change, but for that of a USB interface, as in 1-2:1.0.
+    // A disk's letters change too, so its name is left out.
     let below = directory.strip_prefix(parent).ok()?.iter().filter_map(|part| part.to_str());
-    let parts = below.map(|part| {
-        part.rsplit_once(':')
-            .map_or(part.trim_end_matches(|c: char| c.is_ascii_digit()), |(_, interface)| interface)
-    });
-    Some(parts.fold(device, |id, part| format!("{id}/{part}")))
+    let below = below.take_while_inclusive(|part| *part != "block").map(lasting_part).join("/");
+    let position = POSITIONS.iter().find_map(|file| attribute::<u32>(directory.join(file)));
+    let position = position.map(|position| format!("/{position}")).unwrap_or_default();
+    Some(devices.iter().map(|device| format!("{device}/{below}{position}")).collect())
+}
+
+/// Returns the part of a sysfs directory's name that stays the same when its device is plugged in again.
+fn lasting_part(name: &str) -> &str {
+    match name.split(':').collect_vec()[..] {
+        // This is a HID device, as in 0003:046D:0825.0005, which ends in a counter.
+        [_, _, last] => last.split('.').next().unwrap_or(last),
+        // This is a USB interface, as in 1-2:1.0, or a SCSI unit, as in 6:0:0:1.
+        [_, .., last] => last,
+        _ => name.trim_end_matches(|c: char| c.is_ascii_digit()),
+    }
 }
 
 #[cfg(test)]
@@ -132,19 +150,41 @@ mod tests {
         };
         let stick = [("idVendor", "1cf1\n"), ("idProduct", "0030\n"), ("serial", "DE1\n")];
         for (found, expected) in [
-            (name("usb1/1-2", &stick, "1-2:1.0/tty/ttyACM0"), Some("usb 1cf1:0030 DE1/1.0/tty/ttyACM")),
-            (name("usb1/1-3", &stick, "1-3:1.0/tty/ttyACM1"), Some("usb 1cf1:0030 DE1/1.0/tty/ttyACM")),
+            (
+                name("usb1/1-2", &stick, "1-2:1.0/tty/ttyACM0"),
+                "usb 1cf1:0030 DE1/1.0/tty/ttyACM, usb 1cf1:0030 DE1 1-2/1.0/tty/ttyACM",
+            ),
+            (
+                name("usb1/1-3", &stick, "1-3:1.0/tty/ttyACM1"),
+                "usb 1cf1:0030 DE1/1.0/tty/ttyACM, usb 1cf1:0030 DE1 1-3/1.0/tty/ttyACM",
+            ),
             (
                 name("usb1/1-4", &stick[..2], "1-4:1.1/ttyUSB7/tty/ttyUSB7"),
-                Some("usb 1cf1:0030 1-4/1.1/ttyUSB/tty/ttyUSB"),
+                "usb 1cf1:0030 1-4/1.1/ttyUSB/tty/ttyUSB",
             ),
             (
-                name("0000:3b:00.0", &[("vendor", "0x1da3")], "accel/accel2"),
-                Some("pci 0000:3b:00.0/accel/accel"),
+                name("usb1/1-4", &[("1-4:1.0/video4linux/video3/index", "1")], "1-4:1.0/video4linux/video3"),
+                "usb 1cf1:0030 1-4/1.0/video4linux/video/1",
             ),
-            (name("virtual", &[], "block/loop0"), None),
+            (
+                name("usb1/1-4", &[], "1-4:1.2/0003:1CF1:0030.000A/hidraw/hidraw4"),
+                "usb 1cf1:0030 1-4/1.2/0030/hidraw/hidraw",
+            ),
+            (
+                name(
+                    "usb1/1-4",
+                    &[
+                        ("1-4:1.3/host6/target6:0:0/6:0:0:1/vendor", "Generic"),
+                        ("1-4:1.3/host6/target6:0:0/6:0:0:1/block/sdb/sdb2/partition", "2"),
+                    ],
+                    "1-4:1.3/host6/target6:0:0/6:0:0:1/block/sdb/sdb2",
+                ),
+                "usb 1cf1:0030 1-4/1.3/host/0/1/block/2",
+            ),
+            (name("0000:3b:00.0", &[("vendor", "0x1da3")], "accel/accel2"), "pci 0000:3b:00.0/accel/accel"),
+            (name("virtual", &[], "block/loop0"), ""),
         ] {
-            assert_eq!(found.as_deref(), expected);
+            assert_eq!(found.unwrap_or_default().join(", "), expected);
         }
     }
 }
