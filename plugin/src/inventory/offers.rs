@@ -55,6 +55,9 @@ impl Offers {
             if let Some((new, _)) =
                 next.entries.iter_mut().find(|(new, _)| new.resource.name == old.resource.name)
             {
+                // A resource that is made for one node has the same ids whichever node that is.
+                let may_stay =
+                    |device: &Device| may_stay(device) && old.resource.kind != ResourceKind::OneNode;
                 let with_gone = with_gone_devices(&new.resource, &old.resource, &holders, may_stay);
                 if let Some(with_gone) = with_gone.filter(|resource| validate(resource).is_ok()) {
                     new.resource = Arc::new(with_gone);
@@ -187,19 +190,9 @@ fn with_gone_devices(
     let ids: HashSet<_> = new.all_handed_out().map(Device::offered_id).collect();
     let cards: HashSet<_> =
         new.all_handed_out().map(|device| &device.physical).filter(|id| id.is_lasting()).collect();
-    let by_node: HashMap<_, _> =
-        new.all_handed_out().filter_map(|device| Some((&device.nodes.last()?.number, device))).collect();
+    let by_nodes: HashSet<_> = new.all_handed_out().filter_map(nodes_and_tile).collect();
     let has_new_id = |device: &Device| {
-        let nodes = |device: &Device| {
-            device.nodes.iter().map(|node| (node.number.clone(), node.hardware.clone())).collect_vec()
-        };
-        let same_nodes = device
-            .nodes
-            .last()
-            .and_then(|node| by_node.get(&node.number))
-            .filter(|other| nodes(other) == nodes(device));
-        cards.contains(&device.physical)
-            || same_nodes.is_some_and(|other| other.physical.tile() == device.physical.tile())
+        cards.contains(&device.physical) || nodes_and_tile(device).is_some_and(|key| by_nodes.contains(&key))
     };
     let is_held = |device: &Device| holders.iter().any(|holder| holder.device == device.offered_id());
 
@@ -233,4 +226,11 @@ fn with_gone_devices(
         resource.devices[at].functions.push(as_gone(device));
     }
     Some(resource)
+}
+
+/// Returns what a device with nodes still has after a rename.
+fn nodes_and_tile(device: &Device) -> Option<(Vec<&String>, Option<u32>)> {
+    let nodes =
+        device.nodes.iter().flat_map(|node| [&node.number].into_iter().chain(&node.hardware)).collect_vec();
+    (!nodes.is_empty()).then(|| (nodes, device.physical.tile()))
 }
