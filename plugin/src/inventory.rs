@@ -5,6 +5,7 @@
 //! Only `provision` ever changes hardware.
 
 pub mod holders;
+mod node_users;
 mod nodes;
 pub mod offers;
 mod ownership;

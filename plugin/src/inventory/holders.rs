@@ -11,9 +11,11 @@ use std::{
 use itertools::Itertools;
 use linkmap::{
     device::{Device, PhysicalId},
-    resource::{Resource, ResourceKind},
+    resource::Resource,
 };
 use serde::{Deserialize, Serialize};
+
+use super::node_users::{NodeUsers, node_ids, present};
 
 /// Says what one container has of one device. This is also the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +34,8 @@ pub struct Holder {
     pub paths: BTreeSet<String>,
     /// Lists the ids of each node that those paths have led to, since the container may have started at any time.
     pub node_ids: BTreeSet<String>,
+    /// Lists the ids of the devices that had those nodes too, if the device had no node of its own.
+    pub other_devices: BTreeSet<String>,
     #[serde(skip)]
     pub state: HolderState,
 }
@@ -58,22 +62,32 @@ pub struct Holding<'a> {
 }
 
 impl Holder {
-    /// Describes the holder of a device's units up to `index`. Nodes that other `resources`' devices have too are left out.
-    pub fn new(resources: &[Arc<Resource>], resource: &Resource, device: &Device, index: u32) -> Self {
-        let ids: Vec<_> = node_ids(device).collect();
-        let users = users_by_id(resources, ids.iter().map(|id| id.as_ref()));
-        let is_own = |id: &str| users.get(id).is_none_or(|users| is_one_device(users));
-        let own_nodes = device.nodes.iter().filter(|node| is_own(&node.number));
-        Self {
-            resource: resource.name.clone(),
-            device: device.offered_id().to_owned(),
-            unit: (index, resource.unit_id(device.offered_id(), index)),
-            unit_mib: resource.unit_mib(),
-            physical: Some(device.physical.clone()),
-            paths: own_nodes.map(|node| node.path.clone()).collect(),
-            node_ids: ids.iter().filter(|id| is_own(id)).map(|id| id.to_string()).collect(),
-            ..Self::default()
-        }
+    /// Describes a holder for each of these devices of `resource`, with its units up to the given position.
+    pub fn of_each(resources: &[Arc<Resource>], resource: &Resource, held: &[(&Device, u32)]) -> Vec<Self> {
+        let users = NodeUsers::find(resources, held.iter().flat_map(|(device, _)| node_ids(device)));
+        let holder = |&(device, index): &(&Device, u32)| {
+            // Nodes that more devices have, such as a control node, say nothing about this one.
+            let fewest = users.fewest(device);
+            let ids = node_ids(device).filter(|id| users.count(id) <= fewest).collect_vec();
+            let own_nodes = device.nodes.iter().filter(|node| users.count(&node.number) <= 1);
+            let others = ids.iter().filter(|id| users.count(id) > 1).flat_map(|id| users.of(id));
+            Self {
+                resource: resource.name.clone(),
+                device: device.offered_id().to_owned(),
+                unit: (index, resource.unit_id(device.offered_id(), index)),
+                unit_mib: resource.unit_mib(),
+                physical: Some(device.physical.clone()),
+                paths: own_nodes.map(|node| node.path.clone()).collect(),
+                node_ids: ids.iter().map(|id| id.to_string()).collect(),
+                other_devices: others
+                    .map(|(_, other)| &other.info.id)
+                    .filter(|id| **id != device.info.id)
+                    .cloned()
+                    .collect(),
+                ..Self::default()
+            }
+        };
+        held.iter().map(holder).collect()
     }
 
     /// Says whether the holder's units would be among the device's, if that were offered under the holder's id.
@@ -166,7 +180,8 @@ pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -
         return Vec::new();
     }
     let users =
-        users_by_id(resources, holders.iter().flat_map(|holder| &holder.node_ids).map(String::as_str));
+        NodeUsers::find(resources, holders.iter().flat_map(|holder| &holder.node_ids).map(Into::into));
+    let sharers = users.of_sharers(resources);
     let mut by_name: HashMap<_, _> =
         holders.iter().map(|holder| ((&*holder.resource, &*holder.device), None)).collect();
     let mut by_card = HashMap::<_, Vec<_>>::new();
@@ -192,12 +207,15 @@ pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -
                 .chain(holder.hardware())
                 .any(|own| own.without_tile() == device.physical.without_tile())
         };
-        let by_node = holder
-            .node_ids
-            .iter()
-            .filter_map(|id| users.get(id.as_str()))
-            .filter(|users| is_one_device(users))
-            .flatten();
+        // Once its id is gone, any new device that has nothing but shared nodes may be the held one.
+        let is_id_gone = named.is_none_or(|(_, device)| device.info.id != holder.device);
+        let by_node = holder.node_ids.iter().flat_map(|id| {
+            let (count, sharers) = (users.count(id), &sharers);
+            users.of(id).iter().filter(move |(_, device)| {
+                (count == 1 || is_id_gone && sharers.fewest(device) == count)
+                    && !holder.other_devices.contains(&device.info.id)
+            })
+        });
         let devices = same_card
             .filter(|(_, device)| holder.overlaps(device))
             .chain(&named)
@@ -208,37 +226,22 @@ pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -
     held
 }
 
-type Users<'a> = Vec<(&'a Resource, &'a Device)>;
-
-/// Lists the devices that are there to be held.
-fn present(resources: &[Arc<Resource>]) -> impl Iterator<Item = (&Resource, &Device)> {
-    let resources = resources.iter().filter(|resource| resource.kind != ResourceKind::Monitoring);
-    resources.flat_map(|resource| {
-        resource.all_handed_out().filter(|device| !device.is_gone).map(|device| (&**resource, device))
-    })
-}
-
-/// Lists what a device can be recognised by, apart from its physical id.
-fn node_ids(device: &Device) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
-    let address = device.info.pci.map(|address| format!("pci {address}").into());
-    device.nodes.iter().flat_map(|node| node.ids()).map(Into::into).chain(address)
-}
-
-/// Finds the devices that have each of these ids.
-fn users_by_id<'a, 'id>(
-    resources: &'a [Arc<Resource>],
-    ids: impl Iterator<Item = &'id str>,
-) -> HashMap<&'id str, Users<'a>> {
-    let mut users: HashMap<_, _> = ids.map(|id| (id, Users::new())).collect();
-    for (resource, device) in present(resources) {
-        for id in node_ids(device) {
-            users.get_mut(&*id).into_iter().for_each(|users| users.push((resource, device)));
+/// Drops the node ids that a holder's device has turned out to share with another, such as a serial number
+/// that two adapters have. Otherwise the other would pass for the held one as soon as that is unplugged.
+pub fn drop_shared_ids(resources: &[Arc<Resource>], holders: &mut [Holder]) {
+    let ids = holders.iter().flat_map(|holder| holder.node_ids.clone()).map(Into::into);
+    let users = NodeUsers::find(resources, ids);
+    let sharers = users.of_sharers(resources);
+    for holder in holders {
+        let shared = holder.node_ids.iter().filter(|id| {
+            let all = users.of(id);
+            users.count(id) > 1
+                && all.iter().all(|(_, device)| sharers.fewest(device) == 1)
+                && all.iter().any(|(resource, device)| holder.is_named(resource, device))
+        });
+        for id in shared.cloned().collect_vec() {
+            holder.node_ids.remove(&id);
+            holder.paths.remove(&id);
         }
     }
-    users
-}
-
-/// Says whether an id belongs to one device. A control node, which several have, does not.
-fn is_one_device(users: &Users) -> bool {
-    users.iter().map(|(_, device)| device.physical.without_tile()).all_equal()
 }

@@ -10,7 +10,7 @@ use linkmap_tests::{
     cluster::pod,
     http::{free_address, get},
     intel::Gpu,
-    process::{Process, Signal},
+    process::{Process, Signal, fails},
     wait_for, wait_for_text, wait_until, write,
 };
 use prost::Message;
@@ -40,7 +40,21 @@ fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {
 /// Admits the one pod as the kubelet would, and returns once the plugin has stored that.
 fn hold(rig: &Rig, resource: &str, ids: &str) {
     checkpoint(rig, &[(resource, ids, &rig.kubelet.allocate(resource, ids).unwrap())]);
-    wait_for_text(rig.path("features/.linkmap/plugin-holders.json"), POD);
+    wait_until(|| stored(rig).iter().any(|text| text.contains(POD) && text.contains(resource)));
+}
+
+/// Returns the text of each file of holders.
+fn stored(rig: &Rig) -> Vec<String> {
+    let files = fs::read_dir(rig.path("features/.linkmap/plugin-holders")).into_iter().flatten().flatten();
+    let own = files.filter(|file| file.path().extension().is_some_and(|end| end == "json"));
+    own.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
+}
+
+/// Writes a topology file whose devices are given as `id=node,node`.
+fn list_devices(rig: &Rig, devices: &str) {
+    let device = |(id, nodes): (&str, &str)| json!({"id": id, "paths": nodes.split(',').map(|node| format!("/dev/{node}")).collect::<Vec<_>>()});
+    let devices: Value = devices.split(' ').filter_map(|text| text.split_once('=')).map(device).collect();
+    write(rig.path("topology.json"), json!({"version": 1, "devices": devices}).to_string());
 }
 
 fn rename(rig: &Rig, from: &str, to: &str) {
@@ -130,21 +144,91 @@ fn a_renumbered_card_keeps_its_held_id_and_leaves_no_trace_if_it_is_unheld() {
 fn a_device_that_a_topology_file_renames_is_known_by_its_own_node() {
     let rig = Rig::new();
     rig.touch("/dev/control /dev/accel0 /dev/accel1");
-    let name_them = |ids: [&str; 2]| {
-        let devices =
-            [0, 1].map(|at| json!({"id": ids[at], "paths": ["/dev/control", format!("/dev/accel{at}")]}));
-        write(rig.path("topology.json"), json!({"version": 1, "devices": devices}).to_string());
-    };
-    name_them(["a", "b"]);
+    list_devices(&rig, "a=control,accel0 b=control,accel1");
     let _plugin = rig.start(&file_rule(""));
     hold(&rig, ACCEL, "a");
-    name_them(["c", "d"]);
+    list_devices(&rig, "c=control,accel0 d=control,accel1");
     rig.kubelet.expect(ACCEL, "a d");
 
     rig.unplug("accel1");
     rig.kubelet.expect(ACCEL, "a !d");
     rig.touch("/dev/accel1");
     rig.kubelet.expect(ACCEL, "a d");
+}
+
+#[test]
+fn a_node_that_several_devices_have_counts_only_where_nothing_else_tells_them_apart() {
+    for (first, held, changes) in [
+        ("a=x b=y", "a", &[("c=x d=x b=y", "a b !d")][..]),
+        ("a=ctl,x b=ctl,x c=ctl,y d=ctl,y", "a b", &[("e=ctl,x f=ctl,x g=ctl,y h=ctl,y", "a b g h")]),
+        ("a=ctl b=ctl", "a", &[("a=ctl b=ctl c=ctl", "a b c"), ("b=ctl", "b")]),
+        ("a=ctl,x", "a", &[("a=ctl,x b=ctl,y", "a b"), ("b=ctl,y", "!a b")]),
+        ("a=ctl,x b=ctl,y c=ctl,z", "c", &[("d=ctl,x e=ctl,y f=ctl,z", "c d e")]),
+    ] {
+        let rig = Rig::new();
+        rig.touch("/dev/ctl /dev/x /dev/y /dev/z");
+        list_devices(&rig, first);
+        let _plugin = rig.start(&file_rule(""));
+        hold(&rig, ACCEL, held);
+        for (devices, offered) in changes {
+            list_devices(&rig, devices);
+            let sorted = |list: &str| words(list).into_iter().collect::<std::collections::BTreeSet<_>>();
+            wait_for(|| rig.kubelet.devices(ACCEL), |list| sorted(list) == sorted(offered));
+        }
+    }
+}
+
+#[test]
+fn a_link_that_has_just_moved_onto_a_held_device_is_refused() {
+    let rig = rig_with_camera();
+    rig.link("cam1", "video1");
+    let _plugin = rig.start(CAMERA);
+    hold(&rig, ACCEL, "cam0");
+    rename(&rig, "cam0", "cam1");
+    rig.kubelet.allocate(ACCEL, "cam1").unwrap_err();
+}
+
+#[test]
+fn two_plugins_on_a_node_keep_each_others_holders() {
+    let rig = rig_with_camera();
+    rig.touch("/dev/fuse");
+    let mut first = rig.start(CAMERA);
+    rig.kubelet.expect(ACCEL, "cam0");
+    let _second = Process::start(&mut rig.command("source: dev, name: a.b/fuse, match: ^fuse$"));
+    rig.kubelet.expect("a.b/fuse", "fuse");
+    hold(&rig, ACCEL, "cam0");
+    let fuse = rig.kubelet.allocate("a.b/fuse", "fuse").unwrap();
+    checkpoint(&rig, &[(ACCEL, "cam0", &Default::default()), ("a.b/fuse", "fuse", &fuse)]);
+    wait_until(|| stored(&rig).iter().filter(|text| text.contains(POD)).count() == 2);
+
+    first.stop(Signal::KILL);
+    rename(&rig, "cam0", "cam1");
+    rig.link("cam5", "video1");
+    let _first = rig.start(CAMERA);
+    rig.kubelet.expect(ACCEL, "cam0 cam5");
+    checkpoint(&rig, &[]);
+    wait_until(|| stored(&rig).is_empty());
+}
+
+#[test]
+fn a_refusal_names_only_the_first_nodes_that_two_rules_match() {
+    let rig = Rig::new();
+    (0..20).for_each(|number| rig.touch(&format!("/dev/node{number}")));
+    let config =
+        "resources: [{source: dev, name: a.b/c, match: node}, {source: dev, name: a.b/d, match: ^node}]";
+    assert_contains(fails(rig.configured(config).arg("check")), "and so would 4 more devices of a.b/d");
+}
+
+#[test]
+fn a_node_that_takes_over_the_resource_of_a_gone_one_is_offered() {
+    let rig = Rig::new();
+    rig.touch("/dev/x.y");
+    let _plugin = Process::start(&mut rig.configured("- {devicematch: ^x, nummaxdevices: 1}"));
+    rig.kubelet.expect("smarter-devices/x_y", "\0");
+    rig.unplug("x.y");
+    rig.kubelet.expect("smarter-devices/x_y", "!\0");
+    rig.touch("/dev/x_y");
+    rig.kubelet.expect("smarter-devices/x_y", "\0");
 }
 
 /// Plugs in two sticks, unplugs both, and brings zwave back on zigbee's node.

@@ -157,9 +157,14 @@ impl Endpoint {
 /// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
 /// since a socket's path has only 107 bytes.
 fn socket_prefix(resource: &str) -> String {
+    format!("linkmap-{}-", short_name(resource))
+}
+
+/// Returns a hash that stands for any text in a file's name.
+pub(super) fn short_name(text: &str) -> String {
     let mut hasher = fnv::FnvHasher::default();
-    hasher.write(resource.as_bytes());
-    format!("linkmap-{:012x}-", hasher.finish() & 0xffff_ffff_ffff)
+    hasher.write(text.as_bytes());
+    format!("{:012x}", hasher.finish() & 0xffff_ffff_ffff)
 }
 
 /// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.

@@ -2,18 +2,18 @@
 
 mod list;
 mod liveness;
+mod store;
 
 use std::{
     collections::HashSet,
     convert::Infallible,
-    path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::{atomic_file::hidden_directory, device_node::DeviceNode, host::Host, state_file};
+use linkmap::{device_node::DeviceNode, host::Host};
 use linkmap_daemon::log::RetryLog;
 use tokio::{
     sync::watch,
@@ -21,14 +21,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::list::HolderList;
+use self::{list::HolderList, store::Store};
 use super::{
     holdings::{Holdings, HoldingsWatch},
     units::{Served, UnitTable},
 };
 use crate::inventory::holders::{self, Holder, HolderState};
 
-const FILE: &str = "plugin-holders.json";
 /// Links and cgroups send no notification.
 const POLL: Duration = Duration::from_secs(3);
 /// The kubelet writes its checkpoint within milliseconds of a device list. Every other pod on the node waits meanwhile.
@@ -37,6 +36,8 @@ const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(2);
 /// Holds the node's holders, and publishes each change to them.
 pub struct Holders {
     host: Host,
+    /// Holds what was stored when this process started.
+    loaded: Store,
     list: Mutex<HolderList>,
     published: watch::Sender<Arc<Vec<Holder>>>,
     /// Names a resource whose device list is to be sent again.
@@ -46,11 +47,11 @@ pub struct Holders {
 impl Holders {
     /// Starts from what an earlier process has stored since the boot.
     pub fn load(host: Host, now: Instant) -> Self {
-        let stored = state_file::load(&file(&host))
-            .inspect_err(|error| tracing::warn!("{error:#}; the holders in it are unknown"));
-        let list = HolderList::new(stored.ok().flatten().unwrap_or_default(), now);
+        let loaded = Store::load(&host);
+        let list = HolderList::new(loaded.holders(), now);
         Self {
             host,
+            loaded,
             published: watch::Sender::new(Arc::new(list.all())),
             list: Mutex::new(list),
             relist: Default::default(),
@@ -85,6 +86,7 @@ impl Holders {
     ) {
         self.change(|list| {
             checkpoint.iter().for_each(|checkpoint| list.follow(checkpoint, served, now));
+            list.compare(served);
             list.refresh(
                 |pod| liveness::state_of(pod, pods, with_cgroups),
                 |path| DeviceNode::resolve(&self.host, path),
@@ -96,6 +98,7 @@ impl Holders {
     ///
     /// The kubelet has just dropped the pods that have ended, and a device list makes it write that down.
     pub async fn check_free(&self, served: &Served, table: &UnitTable, ids: &[String]) -> Result<()> {
+        self.check_paths(table, ids)?;
         if obstacles(served, table, ids, &self.all()).is_empty() {
             return Ok(());
         }
@@ -111,6 +114,29 @@ impl Holders {
             Some((_, reason)) => bail!(reason),
             None => Ok(()),
         }
+    }
+
+    /// Fails if a path of these ids' devices has come to lead to another container's device since the last scan.
+    fn check_paths(&self, table: &UnitTable, ids: &[String]) -> Result<()> {
+        let (holders, units) = (self.all(), ids.iter().filter_map(|id| table.unit(id)));
+        for device in units.map(|unit| table.handed_out(unit)).unique_by(|device| &device.info.id) {
+            for scanned in device.nodes.iter().filter(|node| node.path.starts_with("/dev/")) {
+                let now = DeviceNode::resolve(&self.host, &scanned.path);
+                let Some(now) = now.filter(|now| now.number != scanned.number) else { continue };
+                let holds_it = |holder: &Holder| {
+                    holder.state != HolderState::Ended
+                        && holder.node_ids.contains(&now.number)
+                        && (&*holder.resource, &*holder.device) != (table.name(), device.offered_id())
+                };
+                ensure!(
+                    !holders.iter().any(holds_it),
+                    "{} has just come to lead to {}, which another pod holds",
+                    now.path,
+                    now.target
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Lists the ids that `check_free` may refuse, so that a pick can avoid them.
@@ -172,12 +198,12 @@ impl Holders {
 
     async fn store(&self) -> Infallible {
         let (mut changes, mut retry_log) = (self.subscribe(), RetryLog::default());
-        let mut is_stored = true;
+        let (mut store, mut is_stored) = (self.loaded.clone(), true);
         loop {
             let _ = timeout(if is_stored { Duration::MAX } else { POLL }, changes.changed()).await;
-            let (path, holders) = (file(&self.host), changes.borrow_and_update().clone());
-            let saved =
-                spawn_blocking(move || state_file::save(&path, &holders)).await.map_err(Into::into).flatten();
+            let (mut next, holders) = (store.clone(), changes.borrow_and_update().clone());
+            let saved = spawn_blocking(move || next.save(&holders).map(|()| next)).await;
+            let saved = saved.map_err(Into::into).flatten().map(|next| store = next);
             is_stored = saved.is_ok();
             match saved {
                 Ok(()) => retry_log.recover("recovered: the holders are stored again"),
@@ -196,10 +222,6 @@ impl Holders {
             self.published.send_replace(Arc::new(all));
         }
     }
-}
-
-fn file(host: &Host) -> PathBuf {
-    hidden_directory(&host.features_dir).join(FILE)
 }
 
 /// Describes each holder that stands in the way of giving out these ids.

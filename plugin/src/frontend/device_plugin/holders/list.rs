@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -17,19 +18,20 @@ use crate::{
         stale_ids::card_named_by,
         units::{Served, Unit, UnitTable},
     },
-    inventory::holders::{Holder, HolderState},
+    inventory::holders::{Holder, HolderState, drop_shared_ids},
 };
 
 /// The kubelet records an allocation within moments, or not at all.
 const ADMISSION_TIME: Duration = Duration::from_secs(10);
 
 /// Holds every container that may have a device.
-#[derive(Clone, Debug, Default, PartialEq)]
 pub struct HolderList {
     /// Lists those that are in the checkpoint.
     recorded: Vec<Holder>,
     /// Lists those that are not yet, each with the time of its allocation.
     admitting: Vec<(Holder, Instant)>,
+    /// Points to the devices that the holders were last compared with.
+    compared: Weak<Served>,
 }
 
 impl HolderList {
@@ -38,7 +40,7 @@ impl HolderList {
         let (admitting, recorded): (Vec<_>, _) = stored.into_iter().partition(|holder| holder.pod.is_empty());
         let admitting =
             admitting.into_iter().map(|holder| (Holder { state: HolderState::Admitting, ..holder }, now));
-        Self { recorded, admitting: admitting.collect() }
+        Self { recorded, admitting: admitting.collect(), compared: Weak::new() }
     }
 
     pub fn all(&self) -> Vec<Holder> {
@@ -89,6 +91,13 @@ impl HolderList {
         self.admitting.retain(|(_, time)| now - *time < ADMISSION_TIME);
     }
 
+    /// Takes in which nodes the devices share now.
+    pub fn compare(&mut self, served: &Arc<Served>) {
+        if !std::mem::replace(&mut self.compared, Arc::downgrade(served)).ptr_eq(&self.compared) {
+            drop_shared_ids(&served.plain_resources(), &mut self.recorded);
+        }
+    }
+
     /// Takes in how each pod stands, and where each holder's paths lead now.
     pub fn refresh(
         &mut self,
@@ -115,8 +124,8 @@ fn holders_of<'a>(served: &Served, table: &UnitTable, ids: impl Iterator<Item = 
         ids.filter_map(|id| table.position(id)).filter(|_| table.resource.kind != ResourceKind::Monitoring);
     let units = units.sorted_unstable().rev().map(|at| &table.units[at]);
     let highest = units.dedup_by(|a: &&Unit, b| std::ptr::eq(table.handed_out(a), table.handed_out(b)));
-    let resources = served.plain_resources();
-    highest.map(|unit| Holder::new(&resources, &table.resource, table.handed_out(unit), unit.index)).collect()
+    let held = highest.map(|unit| (table.handed_out(unit), unit.index)).collect_vec();
+    Holder::of_each(&served.plain_resources(), &table.resource, &held)
 }
 
 /// Works out the holders of an entry that this plugin has no record of, as after an upgrade or a reboot.
@@ -132,8 +141,9 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
     for id in unknown.unique_by(|id| {
         id.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['-', ':']).unwrap_or(id)
     }) {
-        let holder = match card_named_by(table, id) {
-            Some(card) => Holder::new(&served.plain_resources(), resource, card, u32::MAX),
+        let card = card_named_by(table, id).map(|card| (card, u32::MAX));
+        let holder = match Holder::of_each(&served.plain_resources(), resource, card.as_slice()).pop() {
+            Some(holder) => holder,
             None => {
                 let (device, index) = split_id(resource, id).unwrap_or((id, u32::MAX));
                 Holder {

@@ -13,9 +13,8 @@ fn a_stored_version_1_file_opens_whole() {
     let boot_id = read("/proc/sys/kernel/random/boot_id");
     let stored = read(testdata("formats/holders-v1.json"))
         .replace("00000000-0000-0000-0000-000000000000", boot_id.trim());
-    write(file(&host), &stored);
+    write(directory.path().join(".linkmap/plugin-holders/0123456789ab.json"), &stored);
 
-    state_file::save(&file(&host), &Holders::load(host.clone(), Instant::now()).all()).unwrap();
-    let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap();
-    assert_eq!(parse(&read(file(&host))), parse(&stored));
+    let loaded = serde_json::to_value(Holders::load(host, Instant::now()).all()).unwrap();
+    assert_eq!(loaded, serde_json::from_str::<Value>(&stored).unwrap()["state"]);
 }

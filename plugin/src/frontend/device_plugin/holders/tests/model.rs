@@ -12,7 +12,7 @@ use std::{
 
 use fastrand::Rng;
 use itertools::Itertools;
-use linkmap::{host::Host, path_watch::PathWatch, resource::Resource, state_file};
+use linkmap::{host::Host, path_watch::PathWatch, resource::Resource};
 use linkmap_k8s::{pod::Pod, watch::WatchEvent};
 use serde_json::json;
 
@@ -22,7 +22,7 @@ use crate::{
     frontend::device_plugin::{
         checkpoint::Checkpoint,
         device_list::check_size,
-        holders::{Holders, file, liveness, obstacles},
+        holders::{Holders, liveness, obstacles},
         holdings::Holdings,
         units::{Served, Unit, UnitTable},
     },
@@ -154,7 +154,7 @@ impl Node {
 
     /// Stops the plugin, and starts it again after some changes that it cannot see.
     fn restart(&mut self) {
-        state_file::save(&file(&self.host), &self.plugin.holders.all()).unwrap();
+        self.plugin.holders.loaded.save(&self.plugin.holders.published.borrow()).unwrap();
         let changes = (0..self.rng.u8(..3)).map(|_| self.hardware.change(&mut self.rng)).collect_vec();
         self.note("restarts", format!("{changes:?}"));
         self.plugin = Plugin::start(&self.host, self.now);
