@@ -193,7 +193,7 @@ impl Node {
         };
         let free = table.units.iter().filter(|unit| unit.healthy && !holds(unit)).collect_vec();
         let size = self.rng.usize(1..=2);
-        let units = self.rng.choose_multiple(free.into_iter(), size);
+        let units = self.rng.choose_multiple(free, size);
         let ids = units.iter().map(|unit| unit.id.clone()).collect_vec();
         if ids.is_empty() {
             return;
