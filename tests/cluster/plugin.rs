@@ -1,6 +1,7 @@
 use std::process::Command;
 
 use linkmap_tests::{
+    assert_contains,
     cluster::*,
     http::{Exporter, Reply},
     nfd::StandInNfd,
@@ -145,20 +146,24 @@ fn a_held_device_goes_to_no_other_pod_under_a_new_name_or_a_new_config() {
     let second = Process::start(&mut plugin(&[&rule("")]));
     wait_for_allocatable(ACCEL, 1);
     // The scheduler would keep it waiting by the count alone.
-    let mut intruder = pod("intruder", ACCEL, 1);
-    intruder["spec"]["nodeName"] = NODE.into();
-    create([intruder]);
-    Pod::wait_for("intruder", "Failed");
+    let intrude = |name| {
+        let mut intruder = pod(name, ACCEL, 1);
+        intruder["spec"]["nodeName"] = NODE.into();
+        create([intruder]);
+        Pod::wait_for(name, "Failed");
+    };
+    intrude("intruder");
 
+    // This kubelet makes no cgroups for pods, so the plugin must ask it whether the holder is still there.
     plugin(&[&rule("share: {replicas: 3}")]);
     second.signal(Signal::HUP);
-    second.wait_for_log("no other pod gets it until that pod ends");
-    wait_for_allocatable(ACCEL, 0);
+    wait_for_allocatable(ACCEL, 3);
+    intrude("sharer");
+    assert_contains(sh("kubectl get pod sharer -o jsonpath={.status.message}"), "holds the id \"cam7\"");
     holder.assert_undisturbed();
 
     // With no pod watch, the checkpoint still lists the holder.
     sh("kubectl delete pod holder");
-    wait_for_allocatable(ACCEL, 3);
     assert!(holdings().contains_key(holder.uid()));
     create([pod("next", ACCEL, 1)]);
     assert_eq!(Pod::wait_for("next", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "cam1");

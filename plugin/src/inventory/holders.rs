@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    mem::discriminant,
     sync::Arc,
 };
 
@@ -15,7 +16,7 @@ use linkmap::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::node_users::{NodeUsers, node_ids, present};
+use super::node_users::{NodeUsers, address_id, node_ids, present};
 
 /// Says what one container has of one device. This is also the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -115,11 +116,20 @@ impl Holder {
 }
 
 impl Holding<'_> {
-    /// Says whether the device is as it was, and only the config has changed how it is offered.
+    /// Says whether a change to the config explains the conflict, rather than one to the hardware.
     fn is_due_to_config(&self) -> bool {
-        let Self { holder, device, .. } = self;
+        let Self { holder, resource, device } = self;
+        let Some(own) = &holder.physical else { return holder.device == device.offered_id() };
+        let has_other_source = discriminant(&own.card) != discriminant(&device.physical.card);
+        let has_other_units = holder.resource == resource.name
+            && own.tile() == device.physical.tile()
+            && !holder.fits(resource, device);
+        let is_in_place = holder.overlaps(device)
+            || address_id(device).is_some_and(|address| holder.node_ids.contains(&address));
         holder.device == device.offered_id()
-            || holder.overlaps(device) && holder.hardware() != Some(&device.physical)
+            || has_other_source
+            || has_other_units
+            || is_in_place && *own != device.physical
     }
 
     /// Says whether the device is listed as unhealthy. If not, the holder is checked on when a pod is to get it.

@@ -61,6 +61,9 @@ pub fn present(resources: &[Arc<Resource>]) -> impl Iterator<Item = User<'_>> {
 
 /// Lists what a device can be recognised by, apart from its physical id.
 pub fn node_ids(device: &Device) -> impl Iterator<Item = Cow<'_, str>> {
-    let address = device.info.pci.map(|address| format!("pci {address}").into());
-    device.nodes.iter().flat_map(|node| node.ids()).map(Into::into).chain(address)
+    device.nodes.iter().flat_map(|node| node.ids()).map(Into::into).chain(address_id(device).map(Into::into))
+}
+
+pub fn address_id(device: &Device) -> Option<String> {
+    device.info.pci.map(|address| format!("pci {address}"))
 }

@@ -291,6 +291,18 @@ fn a_card_that_is_held_under_an_older_config_is_given_out_only_once_the_kubelet_
 }
 
 #[test]
+fn a_drained_node_serves_again_when_another_source_takes_its_devices_over() {
+    let rig = Rig::new();
+    rig.touch("/dev/x");
+    list_devices(&rig, "a=x");
+    let plugin = rig.start(&file_rule(""));
+    hold(&rig, ACCEL, "a");
+    rig.reload(&plugin, "{source: dev, name: a.b/x, match: ^x$}");
+    rig.kubelet.expect("a.b/x", "x");
+    assert_contains(rig.kubelet.allocate("a.b/x", "x").unwrap_err(), "now offered as a.b/x");
+}
+
+#[test]
 fn the_resource_of_a_node_that_is_gone_leaves_nothing_behind_once_it_is_unheld() {
     let (rig, address) = (Rig::new(), free_address());
     rig.touch("/dev/bus/usb/001/001");
