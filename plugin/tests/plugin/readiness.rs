@@ -80,7 +80,7 @@ fn a_version_mismatch_ends_it_but_keeps_no_other_source_in_a_crash_loop() {
 
     let (plugin, address) = start(rig.configured(&both), &driver);
     assert_eq!(sources_once(&address, 503, "version mismatch"), "file=1 nvidia=0");
-    plugin.wait_for_log("registered");
+    plugin.wait_for_log(&format!("registered {ACCEL}"));
     rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
 }
 
