@@ -209,7 +209,9 @@ fn without_the_api_server_pods_are_admitted_except_under_vcuda() {
     Relay::start();
     wait_for(|| Pod::get("silent"), |pod| is_served(pod) && pod.annotation("linkmap/gpu-uuid") == "gpu0");
     Relay::signal("STOP");
-    plugin.wait_for_log("cannot watch pods: the API server did not answer");
+    // The probe times out on an open connection or on a new one, and the messages differ.
+    let is_timeout = |line: &str| line.contains("cannot watch pods") && line.contains("deadline has elapsed");
+    wait_for(|| plugin.log(), |log| log.lines().any(is_timeout));
 }
 
 cluster_test!(it_stands_in_for_kube_gpus_plugin);
