@@ -222,8 +222,9 @@ pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -
         let by_node = holder.node_ids.iter().flat_map(|id| {
             let (count, sharers) = (users.count(id), &sharers);
             users.of(id).iter().filter(move |(_, device)| {
-                (count == 1 || is_id_gone && sharers.fewest(device) == count)
-                    && !holder.other_devices.contains(&device.info.id)
+                let may_be_held_one = count == 1 || is_id_gone && sharers.fewest(device) == count;
+                may_be_held_one && !holder.other_devices.contains(&device.info.id)
+                    || named.is_some_and(|(_, named)| has_other_path(device, named, id))
             })
         });
         let devices = same_card
@@ -234,6 +235,16 @@ pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -
         held.extend(devices.map(|&(resource, device)| Holding { holder, resource, device }));
     }
     held
+}
+
+/// Says whether both devices have the node with this number, but by different paths, as after a link has moved.
+/// Devices that share a node on purpose list the same path.
+fn has_other_path(device: &Device, held: &Device, number: &str) -> bool {
+    let paths = [device, held].map(|device| {
+        device.nodes.iter().filter(|node| node.number == number).map(|node| &node.path).collect_vec()
+    });
+    let [own, held] = &paths;
+    !own.is_empty() && !held.is_empty() && own.iter().all(|path| !held.contains(path))
 }
 
 /// Drops the node ids that a holder's device has turned out to share with another, such as a serial number

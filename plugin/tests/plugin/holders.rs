@@ -179,6 +179,24 @@ fn a_node_that_several_devices_have_counts_only_where_nothing_else_tells_them_ap
 }
 
 #[test]
+fn a_topology_files_device_is_withheld_while_its_link_leads_to_a_held_node() {
+    for (devices, moves_first) in [("a=l0 b=l1", false), ("a=l0 b=l1", true), ("a=ctl,x b=ctl,l1", false)] {
+        let rig = Rig::new();
+        rig.touch("/dev/ctl /dev/x /dev/y");
+        rig.link("l0", "x");
+        rig.link("l1", if moves_first { "x" } else { "y" });
+        list_devices(&rig, devices);
+        let plugin = rig.start(&file_rule(""));
+        hold(&rig, ACCEL, "a");
+        rig.link("l1", "x");
+        rig.kubelet.expect(ACCEL, "a !b");
+        plugin.wait_for_log("which now leads to b");
+        rig.link("l1", "y");
+        rig.kubelet.expect(ACCEL, "a b");
+    }
+}
+
+#[test]
 fn a_link_that_has_just_moved_onto_a_held_device_is_refused() {
     let rig = rig_with_camera();
     rig.link("cam1", "video1");
