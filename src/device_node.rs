@@ -16,8 +16,10 @@ const MAX_LINKS: usize = 40;
 /// Devices of this major number, such as /dev/zero, have no hardware that two nodes could share.
 const MEMORY_DEVICES: u32 = 1;
 
-/// These sysfs files tell the nodes of one device apart: a camera's, a disk's, or a serial adapter's.
-const POSITIONS: [&str; 3] = ["index", "partition", "device/port_number"];
+/// These sysfs files tell the nodes of one device apart: a camera's, a disk's, a serial adapter's or a keyboard's.
+const POSITIONS: [&str; 4] = ["index", "partition", "device/port_number", "device/name"];
+/// In these names the device's number comes first and the node's after it, as in pcmC1D0c, dvb0.demux0 or nvme1n1.
+const NUMBERED_FIRST: [&str; 7] = ["pcmC", "hwC", "midiC", "umpC", "dvb", "nvme", "ng"];
 
 /// Describes what a host path leads to.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +29,8 @@ pub struct DeviceNode {
     pub target: String,
     /// Holds its device number, by which a container opens it, or else its inode. A rename changes neither.
     pub number: String,
-    /// Names the hardware behind it by its serial number and by its port, which a new device number does not change.
+    /// Names the hardware behind it, which a new device number does not change. Of several names, the first holds
+    /// wherever the hardware is plugged in, and the last has its port.
     pub hardware: Vec<String>,
 }
 
@@ -53,9 +56,10 @@ impl DeviceNode {
 
     /// Adds what sysfs says of the hardware.
     pub fn with_hardware(self, host: &Host) -> Self {
-        let has_entry = !self.number.starts_with("inode");
-        let hardware = has_entry.then(|| hardware(&host.path("sys/dev").join(&self.number))).flatten();
-        Self { hardware: hardware.unwrap_or_default(), ..self }
+        if self.number.starts_with("inode") {
+            return self;
+        }
+        Self { hardware: hardware(&host.path("sys/dev").join(&self.number)), ..self }
     }
 
     /// Lists all that the node can be recognised by.
@@ -79,9 +83,23 @@ fn number(file: &Metadata) -> String {
     }
 }
 
+/// Lists the names that a node's sysfs directory gives its hardware.
+fn hardware(directory: &Path) -> Vec<String> {
+    let Ok(directory) = directory.canonicalize() else { return Vec::new() };
+    disk_name(&directory).into_iter().chain(bus_names(&directory).into_iter().flatten()).collect()
+}
+
+/// Names a disk, or a partition of one, by its WWID. An NVMe disk may have no PCI device above it, and a SAS disk
+/// returns at another SCSI address.
+fn disk_name(directory: &Path) -> Option<String> {
+    let partition = attribute::<u32>(directory.join("partition"));
+    let disk = if partition.is_some() { directory.parent()? } else { directory };
+    let wwid = ["wwid", "device/wwid"].iter().find_map(|file| attribute::<String>(disk.join(file)));
+    Some(format!("disk {}/{}", wwid.filter(|wwid| !wwid.is_empty())?, partition.unwrap_or(0)))
+}
+
 /// Names the USB or PCI device above a node's sysfs directory, and which of its nodes this is.
-fn hardware(directory: &Path) -> Option<Vec<String>> {
-    let directory = directory.canonicalize().ok()?;
+fn bus_names(directory: &Path) -> Option<Vec<String>> {
     let with_file = |file| directory.ancestors().find(|path| path.join(file).exists());
     let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
     let (place, read) = (parent.file_name()?.to_str()?, |file| attribute::<String>(parent.join(file)));
@@ -99,20 +117,27 @@ fn hardware(directory: &Path) -> Option<Vec<String>> {
     // A disk's letters change too, so its name is left out.
     let below = directory.strip_prefix(parent).ok()?.iter().filter_map(|part| part.to_str());
     let below = below.take_while_inclusive(|part| *part != "block").map(lasting_part).join("/");
-    let position = POSITIONS.iter().find_map(|file| attribute::<u32>(directory.join(file)));
+    let position = POSITIONS.iter().find_map(|file| attribute::<String>(directory.join(file)));
     let position = position.map(|position| format!("/{position}")).unwrap_or_default();
     Some(devices.iter().map(|device| format!("{device}/{below}{position}")).collect())
 }
 
 /// Returns the part of a sysfs directory's name that stays the same when its device is plugged in again.
-fn lasting_part(name: &str) -> &str {
-    match name.split(':').collect_vec()[..] {
+fn lasting_part(name: &str) -> String {
+    let is_digit = |c: char| c.is_ascii_digit();
+    if let Some((start, rest)) =
+        NUMBERED_FIRST.iter().find_map(|start| Some((start, name.strip_prefix(start)?)))
+    {
+        return format!("{start}{}", rest.trim_start_matches(is_digit));
+    }
+    let part = match name.split(':').collect_vec()[..] {
         // This is a HID device, as in 0003:046D:0825.0005, which ends in a counter.
         [_, _, last] => last.split('.').next().unwrap_or(last),
         // This is a USB interface, as in 1-2:1.0, or a SCSI unit, as in 6:0:0:1.
         [_, .., last] => last,
-        _ => name.trim_end_matches(|c: char| c.is_ascii_digit()),
-    }
+        _ => name.trim_end_matches(is_digit),
+    };
+    part.into()
 }
 
 #[cfg(test)]
@@ -145,7 +170,10 @@ mod tests {
         let name = |device: &str, files: &[(&str, &str)], below: &str| {
             let device = root.path().join(device);
             fs::create_dir_all(device.join(below)).unwrap();
-            files.iter().for_each(|(file, text)| fs::write(device.join(file), text).unwrap());
+            for (file, text) in files {
+                fs::create_dir_all(device.join(file).parent().unwrap()).unwrap();
+                fs::write(device.join(file), text).unwrap();
+            }
             hardware(&device.join(below))
         };
         let stick = [("idVendor", "1cf1\n"), ("idProduct", "0030\n"), ("serial", "DE1\n")];
@@ -181,10 +209,29 @@ mod tests {
                 ),
                 "usb 1cf1:0030 1-4/1.3/host/0/1/block/2",
             ),
+            (
+                name("usb1/1-4", &[], "1-4:1.0/sound/card2/pcmC2D1c"),
+                "usb 1cf1:0030 1-4/1.0/sound/card/pcmCD1c",
+            ),
+            (name("usb1/1-4", &[], "dvb/dvb3.frontend0"), "usb 1cf1:0030 1-4/dvb/dvb.frontend0"),
+            (
+                name(
+                    "usb1/1-4",
+                    &[("1-4:1.4/input/input9/event5/device/name", "Keys")],
+                    "1-4:1.4/input/input9/event5",
+                ),
+                "usb 1cf1:0030 1-4/1.4/input/input/event/Keys",
+            ),
             (name("0000:3b:00.0", &[("vendor", "0x1da3")], "accel/accel2"), "pci 0000:3b:00.0/accel/accel"),
+            (name("0000:3b:00.0", &[], "nvme/nvme4/nvme4n2"), "pci 0000:3b:00.0/nvme/nvme/nvmen2"),
+            (name("nvme-subsys4/nvme4n2", &[("wwid", "eui.01")], ""), "disk eui.01/0"),
+            (
+                name("block/sdc", &[("device/wwid", "naa.50"), ("sdc3/partition", "3")], "sdc3"),
+                "disk naa.50/3",
+            ),
             (name("virtual", &[], "block/loop0"), ""),
         ] {
-            assert_eq!(found.unwrap_or_default().join(", "), expected);
+            assert_eq!(found.join(", "), expected);
         }
     }
 }
