@@ -12,6 +12,7 @@ use std::{
 use itertools::Itertools;
 use linkmap::{
     device::Device,
+    pci::Address,
     resource::{Resource, ResourceKind},
 };
 
@@ -188,18 +189,16 @@ fn with_gone_devices(
         return None;
     }
     let ids: HashSet<_> = new.all_handed_out().map(Device::offered_id).collect();
-    let cards: HashSet<_> =
-        new.all_handed_out().map(|device| &device.physical).filter(|id| id.is_lasting()).collect();
-    let by_nodes: HashSet<_> = new.all_handed_out().filter_map(nodes_and_tile).collect();
-    let has_new_id = |device: &Device| {
-        cards.contains(&device.physical) || nodes_and_tile(device).is_some_and(|key| by_nodes.contains(&key))
-    };
     let is_held = |device: &Device| holders.iter().any(|holder| holder.device == device.offered_id());
-
     let all =
         old.devices.iter().flat_map(|card| old.handed_out(card).iter().map(move |device| (card, device)));
-    let gone = all
-        .filter(|(_, device)| may_stay(device) && !ids.contains(device.offered_id()) && !has_new_id(device));
+    let missing =
+        all.filter(|(_, device)| may_stay(device) && !ids.contains(device.offered_id())).collect_vec();
+    if missing.is_empty() {
+        return None;
+    }
+    let has_new_id = has_new_id(new, old, &ids);
+    let gone = missing.into_iter().filter(|(_, device)| !has_new_id(device));
     // Those that have just gone come first, and keep that place.
     let gone = gone
         .enumerate()
@@ -228,9 +227,74 @@ fn with_gone_devices(
     Some(resource)
 }
 
-/// Returns what a device with nodes still has after a rename.
-fn nodes_and_tile(device: &Device) -> Option<(Vec<&String>, Option<u32>)> {
-    let nodes =
-        device.nodes.iter().flat_map(|node| [&node.number].into_iter().chain(&node.hardware)).collect_vec();
-    (!nodes.is_empty()).then(|| (nodes, device.physical.tile()))
+/// Returns a test of whether `new`, which offers these `ids`, has a device of `old` under another id.
+fn has_new_id<'a>(
+    new: &'a Resource,
+    old: &'a Resource,
+    ids: &HashSet<&str>,
+) -> impl Fn(&Device) -> bool + use<'a> {
+    let cards: HashSet<_> =
+        new.all_handed_out().map(|device| &device.physical).filter(|id| id.is_lasting()).collect();
+    let in_place: HashSet<_> =
+        new.all_handed_out().filter_map(|device| identity(device, <[_]>::last)).collect();
+    let mut moved: HashSet<_> =
+        new.all_handed_out().filter_map(|device| identity(device, <[_]>::first)).collect();
+    // An adapter that has the same serial number, and was there all along, is not the missing one.
+    for device in old.all_handed_out().filter(|device| !device.is_gone && ids.contains(device.offered_id())) {
+        identity(device, <[_]>::first).inspect(|identity| _ = moved.remove(identity));
+    }
+    move |device| {
+        cards.contains(&device.physical)
+            || identity(device, <[_]>::last).is_some_and(|identity| in_place.contains(&identity))
+            || identity(device, <[_]>::first).is_some_and(|identity| moved.contains(&identity))
+    }
+}
+
+/// Returns what a device still has after a rename or a replug, if anything. `pick` chooses among the names of a
+/// node's hardware.
+fn identity(
+    device: &Device,
+    pick: fn(&[String]) -> Option<&String>,
+) -> Option<(Vec<&String>, Option<Address>, Option<u32>)> {
+    let nodes = device.nodes.iter().map(|node| pick(&node.hardware).unwrap_or(&node.number)).collect_vec();
+    (!nodes.is_empty() || device.info.pci.is_some()).then(|| (nodes, device.info.pci, device.physical.tile()))
+}
+
+#[cfg(test)]
+mod tests {
+    use linkmap::{device::CardId, device_node::DeviceNode};
+
+    use super::*;
+    use crate::testing;
+
+    /// Makes a resource of USB adapters, each given as `id:serial:port`.
+    fn adapters(list: &str) -> Resource {
+        let mut resource = testing::resource(&testing::rule("x.y/a", ""), &["0"]);
+        let template = resource.devices.remove(0);
+        for (id, serial, port) in list.split(' ').filter_map(|text| text.split(':').collect_tuple()) {
+            let hardware = vec![serial.to_owned(), format!("{serial} {port}")];
+            let node = DeviceNode { path: id.into(), target: id.into(), number: id.into(), hardware };
+            let mut device =
+                Device { physical: CardId::Path(id.into()).into(), nodes: vec![node], ..template.clone() };
+            device.info.id = id.into();
+            resource.devices.push(device);
+        }
+        resource
+    }
+
+    #[test]
+    fn a_replugged_adapter_leaves_no_gone_id_behind_and_its_twin_does_not_pass_for_it() {
+        for (old, new, gone) in [
+            ("tty0:A:1", "tty1:A:1", ""),
+            ("tty0:A:1", "tty1:A:2", ""),
+            ("tty0:A:1", "tty1:B:1", "tty0"),
+            ("tty0:A:1 tty1:A:2", "tty1:A:2", "tty0"),
+            ("tty0:A:1 tty1:A:2", "tty1:A:2 tty2:A:1", ""),
+        ] {
+            let with_gone = with_gone_devices(&adapters(new), &adapters(old), &[], |_| true);
+            let devices = with_gone.iter().flat_map(|resource| &resource.devices);
+            let ids = devices.filter(|device| device.is_gone).map(Device::offered_id).join(" ");
+            assert_eq!(ids, gone, "{old} to {new}");
+        }
+    }
 }

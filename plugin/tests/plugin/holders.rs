@@ -141,6 +141,20 @@ fn a_renumbered_card_keeps_its_held_id_and_leaves_no_trace_if_it_is_unheld() {
 }
 
 #[test]
+fn an_unheld_device_that_a_topology_file_renames_is_known_by_its_address() {
+    let rig = Rig::new();
+    let list = |id| {
+        let file = json!({"version": 1, "devices": [{"id": id, "pci": "0000:1a:00.0"}]});
+        write(rig.path("topology.json"), file.to_string());
+    };
+    list("a");
+    let _plugin = rig.start(&file_rule(""));
+    rig.kubelet.expect(ACCEL, "a");
+    list("b");
+    rig.kubelet.expect(ACCEL, "b");
+}
+
+#[test]
 fn a_device_that_a_topology_file_renames_is_known_by_its_own_node() {
     let rig = Rig::new();
     rig.touch("/dev/control /dev/accel0 /dev/accel1");
