@@ -108,6 +108,19 @@ fn a_pod_that_an_older_plugin_admitted_is_known_by_the_paths_that_it_got() {
 }
 
 #[test]
+fn an_older_plugins_pod_holds_no_device_whose_id_only_starts_like_its_own() {
+    let rig = Rig::new();
+    rig.touch("/dev/cam");
+    let devices = vec![DeviceSpec { host_path: "/dev/cam-2".into(), ..DeviceSpec::default() }];
+    checkpoint(&rig, &[(ACCEL, "cam-2", &ContainerAllocateResponse { devices, ..Default::default() })]);
+    let _plugin = rig.start(&format!("source: dev, name: {ACCEL}, match: ^cam"));
+    wait_until(|| !stored(&rig).is_empty());
+    rig.touch("/dev/cam-2");
+    rig.kubelet.expect(ACCEL, "cam cam-2");
+    rig.kubelet.allocate(ACCEL, "cam").unwrap();
+}
+
+#[test]
 fn when_two_links_swap_the_holder_has_one_device_now_and_the_other_at_its_restart() {
     let rig = rig_with_camera();
     rig.link("cam1", "video1");

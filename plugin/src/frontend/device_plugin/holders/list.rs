@@ -8,6 +8,7 @@ use std::{
 
 use itertools::Itertools;
 use linkmap::{
+    device::{CardId, Device},
     device_node::DeviceNode,
     resource::{Resource, ResourceKind},
 };
@@ -141,7 +142,8 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
     for id in unknown.unique_by(|id| {
         id.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['-', ':']).unwrap_or(id)
     }) {
-        let card = card_named_by(table, id).map(|card| (card, u32::MAX));
+        let card =
+            card_named_by(table, id).filter(|card| may_have_got(entry, card)).map(|card| (card, u32::MAX));
         let holder = match Holder::of_each(&served.plain_resources(), resource, card.as_slice()).pop() {
             Some(holder) => holder,
             None => {
@@ -177,6 +179,15 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
             entry.mib.and_then(|mib| mib.checked_div(entry.ids.len() as u64)).or(holder.unit_mib);
     }
     holders
+}
+
+/// Says whether the container may have been given this device. The id `cam-2` looks like a share of `cam`, and
+/// only the paths show that it is another device. A vendor's ids need no such check.
+fn may_have_got(entry: &Entry, device: &Device) -> bool {
+    matches!(device.physical.card, CardId::Uuid(_) | CardId::Pci(_))
+        || entry.nodes.is_empty()
+        || device.nodes.is_empty()
+        || device.nodes.iter().flat_map(DeviceNode::ids).any(|id| entry.nodes.contains(id))
 }
 
 /// Returns the device's id and the unit's position from which the resource would make this id.
