@@ -62,6 +62,7 @@ pub struct DevicePluginFrontend {
 impl DevicePluginFrontend {
     /// Runs all of the front end's tasks.
     pub async fn run(self, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
+        endpoint::remove_dead_sockets(&self.plugin_dir).await;
         let (directory_sender, directory) = watch::channel(());
         let (checkpoint_sender, checkpoint) = watch::channel(checkpoint::read(&self.plugin_dir).await);
         let holdings = HoldingsWatch { served: self.served.subscribe(), checkpoint, pods: self.pods.clone() };

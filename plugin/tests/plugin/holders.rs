@@ -373,3 +373,17 @@ fn the_resource_of_a_node_that_is_gone_leaves_nothing_behind_once_it_is_unheld()
     wait_for(|| plugin.descriptors(), |&now| now <= descriptors);
     assert!(!get(&address, "/metrics").1.contains("bus_usb_001_003"));
 }
+
+#[test]
+fn a_killed_plugins_socket_is_removed_though_its_node_has_gone_meanwhile() {
+    let rig = Rig::new();
+    rig.touch("/dev/usb0 /dev/usb1");
+    let start = || Process::start(&mut rig.configured("- {devicematch: ^usb, nummaxdevices: 1}"));
+    let mut plugin = start();
+    wait_until(|| rig.kubelet.sockets().len() == 3);
+    plugin.stop(Signal::KILL);
+    rig.unplug("usb1");
+    let plugin = start();
+    plugin.wait_for_log("registered smarter-devices/usb0");
+    wait_until(|| rig.kubelet.sockets().len() == 2);
+}

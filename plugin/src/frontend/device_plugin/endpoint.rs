@@ -40,6 +40,7 @@ use super::{
 };
 
 const KUBELET: &str = "kubelet.sock";
+const SOCKET_PREFIX: &str = "linkmap-";
 const POLL: Duration = Duration::from_millis(50);
 /// The kubelet itself gives up on reaching us after 10 s.
 const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
@@ -157,7 +158,7 @@ impl Endpoint {
 /// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
 /// since a socket's path has only 107 bytes.
 fn socket_prefix(resource: &str) -> String {
-    format!("linkmap-{}-", short_name(resource))
+    format!("{SOCKET_PREFIX}{}-", short_name(resource))
 }
 
 /// Returns a hash that stands for any text in a file's name.
@@ -214,9 +215,16 @@ async fn wait_until_registration_lost(
     }
 }
 
-/// Says whether another process serves this resource. Sockets of killed ones are removed on the way.
+/// Removes the sockets that killed plugins have left, also those of resources that no longer exist.
+pub async fn remove_dead_sockets(plugin_dir: &Path) {
+    // A directory that cannot be listed is reported by the first resource that registers.
+    drop(is_served_by_another(&plugin_dir.join(KUBELET), SOCKET_PREFIX).await);
+}
+
+/// Says whether a process listens on a socket with this prefix beside `own`. Dead ones are removed on the way.
 async fn is_served_by_another(own: &Path, prefix: &str) -> Result<bool> {
-    let others = list_directory(own.with_file_name(""))?.into_iter().filter(|name| name.starts_with(prefix));
+    let names = list_directory(own.with_file_name(""))?.into_iter();
+    let others = names.filter(|name| name.starts_with(prefix) && name.ends_with(".sock"));
     let mut found = false;
     for path in others.map(|name| own.with_file_name(name)).filter(|path| path != own) {
         match UnixStream::connect(&path).await {
