@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::{list::HolderList, store::Store};
+use self::{list::HolderList, liveness::PodCgroups, store::Store};
 use super::{
     holdings::{Holdings, HoldingsWatch},
     units::{Served, UnitTable},
@@ -72,7 +72,7 @@ impl Holders {
     }
 
     /// Returns the UIDs of the pods that have a cgroup. It reads many directories.
-    pub async fn read_cgroups(&self) -> HashSet<String> {
+    pub async fn read_cgroups(&self) -> PodCgroups {
         let host = self.host.clone();
         spawn_blocking(move || liveness::pods_with_cgroups(&host)).await.unwrap_or_default()
     }
@@ -81,7 +81,7 @@ impl Holders {
     pub fn update(
         &self,
         Holdings { served, checkpoint, pods }: &Holdings,
-        with_cgroups: &HashSet<String>,
+        with_cgroups: &PodCgroups,
         now: Instant,
     ) {
         self.change(|list| {
@@ -156,7 +156,7 @@ impl Holders {
 
     /// Keeps the holders up to date, and stored.
     pub async fn run(&self, holdings: HoldingsWatch) -> Infallible {
-        let (cgroups_sender, cgroups) = watch::channel(HashSet::new());
+        let (cgroups_sender, cgroups) = watch::channel(None);
         let served = holdings.served.clone();
         tokio::select! {
             never = self.follow(holdings, cgroups) => never,
@@ -168,7 +168,7 @@ impl Holders {
     async fn follow(
         &self,
         mut holdings: HoldingsWatch,
-        mut cgroups: watch::Receiver<HashSet<String>>,
+        mut cgroups: watch::Receiver<PodCgroups>,
     ) -> Infallible {
         loop {
             self.update(&holdings.now(), &cgroups.borrow_and_update(), Instant::now());
@@ -184,11 +184,11 @@ impl Holders {
     async fn poll_cgroups(
         &self,
         mut served: watch::Receiver<Arc<Served>>,
-        cgroups: watch::Sender<HashSet<String>>,
+        cgroups: watch::Sender<PodCgroups>,
     ) -> Infallible {
         loop {
             if !served.borrow().inventory.waits_for_holders {
-                cgroups.send_replace(HashSet::new());
+                cgroups.send_replace(None);
                 drop(served.wait_for(|served| served.inventory.waits_for_holders).await);
             }
             cgroups.send_replace(self.read_cgroups().await);

@@ -12,22 +12,28 @@ const MAX_DEPTH: usize = 6;
 /// A static pod's UID is a hash of this length, and the others have dashes as well.
 const SHORTEST_UID: usize = 32;
 
-/// Returns the UIDs of the pods that have a cgroup. It is empty if the node's cgroups cannot be seen.
+/// Holds the UIDs of the pods that have a cgroup, or nothing if the kubelet's cgroups cannot be seen.
+pub type PodCgroups = Option<HashSet<String>>;
+
+/// Finds the pods that have a cgroup.
 ///
 /// The kubelet makes one before a pod's first container, and removes it after the last. It is named
 /// `pod<UID>`, or under systemd `kubepods-<QoS class>-pod<UID>.slice`, with `_` for each dash.
-pub fn pods_with_cgroups(host: &Host) -> HashSet<String> {
+pub fn pods_with_cgroups(host: &Host) -> PodCgroups {
     let (mut pods, mut walk) =
-        (HashSet::new(), WalkDir::new(host.path("sys/fs/cgroup")).max_depth(MAX_DEPTH).into_iter());
+        (PodCgroups::None, WalkDir::new(host.path("sys/fs/cgroup")).max_depth(MAX_DEPTH).into_iter());
     while let Some(entry) = walk.next() {
         let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_dir()) else { continue };
-        let uid =
-            entry.file_name().to_str().and_then(|name| name.trim_end_matches(".slice").rsplit_once("pod"));
+        let name = entry.file_name().to_str().unwrap_or_default().trim_end_matches(".slice");
+        if name.ends_with("kubepods") {
+            pods.get_or_insert_default();
+        }
+        let uid = name.rsplit_once("pod");
         let is_uid = |uid: &String| {
             uid.len() >= SHORTEST_UID && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
         };
         if let Some(uid) = uid.map(|(_, uid)| uid.replace('_', "-")).filter(is_uid) {
-            pods.insert(uid);
+            pods.get_or_insert_default().insert(uid);
             walk.skip_current_dir();
         }
     }
@@ -35,12 +41,14 @@ pub fn pods_with_cgroups(host: &Host) -> HashSet<String> {
 }
 
 /// Says how a pod stands, by the watch or else by the cgroups. Either can lag behind a new pod.
-pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &HashSet<String>) -> HolderState {
+pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &PodCgroups) -> HolderState {
     if pods.has_ended(uid) {
         HolderState::Ended
-    } else if pods.is_synced() && pods.is_alive(uid) || with_cgroups.contains(uid) {
+    } else if pods.is_synced() && pods.is_alive(uid)
+        || with_cgroups.as_ref().is_some_and(|all| all.contains(uid))
+    {
         HolderState::Running
-    } else if pods.is_synced() || !with_cgroups.is_empty() {
+    } else if pods.is_synced() || with_cgroups.is_some() {
         HolderState::Absent
     } else {
         HolderState::Unknown
@@ -58,6 +66,9 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let (host, uid) =
             (Host::new(root.path()).unwrap(), |n| format!("{n}0000000-aaaa-bbbb-cccc-0123456789ab"));
+        assert_eq!(pods_with_cgroups(&host), None);
+        std::fs::create_dir_all(host.path("sys/fs/cgroup/kubepods.slice")).unwrap();
+        assert_eq!(pods_with_cgroups(&host), Some(HashSet::new()));
         for path in [
             format!("kubepods/pod{}/container", uid(1)),
             format!("memory/kubepods/burstable/pod{}", uid(2)),
@@ -69,6 +80,6 @@ mod tests {
         ] {
             std::fs::create_dir_all(host.path("sys/fs/cgroup").join(path)).unwrap();
         }
-        assert_eq!(pods_with_cgroups(&host).into_iter().sorted().collect_vec(), [1, 2, 3].map(uid));
+        assert_eq!(pods_with_cgroups(&host).unwrap().into_iter().sorted().collect_vec(), [1, 2, 3].map(uid));
     }
 }

@@ -4,7 +4,7 @@
 //! LINKMAP_STEPS sets the number of steps, and LINKMAP_SEED the first seed.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet},
     fs,
     sync::Arc,
     time::{Duration, Instant},
@@ -289,7 +289,7 @@ impl Node {
             pods: Arc::new(pods),
         };
         let is_needed = self.plugin.offers.waits_for_holders;
-        let cgroups = if is_needed { liveness::pods_with_cgroups(&self.host) } else { HashSet::new() };
+        let cgroups = if is_needed { liveness::pods_with_cgroups(&self.host) } else { None };
         self.plugin.holders.update(&holdings, &cgroups, self.now);
     }
 
