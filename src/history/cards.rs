@@ -114,13 +114,15 @@ impl KnownCards {
             .extract_if(.., |link| forgotten.iter().any(|card| has_end(link, card)))
             .collect();
         for peer in self.cards.values_mut().filter(|card| !card.ports.contains(&Port::Switch)) {
-            if dropped.iter().any(|link| has_end(link, &peer.info)) {
-                let others = self.widest_links.iter().filter(|link| has_end(link, &peer.info));
-                let working =
-                    peer.ports.iter().filter(|port| forgotten.iter().any(|card| port.leads_to(card)));
-                let expected = others.map(|link| link.lanes as usize).sum::<usize>() + working.count();
-                peer.most_ports = peer.most_ports.min(expected);
-            }
+            let lanes = |links: &[Link]| -> usize {
+                links.iter().filter(|link| has_end(link, &peer.info)).map(|link| link.lanes as usize).sum()
+            };
+            let working =
+                peer.ports.iter().filter(|port| forgotten.iter().any(|card| port.leads_to(card))).count();
+            let lost = lanes(&dropped).saturating_sub(working);
+            // A port that was rewired has been in two links, and is still expected for the one that remains.
+            let still_linked = peer.most_ports.min(lanes(&self.widest_links) + working);
+            peer.most_ports = peer.most_ports.saturating_sub(lost).max(still_linked);
         }
         !forgotten.is_empty()
     }

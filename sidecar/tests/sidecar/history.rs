@@ -138,6 +138,16 @@ fn forget_keeps_the_dead_links_between_other_cards() {
 }
 
 #[test]
+fn forget_keeps_another_cards_dead_ports_that_led_off_the_node() {
+    let driver = Driver::with("cndev", "", "ok 1 1 x x\nok 0 0 x x");
+    once("cambricon", &driver);
+    driver.set("ok 1 1 - -\nok 0 0 x x");
+    once("cambricon", &driver);
+    succeeds(command("cambricon", &driver).args(["forget", "MLU-u1"]));
+    assert_contains(once("cambricon", &driver), "degraded=true");
+}
+
+#[test]
 fn forgetting_a_card_in_mig_mode_clears_its_partner() {
     let driver = Driver::with("nvml", "", "ok 1 1\nok 0 0");
     once("nvidia", &driver);
