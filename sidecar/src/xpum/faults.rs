@@ -1,7 +1,10 @@
 //! Compares a scrape with the cards' history, and adds it to that. A missing row ends no fault. No I/O.
 
 use itertools::Itertools;
-use linkmap::history::{Finding, KnownCards};
+use linkmap::{
+    history::{Finding, KnownCards},
+    topology::DeviceInfo,
+};
 
 use super::rows::{Rows, device_id};
 use crate::failure::{Cause, Failure};
@@ -9,14 +12,18 @@ use crate::failure::{Cause, Failure};
 /// Faults that name no card are kept under this key.
 const NO_CARD: &str = "unknown";
 
-/// Fails if a card has fewer tiles than in the last reading, or is missing altogether.
+/// Fails if a card has fewer tiles or another name than in the last reading, or is missing altogether.
 pub fn check_known_cards(rows: &Rows, known: &KnownCards) -> Result<(), Failure> {
-    let is_whole = |key: &str, tiles| {
-        rows.devices().any(|(number, info)| rows.key(number) == key && info.tiles >= tiles)
+    let is_whole = |key: &str, was: &DeviceInfo| {
+        rows.devices().any(|(number, info)| {
+            let is_renamed = info.model.as_ref().zip(was.model.as_ref()).is_some_and(|(now, was)| now != was);
+            rows.key(number) == key && info.tiles >= was.tiles && !is_renamed
+        })
     };
-    match known.cards.iter().find(|(key, card)| !card.is_lost && !is_whole(key, card.info.tiles)) {
-        Some((key, _)) => Err(Cause::Incomplete
-            .because(format!("the body lacks rows of the card {key}, which earlier ones had"))),
+    match known.cards.iter().find(|(key, card)| !card.is_lost && !is_whole(key, &card.info)) {
+        Some((key, _)) => Err(Cause::Incomplete.because(format!(
+            "the body lacks rows of the card {key}, which earlier ones had, or gives it another name"
+        ))),
         None => Ok(()),
     }
 }

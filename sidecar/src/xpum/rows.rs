@@ -112,9 +112,10 @@ impl Rows {
         let counted_cards = self.errors.keys().filter_map(|(pci, _)| *pci).dedup().count();
         let incomplete =
             |what| Err(Cause::Incomplete.because(format!("{what}; overlapping scrapes lose rows")));
-        if found < expected && self.promises_ports && self.ports.is_empty() {
+        let lacks_its_end = self.ports.is_empty() && (self.promises_ports || counted_cards > devices.len());
+        if found < expected && lacks_its_end {
             Err(Cause::Cut.because(format!("the body is cut after {found} of {expected} topology rows")))
-        } else if expected == 1 && self.ports.is_empty() && (self.promises_ports || counted_cards > 1) {
+        } else if expected == 1 && lacks_its_end {
             // By itself that row looks like a whole node of one card.
             Err(Cause::Cut.because("the body is cut after its first topology row"))
         } else if readable < expected {
@@ -143,7 +144,9 @@ impl Rows {
                 *status = (*status)
                     .max((is_faulty || HEALTHY_OR_DISABLED.contains(&row.value)).then_some(is_faulty));
             }
-            metric if row.text("type") == Some("uncorrectable") && row.value >= 0.0 => {
+            metric
+                if row.text("type") == Some("uncorrectable") && (0.0..f64::INFINITY).contains(&row.value) =>
+            {
                 let counter = match row.text("sub_dev").map(str::parse::<u32>) {
                     None => metric.into(),
                     Some(Ok(tile)) => format!("{metric} of tile {tile}"),

@@ -149,6 +149,7 @@ fn lost_rows_that_come_to_be_believed_take_no_fault_or_model_with_them() {
 fn no_single_scrape_with_something_missing_or_unreadable_changes_a_label() {
     let mut rng = fastrand::Rng::with_seed(15);
     let nodes = [
+        Node::bridged_pairs(),
         Node { uncorrectable: vec![3], ..Node::bridged_pairs() },
         Node { port_status: vec![(3, 2)], ..Node::bridged_pairs() },
         Node { uncorrectable: vec![1], ..Node::planes(2, 4) },
@@ -185,6 +186,11 @@ fn no_single_scrape_with_something_missing_or_unreadable_changes_a_label() {
             let damaged = damaged.collect_vec().join("\n");
             assert_eq!(labels_after(&damaged).unwrap_or(whole.clone()), whole, "{part} {damage} {label}");
             assert_eq!(labels_after(&body).unwrap(), whole, "after {part} {damage} {label}");
+        }
+        let infinite = "\nxpum_other_errors_total{type=\"uncorrectable\"} +Inf\n";
+        for damaged in [body.replace("dev_name=\"", "dev_name=\"N/A\",other=\""), body.clone() + infinite] {
+            assert_eq!(labels_after(&damaged).unwrap_or(whole.clone()), whole);
+            assert_eq!(labels_after(&body).unwrap(), whole);
         }
     }
 }

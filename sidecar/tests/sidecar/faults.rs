@@ -172,6 +172,11 @@ fn once_refuses_a_file_that_was_cut_after_its_first_topology_row() {
         for cut in [cut, &format!("{cut}\n"), &cut[cut.find("\nxpum_").unwrap()..]] {
             assert_contains(fails(&mut run(cut)), "cut after its first topology row");
         }
+        let rows = body.lines().filter(|line| !line.starts_with('#'));
+        let (before, topology): (Vec<_>, Vec<_>) = rows.partition(|line| line.contains("_errors_total"));
+        let topology = topology.into_iter().filter(|line| line.starts_with("xpum_topology_link"));
+        let without_comments: Vec<_> = before.into_iter().chain(topology.take(2)).collect();
+        assert_contains(fails(&mut run(&without_comments.join("\n"))), "cut after 2 of");
     }
     assert_contains(succeeds(&mut run(&Node::new(1, 1, &[]).body())), "intel.count=1");
 }
