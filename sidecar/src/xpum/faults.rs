@@ -11,6 +11,8 @@ use crate::failure::{Cause, Failure};
 
 /// Faults that name no card are kept under this key.
 const NO_CARD: &str = "unknown";
+/// Counters whose names keep changing must not fill the history. With this many faults a node is degraded anyway.
+const MAX_FAULTS: usize = 1024;
 
 /// Fails if a card has fewer tiles or another name than in the last reading, or is missing altogether.
 pub fn check_known_cards(rows: &Rows, known: &KnownCards) -> Result<(), Failure> {
@@ -56,9 +58,10 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
     if let Some(nameless) = known.cards.get_mut(NO_CARD) {
         nameless.findings.retain(|check, _| named.get(check.as_str()) < Some(&rows.devices().count()));
     }
+    let has_room = known.cards.values().map(|card| card.findings.len()).sum::<usize>() < MAX_FAULTS;
     for (key, check, is_faulty, cause) in answers {
         let key = key.as_deref().unwrap_or(NO_CARD);
-        if is_faulty || known.cards.contains_key(key) {
+        if is_faulty && has_room || !is_faulty && known.cards.contains_key(key) {
             let card = known.card(key);
             card.is_lost |= card.info.tiles.is_none();
             card.note(check, is_faulty.then(|| Finding::Degraded(cause.into())));

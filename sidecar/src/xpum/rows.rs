@@ -27,6 +27,8 @@ const DEGRADED_OR_FAILED: [f64; 2] = [1.0, 2.0];
 const HEALTHY_OR_DISABLED: [f64; 2] = [0.0, 3.0];
 /// A card has two counters for each tile, and two for their sum.
 const MAX_COUNTERS: usize = 16 * MAX_DEVICES;
+/// The names of cards and counters are kept in the history, and in several copies.
+const MAX_NAME: usize = 256;
 
 /// Holds the tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]
@@ -134,6 +136,11 @@ impl Rows {
     }
 
     fn add(&mut self, row: &Row) -> Result<()> {
+        let longest = row.sample.metric.len().max(row.text("dev_name").map_or(0, str::len));
+        anyhow::ensure!(
+            longest <= MAX_NAME,
+            "its name or its dev_name is over the limit of {MAX_NAME} bytes"
+        );
         match row.sample.metric.as_str() {
             TOPOLOGY => self.add_cell(row)?,
             PORT_STATUS => {

@@ -206,3 +206,17 @@ fn a_card_that_leaves_no_row_is_believed_gone_after_three_scrapes_and_takes_no_f
     assert_eq!([(); 3].map(|()| read(Node::planes(2, 4))), [None, None, Some((2, true))]);
     assert_eq!(read(Node::planes(3, 4)), Some((3, false)));
 }
+
+#[test]
+fn counters_whose_names_keep_changing_stop_adding_to_the_history() {
+    let history = History::default();
+    let mut parser = ScrapeParser::new(history.clone());
+    for (scrape, expected) in [(0, 600), (1, 1200), (2, 1200)] {
+        let row = |at| format!("\nxpum_s{scrape}_{at}_errors_total{{type=\"uncorrectable\"}} 1.0");
+        let body = Node::bridged_pairs().body() + &(0..600).map(row).join("");
+        parser.accept(filter_lines(body.as_bytes(), 4096)).unwrap();
+        let faults =
+            history.update(|known| known.cards.values().map(|card| card.findings.len()).sum::<usize>());
+        assert_eq!(faults, expected);
+    }
+}

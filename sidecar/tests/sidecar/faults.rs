@@ -114,6 +114,14 @@ fn a_row_with_a_million_labels() {
 }
 
 #[test]
+fn a_name_of_kilobytes() {
+    let long = "x".repeat(2000);
+    let counter = format!("xpum_{long}_errors_total{{type=\"uncorrectable\"}} 1.0\n{}", other_body());
+    let card = other_body().replace("dev_name=\"", &format!("dev_name=\"{long}"));
+    survives([Reply::ok(counter), Reply::ok(card)], "256 bytes");
+}
+
+#[test]
 fn a_redirect_is_not_followed() {
     let elsewhere = Exporter::start(mesh(4));
     survives(
