@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use linkmap::{resource::Resource, source::Rule};
 
 use super::{
@@ -13,6 +13,9 @@ use crate::{config::ConfigKind, prepare};
 
 /// From Kubernetes 1.36 a pod's status lists each of its ids, and about 26,000 would pass etcd's limit on an object.
 const MANY_UNITS: u32 = 4096;
+
+/// Each unit takes about 160 bytes, and the chart allows the plugin 256 MiB.
+const MAX_UNITS: u64 = 256 * MANY_UNITS as u64;
 
 /// An error names this many of a resource's devices that are offered twice.
 const MAX_NAMED: usize = 16;
@@ -28,6 +31,8 @@ pub struct Plan {
     pub rules: Vec<Arc<Rule>>,
     /// Lists the resources that will be offered once their hardware is provisioned.
     unprovisioned: Vec<Arc<Resource>>,
+    /// Counts the units of `resources`.
+    units: u64,
     /// Lists the reasons to refuse the config. Once it is in force, each costs only what it names.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -177,16 +182,18 @@ impl Plan {
         old: Option<&Arc<Resource>>,
         validate: Validate,
     ) -> Option<Arc<Resource>> {
-        let resource = match old {
-            Some(old) if Arc::ptr_eq(old, &new) || *old == new => old.clone(),
-            _ => match validate(&new) {
-                Ok(()) => new,
-                Err(error) => {
-                    self.errors.push(format!("{place}: {error:#}"));
-                    old?.clone()
-                }
-            },
+        let checked = match old {
+            Some(old) if Arc::ptr_eq(old, &new) || *old == new => Ok(old.clone()),
+            _ => validate(&new).map(|()| new),
         };
+        let resource = match checked.and_then(|resource| self.check_room(&resource).map(|()| resource)) {
+            Ok(resource) => resource,
+            Err(error) => {
+                self.errors.push(format!("{place}: {error:#}"));
+                old?.clone()
+            }
+        };
+        self.units += count_units(&resource);
         let (empty, with_units): (Vec<_>, Vec<_>) =
             resource.devices.iter().partition(|device| resource.units_of(device) == 0);
         for device in empty.into_iter().filter(|_| resource.allocation.memory().is_some()) {
@@ -207,6 +214,19 @@ impl Plan {
         }
         (!with_units.is_empty() || old.is_some()).then_some(resource)
     }
+
+    fn check_room(&self, resource: &Resource) -> Result<()> {
+        ensure!(
+            self.units + count_units(resource) <= MAX_UNITS,
+            "with {}, the node would be over the limit of {MAX_UNITS} ids; use fewer or larger shares",
+            resource.name
+        );
+        Ok(())
+    }
+}
+
+fn count_units(resource: &Resource) -> u64 {
+    resource.devices.iter().map(|device| u64::from(resource.units_of(device))).sum()
 }
 
 /// Leaves each device with the resource that had it, as long as that resource's rule still finds it.

@@ -67,3 +67,11 @@ fn check_warns_that_required_links_fail_pods_unless_the_manager_places_them() {
     assert_contains(warnings("links: require"), "To wait instead, use the manager");
     assert_eq!(warnings("links: require, assigned-by: linkmap"), "[]");
 }
+
+#[test]
+fn check_refuses_more_ids_on_a_node_than_fit_in_memory() {
+    let rig = Rig::new();
+    (10..31).for_each(|number| rig.touch(&format!("/dev/node{number}")));
+    let error = fails(rig.configured("- {devicematch: ^node, nummaxdevices: 50000}").arg("check"));
+    assert_contains(error, "with smarter-devices/node30, the node would be over the limit of 1048576 ids");
+}
