@@ -46,6 +46,11 @@ impl PathWatch {
         has_changed(&self.paths)
     }
 
+    /// Counts the watched paths.
+    pub fn count(&self) -> usize {
+        self.paths.len()
+    }
+
     /// Looks for a change at a bounded cost. Among many paths, it can take several polls to find one.
     ///
     /// It spends its share of that cost, which `watches` large watches have in common.

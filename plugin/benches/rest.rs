@@ -31,8 +31,9 @@ fn main() {
     }
     let more: String =
         (1..8).map(|at| format!("}}, {{name: {NAME}{at}, source: dev, match: ^none{at}")).collect();
+    let eight = format!("{rule}{more}");
     for (count, note, rules) in
-        [(2000, "", rule), (20_000, "", rule), (20_000, ", 8 rules", &format!("{rule}{more}"))]
+        [(900, ", 8 rules", &*eight), (2000, "", rule), (20_000, "", rule), (20_000, ", 8 rules", &eight)]
     {
         measure(&format!("{count} directories{note}"), rules, |root| {
             write(root.join("dev/node"), "");

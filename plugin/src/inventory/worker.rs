@@ -26,6 +26,8 @@ const TICKS_PER_HEALTH_POLL: usize = 4;
 const TICKS_PER_SCAN: usize = 20;
 /// Unprompted scans read about this many directory entries in that time, so those of a large /dev are rarer.
 const ENTRIES_PER_SCAN: usize = 500;
+/// A /dev with more directories than this is large too, since every tick looks at them.
+const MANY_PATHS: usize = 64;
 
 /// Holds what all workers have in common.
 #[derive(Clone)]
@@ -97,7 +99,7 @@ impl Worker {
                 }
                 let has_pending = !scans_sender.borrow().pending.is_empty();
                 let size = (paths.entries / ENTRIES_PER_SCAN).max(1);
-                let large = (size > 1).then(|| Arc::downgrade(&large_watches));
+                let large = (size > 1 || paths.count() > MANY_PATHS).then(|| Arc::downgrade(&large_watches));
                 let watches = || large.as_ref().map_or(1, Weak::weak_count);
                 // File times are coarse, so a second change can hide behind the first: scan once more.
                 let is_settling = std::mem::take(&mut has_path_changed);
