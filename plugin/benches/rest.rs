@@ -12,7 +12,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use linkmap_tests::{PATIENCE, intel::four_max_1100, process::Process, write};
+use linkmap_tests::{
+    PATIENCE,
+    intel::four_max_1100,
+    process::{Process, Signal},
+    wait_until, write,
+};
 
 use self::kubelet::Kubelet;
 
@@ -20,7 +25,10 @@ const NAME: &str = "example.com/node";
 const REST: Duration = Duration::from_secs(30);
 
 fn main() {
-    println!("{:<30} {:>12} {:>12} {:>8} {:>9}", "", "CPU ms/plug", "% at rest", "RSS MiB", "peak MiB");
+    println!(
+        "{:<30} {:>12} {:>12} {:>8} {:>9} {:>14}",
+        "", "CPU ms/plug", "% at rest", "RSS MiB", "peak MiB", "after reloads"
+    );
     measure("4 Intel cards", "source: intel", |root| four_max_1100().iter().for_each(|gpu| gpu.plug(root)));
     let rule = "source: dev, match: ^node";
     for count in [4000, 40_000] {
@@ -60,7 +68,8 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
     ] {
         command.arg(flag).arg(root.join(name));
     }
-    let plugin = Process::start(&mut command);
+    // The chart sets this too.
+    let plugin = Process::start(command.env("MALLOC_ARENA_MAX", "1"));
     kubelet.wait_for_list(NAME);
 
     sleep(Duration::from_secs(2));
@@ -70,16 +79,30 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
 
     // A plug takes two scans, since a second change can hide behind the first, and one new list.
     let plug = |at| {
-        let (before, lists, start) = (plugin.cpu(), kubelet.lists(NAME).len(), Instant::now());
+        let (lists, start) = (kubelet.lists(NAME).len(), Instant::now());
         write(root.join(format!("dev/node-new{at}")), "");
         while kubelet.lists(NAME).len() == lists && start.elapsed() < PATIENCE {
             sleep(Duration::from_millis(200));
         }
         sleep(Duration::from_secs(2));
+    };
+    let time_plug = |at| {
+        let before = plugin.cpu();
+        plug(at);
         (plugin.cpu() - before).as_secs_f64() * 1e3
     };
-    let mut times: Vec<_> = (0..if rule.contains("dev") { 5 } else { 0 }).map(plug).collect();
+    let mut times: Vec<_> = (0..if rule.contains("dev") { 5 } else { 0 }).map(time_plug).collect();
     times.sort_by(f64::total_cmp);
     let median = times.get(2).map_or("-".into(), |time| format!("{time:.0}"));
-    println!("{title:<30} {median:>12} {percent:>12.2} {rss:>8.1} {:>9.1}", plugin.mib("VmHWM"));
+    let peak = plugin.mib("VmHWM");
+
+    // An edited rule scans beside the old one until the config is accepted.
+    for at in (0..3).filter(|_| !times.is_empty()) {
+        let edited = rule.replacen("^node", &format!("^node|^edit{at}"), 1);
+        write(root.join("config.yaml"), format!("resources: [{{name: {NAME}, {edited}}}]"));
+        plugin.signal(Signal::HUP);
+        wait_until(|| plugin.log().matches("reloaded the config").count() > at);
+        plug(times.len() + at);
+    }
+    println!("{title:<30} {median:>12} {percent:>12.2} {rss:>8.1} {peak:>9.1} {:>14.1}", plugin.mib("VmHWM"));
 }

@@ -55,6 +55,8 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- /* Otherwise glibc keeps each rule's freed memory apart, and a reload on a large /dev passes the limit. */}}
+            - {name: MALLOC_ARENA_MAX, value: "1"}
             {{- if $needs.nvidia }}
             {{- include "linkmap.nvidiaEnv" . | nindent 12 }}
             {{- end }}
