@@ -14,7 +14,7 @@ use crate::{config::ConfigKind, prepare};
 /// From Kubernetes 1.36 a pod's status lists each of its ids, and about 26,000 would pass etcd's limit on an object.
 const MANY_UNITS: u32 = 4096;
 
-/// Each unit takes about 160 bytes, and the chart allows the plugin 256 MiB.
+/// Each unit takes about 200 bytes, and the chart allows the plugin 256 MiB.
 const MAX_UNITS: u64 = 256 * MANY_UNITS as u64;
 
 /// An error names this many of a resource's devices that are offered twice.
