@@ -19,6 +19,21 @@ pub fn parse(text: &str) -> Option<u64> {
     (scaled % scale == 0).then(|| (scaled / scale).try_into().ok())?
 }
 
+/// Returns any quantity in thousandths, which is as fine as the API server stores those of resources. A value
+/// beyond the range of the result becomes its nearest end.
+pub fn thousandths(text: &str) -> Option<u64> {
+    let decimal =
+        ["n", "u", "m", "k", "M", "G", "T", "P", "E"].into_iter().zip([-3, -2, -1, 1, 2, 3, 4, 5, 6]);
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..);
+    let mut suffixes = decimal
+        .map(|(suffix, power)| (suffix, 1000_f64.powi(power)))
+        .chain(binary.map(|(suffix, power)| (suffix, 1024_f64.powi(power))));
+    let (number, factor) = suffixes
+        .find_map(|(suffix, factor)| Some((text.strip_suffix(suffix)?, factor)))
+        .unwrap_or((text, 1.0));
+    Some((number.parse::<f64>().ok()? * factor * 1000.0).round() as u64)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -30,5 +45,12 @@ mod tests {
         for text in ["", "Gi", "-1", "0.5", "500m", "1gi", "1GB", "1.2.3", "99Ei", "1e99"] {
             assert_eq!(parse(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn reads_fractions_and_huge_values_in_thousandths() {
+        let read = ["100m", "0.1", "2", "1.5Ki", "12e-3", "2000000n", "-1", "1e999", "9E"].map(thousandths);
+        assert_eq!(read, [100, 100, 2000, 1_536_000, 12, 2, 0, u64::MAX, u64::MAX].map(Some));
+        assert_eq!(["", "Gi", "1GB", "two"].map(thousandths), [None; 4]);
     }
 }

@@ -1,4 +1,4 @@
-//! Sends requests to the API server.
+//! Connects to the API server, and explains its errors.
 
 use std::time::Duration;
 
@@ -15,16 +15,14 @@ pub async fn connect() -> Result<Client> {
     Client::try_from(config).context("cannot set up the API client")
 }
 
-/// Sends one request, with a deadline and a message that reads well.
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    tokio::time::timeout(REQUEST_DEADLINE, request)
-        .await
-        .context("the API server did not answer")?
-        .map_err(explain)
+/// Gives one request its deadline.
+pub(crate) async fn in_time<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(REQUEST_DEADLINE, request).await.context("the API server did not answer")?
 }
 
 /// Holds the API server's refusal of a request.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Default, serde::Deserialize, thiserror::Error)]
+#[serde(default)]
 #[error("{message}")]
 pub struct ApiError {
     pub code: u16,

@@ -2,6 +2,7 @@
 //! through which they talk, and KubeShare's protocol. The crate is internal, and promises no API.
 
 pub mod annotations;
+pub mod api;
 pub mod client;
 pub mod kubeshare;
 pub mod node_annotation;

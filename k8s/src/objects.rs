@@ -1,26 +1,95 @@
 //! Reads pods and nodes with only the fields that linkmap uses.
 //!
-//! The code that reads whole ones is large, and most of the plugin's binary is resident.
+//! The others may hold what no Rust type for them takes, such as a time in the year 9999. The code that reads
+//! whole objects is also large, and most of the plugin's binary is resident.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::collections::BTreeMap;
 
-use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, apimachinery::pkg::api::resource::Quantity};
-use kube::{Resource, api::ObjectMeta};
-use serde::Deserialize;
+use k8s_openapi::apimachinery::pkg::api::resource;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+/// Is implemented by what linkmap keeps of a watched object.
+pub trait Watched: From<Self::Object> {
+    /// Names the type that holds the object as the API server sends it.
+    type Object: DeserializeOwned;
+
+    /// Makes a stand-in for an object that cannot be read, from those of its fields that can.
+    fn salvage(json: &str) -> Self;
+}
+
+/// Reads the value at `path`, whatever the rest of the object holds. A missing one is read as `null`.
+pub fn field<T: DeserializeOwned>(json: &str, path: &[&str]) -> Option<T> {
+    let Some((key, rest)) = path.split_first() else { return serde_json::from_str(json).ok() };
+    let fields: Option<BTreeMap<String, &RawValue>> = serde_json::from_str(json).ok()?;
+    field(fields.and_then(|fields| fields.get(*key).copied()).map_or("null", RawValue::get), rest)
+}
+
+/// Holds an amount of a resource, in thousandths.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "resource::Quantity")]
+pub struct Quantity(pub u64);
+
+impl TryFrom<resource::Quantity> for Quantity {
+    type Error = String;
+
+    fn try_from(resource::Quantity(text): resource::Quantity) -> Result<Self, String> {
+        linkmap::quantity::thousandths(&text).map(Self).ok_or_else(|| format!("{text:.40?} is no quantity"))
+    }
+}
+
+impl Quantity {
+    /// Rounds it up to whole units.
+    pub fn units(self) -> u64 {
+        self.0.div_ceil(1000)
+    }
+}
 
 /// Maps resource names to amounts.
 pub type Quantities = BTreeMap<String, Quantity>;
 
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: Option<String>,
+    pub namespace: Option<String>,
+    pub uid: Option<String>,
+    pub resource_version: Option<String>,
+    pub creation_timestamp: Option<String>,
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Metadata {
+    /// Reads the metadata of an object that cannot be read whole.
+    pub fn salvage(json: &str) -> Self {
+        let text = |key| field(json, &["metadata", key]);
+        Self {
+            name: text("name"),
+            namespace: text("namespace"),
+            uid: text("uid"),
+            resource_version: text("resourceVersion"),
+            annotations: field(json, &["metadata", "annotations"]),
+            ..Self::default()
+        }
+    }
+
+    /// Returns the time of creation, in Unix seconds.
+    pub fn created(&self) -> u64 {
+        let time = self.creation_timestamp.as_deref().and_then(|text| humantime::parse_rfc3339(text).ok());
+        time.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()).map_or(0, |age| age.as_secs())
+    }
+}
+
 /// Holds a pod as the API server sends it.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PodObject {
-    pub metadata: ObjectMeta,
+    pub metadata: Metadata,
     pub spec: Option<PodSpec>,
     pub status: Option<PodStatus>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: Option<String>,
@@ -28,7 +97,7 @@ pub struct PodSpec {
     pub containers: Option<Vec<ContainerSpec>>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerSpec {
     pub name: Option<String>,
@@ -36,65 +105,37 @@ pub struct ContainerSpec {
     pub resources: Option<ResourceRequirements>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct ResourceRequirements {
     pub requests: Option<Quantities>,
     pub limits: Option<Quantities>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodStatus {
     pub phase: Option<String>,
     pub start_time: Option<String>,
+    #[serde(rename = "podIP")]
+    pub pod_ip: Option<String>,
+    #[serde(rename = "podIPs")]
+    pub pod_ips: Option<Vec<PodIp>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PodIp {
+    pub ip: Option<String>,
 }
 
 /// Holds a node as the API server sends it.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct NodeObject {
-    pub metadata: ObjectMeta,
+    pub metadata: Metadata,
     pub status: Option<NodeStatus>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct NodeStatus {
     pub capacity: Option<Quantities>,
 }
-
-/// Tells kube where the objects of a kind in the core API are.
-macro_rules! core_resource {
-    ($object:ty, $kind:literal, $plural:literal, $scope:ty) => {
-        impl Resource for $object {
-            type DynamicType = ();
-            type Scope = $scope;
-
-            fn kind(_: &()) -> Cow<'_, str> {
-                $kind.into()
-            }
-
-            fn group(_: &()) -> Cow<'_, str> {
-                "".into()
-            }
-
-            fn version(_: &()) -> Cow<'_, str> {
-                "v1".into()
-            }
-
-            fn plural(_: &()) -> Cow<'_, str> {
-                $plural.into()
-            }
-
-            fn meta(&self) -> &ObjectMeta {
-                &self.metadata
-            }
-
-            fn meta_mut(&mut self) -> &mut ObjectMeta {
-                &mut self.metadata
-            }
-        }
-    };
-}
-
-core_resource!(PodObject, "Pod", "pods", NamespaceResourceScope);
-core_resource!(NodeObject, "Node", "nodes", ClusterResourceScope);

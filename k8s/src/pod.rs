@@ -7,7 +7,7 @@ use linkmap::share::pod::{ContainerRequest, most_units};
 
 use crate::{
     annotations,
-    objects::{ContainerSpec, PodObject},
+    objects::{ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Watched, field},
 };
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
@@ -22,7 +22,7 @@ pub struct Pod {
     pub name: String,
     pub version: String,
     /// Holds the time of creation, in Unix seconds.
-    pub created: i64,
+    pub created: u64,
     pub node: Option<String>,
     /// Is true once the kubelet has admitted or rejected it.
     pub started: bool,
@@ -30,6 +30,8 @@ pub struct Pod {
     pub annotations: BTreeMap<String, String>,
     /// Lists the containers that ask for an extended resource, in the order in which the kubelet serves them.
     pub containers: Vec<Container>,
+    /// Is true if it could not be read, and may hold any device of its node. It then lists no containers.
+    pub is_unreadable: bool,
 }
 
 /// Holds a container's requests for extended resources.
@@ -132,6 +134,7 @@ impl Pod {
 impl From<PodObject> for Pod {
     fn from(PodObject { metadata, spec, status }: PodObject) -> Self {
         let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let created = metadata.created();
         let (uid, mut annotations) =
             (metadata.uid.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         let kubelet_uid = annotations.remove(STATIC_POD_UID).unwrap_or_else(|| uid.clone());
@@ -150,12 +153,36 @@ impl From<PodObject> for Pod {
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
-            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            created,
             node: spec.node_name.filter(|node| !node.is_empty()),
             started: status.start_time.is_some() || phase != "Pending",
             ended: ["Succeeded", "Failed"].contains(&phase),
             annotations,
             containers: containers.filter(|container| !container.requests.is_empty()).collect(),
+            is_unreadable: false,
+        }
+    }
+}
+
+impl Watched for Pod {
+    type Object = PodObject;
+
+    fn salvage(json: &str) -> Self {
+        let lists = ["initContainers", "containers"].map(|key| field(json, &["spec", key]));
+        let has_all_containers = lists.iter().all(Option::is_some);
+        let [init_containers, containers] = lists.map(Option::flatten);
+        let spec = PodSpec { node_name: field(json, &["spec", "nodeName"]), init_containers, containers };
+        let [phase, start_time] = ["phase", "startTime"].map(|key| field(json, &["status", key]));
+        let status = PodStatus { phase, start_time, ..PodStatus::default() };
+        let pod = Self::from(PodObject {
+            metadata: Metadata::salvage(json),
+            spec: Some(spec),
+            status: Some(status),
+        });
+        Self {
+            is_unreadable: !has_all_containers || !pod.containers.is_empty(),
+            containers: Vec::new(),
+            ..pod
         }
     }
 }
@@ -164,10 +191,9 @@ impl Container {
     fn new(container: ContainerSpec, is_init: bool) -> Self {
         let resources = container.resources.unwrap_or_default();
         let all = resources.requests.into_iter().chain(resources.limits).flatten();
-        let requests = all.filter(|(name, _)| name.contains('/')).filter_map(|(name, quantity)| {
-            let units = linkmap::quantity::parse(&quantity.0).filter(|&units| units > 0)?;
-            Some((name, units.try_into().unwrap_or(u32::MAX)))
-        });
+        let requests = all
+            .filter(|(name, quantity)| name.contains('/') && quantity.0 > 0)
+            .map(|(name, quantity)| (name, quantity.units().try_into().unwrap_or(u32::MAX)));
         Self { name: container.name.unwrap_or_default(), is_init, requests: requests.collect() }
     }
 }

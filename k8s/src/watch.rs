@@ -4,19 +4,22 @@
 //! pod from etcd, and all nodes would send theirs at once. kube's own watcher resumes too, but does not say when
 //! it has.
 
-use std::{convert::Infallible, fmt::Debug, pin::pin, time::Duration};
+use std::{collections::HashSet, convert::Infallible, mem::take, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{ListParams, WatchEvent as ApiEvent, WatchParams},
-};
+use futures::{AsyncBufReadExt, TryFutureExt};
+use itertools::Itertools;
+use kube::api::{ListParams, WatchParams};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::client::{ApiError, call, explain};
+use crate::{
+    api::Api,
+    client::{ApiError, explain, in_time},
+    objects::{Metadata, Watched, field},
+};
 
 /// A watch that has lasted this long counts as a success.
 const STEADY: Duration = Duration::from_secs(5);
@@ -28,6 +31,7 @@ const WATCH_DEADLINE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
 const PROBE_PERIOD: Duration = Duration::from_secs(15);
 const LIST_DEADLINE: Duration = Duration::from_secs(300);
 const PAGE_SIZE: u32 = 500;
+const MAX_UNREADABLE: usize = 10_000;
 
 /// Says what a watch has learned.
 pub enum WatchEvent<T> {
@@ -43,18 +47,15 @@ pub enum WatchEvent<T> {
 
 /// Passes every event to `apply`, and reconnects for ever. `fields` is a field selector, or empty.
 /// `consequence` tells the log what cannot be done during an outage.
-pub async fn watch<K, T>(
-    api: Api<K>,
+pub async fn watch<T: Watched>(
+    api: Api,
     fields: &str,
     consequence: &str,
     mut apply: impl FnMut(WatchEvent<T>),
-) -> Infallible
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Into<T> + 'static,
-{
-    let (kind, client) = (K::plural(&()), api.clone().into_client());
+) -> Infallible {
+    let kind = api.plural();
     let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
-    let mut watcher = Watcher { api, fields, version: None };
+    let mut watcher = Watcher { api: &api, fields, version: None, unreadable: HashSet::new() };
     loop {
         let mut synced_since = None;
         let apply_and_log = |event| {
@@ -67,7 +68,7 @@ where
         let probe = async {
             loop {
                 sleep(PROBE_PERIOD).await;
-                call(client.apiserver_version()).await?;
+                in_time(api.client.apiserver_version().map_err(explain)).await?;
             }
         };
         let Err(error): Result<Infallible> = tokio::select! {
@@ -83,19 +84,39 @@ where
     }
 }
 
-struct Watcher<'a, K> {
-    api: Api<K>,
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: PageMetadata,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PageMetadata {
+    resource_version: String,
+    r#continue: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    r#type: String,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+struct Watcher<'a> {
+    api: &'a Api,
     fields: &'a str,
     /// Holds the resource version of the last event, unless a list is due.
     version: Option<String>,
+    /// Holds the names of the unreadable objects that were logged.
+    unreadable: HashSet<String>,
 }
 
-impl<K: Resource + Clone + DeserializeOwned + Debug> Watcher<'_, K> {
+impl Watcher<'_> {
     /// Lists the objects if that is due, and then watches them until something fails.
-    async fn run<T>(&mut self, mut apply: impl FnMut(WatchEvent<T>)) -> Result<Infallible>
-    where
-        K: Into<T>,
-    {
+    async fn run<T: Watched>(&mut self, mut apply: impl FnMut(WatchEvent<T>)) -> Result<Infallible> {
         let mut is_synced = self.version.is_none();
         if is_synced {
             let listed = timeout(LIST_DEADLINE, self.list()).await.context("the list did not arrive")??;
@@ -103,79 +124,87 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> Watcher<'_, K> {
         }
         loop {
             // A watch that runs into the deadline is replaced like any other. The probe tells if the server is gone.
-            timeout(WATCH_DEADLINE, self.follow(&mut is_synced, &mut apply)).await.unwrap_or(Ok(()))?;
+            let ended = timeout(WATCH_DEADLINE, self.follow(&mut is_synced, &mut apply)).await;
+            if let Ok(Err(error)) = ended {
+                self.version.take_if(|_| ApiError::code_of(&error) == Some(ApiError::GONE));
+                return Err(error);
+            }
         }
     }
 
-    async fn list<T>(&mut self) -> Result<Vec<T>>
-    where
-        K: Into<T>,
-    {
+    async fn list<T: Watched>(&mut self) -> Result<Vec<T>> {
         let (mut params, mut listed) =
             (ListParams::default().fields(self.fields).limit(PAGE_SIZE), Vec::new());
         loop {
-            let page = self.api.list(&params).await.map_err(explain)?;
-            listed.extend(page.items.into_iter().map(Into::into));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            let json = self.api.list(&params).await?;
+            let Page { metadata, items } = serde_json::from_str(&json).context("the answer is no list")?;
+            listed.extend(items.into_iter().flatten().map(|object| self.read(object.get())));
+            params.continue_token = metadata.r#continue.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                self.version =
-                    Some(page.metadata.resource_version.context("the list has no resource version")?);
+                self.version = Some(metadata.resource_version);
                 return Ok(listed);
             }
         }
     }
 
     /// Passes on the events of one request, until the server ends it.
-    async fn follow<T>(&mut self, is_synced: &mut bool, apply: &mut impl FnMut(WatchEvent<T>)) -> Result<()>
-    where
-        K: Into<T>,
-    {
+    async fn follow<T: Watched>(
+        &mut self,
+        is_synced: &mut bool,
+        apply: &mut impl FnMut(WatchEvent<T>),
+    ) -> Result<()> {
         let params = WatchParams::default().fields(self.fields).timeout(WATCH_SECONDS);
-        let version = self.version.clone().unwrap_or_default();
-        let mut events =
-            pin!(call(self.api.watch(&params, &version)).await.inspect_err(|error| self.expire_on(error))?);
-        let mut caught_up = pin!(sleep(CATCH_UP));
+        let mut body = pin!(self.api.watch(&params, self.version.as_deref().unwrap_or_default()).await?);
+        let (mut caught_up, mut line) = (pin!(sleep(CATCH_UP)), Vec::new());
         loop {
-            let event = tokio::select! {
-                event = events.next() => event,
+            tokio::select! {
+                read = body.read_until(b'\n', &mut line) => read.context("the connection broke")?,
                 () = &mut caught_up, if !*is_synced => {
                     *is_synced = true;
                     apply(WatchEvent::Resumed);
                     continue;
                 }
             };
-            let (object, into_event): (K, fn(T) -> _) = match event
-                .transpose()
-                .map_err(|error| self.explain(error))?
-            {
-                Some(ApiEvent::Added(object) | ApiEvent::Modified(object)) => (object, WatchEvent::Applied),
-                Some(ApiEvent::Deleted(object)) => (object, WatchEvent::Deleted),
-                Some(ApiEvent::Bookmark(bookmark)) => {
-                    self.version = Some(bookmark.metadata.resource_version);
-                    continue;
-                }
-                Some(ApiEvent::Error(status)) => return Err(self.explain(kube::Error::Api(status))),
-                None => {
-                    // A server that ends each watch at once must not be asked without a pause.
-                    caught_up.await;
-                    return Ok(());
-                }
-            };
-            self.version = object.resource_version().or(self.version.take());
-            apply(into_event(object.into()));
+            if !line.ends_with(b"\n") {
+                // A server that ends each watch at once must not be asked without a pause.
+                caught_up.await;
+                return Ok(());
+            }
+            self.parse_event(&String::from_utf8_lossy(&take(&mut line)))?.map(&mut *apply);
         }
     }
 
-    /// Explains an error in the events. An unreadable object calls for a list, since resuming would bring it again.
-    fn explain(&mut self, error: kube::Error) -> anyhow::Error {
-        self.version.take_if(|_| matches!(error, kube::Error::SerdeError(_)));
-        let error = explain(error);
-        self.expire_on(&error);
-        error
+    /// Reads one line of a watch, and notes its version.
+    fn parse_event<T: Watched>(&mut self, line: &str) -> Result<Option<WatchEvent<T>>> {
+        // Resuming would bring such a line again.
+        let event = serde_json::from_str(line).inspect_err(|_| self.version = None);
+        let Event { r#type, object } = event.context("it sent a line that is no event")?;
+        let event = match r#type.as_str() {
+            "ADDED" | "MODIFIED" => Some(WatchEvent::Applied(self.read(object.get()))),
+            "DELETED" => Some(WatchEvent::Deleted(self.read(object.get()))),
+            "ERROR" => return Err(serde_json::from_str::<ApiError>(object.get())?.into()),
+            _ => None,
+        };
+        self.version = field(object.get(), &["metadata", "resourceVersion"]).or(self.version.take());
+        Ok(event)
     }
 
-    /// Calls for a list if the server no longer has the version.
-    fn expire_on(&mut self, error: &anyhow::Error) {
-        self.version.take_if(|_| ApiError::code_of(error) == Some(ApiError::GONE));
+    /// Reads one object. One that cannot be read is named in the log once, and costs only itself.
+    fn read<T: Watched>(&mut self, json: &str) -> T {
+        serde_json::from_str::<T::Object>(json).map(T::from).unwrap_or_else(|error| {
+            let Metadata { namespace, name, .. } = Metadata::salvage(json);
+            let name = namespace.into_iter().chain(name).join("/");
+            if self.unreadable.len() >= MAX_UNREADABLE {
+                self.unreadable.clear();
+            }
+            if self.unreadable.insert(name.clone()) {
+                let (kind, cause) = (self.api.plural().trim_end_matches('s'), error.to_string());
+                tracing::warn!(
+                    "the {kind} {} cannot be read, and is skipped: {cause:.200}",
+                    name.escape_debug()
+                );
+            }
+            T::salvage(json)
+        })
     }
 }

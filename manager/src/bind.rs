@@ -13,17 +13,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kube::{
-    Api,
-    api::{Patch, PatchParams, PostParams},
-};
 use linkmap_daemon::status::Monitored;
-use linkmap_k8s::{
-    annotations,
-    client::{ApiError, call},
-    objects::PodObject,
-    pod::Pod,
-};
+use linkmap_k8s::{annotations, api::Api, client::ApiError, objects::PodObject, pod::Pod};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -69,12 +60,8 @@ pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
         names.into_iter().all(|name| linkmap::labels::is_domain(name)),
         "the pod's or the node's name is not valid"
     );
-    let mut binder = Binder {
-        state,
-        request,
-        api: Api::namespaced(state.client.clone(), &request.pod_namespace),
-        written: None,
-    };
+    let mut binder =
+        Binder { state, request, api: Api::pods_in(&state.client, &request.pod_namespace), written: None };
     let result = binder.keep_trying().await;
     if result.is_err() {
         binder.withdraw().await;
@@ -85,7 +72,7 @@ pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
 struct Binder<'a> {
     state: &'a State,
     request: &'a ExtenderBindingArgs,
-    api: Api<PodObject>,
+    api: Api,
     written: Option<ClaimAnnotations>,
 }
 
@@ -102,7 +89,8 @@ impl Binder<'_> {
     async fn keep_trying(&mut self) -> Result<()> {
         let known = self.state.ledger.borrow().pod(&self.request.pod_uid).map(|pod| Pod::clone(pod));
         let mut known = known.filter(|pod| {
-            (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
+            !pod.is_unreadable
+                && (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
         });
         let mut last_error = anyhow!("other pods kept claiming its cards first");
         for _ in 0..ATTEMPTS {
@@ -123,7 +111,7 @@ impl Binder<'_> {
     }
 
     async fn fetch(&self) -> Result<Pod> {
-        let pod = Pod::from(call(self.api.get(&self.request.pod_name)).await?);
+        let pod = Pod::from(self.api.get::<PodObject>(&self.request.pod_name).await?);
         ensure!(pod.uid == self.request.pod_uid, "the pod has been replaced by another of its name");
         Ok(pod)
     }
@@ -156,13 +144,7 @@ impl Binder<'_> {
         // The version makes sure that the pod is bound with the very claim that was checked.
         let metadata = json!({"name": pod.name, "uid": uid, "resourceVersion": pod.version});
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}});
-        call(self.api.create_subresource::<_, serde::de::IgnoredAny>(
-            "binding",
-            &pod.name,
-            &PostParams::default(),
-            &binding,
-        ))
-        .await?;
+        self.api.create_binding(&pod.name, binding).await?;
         if self.written.is_some() {
             tracing::info!(
                 "bound {}, on {}",
@@ -198,9 +180,8 @@ impl Binder<'_> {
 
     /// Fails if the pod has changed since it was read, so a bound pod's cards are never touched.
     async fn annotate(&self, pod: &Pod, annotations: &ClaimAnnotations) -> Result<Pod> {
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": pod.version, "annotations": annotations}}));
-        Ok(call(self.api.patch(&pod.name, &PatchParams::default(), &patch)).await?.into())
+        let patch = json!({"metadata": {"resourceVersion": pod.version, "annotations": annotations}});
+        Ok(serde_json::from_str::<PodObject>(&self.api.patch(&pod.name, patch).await?)?.into())
     }
 
     async fn wait_until(&self, holds: impl Fn(&Ledger) -> bool) -> Option<()> {

@@ -4,15 +4,11 @@
 use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1;
-use kube::{
-    Api,
-    api::{Patch, PatchParams},
-};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
-    client::call,
+    api::Api,
     kubeshare::{CardList, HEARTBEAT, HELLO, LineReader, QuotaTable, STALE_AFTER, send},
+    objects::PodObject,
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -35,7 +31,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -> Infallible {
     // Tables from a ledger that is still empty would make every node drop its pods.
     let _ = state.ledger.subscribe().wait_for(|ledger| ledger.is_synced()).await;
-    let pods = Api::namespaced(state.client.clone(), namespace);
+    let pods = Api::pods_in(&state.client, namespace);
     linkmap_daemon::status::accept(listener, MAX_CONNECTIONS, |stream, peer| {
         let (state, pods, address) = (state.clone(), pods.clone(), peer.ip().to_canonical());
         async move {
@@ -47,12 +43,7 @@ pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -
     .await
 }
 
-async fn connection(
-    mut stream: TcpStream,
-    address: IpAddr,
-    state: &State,
-    pods: &Api<v1::Pod>,
-) -> Result<Infallible> {
+async fn connection(mut stream: TcpStream, address: IpAddr, state: &State, pods: &Api) -> Result<Infallible> {
     let (reader, mut writer) = stream.split();
     let mut lines = LineReader::new(reader);
     let mut greeting_line =
@@ -68,7 +59,7 @@ async fn connection(
 
 /// Returns the node for which a client speaks. Only a pod of the configured namespace may, and only for its
 /// own node.
-async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<String> {
+async fn node_of(hello: &str, address: IpAddr, pods: &Api) -> Result<String> {
     let name = hello
         .strip_prefix(HELLO)
         .filter(|name| linkmap::labels::is_domain(name))
@@ -76,12 +67,13 @@ async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<St
     // KubeShare's client connects as soon as it starts, and never tries again.
     let started = Instant::now();
     loop {
-        let pod = call(pods.get(name)).await.context("its hello is refused")?;
+        let pod: PodObject = pods.get(name).await.context("its hello is refused")?;
         let status = pod.status.unwrap_or_default();
         ensure!(!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")), "the pod {name} has ended");
         let node = pod.spec.and_then(|spec| spec.node_name).filter(|node| !node.is_empty());
         let node = node.with_context(|| format!("the pod {name} has no node"))?;
-        let addresses = status.pod_ips.into_iter().flatten().map(|entry| entry.ip).chain(status.pod_ip);
+        let addresses =
+            status.pod_ips.into_iter().flatten().filter_map(|entry| entry.ip).chain(status.pod_ip);
         let addresses: Vec<IpAddr> = addresses.filter_map(|text| text.parse().ok()).collect();
         if !addresses.is_empty() {
             ensure!(addresses.contains(&address), "the pod {name} has another address");
@@ -93,11 +85,10 @@ async fn node_of(hello: &str, address: IpAddr, pods: &Api<v1::Pod>) -> Result<St
 }
 
 async fn annotate(state: &State, node: &str, devices: &CardList) -> Infallible {
-    let api = Api::<v1::Node>::all(state.client.clone());
-    let patch =
-        Patch::Merge(serde_json::json!({"metadata": {"annotations": {GPU_INFO: devices.to_string()}}}));
+    let api = Api::nodes(&state.client);
+    let patch = serde_json::json!({"metadata": {"annotations": {GPU_INFO: devices.to_string()}}});
     let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
-    while let Err(error) = call(api.patch(node, &PatchParams::default(), &patch)).await {
+    while let Err(error) = api.patch(node, patch.clone()).await {
         retry_log.fail(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
         backoff.wait().await;
     }

@@ -8,8 +8,12 @@ mod node;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1;
-use linkmap_k8s::{annotations, node_annotation, pod::Pod, watch::WatchEvent};
+use linkmap_k8s::{
+    annotations, node_annotation,
+    objects::{Metadata, NodeObject, Watched},
+    pod::Pod,
+    watch::WatchEvent,
+};
 use tokio::time::Instant;
 
 pub use self::node::{Node, NodeResource, Usage};
@@ -23,8 +27,16 @@ pub struct WatchedNode {
     pub annotation: Option<String>,
 }
 
-impl From<v1::Node> for WatchedNode {
-    fn from(v1::Node { metadata, .. }: v1::Node) -> Self {
+impl Watched for WatchedNode {
+    type Object = NodeObject;
+
+    fn salvage(json: &str) -> Self {
+        NodeObject { metadata: Metadata::salvage(json), status: None }.into()
+    }
+}
+
+impl From<NodeObject> for WatchedNode {
+    fn from(NodeObject { metadata, .. }: NodeObject) -> Self {
         let annotation =
             metadata.annotations.and_then(|mut annotations| annotations.remove(node_annotation::ANNOTATION));
         Self { name: metadata.name.unwrap_or_default(), annotation }
@@ -140,7 +152,7 @@ impl Ledger {
                 gone.keys().for_each(|uid| self.remove(uid));
                 self.pods_synced = true;
             }
-            WatchEvent::Applied(pod) if !pod.ended && !pod.containers.is_empty() => {
+            WatchEvent::Applied(pod) if !pod.ended && (pod.is_unreadable || !pod.containers.is_empty()) => {
                 self.put(Arc::new(pod), now)
             }
             WatchEvent::Applied(pod) | WatchEvent::Deleted(pod) => self.remove(&pod.uid),

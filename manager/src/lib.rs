@@ -16,13 +16,11 @@ use std::{future::pending, net::SocketAddr, process::ExitCode, sync::Arc, time::
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use k8s_openapi::api::core::v1;
-use kube::Api;
 use linkmap_daemon::{
     flags::{self, Common},
     log, status,
 };
-use linkmap_k8s::{objects::PodObject, watch::watch};
+use linkmap_k8s::{api::Api, watch::watch};
 use tokio::time::Instant;
 
 use crate::state::State;
@@ -97,8 +95,8 @@ async fn run(args: &Args) -> Result<()> {
     };
     tokio::select! {
         served = extender => served.context("the extender stopped"),
-        never = watch(Api::<PodObject>::all(client.clone()), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
-        never = watch(Api::<v1::Node>::all(client.clone()), "", WITHOUT_WATCH, nodes) => match never {},
+        never = watch(Api::pods(&client), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
+        never = watch(Api::nodes(&client), "", WITHOUT_WATCH, nodes) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

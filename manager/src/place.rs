@@ -16,7 +16,7 @@ use linkmap_k8s::{
 pub use self::choice::Score;
 use self::choice::{Choice, ChoiceInputs, thousandths};
 use crate::{
-    ledger::{Ledger, NodeResource, Usage},
+    ledger::{Ledger, Node, NodeResource, Usage},
     pod_request::{ALL_TIME, PodRequest, TimeShare},
 };
 
@@ -91,6 +91,12 @@ impl Placer {
                 }
                 continue;
             };
+            if let Some(pod) = node.and_then(Node::unreadable_pod) {
+                return Err(Rejection::Unresolvable(format!(
+                    "the pod {} cannot be read, and may hold any of the node's cards",
+                    pod.key()
+                )));
+            }
             let time = request.time.or(offered.spec.time_shared.then_some(TimeShare::BEST_EFFORT));
             let choice =
                 match time.filter(|_| offered.spec.policy == Policy::OneCard && placement.port.is_none()) {

@@ -10,11 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use kube::{
-    Api,
-    api::{Patch, PatchParams},
-};
-use linkmap_k8s::{objects::PodObject, pod::Pod};
+use linkmap_k8s::{api::Api, pod::Pod};
 use tokio::time::sleep;
 
 use crate::state::State;
@@ -30,13 +26,8 @@ pub async fn run(state: &State) -> Infallible {
         sleep(PERIOD).await;
         for pod in fitting(state, &changed_nodes) {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
-            let patch = Patch::Merge(
-                serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}}),
-            );
-            let api = Api::<PodObject>::namespaced(state.client.clone(), &pod.namespace);
-            if let Err(error) =
-                linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)).await
-            {
+            let patch = serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}});
+            if let Err(error) = Api::pods_in(&state.client, &pod.namespace).patch(&pod.name, patch).await {
                 tracing::warn!("{} fits now, but waits for the scheduler's next round: {error:#}", pod.key());
             }
         }

@@ -143,3 +143,53 @@ fn nothing_is_bound_while_the_watch_is_down_and_a_new_list_shows_what_was_missed
     manager.wait_for_readiness(200);
     assert_eq!(manager.bind("q"), "");
 }
+
+/// Returns fields that are valid for the API server, and that no Rust type for them takes.
+fn odd_metadata() -> [Value; 3] {
+    let deep = (0..130).fold(json!({}), |inner, _| json!({"f:a": inner}));
+    [
+        json!({"managedFields": [{"time": "9999-12-31T23:59:59Z"}]}),
+        json!({"managedFields": [{"fieldsV1": deep}]}),
+        json!({"deletionTimestamp": "292277026596-12-04T15:30:07Z"}),
+    ]
+}
+
+#[test]
+fn odd_metadata_on_a_pod_or_a_node_stops_nothing() {
+    for metadata in odd_metadata() {
+        let api = cluster(&[("p", 2), ("q", 2)]);
+        api.apply("pods/listed", json!({"metadata": metadata, "spec": {"nodeName": "n"}}));
+        api.apply("nodes/n", json!({"metadata": metadata}));
+        let manager = Manager::start(&api);
+        assert_eq!(manager.bind("p"), "");
+        api.apply("pods/watched", json!({"metadata": metadata, "spec": {"nodeName": "n"}}));
+        assert_eq!(manager.bind("q"), "");
+        assert!(!manager.process.log().contains("WARN"), "{}", manager.process.log());
+    }
+}
+
+#[test]
+fn an_unreadable_pod_is_named_once_and_keeps_only_the_cards_that_it_may_hold() {
+    let api = cluster(&[("p", 1)]);
+    api.apply(
+        "nodes/other",
+        json!({"metadata": {"annotations": api.get("nodes/n")["metadata"]["annotations"]}}),
+    );
+    api.apply("nodes/odd", json!({"status": 7}));
+    api.apply("pods/no-device", json!({"spec": {"nodeName": "other"}, "status": {"startTime": 7}}));
+    let manager = Manager::start(&api);
+    let filter = || manager.post("/filter", json!({"Pod": api.get("pods/p"), "NodeNames": ["n", "other"]}));
+
+    let garbled = json!([{"resources": {"limits": {GPU: "two"}}}]);
+    for spec in [json!({"nodeName": "n", "containers": 7}), json!({"containers": garbled})] {
+        api.apply("pods/odd", json!({"spec": spec}));
+        let reply = wait_for(filter, |reply| reply["NodeNames"] == json!(["other"]));
+        assert_contains(reply["FailedAndUnresolvableNodes"]["n"].to_string(), "default/odd cannot be read");
+        assert_contains(manager.bind("p"), "default/odd cannot be read");
+    }
+    api.apply("pods/odd", Value::Null);
+    wait_for(|| manager.bind("p"), String::is_empty);
+    let log = manager.process.log();
+    assert_eq!(log.matches("the pod default/odd cannot be read, and is skipped").count(), 1, "{log}");
+    assert_contains(log, "the node default/odd cannot be read");
+}

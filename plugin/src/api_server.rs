@@ -3,9 +3,9 @@
 use std::{convert::Infallible, sync::Arc};
 
 use anyhow::{Context, Result};
-use kube::{Api, Client};
+use kube::Client;
 use linkmap_daemon::{backoff::Backoff, log::RetryLog, process::on_own_thread};
-use linkmap_k8s::{objects::PodObject, watch::WatchEvent};
+use linkmap_k8s::{api::Api, watch::WatchEvent};
 use tokio::sync::{SetOnce, watch};
 
 use crate::{inventory::Inventory, pods::Pods};
@@ -38,8 +38,7 @@ pub async fn run(
         apply(WatchEvent::Disconnected);
         backoff.wait().await;
     };
-    let (all_pods, selector) =
-        (Api::<PodObject>::all(access.client.clone()), format!("spec.nodeName={}", access.node));
+    let (all_pods, selector) = (Api::pods(&access.client), format!("spec.nodeName={}", access.node));
     let _ = api.set(access);
     // Parsing a list of pods takes long enough to hold up the kubelet's calls.
     on_own_thread(

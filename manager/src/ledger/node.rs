@@ -78,6 +78,11 @@ impl Node {
         Cow::Borrowed(self.usage.get_or_init(|| self.count(self.pods.iter())))
     }
 
+    /// Returns a pod that may hold any of the node's cards, since it cannot be read.
+    pub fn unreadable_pod(&self) -> Option<&Pod> {
+        self.pods.iter().find(|pod| pod.is_unreadable).map(|pod| &**pod)
+    }
+
     /// Says whether the cards, time and port that `pod` names are there for it beside everyone else's.
     pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
         let mut usage = self.usage_without(pod).into_owned();
@@ -85,6 +90,7 @@ impl Node {
             pod.units_of(&offered.spec.name) == 0 || usage.charge(self, at, pod) == Charge::Fits
         };
         self.malformed.is_none()
+            && self.unreadable_pod().is_none()
             && self.resources.iter().enumerate().all(has_cards)
             && port(pod).is_none_or(|port| !usage.ports.contains(&port))
     }

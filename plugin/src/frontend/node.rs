@@ -4,15 +4,11 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use itertools::Itertools;
-use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
-};
 use linkmap::{device::Device, graph::Graph, resource::Resource, settings::Limit, topology::DeviceInfo};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     annotations::LINKMAP,
-    client::call,
+    api::Api,
     node_annotation::{self, AnnotatedDevice, AnnotatedResource},
     objects::NodeObject,
 };
@@ -28,7 +24,7 @@ const CORES_PER_CARD: usize = 100;
 /// Keeps the Node up to date, from the time that there is API access.
 pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<Inventory>>) -> Infallible {
     let ApiAccess { client, node } = api.wait().await;
-    let api = Api::<NodeObject>::all(client.clone());
+    let api = Api::nodes(client);
     let (mut retry_log, mut backoff, mut is_published) = (RetryLog::default(), Backoff::default(), false);
     // This is set from when kube-gpu's counts are first due until they have been zeroed.
     let mut has_counts = false;
@@ -63,29 +59,27 @@ pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<In
 
 /// Patches the Node where it differs.
 async fn update(
-    api: &Api<NodeObject>,
+    api: &Api,
     name: &str,
     annotated: Option<&Vec<AnnotatedResource>>,
     kube_gpu_cards: Option<usize>,
 ) -> Result<()> {
-    let node = call(api.get(name)).await?;
+    let node: NodeObject = api.get(name).await?;
     if let Some(annotated) = annotated {
         let text = (!annotated.is_empty()).then(|| node_annotation::encode(annotated));
-        if node.annotations().get(node_annotation::ANNOTATION) != text.as_ref() {
-            let patch =
-                Patch::Merge(json!({"metadata": {"annotations": {node_annotation::ANNOTATION: text}}}));
-            call(api.patch(name, &PatchParams::default(), &patch)).await?;
+        if node.metadata.annotations.unwrap_or_default().get(node_annotation::ANNOTATION) != text.as_ref() {
+            api.patch(name, json!({"metadata": {"annotations": {node_annotation::ANNOTATION: text}}}))
+                .await?;
         }
     }
     if let Some(cards) = kube_gpu_cards {
         let counts = [("doslab.io/gpu-count", cards), ("doslab.io/gpu-core", cards * CORES_PER_CARD)];
         let capacity = node.status.and_then(|status| status.capacity).unwrap_or_default();
-        let stated = |key| capacity.get(key).and_then(|quantity| linkmap::quantity::parse(&quantity.0));
+        let stated = |key| capacity.get(key).map(|quantity| quantity.units());
         if counts.iter().any(|&(key, count)| stated(key) != Some(count as u64)) {
             let counts: serde_json::Map<_, _> =
                 counts.into_iter().map(|(key, count)| (key.into(), count.to_string().into())).collect();
-            let patch = Patch::Merge(json!({"status": {"capacity": counts, "allocatable": counts}}));
-            call(api.patch_status(name, &PatchParams::default(), &patch)).await?;
+            api.patch_status(name, json!({"status": {"capacity": counts, "allocatable": counts}})).await?;
         }
     }
     Ok(())

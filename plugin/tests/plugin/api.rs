@@ -103,3 +103,25 @@ fn a_broken_watch_is_resumed_and_only_an_expired_one_lists_again() {
     api.expire_watches();
     wait_until(|| api.lists() == 2);
 }
+
+#[test]
+fn odd_and_unreadable_pods_stop_no_watch_and_keep_their_cards() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    rig.edit_topology(|topology| topology["devices"][0]["healthy"] = json!(false));
+    let deep = (0..130).fold(json!({}), |inner, _| json!({"f:a": inner}));
+    let odd = json!({"managedFields": [{"time": "9999-12-31T23:59:59Z", "fieldsV1": deep}]});
+    api.apply("pods/odd", json!({"metadata": odd, "spec": {"nodeName": "n"}}));
+    api.apply("nodes/n", json!({"metadata": odd}));
+    let (plugin, labels) = (start(&rig, &api), rig.path("features/linkmap-plugin.txt"));
+    wait_for_text(&labels, "file.free-mesh-size=1");
+    wait_until(|| api.get("nodes/n")["metadata"]["annotations"]["linkmap/topology"].is_string());
+
+    api.apply("pods/p", json!({"spec": {"containers": 7}}));
+    plugin.wait_for_log("the pod default/p cannot be read");
+    // With gpu2 and gpu3 free, the label would be 2.
+    rig.edit_topology(|topology| (0..2).for_each(|card| topology["devices"][card]["healthy"] = json!(false)));
+    wait_for_text(&labels, "file.free-mesh-size=0");
+    api.apply("pods/p", Value::Null);
+    wait_for_text(&labels, "file.free-mesh-size=2");
+    assert_eq!(api.lists(), 1);
+}

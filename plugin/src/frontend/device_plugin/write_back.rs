@@ -9,15 +9,11 @@ use std::{
 };
 
 use itertools::Itertools;
-use kube::{
-    Api,
-    api::{Patch, PatchParams},
-};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     annotations::{ASSIGNED, CARDS, key},
+    api::Api,
     client::ApiError,
-    objects::PodObject,
     pod::Pod,
 };
 use tokio::sync::SetOnce;
@@ -51,12 +47,8 @@ pub async fn run(mut holdings: HoldingsWatch, api: &SetOnce<ApiAccess>) -> Infal
                 continue;
             }
             // The UID keeps the patch from landing on a new pod of the same name.
-            let patch =
-                Patch::Merge(serde_json::json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
-            let api = Api::<PodObject>::namespaced(client.clone(), &pod.namespace);
-            match Box::pin(linkmap_k8s::client::call(api.patch(&pod.name, &PatchParams::default(), &patch)))
-                .await
-            {
+            let patch = serde_json::json!({"metadata": {"uid": pod.uid, "annotations": annotations}});
+            match Box::pin(Api::pods_in(client, &pod.namespace).patch(&pod.name, patch)).await {
                 Err(error) if ApiError::code_of(&error) != Some(404) => {
                     retry_log.fail_with(
                         &format!("{:?}", ApiError::code_of(&error)),
