@@ -1,6 +1,12 @@
 //! Runs the manager's binary against a stand-in API server. The tests play the scheduler.
 
-use std::{process::Command, thread};
+use std::{
+    io::{self, BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    sync::mpsc,
+    thread,
+};
 
 use linkmap_tests::{
     api_server::ApiServer,
@@ -40,9 +46,14 @@ struct Manager {
 
 impl Manager {
     fn start(api: &ApiServer) -> Self {
+        Self::start_with(api, &[])
+    }
+
+    fn start_with(api: &ApiServer, variables: &[(&str, &str)]) -> Self {
         let (extender, health) = (free_address(), free_address());
         let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-manager"));
         command.args(["--extender-listen", &extender, "--listen", &health]).envs(api.env());
+        command.envs(variables.iter().copied());
         let manager = Self { process: Process::start(&mut command), extender, health };
         manager.wait_for_readiness(200);
         manager
@@ -192,4 +203,39 @@ fn an_unreadable_pod_is_named_once_and_keeps_only_the_cards_that_it_may_hold() {
     let log = manager.process.log();
     assert_eq!(log.matches("the pod default/odd cannot be read, and is skipped").count(), 1, "{log}");
     assert_contains(log, "the node default/odd cannot be read");
+}
+
+/// Starts a proxy that opens tunnels, and returns its URL and the target of each tunnel.
+fn proxy() -> (String, mpsc::Receiver<String>) {
+    let (listener, (sender, targets)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let target = head[0].split(' ').nth(1).unwrap();
+            let server = TcpStream::connect(target).unwrap();
+            let _ = sender.send(target.to_owned());
+            (&client).write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                thread::spawn(move || {
+                    io::copy(&mut from, &mut to).and(to.shutdown(std::net::Shutdown::Write))
+                });
+            }
+        }
+    });
+    (url, targets)
+}
+
+#[test]
+fn https_proxy_is_used_unless_no_proxy_covers_the_server() {
+    for (no_proxy, is_used) in
+        [("127.0.0.1", false), ("example.com,127.0.0.0/8", false), ("example.com", true)]
+    {
+        let (api, (url, targets)) = (cluster(&[("p", 2)]), proxy());
+        let manager = Manager::start_with(&api, &[("HTTPS_PROXY", &url), ("NO_PROXY", no_proxy)]);
+        assert_eq!(manager.bind("p"), "");
+        assert_eq!(targets.try_recv().is_ok(), is_used, "{no_proxy}");
+    }
 }
