@@ -5,7 +5,6 @@ pub mod pod;
 use std::cmp::Reverse;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use crate::{
     graph::Graph,
@@ -14,15 +13,23 @@ use crate::{
 };
 
 /// Says from which cards a request's units come. Whole cards are `Spread` with one unit each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Policy {
     /// Takes distinct cards, the least used first, and among those the best linked.
     Spread,
     /// Takes as few cards as possible.
     Pack,
     /// Takes the fullest single card that has room.
-    OneCard,
+    FullestCard,
+    /// Takes the single card with the most room.
+    EmptiestCard,
+}
+
+impl Policy {
+    /// Says whether all units must come from one card, as those of a memory share do.
+    pub fn is_one_card(self) -> bool {
+        matches!(self, Self::FullestCard | Self::EmptiestCard)
+    }
 }
 
 /// Counts one card's units.
@@ -35,7 +42,7 @@ pub struct UnitCounts {
     pub taken: u32,
 }
 
-/// Moves `need` more units from `free` to `taken`, or as many as there are. `OneCard` moves all or none.
+/// Moves `need` more units from `free` to `taken`, or as many as there are. From one card, it moves all or none.
 /// With `require_links`, links connect the cards that have taken units, if they can.
 pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], need: u32, require_links: bool) {
     let before = require_links.then(|| cards.to_vec());
@@ -121,7 +128,9 @@ fn take_by_policy(
         let (chosen, each) = match policy {
             Policy::Spread => (round.spread(), 1),
             Policy::Pack => (round.pack().into_iter().collect(), need),
-            Policy::OneCard => (round.one_card().into_iter().collect(), need),
+            Policy::FullestCard | Policy::EmptiestCard => {
+                (round.one_card(policy).into_iter().collect(), need)
+            }
         };
         if chosen.is_empty() {
             return;
@@ -213,13 +222,18 @@ impl Round<'_> {
                 with_free_units = linked;
             }
         }
-        let emptiest =
-            || with_free_units.iter().copied().min_set_by_key(|&card| Reverse(self.cards[card].free));
-        self.fullest_with_room(&with_free_units).or_else(|| self.best_of(&emptiest()))
+        self.fullest_with_room(&with_free_units).or_else(|| self.emptiest(&with_free_units))
     }
 
-    fn one_card(&self) -> Option<usize> {
+    fn emptiest(&self, among: &[usize]) -> Option<usize> {
+        self.best_of(&among.iter().copied().max_set_by_key(|&card| self.cards[card].free))
+    }
+
+    fn one_card(&self, policy: Policy) -> Option<usize> {
         match self.chosen_before[..] {
+            [] if policy == Policy::EmptiestCard => {
+                self.emptiest(&self.with_free_units).filter(|&card| self.cards[card].free >= self.need)
+            }
             [] => self.fullest_with_room(&self.with_free_units),
             [card] => (self.cards[card].free >= self.need).then_some(card),
             _ => None,

@@ -19,6 +19,7 @@ const MAX_UNITS: u32 = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AnnotatedResource {
     pub name: String,
+    #[serde(flatten, with = "policy_keys")]
     pub policy: Policy,
     /// Holds the size of a unit, for memory shares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -43,6 +44,46 @@ pub struct AnnotatedDevice {
     pub info: DeviceInfo,
     /// Counts its healthy units.
     pub units: u32,
+}
+
+/// Writes a policy so that a manager that knows no `spread` for memory shares still reads the resource.
+mod policy_keys {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "kebab-case")]
+    enum Name {
+        Spread,
+        Pack,
+        OneCard,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct Keys {
+        policy: Name,
+        #[serde(default, skip_serializing_if = "Not::not")]
+        emptiest: bool,
+    }
+
+    pub fn serialize<S: Serializer>(policy: &Policy, output: S) -> Result<S::Ok, S::Error> {
+        let name = match policy {
+            Policy::Spread => Name::Spread,
+            Policy::Pack => Name::Pack,
+            Policy::FullestCard | Policy::EmptiestCard => Name::OneCard,
+        };
+        Keys { policy: name, emptiest: *policy == Policy::EmptiestCard }.serialize(output)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Policy, D::Error> {
+        Ok(match Keys::deserialize(input)? {
+            Keys { policy: Name::Spread, .. } => Policy::Spread,
+            Keys { policy: Name::Pack, .. } => Policy::Pack,
+            Keys { policy: Name::OneCard, emptiest: false } => Policy::FullestCard,
+            Keys { policy: Name::OneCard, emptiest: true } => Policy::EmptiestCard,
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 mod choice;
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use itertools::Itertools;
 use linkmap::share::{Policy, UnitCounts, pod::ResourceRequest};
@@ -98,22 +98,22 @@ impl Placer {
                 )));
             }
             let time = request.time.or(offered.spec.time_shared.then_some(TimeShare::BEST_EFFORT));
-            let choice =
-                match time.filter(|_| offered.spec.policy == Policy::OneCard && placement.port.is_none()) {
-                    Some(time) => {
-                        placement.port = Some(free_port(&usage)?);
-                        Arc::new(choose_by_time(
-                            offered,
-                            &usage.counts[at],
-                            &usage.time[at],
-                            size,
-                            time,
-                            request.pod,
-                            &is_listed,
-                        )?)
-                    }
-                    None => self.choose_by_units(offered, &usage.counts[at], size, request)?,
-                };
+            let choice = match time.filter(|_| offered.spec.policy.is_one_card() && placement.port.is_none())
+            {
+                Some(time) => {
+                    placement.port = Some(free_port(&usage)?);
+                    Arc::new(choose_by_time(
+                        offered,
+                        &usage.counts[at],
+                        &usage.time[at],
+                        size,
+                        time,
+                        request.pod,
+                        &is_listed,
+                    )?)
+                }
+                None => self.choose_by_units(offered, &usage.counts[at], size, request)?,
+            };
             placement.choices.push((offered, choice));
         }
 
@@ -136,7 +136,7 @@ impl Placer {
         request: &PodRequest,
     ) -> Result<Arc<Choice>, Rejection> {
         let (name, policy) = (&offered.spec.name, offered.spec.policy);
-        if policy == Policy::OneCard && counts.iter().all(|card| card.free < size) {
+        if policy.is_one_card() && counts.iter().all(|card| card.free < size) {
             return Err(no_card_has(offered, size));
         }
         if counts.iter().map(|card| card.free).sum::<u32>() < size {
@@ -164,6 +164,7 @@ impl Placer {
 }
 
 /// Chooses the card for a time share: the one with the least time left over, and then with the least memory.
+/// Under `policy: spread` it is the one with the most memory, and then with the most time.
 fn choose_by_time(
     offered: &NodeResource,
     counts: &[UnitCounts],
@@ -193,7 +194,10 @@ fn choose_by_time(
     let time_left = |card: usize| {
         Some((ALL_TIME.checked_sub(used[card])?.checked_sub(time.request)?, counts[card].free, card))
     };
-    match open.iter().copied().filter_map(time_left).min() {
+    let (fitting, spreads) =
+        (open.iter().copied().filter_map(time_left), offered.spec.policy == Policy::EmptiestCard);
+    match if spreads { fitting.min_by_key(|&(left, free, _)| Reverse((free, left))) } else { fitting.min() } {
+        Some((_, free, card)) if spreads => Ok(Choice { cards: vec![card], score: Score::Room(free.into()) }),
         Some((left, _, card)) => {
             Ok(Choice { cards: vec![card], score: Score::Fullness(thousandths(ALL_TIME - left, ALL_TIME)) })
         }
@@ -260,10 +264,12 @@ pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
     let lanes = most(|score| if let Score::Lanes(lanes) = score { Some(lanes) } else { None });
     let cut = most(|score| if let Score::LanesLost(lanes) = score { Some(lanes) } else { None });
     let fill = most(|score| if let Score::Fullness(part) = score { Some(part) } else { None });
+    let room = most(|score| if let Score::Room(units) = score { Some(units) } else { None });
     let score = |score: &Option<Score>| match *score {
         Some(Score::Lanes(own)) => TOP_SCORE * own / lanes,
         Some(Score::LanesLost(own)) => TOP_SCORE * (cut - own) / cut,
         Some(Score::Fullness(own)) => TOP_SCORE * own / fill,
+        Some(Score::Room(own)) => TOP_SCORE * own / room,
         None => 0,
     };
     scores.iter().map(score).collect()

@@ -29,18 +29,17 @@ pub enum Sharing {
     #[default]
     Whole,
     /// A unit is access to a device that `count` containers may use at once.
-    Replicas { count: NonZeroU32, policy: ReplicaPolicy },
+    Replicas { count: NonZeroU32, policy: SharePolicy },
     /// A unit is one of a card's virtual functions. `recreate` allows changing their number.
-    Sriov { count: NonZeroU32, recreate: bool, policy: ReplicaPolicy },
+    Sriov { count: NonZeroU32, recreate: bool, policy: SharePolicy },
     /// A unit is a fixed amount of a device's memory.
     Memory(MemorySharing),
 }
 
-/// Says whether several units come from distinct cards, or from as few as possible.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+/// Says whether units are spread over the cards, or fill as few as possible.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum ReplicaPolicy {
-    #[default]
+pub enum SharePolicy {
     Spread,
     Pack,
 }
@@ -52,6 +51,7 @@ pub struct MemorySharing {
     /// States the size of a whole card, for those whose source does not know it.
     pub card_memory: Option<Mib>,
     pub limit: Option<Limit>,
+    pub policy: SharePolicy,
 }
 
 /// Names the runtime on the node that holds a container to its memory share.
@@ -81,7 +81,7 @@ enum LinksKey {
 impl AllocationSettings {
     /// Lets `count` containers use each device at once.
     pub fn replicas(count: NonZeroU32) -> Self {
-        Self { sharing: Sharing::Replicas { count, policy: ReplicaPolicy::Spread }, ..Self::default() }
+        Self { sharing: Sharing::Replicas { count, policy: SharePolicy::Spread }, ..Self::default() }
     }
 
     pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> Self {
@@ -134,9 +134,10 @@ impl AllocationSettings {
 
     pub fn policy(&self) -> Policy {
         match self.sharing {
-            Sharing::Memory(_) => Policy::OneCard,
-            Sharing::Replicas { policy: ReplicaPolicy::Pack, .. }
-            | Sharing::Sriov { policy: ReplicaPolicy::Pack, .. } => Policy::Pack,
+            Sharing::Memory(MemorySharing { policy: SharePolicy::Pack, .. }) => Policy::FullestCard,
+            Sharing::Memory(_) => Policy::EmptiestCard,
+            Sharing::Replicas { policy: SharePolicy::Pack, .. }
+            | Sharing::Sriov { policy: SharePolicy::Pack, .. } => Policy::Pack,
             Sharing::Whole | Sharing::Replicas { .. } | Sharing::Sriov { .. } => Policy::Spread,
         }
     }
@@ -165,9 +166,12 @@ fn read_sharing(keys: &mut Keys, source: &SourceInfo, assigned_by: Option<&str>)
 
     let replicas = read_count(keys, "share.replicas");
     let functions = source.has_sriov.then(|| read_count(keys, "share.sriov")).flatten();
-    let policy: Option<_> =
-        keys.dependent("share.policy", has_replicas || has_sriov, "`replicas` or `sriov`");
-    let policy = policy.unwrap_or_default();
+    let policy: Option<_> = keys.dependent(
+        "share.policy",
+        has_replicas || has_sriov || has_memory,
+        "`replicas`, `sriov` or `memory`",
+    );
+    let policy = policy.unwrap_or(if has_memory { SharePolicy::Pack } else { SharePolicy::Spread });
     let recreate = keys.dependent("share.recreate-vfs", has_sriov, "`sriov`");
     let unit = keys.optional("share.memory");
     let card_memory = keys.dependent("share.card-memory", has_memory, "`memory`");
@@ -175,7 +179,7 @@ fn read_sharing(keys: &mut Keys, source: &SourceInfo, assigned_by: Option<&str>)
     match (replicas, functions, unit) {
         (Some(count), ..) => Sharing::Replicas { count, policy },
         (_, Some(count), _) => Sharing::Sriov { count, recreate, policy },
-        (.., Some(unit)) => Sharing::Memory(MemorySharing { unit, card_memory, limit }),
+        (.., Some(unit)) => Sharing::Memory(MemorySharing { unit, card_memory, limit, policy }),
         (None, None, None) => Sharing::Whole,
     }
 }

@@ -30,9 +30,12 @@ fn pack_uses_few_cards_and_keeps_them_linked() {
 }
 
 #[test]
-fn memory_goes_to_the_fullest_card_that_fits_or_nowhere() {
-    assert_eq!(taken(Policy::OneCard, [4, 1, 3, 4], 2, false), [0, 0, 2, 0]);
-    assert_eq!(taken(Policy::OneCard, [2, 2, 2, 2], 3, false), [0; 4]);
+fn memory_goes_to_the_fullest_or_emptiest_card_that_fits_or_nowhere() {
+    assert_eq!(taken(Policy::FullestCard, [4, 1, 3, 4], 2, false), [0, 0, 2, 0]);
+    assert_eq!(taken(Policy::EmptiestCard, [3, 1, 2, 4], 2, false), [0, 0, 0, 2]);
+    for policy in [Policy::FullestCard, Policy::EmptiestCard] {
+        assert_eq!(taken(policy, [2, 2, 2, 2], 3, false), [0; 4]);
+    }
 }
 
 #[test]
@@ -44,7 +47,8 @@ fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
         let counts = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
         let before = (0..size).map(counts).collect_vec();
         let (need, mut after) = (rng.u32(..9), before.clone());
-        let policy = rng.choice([Policy::Spread, Policy::Pack, Policy::OneCard]).unwrap();
+        let policy =
+            rng.choice([Policy::Spread, Policy::Pack, Policy::FullestCard, Policy::EmptiestCard]).unwrap();
         take(&graph, policy, &mut after, need, rng.bool());
 
         assert!(
@@ -52,7 +56,7 @@ fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
         );
         let free = |cards: &[UnitCounts]| cards.iter().map(|card| card.free).sum::<u32>();
         let moved = free(&before) - free(&after);
-        if policy == Policy::OneCard {
+        if policy.is_one_card() {
             assert!(moved == 0 || moved == need && after.iter().filter(|card| card.taken > 0).count() == 1);
         } else {
             assert_eq!(moved, need.min(free(&before)));

@@ -101,7 +101,7 @@ impl Node {
         let offered = self
             .resources
             .iter()
-            .map(|offered| (offered.spec.name.as_str(), offered.spec.policy == Policy::OneCard));
+            .map(|offered| (offered.spec.name.as_str(), offered.spec.policy.is_one_card()));
         pod.annotated_cards_of(LINKMAP, &spec.name, offered, |id| position(id).is_some())
             .into_iter()
             .filter_map(position)
@@ -193,7 +193,7 @@ impl Usage {
         let size = pod.units_of(&spec.name);
         let (cards, units, time) = match spec.policy {
             // Containers that the plugin could not attribute may sit on several cards. Each is charged in full.
-            Policy::OneCard if !annotated_cards.is_empty() => (
+            Policy::FullestCard | Policy::EmptiestCard if !annotated_cards.is_empty() => (
                 annotated_cards.into_iter().unique().collect(),
                 size,
                 TimeShare::of(pod).ok().flatten().map_or(0, |time| time.request),

@@ -71,6 +71,13 @@ fn place(ledger: &Ledger, pod: &Pod) -> String {
     )
 }
 
+fn scores(ledger: &Ledger, pod: &Pod, nodes: [&str; 2]) -> Vec<u64> {
+    let request = PodRequest::of(pod).unwrap();
+    place::normalize_scores(
+        &nodes.map(|node| Placer::default().place(ledger, node, &request).unwrap().score()),
+    )
+}
+
 fn claim(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
     let claim = Placer::default().place(ledger, "n", &PodRequest::of(&pod).unwrap()).ok()?.claim("n", time);
     pod.annotate(claim);
@@ -85,6 +92,16 @@ fn a_share_needs_room_on_one_card_and_takes_the_fullest() {
     );
     assert_eq!([3, 4].map(|size| place(&ledger, &pod("r", MEMORY, size))), ["a", "b"]);
     assert_eq!(place(&ledger, &pod("r", MEMORY, 5)), "no single card has 5 of a.b/memory (5120 MiB) free");
+}
+
+#[test]
+fn a_share_that_is_spread_takes_the_emptiest_card_of_any_node() {
+    let spread = || memory().replace("\"policy\"", "\"emptiest\":true,\"policy\"");
+    let pods = vec![bound(pod("p", MEMORY, 5), "n", "a"), bound(pod("q", MEMORY, 4), "n", "b")];
+    let ledger = ledger_with([("n", spread()), ("empty", spread())], pods);
+    let small = pod("r", MEMORY, 1);
+    assert_eq!([place(&ledger, &small), place(&ledger, &timed(small.clone(), "0.5", "1"))], ["b", "b:50051"]);
+    assert_eq!(scores(&ledger, &small, ["n", "empty"]), [5, 10]);
 }
 
 #[test]
@@ -118,13 +135,8 @@ fn singles_go_where_they_break_no_pair_and_shares_where_it_is_fullest() {
         [("whole", pairs(4)), ("split", pairs(4)), ("empty", memory()), ("used", memory())],
         pods,
     );
-    let scores = |pod: Pod, nodes: [&str; 2]| {
-        place::normalize_scores(&nodes.map(|node| {
-            Placer::default().place(&ledger, node, &PodRequest::of(&pod).unwrap()).unwrap().score()
-        }))
-    };
-    assert_eq!(scores(pod("r", GPU, 1), ["whole", "split"]), [0, 10]);
-    assert_eq!(scores(pod("r", MEMORY, 2), ["empty", "used"]), [2, 10]);
+    assert_eq!(scores(&ledger, &pod("r", GPU, 1), ["whole", "split"]), [0, 10]);
+    assert_eq!(scores(&ledger, &pod("r", MEMORY, 2), ["empty", "used"]), [2, 10]);
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub enum Score {
     LanesLost(u64),
     /// For a share, this says how full its card becomes, in thousandths.
     Fullness(u64),
+    /// For a memory share that is spread, this counts the free units of its card.
+    Room(u64),
     /// For several cards, this counts the lanes among them.
     Lanes(u64),
 }
@@ -38,7 +40,7 @@ impl ChoiceInputs {
     /// Chooses the cards. It returns nothing if links do not connect what they must.
     pub fn choose(&self, graph: &Graph) -> Option<Choice> {
         let size = self.request.units();
-        let cards = if self.policy == Policy::OneCard {
+        let cards = if self.policy.is_one_card() {
             let mut counts = self.counts.clone();
             share::take(graph, self.policy, &mut counts, size, false);
             share::taken_cards(&counts)
@@ -47,9 +49,8 @@ impl ChoiceInputs {
         };
 
         let score = match cards.iter().copied().unique().collect_vec()[..] {
-            [card]
-                if self.policy == Policy::OneCard || self.counts[card].free + self.counts[card].used > 1 =>
-            {
+            [card] if self.policy == Policy::EmptiestCard => Score::Room(self.counts[card].free.into()),
+            [card] if self.policy.is_one_card() || self.counts[card].free + self.counts[card].used > 1 => {
                 let UnitCounts { free, used, .. } = self.counts[card];
                 Score::Fullness(thousandths(used + size, used + free))
             }

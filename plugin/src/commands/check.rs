@@ -12,6 +12,7 @@ use linkmap::{
     host::Host,
     resource::Resource,
     settings::{Limit, Sharing},
+    share::Policy,
     source::Rule,
 };
 use linkmap_k8s::annotations::LINKMAP;
@@ -119,9 +120,10 @@ fn sharing(resource: &Resource) -> String {
         Sharing::Replicas { count, .. } => format!("{count} replicas"),
         Sharing::Sriov { count, .. } => format!("{count} VFs, {policy}"),
         Sharing::Memory(memory) => format!(
-            "memory in units of {} MiB, limit {}",
+            "memory in units of {} MiB, limit {}{}",
             memory.unit.get(),
-            memory.limit.map_or("none", Limit::name)
+            memory.limit.map_or("none", Limit::name),
+            if resource.allocation.policy() == Policy::EmptiestCard { ", spread" } else { "" }
         ),
     }
 }

@@ -40,6 +40,15 @@ fn a_memory_share_sits_on_one_card() {
 }
 
 #[test]
+fn a_memory_share_packs_unless_it_is_told_to_spread() {
+    for (policy, id) in [("", "gpu0::1"), ("policy: pack", "gpu0::1"), ("policy: spread", "gpu1::0")] {
+        let rig = Rig::new();
+        let _plugin = rig.start(&file_rule(&format!("share: {{memory: 4Gi, {policy}}}")));
+        assert_eq!(rig.kubelet.prefer(ACCEL, "gpu0::1 gpu1::0 gpu1::1 gpu2::1", "", 1), id);
+    }
+}
+
+#[test]
 fn a_list_that_the_kubelet_would_drop_is_refused_at_start() {
     let rig = Rig::new();
     rig.edit_topology(|topology| {

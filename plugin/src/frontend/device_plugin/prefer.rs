@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use itertools::Itertools;
 use linkmap::share::{
-    self, Policy, UnitCounts,
+    self, UnitCounts,
     pod::{ContainerRequest, ResourceRequest},
 };
 
@@ -105,12 +105,12 @@ fn follow_hints(
         Some(())
     };
 
-    if allocation.policy() == Policy::OneCard {
+    if allocation.policy().is_one_card() {
         // All of a pod's shares sit on one card, so it must have room for the later ones too.
         let rest = hints.pod_units.saturating_sub(earlier.len() as u32).max(need);
         let own_choice = || {
             let mut trial = before.to_vec();
-            share::take(&table.graph, Policy::OneCard, &mut trial, rest, false);
+            share::take(&table.graph, allocation.policy(), &mut trial, rest, false);
             trial.iter().position(|card| card.taken > 0)
         };
         let started = before.iter().position(|card| card.taken > 0).or(earlier.first().copied());
@@ -134,7 +134,7 @@ fn follow_hints(
 /// Returns each card's counts after serving this container in a way that suits the pod's later ones, if it has any.
 fn plan_pod(table: &UnitTable, before: &[UnitCounts], hints: &PodHints) -> Option<Vec<UnitCounts>> {
     let allocation = &table.resource.allocation;
-    if hints.containers.len() < 2 || allocation.policy() == Policy::OneCard {
+    if hints.containers.len() < 2 || allocation.policy().is_one_card() {
         return None;
     }
     let plan = |links_whole_pod| {
