@@ -1,15 +1,16 @@
 //! Chooses the cards of all of a pod's containers together. The kubelet serves them one by one, so a
 //! choice for the first alone can leave the next without linked cards.
 
+mod search;
+
 use std::iter::repeat_n;
 
 use itertools::Itertools;
 
-use super::{Policy, UnitCounts, take, take_among, taken_cards, taken_units};
+pub use self::search::MAX_STEPS;
+use self::search::search;
+use super::{Policy, UnitCounts, take, taken_cards, taken_units};
 use crate::graph::Graph;
-
-/// This limits the search. A set of cards that is tried counts once, and more often on a large node.
-const MAX_TRIALS: usize = 20_000;
 
 /// Describes what a pod's containers ask for of one resource.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -73,70 +74,57 @@ impl ResourceRequest {
             used: 0,
             ..*before
         });
-        let mut search = Search { request: self, graph, policy, trials_left: MAX_TRIALS / 2 };
-        search.serve(&self.containers, &only_best.collect_vec()).or_else(|| {
-            search.trials_left += MAX_TRIALS / 2;
-            search.serve(&self.containers, counts).filter(|_| !self.links_whole_pod)
+        [&only_best.collect_vec()[..], counts].into_iter().find_map(|counts| {
+            self.serve_in_turn(graph, policy, counts)
+                .or_else(|| search(self, graph, counts, &mut { MAX_STEPS }))
         })
     }
-}
 
-/// Serves the containers in turn, and goes back to try other cards when a later one cannot be served.
-struct Search<'a> {
-    request: &'a ResourceRequest,
-    graph: &'a Graph,
-    policy: Policy,
-    trials_left: usize,
-}
-
-impl Search<'_> {
-    fn serve(&mut self, containers: &[ContainerRequest], counts: &[UnitCounts]) -> Option<PodPlan> {
-        if containers.is_empty() {
-            return Some(PodPlan::new());
-        }
-        let (graph, must_link) = (self.graph, self.request.links_each_container);
-        let (need, mut best) = (containers[0].units.saturating_sub(taken_units(counts)), counts.to_vec());
-        take(graph, self.policy, &mut best, need, must_link || self.request.links_whole_pod);
-        self.trials_left = self.trials_left.saturating_sub(counts.len().saturating_pow(3) / 128);
-        // `take` finds connected cards if there are any.
-        if taken_units(&best) < containers[0].units
-            || must_link && need > 0 && !graph.is_connected(&taken_cards(&best))
-        {
-            return None;
-        }
-        if let Some(plan) = self.serve_later(containers, counts, &best) {
-            return Some(plan);
-        }
-
+    /// Says whether `plan` would find cards, without choosing the best. A search takes from `steps_left`.
+    pub fn fits(&self, graph: &Graph, counts: &[UnitCounts], steps_left: &mut usize) -> bool {
+        let has_room =
+            |cards: &[usize]| cards.iter().map(|&card| counts[card].free).sum::<u32>() >= self.units();
         let free = counts.iter().positions(|card| card.free > 0).collect_vec();
-        let most_free = free.iter().map(|&card| counts[card].free).max()?;
-        let sizes = need.div_ceil(most_free) as usize..=free.len().min(need as usize);
-        for among in sizes.flat_map(|size| free.iter().copied().combinations(size)) {
-            self.trials_left = self.trials_left.checked_sub(1 + counts.len() / 16)?;
-            let after = take_among(graph, self.policy, counts, &among, need, must_link)
-                .filter(|after| *after != best);
-            if let Some(plan) = after.and_then(|after| self.serve_later(containers, counts, &after)) {
-                return Some(plan);
-            }
+        if !has_room(&free) {
+            false
+        } else if self.links_each_container && !self.passes_cards_on() {
+            search(self, graph, counts, steps_left).is_some()
+        } else {
+            !self.needs_one_group() || graph.groups(&free).iter().any(|group| has_room(group))
         }
-        None
     }
 
-    /// Serves the other containers, given the counts `before` and `after` the first one took its units.
-    fn serve_later(
-        &mut self,
-        containers: &[ContainerRequest],
-        before: &[UnitCounts],
-        after: &[UnitCounts],
-    ) -> Option<PodPlan> {
-        let (first, later) = containers.split_first()?;
-        let (mut own, mut left, mut counts) =
-            (Vec::new(), if first.is_init { 0 } else { first.units }, after.to_vec());
-        for (at, card) in counts.iter_mut().enumerate() {
-            own.extend(repeat_n(at, (card.taken - before[at].taken) as usize));
-            let kept = left.min(card.taken);
-            (card.taken, card.used, left) = (card.taken - kept, card.used + kept, left - kept);
+    /// Says whether all of the pod's cards must come from one group of linked cards.
+    pub fn needs_one_group(&self) -> bool {
+        self.links_whole_pod || self.links_each_container && self.passes_cards_on()
+    }
+
+    /// Says whether each container but the last leaves its cards to the next.
+    fn passes_cards_on(&self) -> bool {
+        self.containers.iter().rev().skip(1).all(|container| container.is_init)
+    }
+
+    /// Gives each container the best cards that those before it have left. That can fail where a search would not.
+    fn serve_in_turn(&self, graph: &Graph, policy: Policy, counts: &[UnitCounts]) -> Option<PodPlan> {
+        let (mut counts, mut plan, mut pod_cards) = (counts.to_vec(), PodPlan::new(), Vec::new());
+        for container in &self.containers {
+            let (before, need) = (counts.clone(), container.units.saturating_sub(taken_units(&counts)));
+            take(graph, policy, &mut counts, need, self.links_each_container || self.links_whole_pod);
+            let (mut new, mut own, mut left) = (Vec::new(), Vec::new(), container.units);
+            for (at, card) in counts.iter_mut().enumerate() {
+                new.extend(repeat_n(at, (card.taken - before[at].taken) as usize));
+                let units = left.min(card.taken);
+                let kept = if container.is_init { 0 } else { units };
+                own.extend((units > 0).then_some(at));
+                (card.taken, card.used, left) = (card.taken - kept, card.used + kept, left - units);
+            }
+            if left > 0 || self.links_each_container && !graph.is_connected(&own) {
+                return None;
+            }
+            plan.push(new);
+            pod_cards.extend(own);
         }
-        Some([own].into_iter().chain(self.serve(later, &counts)?).collect())
+        (!self.links_whole_pod || graph.is_connected(&pod_cards.into_iter().unique().collect_vec()))
+            .then_some(plan)
     }
 }

@@ -1,5 +1,5 @@
 use super::{
-    pod::{ContainerRequest, ResourceRequest},
+    pod::{ContainerRequest, MAX_STEPS, ResourceRequest},
     *,
 };
 use crate::testing::{graph_of, random_topology};
@@ -95,38 +95,91 @@ fn required_links_are_found_whenever_brute_force_finds_them() {
     }
 }
 
-/// Says whether the containers can each have connected whole cards, if they keep the `reused` ones.
-fn fits(graph: &Graph, free: &[usize], reused: &[usize], containers: &[ContainerRequest]) -> bool {
-    let Some((first, later)) = containers.split_first() else { return true };
-    free.iter().copied().combinations(first.units as usize - reused.len()).any(|added| {
-        let (own, rest) = ([reused, &added].concat(), free.iter().filter(|card| !added.contains(card)));
-        let reused = if first.is_init { &own[..] } else { &[] };
-        graph.is_connected(&own) && fits(graph, &rest.copied().collect_vec(), reused, later)
-    })
+/// Says whether some way of handing out the `free` units, each given by its card, links what must be linked.
+fn can_be_served(
+    graph: &Graph,
+    request: &ResourceRequest,
+    containers: &[ContainerRequest],
+    [free, reusable, used]: [&[usize]; 3],
+) -> bool {
+    let is_linked = |units: &[usize]| graph.is_connected(&units.iter().copied().unique().collect_vec());
+    let Some((first, later)) = containers.split_first() else {
+        return !request.links_whole_pod || is_linked(used);
+    };
+    let without = |all: &[usize], some: &[usize]| {
+        let mut rest = all.to_vec();
+        for card in some {
+            rest.remove(rest.iter().position(|other| other == card).unwrap());
+        }
+        rest
+    };
+    let reused = reusable.len().min(first.units as usize);
+    let choices =
+        |units: &[usize], size| units.iter().copied().sorted().combinations(size).unique().collect_vec();
+    choices(reusable, reused).into_iter().cartesian_product(choices(free, first.units as usize - reused)).any(
+        |(old, new)| {
+            let own = [&old[..], &new].concat();
+            let reusable = if first.is_init { [reusable, &new].concat() } else { without(reusable, &old) };
+            (!request.links_each_container || is_linked(&own))
+                && can_be_served(
+                    graph,
+                    request,
+                    later,
+                    [&without(free, &new), &reusable, &[used, &new].concat()],
+                )
+        },
+    )
 }
 
 #[test]
 fn a_pods_containers_get_linked_cards_whenever_brute_force_finds_them() {
     let (mut rng, mut planned) = (fastrand::Rng::with_seed(14), 0);
-    for _ in 0..2000 {
-        let size = rng.usize(2..9);
+    for _ in 0..10_000 {
+        let (size, shares) = (rng.usize(2..10), rng.choice([1, 1, 3]).unwrap());
         let graph = graph_of(size, |_, _| rng.u32(..10).saturating_sub(6));
-        let mut containers = (0..rng.u8(1..4))
-            .map(|_| ContainerRequest { units: rng.u32(1..4), is_init: false })
-            .collect_vec();
-        if rng.bool() {
-            containers.insert(0, ContainerRequest { units: rng.u32(1..=containers[0].units), is_init: true });
-        }
-        let is_possible = fits(&graph, &(0..size).collect_vec(), &[], &containers);
-        let request = ResourceRequest { containers, links_each_container: true, links_whole_pod: false };
-        let plan = request.plan(
-            &graph,
-            Policy::Spread,
-            &vec![UnitCounts { free: 1, ..UnitCounts::default() }; size],
-        );
-        assert_eq!(plan.is_some(), is_possible, "{request:?} {graph:?}");
-        assert!(plan.iter().flatten().flatten().all_unique());
-        planned += usize::from(is_possible);
+        let counts =
+            |_| UnitCounts { free: rng.u32(..=shares).max(rng.u32(..2)), used: rng.u32(..shares), taken: 0 };
+        let counts = (0..size).map(counts).collect_vec();
+        let containers =
+            (0..rng.u8(1..5)).map(|_| ContainerRequest { units: rng.u32(1..4), is_init: rng.u8(..4) == 0 });
+        let request = ResourceRequest {
+            containers: containers.collect(),
+            links_each_container: rng.u8(..4) > 0,
+            links_whole_pod: rng.bool(),
+        };
+        let free = (0..size).flat_map(|card| vec![card; counts[card].free as usize]).collect_vec();
+        let is_possible = can_be_served(&graph, &request, &request.containers, [&free, &[], &[]]);
+
+        let plan = request.plan(&graph, rng.choice([Policy::Spread, Policy::Pack]).unwrap(), &counts);
+        let fits = request.fits(&graph, &counts, &mut { MAX_STEPS });
+        assert_eq!([plan.is_some(), fits], [is_possible; 2], "{request:?} {counts:?} {graph:?}");
+        let Some(units) = plan.map(|plan| plan.concat()) else { continue };
+        assert_eq!(units.len(), request.units() as usize);
+        assert!(units.iter().counts().iter().all(|(&&card, &taken)| taken as u32 <= counts[card].free));
+        assert!(can_be_served(&graph, &request, &request.containers, [&units, &[], &[]]));
+        planned += 1;
     }
-    assert!(planned > 500, "{planned}");
+    assert!(planned > 2000, "{planned}");
+}
+
+#[test]
+fn containers_are_packed_into_the_meshes_or_the_torus_of_a_large_node() {
+    let fits = |graph: &Graph, sizes: &[u32]| {
+        let containers = sizes.iter().map(|&units| ContainerRequest { units, is_init: false }).collect();
+        let request = ResourceRequest { containers, links_each_container: true, links_whole_pod: false };
+        let counts = vec![UnitCounts { free: 1, ..UnitCounts::default() }; graph.size()];
+        request.plan(graph, Policy::Spread, &counts).is_some()
+    };
+    let meshes = |cards: usize, each: usize| graph_of(cards, |a, b| u32::from(a / each == b / each));
+    assert!(fits(&meshes(32, 16), &[5, 6, 10, 11]));
+    assert!(fits(&meshes(64, 8), &[[3; 8], [5; 8]].concat()));
+    assert!(fits(&meshes(256, 32), &[[12; 8], [20; 8]].concat()));
+    assert!(!fits(&meshes(64, 8), &[5; 9]));
+
+    let is_next = |a: usize, b: usize| [1, 3].contains(&a.abs_diff(b));
+    let torus = graph_of(16, |a, b| {
+        u32::from(a / 4 == b / 4 && is_next(a, b) || a % 4 == b % 4 && is_next(a / 4, b / 4))
+    });
+    assert!(fits(&torus, &[2; 8]) && fits(&torus, &[3, 3, 3, 3, 4]));
+    assert!(fits(&graph_of(64, |a, b| u32::from(a.abs_diff(b) == 1)), &[7, 9, 16, 32]));
 }
