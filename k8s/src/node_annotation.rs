@@ -1,6 +1,10 @@
 //! Reads and writes version 1 of the node annotation, in which the plugin tells the manager what it offers.
 
-use std::{collections::HashSet, ops::Not};
+use std::{
+    collections::HashSet,
+    ops::Not,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result, ensure};
 use linkmap::{
@@ -9,8 +13,13 @@ use linkmap::{
     topology::{DeviceInfo, Link, Topology},
 };
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::objects::field;
 
 pub const ANNOTATION: &str = "linkmap/topology";
+/// An annotation expires this long after it was written.
+pub const LIFE: Duration = Duration::from_secs(300);
 const VERSION: u64 = 1;
 /// This is more than fit in a device list.
 const MAX_UNITS: u32 = 1 << 20;
@@ -87,31 +96,56 @@ mod policy_keys {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Annotation<T> {
+struct Document<T> {
     version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expires: Option<String>,
     resources: T,
 }
 
-pub fn encode(resources: &[AnnotatedResource]) -> String {
-    serde_json::json!(Annotation { version: VERSION, resources }).to_string()
+/// Holds what an annotation says.
+#[derive(Debug, Default, PartialEq)]
+pub struct Decoded {
+    /// Says from when on nobody stands behind it. An older plugin states no time.
+    pub expires: Option<SystemTime>,
+    /// Lists each resource with the graph of its links.
+    pub resources: Vec<(AnnotatedResource, Graph)>,
+    /// Lists the name of each resource that cannot be used, with the cause.
+    pub malformed: Vec<(String, String)>,
 }
 
-/// Parses and checks the annotation, and returns each resource with the graph of its links.
-pub fn decode(text: &str) -> Result<Vec<(AnnotatedResource, Graph)>> {
-    let Annotation::<Option<serde::de::IgnoredAny>> { version, .. } = serde_json::from_str(text)?;
+pub fn encode(resources: &[AnnotatedResource], expires: Option<SystemTime>) -> String {
+    let expires = expires.map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    serde_json::json!(Document { version: VERSION, expires, resources }).to_string()
+}
+
+/// Parses and checks the annotation. A fault within one resource costs only that resource.
+pub fn decode(text: &str) -> Result<Decoded> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u64,
+    }
+    let Header { version } = serde_json::from_str(text)?;
     ensure!(version == VERSION, "it has version {version}, not {VERSION}; upgrade the manager");
-    let Annotation::<Vec<AnnotatedResource>> { resources, .. } = serde_json::from_str(text)?;
-    let mut names = HashSet::new();
-    let check = |resource: AnnotatedResource| {
-        ensure!(names.insert(resource.name.clone()), "{:?} is listed twice", resource.name);
-        let graph = resource.graph().with_context(|| format!("{:?}", resource.name))?;
-        Ok((resource, graph))
-    };
-    resources.into_iter().map(check).collect()
+    let Document::<Vec<&RawValue>> { expires, resources, .. } = serde_json::from_str(text)?;
+    let expires = expires.as_deref().map(humantime::parse_rfc3339).transpose().context("expires")?;
+    let (mut decoded, mut names) = (Decoded { expires, ..Decoded::default() }, HashSet::new());
+    decoded.resources.reserve_exact(resources.len());
+    for json in resources.into_iter().map(RawValue::get) {
+        let name: String = field(json, &["name"]).context("a resource has no name")?;
+        ensure!(names.insert(name.clone()), "{name:?} is listed twice");
+        let resource = serde_json::from_str::<AnnotatedResource>(json).map_err(anyhow::Error::from);
+        match resource.and_then(|resource| resource.graph().map(|graph| (resource, graph))) {
+            Ok(resource) => decoded.resources.push(resource),
+            Err(error) => decoded.malformed.push((name, format!("{error:#}"))),
+        }
+    }
+    Ok(decoded)
 }
 
 impl AnnotatedResource {
-    fn graph(&self) -> Result<Graph> {
+    /// Builds the graph of its links. It fails for a resource that the manager does not take.
+    pub fn graph(&self) -> Result<Graph> {
         ensure!(
             self.devices.iter().all(|device| device.units <= MAX_UNITS),
             "a card has over {MAX_UNITS} units"
@@ -128,28 +162,37 @@ impl AnnotatedResource {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
     use super::*;
 
     const STORED: &str = include_str!("../../testdata/formats/node-annotation-v1.json");
+    const WITH_EXPIRY: &str = include_str!("../../testdata/formats/node-annotation-v1-expires.json");
 
     #[test]
     fn a_stored_version_1_annotation_opens_whole() {
-        let (resources, graphs): (Vec<_>, Vec<_>) = decode(STORED).unwrap().into_iter().unzip();
-        assert_eq!(graphs[0].lanes(1, 0), 24);
-        let parse = |text| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        assert_eq!(parse(&encode(&resources)), parse(STORED));
+        for stored in [STORED, WITH_EXPIRY] {
+            let Decoded { expires, resources, .. } = decode(stored).unwrap();
+            let resources = resources.into_iter().map(|(resource, _)| resource).collect_vec();
+            let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+            assert_eq!(parse(&encode(&resources, expires)), parse(stored));
+        }
+        assert_eq!(decode(STORED).unwrap().resources[0].1.lanes(1, 0), 24);
+        assert_eq!(decode(WITH_EXPIRY).unwrap().resources[0].0.policy, Policy::EmptiestCard);
     }
 
     #[test]
     fn a_malformed_one_is_refused_with_its_cause() {
+        let newer = decode(&STORED.replace("\"version\": 1", "\"version\": 2"));
+        assert!(newer.unwrap_err().to_string().contains("upgrade the manager"));
         for (from, to, cause) in [
-            ("\"version\": 1", "\"version\": 2", "upgrade the manager"),
             ("[0, 1, 24]", "[0, 2, 24]", "leads to no card"),
             ("\"gpu1\"", "\"gpu0\"", "duplicate id"),
             ("\"units\": 8", "\"units\": 4000000000", "units"),
+            ("one-card", "tight", "unknown variant"),
         ] {
-            let message = format!("{:#}", decode(&STORED.replace(from, to)).unwrap_err());
-            assert!(message.contains(cause), "{message}");
+            let (name, message) = decode(&STORED.replace(from, to)).unwrap().malformed.remove(0);
+            assert!(name == "example.com/memory" && message.contains(cause), "{message}");
         }
     }
 }

@@ -88,8 +88,9 @@ fn annotation(node: usize) -> String {
 }
 
 fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
-    let graphs: Vec<Graph> =
-        (0..NODES).map(|node| node_annotation::decode(&annotation(node)).unwrap().remove(0).1).collect();
+    let graphs: Vec<Graph> = (0..NODES)
+        .map(|node| node_annotation::decode(&annotation(node)).unwrap().resources.remove(0).1)
+        .collect();
     let all = (0..CARDS).collect_vec();
     let best_of =
         |graph: &Graph, free: &[usize], size| pick(graph, Request { free, size, ..Request::default() });

@@ -4,3 +4,12 @@
 pub mod device_plugin;
 pub mod kubeshare;
 pub mod node;
+
+use anyhow::Result;
+use linkmap::resource::Resource;
+
+/// Fails if some front end cannot offer `resource` beside the `others`.
+pub fn validate(resource: &Resource, others: &[&Resource]) -> Result<()> {
+    device_plugin::device_list::check_size(resource)?;
+    node::annotation::check(resource, others)
+}

@@ -8,14 +8,15 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{SetOnce, watch},
+    sync::{Notify, SetOnce, watch},
 };
 
 use crate::{
     api_server,
     args::Args,
     frontend::{
-        device_plugin::{DevicePluginFrontend, device_list, holders::Holders},
+        self,
+        device_plugin::{DevicePluginFrontend, holders::Holders},
         kubeshare, node,
     },
     inventory::supervisor::Supervisor,
@@ -33,7 +34,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let (inventory_sender, inventory) = watch::channel(Arc::default());
     let (pods_sender, pods) = watch::channel(Arc::default());
     let (served_sender, served) = watch::channel(Arc::default());
-    let (api, metrics) = (SetOnce::new(), Arc::default());
+    let (api, metrics, registered) = (SetOnce::new(), Arc::default(), Arc::<Notify>::default());
 
     let status = Status { served, pods: pods.clone(), metrics: Arc::clone(&metrics) };
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
@@ -44,7 +45,7 @@ pub async fn run(args: &Args) -> Result<()> {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,
         scanning,
-        validate: device_list::check_size,
+        validate: frontend::validate,
     };
     let device_plugin = DevicePluginFrontend {
         plugin_dir: args.plugin_dir.clone(),
@@ -57,6 +58,7 @@ pub async fn run(args: &Args) -> Result<()> {
         pods,
         served: served_sender,
         metrics,
+        registered: registered.clone(),
     };
     tokio::select! {
         () = stop => Ok(()),
@@ -64,7 +66,7 @@ pub async fn run(args: &Args) -> Result<()> {
         Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),
         Err(error) = device_plugin.run(&api) => Err(error),
-        never = node::run(&api, inventory.clone()) => match never {},
+        never = node::run(&api, inventory.clone(), &registered) => match never {},
         never = kubeshare::run(args.manager.as_deref(), inventory, &host) => match never {},
     }
 }

@@ -55,7 +55,11 @@ fn port(pod: &Pod) -> Option<u16> {
 
 impl Node {
     pub(super) fn set_annotation(&mut self, annotation: Option<String>) {
-        let decoded = annotation.as_deref().map_or(Ok(Vec::new()), node_annotation::decode);
+        let decoded = annotation.as_deref().map_or(Ok(Default::default()), node_annotation::decode);
+        let decoded = decoded.and_then(|decoded| match decoded.malformed.first() {
+            Some((name, cause)) => Err(anyhow::anyhow!("{name:?}: {cause}")),
+            None => Ok(decoded.resources),
+        });
         self.malformed = decoded.as_ref().err().map(|error| format!("{error:#}"));
         let offered = |(spec, graph): (_, Graph)| {
             let mut hasher = DefaultHasher::new();

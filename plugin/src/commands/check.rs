@@ -21,8 +21,9 @@ use serde_json::{Value, json};
 use crate::{
     args::Args,
     config::{Config, ConfigKind},
+    frontend,
     frontend::device_plugin::{
-        checkpoint, device_list,
+        checkpoint,
         holders::Holders,
         holdings::Holdings,
         stale_ids,
@@ -43,7 +44,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
     let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
 
-    let mut plan = Plan::new(&states, config.kind, &Plan::default(), device_list::check_size);
+    let mut plan = Plan::new(&states, config.kind, &Plan::default(), frontend::validate);
     let hung = states.iter().filter(|state| !state.is_scanned());
     plan.errors
         .extend(hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)));
@@ -70,7 +71,7 @@ async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan)
     let (holders, checkpoint) =
         (Holders::load(host.clone(), Instant::now()), checkpoint::read(&args.plugin_dir).await);
     let offer = |plan: &Plan| {
-        let offers = Offers::default().next(plan, &holders.all(), device_list::check_size, Instant::now());
+        let offers = Offers::default().next(plan, &holders.all(), frontend::validate, Instant::now());
         let mut tables =
             offers.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
         let check = |checkpoint: &Arc<_>| {

@@ -29,7 +29,7 @@ use itertools::Itertools;
 use linkmap::resource::Resource;
 use linkmap_daemon::log::WarningLog;
 use tokio::{
-    sync::{Mutex, SetOnce, watch},
+    sync::{Mutex, Notify, SetOnce, watch},
     task::{AbortHandle, JoinSet},
 };
 
@@ -57,6 +57,8 @@ pub struct DevicePluginFrontend {
     /// Publishes what the kubelet is being offered.
     pub served: watch::Sender<Arc<Served>>,
     pub metrics: Arc<Metrics>,
+    /// Is notified whenever the kubelet has accepted a resource.
+    pub registered: Arc<Notify>,
 }
 
 impl DevicePluginFrontend {
@@ -70,6 +72,7 @@ impl DevicePluginFrontend {
             plugin_dir: self.plugin_dir.clone(),
             directory: directory.clone(),
             registering: Mutex::default(),
+            registered: self.registered.clone(),
         };
         let admissions =
             Admissions::new(self.pod_resources_socket.clone(), self.served.subscribe(), self.pods.clone());

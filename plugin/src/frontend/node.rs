@@ -1,38 +1,56 @@
 //! Writes to the plugin's Node: the annotation that the manager reads, and kube-gpu's two counts.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+pub mod annotation;
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::{device::Device, graph::Graph, resource::Resource, settings::Limit, topology::DeviceInfo};
-use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use linkmap_daemon::{
+    backoff::Backoff,
+    log::{RetryLog, WarningLog},
+};
 use linkmap_k8s::{
-    annotations::LINKMAP,
     api::Api,
-    node_annotation::{self, AnnotatedDevice, AnnotatedResource},
-    objects::NodeObject,
+    node_annotation::{self, ANNOTATION, AnnotatedResource, LIFE},
+    objects::{NodeObject, Quantities},
 };
 use serde_json::json;
-use tokio::sync::{SetOnce, watch};
+use tokio::{
+    sync::{Notify, SetOnce, watch},
+    time::sleep,
+};
 
 use crate::{api_server::ApiAccess, inventory::Inventory};
 
-/// The Node is checked this often, since one that is deleted and registers again has lost what was written.
+/// The Node is checked this often, since others can change it.
 const RECHECK: Duration = Duration::from_secs(60);
+/// The annotation is renewed once it is this old, so at every third check.
+const RENEW_AFTER: Duration = Duration::from_secs(170);
 const CORES_PER_CARD: usize = 100;
 
 /// Keeps the Node up to date, from the time that there is API access.
-pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<Inventory>>) -> Infallible {
+///
+/// A Node that was deleted has lost what was written. Only a kubelet that starts creates it again, so it is
+/// checked whenever a resource has `registered`.
+pub async fn run(
+    api: &SetOnce<ApiAccess>,
+    mut inventory: watch::Receiver<Arc<Inventory>>,
+    registered: &Notify,
+) -> Infallible {
     let ApiAccess { client, node } = api.wait().await;
-    let api = Api::nodes(client);
+    let mut writer = Writer { api: Api::nodes(client), node, warnings: WarningLog::default() };
     let (mut retry_log, mut backoff, mut is_published) = (RetryLog::default(), Backoff::default(), false);
     // This is set from when kube-gpu's counts are first due until they have been zeroed.
     let mut has_counts = false;
     loop {
         let resources = inventory.borrow_and_update().resources.clone();
-        let for_manager =
-            resources.iter().filter(|resource| resource.allocation.assigned_by() == Some(LINKMAP));
-        let annotated = for_manager.map(|resource| describe(resource)).collect_vec();
+        let annotated = resources.iter().filter_map(|resource| annotation::describe(resource)).collect_vec();
         let for_kube_gpu = resources.iter().filter(|resource| resource.allocation.replaces_kube_gpu());
         let cards = for_kube_gpu.map(|resource| resource.devices.len()).sum1::<usize>();
         let is_counted = cards.is_some();
@@ -43,64 +61,76 @@ pub async fn run(api: &SetOnce<ApiAccess>, mut inventory: watch::Receiver<Arc<In
 
         // Without either there may be no right to read the Node.
         if is_published || cards.is_some() {
-            if let Err(error) = Box::pin(update(&api, node, is_published.then_some(&annotated), cards)).await
-            {
+            let is_withdrawn = annotated.is_empty();
+            if let Err(error) = Box::pin(writer.update(is_published.then_some(annotated), cards)).await {
                 retry_log.fail(format!("cannot update the node {node}: {error:#}; will retry"));
                 backoff.wait().await;
                 continue;
             }
             retry_log.recover("recovered: the node is up to date again");
             backoff.reset();
-            has_counts = is_counted;
+            (has_counts, is_published) = (is_counted, !is_withdrawn);
         }
-        let _ = tokio::time::timeout(RECHECK, inventory.changed()).await;
+        tokio::select! {
+            Ok(()) = inventory.changed() => {}
+            () = registered.notified() => {}
+            () = sleep(RECHECK) => {}
+        }
     }
 }
 
-/// Patches the Node where it differs.
-async fn update(
-    api: &Api,
-    name: &str,
-    annotated: Option<&Vec<AnnotatedResource>>,
-    kube_gpu_cards: Option<usize>,
-) -> Result<()> {
-    let node: NodeObject = api.get(name).await?;
-    if let Some(annotated) = annotated {
-        let text = (!annotated.is_empty()).then(|| node_annotation::encode(annotated));
-        if node.metadata.annotations.unwrap_or_default().get(node_annotation::ANNOTATION) != text.as_ref() {
-            api.patch(name, json!({"metadata": {"annotations": {node_annotation::ANNOTATION: text}}}))
+struct Writer<'a> {
+    api: Api,
+    node: &'a str,
+    warnings: WarningLog,
+}
+
+impl Writer<'_> {
+    /// Patches the Node where it differs.
+    async fn update(
+        &mut self,
+        annotated: Option<Vec<AnnotatedResource>>,
+        cards: Option<usize>,
+    ) -> Result<()> {
+        let NodeObject { metadata, status } = self.api.get(self.node).await?;
+        if let Some(annotated) = annotated {
+            self.annotate(annotated, metadata.annotations.unwrap_or_default()).await?;
+        }
+        if let Some(cards) = cards {
+            self.set_counts(cards, status.and_then(|status| status.capacity).unwrap_or_default()).await?;
+        }
+        Ok(())
+    }
+
+    async fn annotate(
+        &mut self,
+        mut resources: Vec<AnnotatedResource>,
+        mut stored: BTreeMap<String, String>,
+    ) -> Result<()> {
+        let (own, now) = (stored.remove(ANNOTATION), SystemTime::now());
+        self.warnings.set(annotation::fit(&mut resources, &stored));
+        let expires = own.as_deref().and_then(|text| node_annotation::decode(text).ok()?.expires);
+        let is_fresh = |expires: &SystemTime| (now + LIFE - RENEW_AFTER..=now + LIFE).contains(expires);
+        let text =
+            |expires| (!resources.is_empty()).then(|| node_annotation::encode(&resources, Some(expires)));
+        if own != text(expires.filter(is_fresh).unwrap_or(now + LIFE)) {
+            self.api
+                .patch(self.node, json!({"metadata": {"annotations": {ANNOTATION: text(now + LIFE)}}}))
                 .await?;
         }
+        Ok(())
     }
-    if let Some(cards) = kube_gpu_cards {
+
+    async fn set_counts(&self, cards: usize, capacity: Quantities) -> Result<()> {
         let counts = [("doslab.io/gpu-count", cards), ("doslab.io/gpu-core", cards * CORES_PER_CARD)];
-        let capacity = node.status.and_then(|status| status.capacity).unwrap_or_default();
         let stated = |key| capacity.get(key).map(|quantity| quantity.units());
         if counts.iter().any(|&(key, count)| stated(key) != Some(count as u64)) {
             let counts: serde_json::Map<_, _> =
                 counts.into_iter().map(|(key, count)| (key.into(), count.to_string().into())).collect();
-            api.patch_status(name, json!({"status": {"capacity": counts, "allocatable": counts}})).await?;
+            self.api
+                .patch_status(self.node, json!({"status": {"capacity": counts, "allocatable": counts}}))
+                .await?;
         }
-    }
-    Ok(())
-}
-
-fn describe(resource: &Resource) -> AnnotatedResource {
-    let card = |device: &Device| {
-        let DeviceInfo { id, numa, pcie, healthy, .. } = device.info.clone();
-        let unhealthy_functions =
-            device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
-        let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
-        AnnotatedDevice { info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) }, units }
-    };
-    let allocation = &resource.allocation;
-    AnnotatedResource {
-        name: resource.name.clone(),
-        policy: allocation.policy(),
-        unit_mib: resource.unit_mib(),
-        require_links: allocation.requires_links(),
-        time_shared: allocation.limit() == Some(Limit::Gemini),
-        devices: resource.devices.iter().map(card).collect(),
-        links: Graph::new(&resource.topology()).links().collect(),
+        Ok(())
     }
 }

@@ -60,7 +60,7 @@ impl Offers {
                 let may_stay =
                     |device: &Device| may_stay(device) && old.resource.kind != ResourceKind::OneNode;
                 let with_gone = with_gone_devices(&new.resource, &old.resource, &holders, may_stay);
-                if let Some(with_gone) = with_gone.filter(|resource| validate(resource).is_ok()) {
+                if let Some(with_gone) = with_gone.filter(|resource| validate(resource, &[]).is_ok()) {
                     new.resource = Arc::new(with_gone);
                 }
                 // The front ends keep what they have worked out for the very same resource.

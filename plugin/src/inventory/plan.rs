@@ -20,8 +20,8 @@ const MAX_UNITS: u64 = 256 * MANY_UNITS as u64;
 /// An error names this many of a resource's devices that are offered twice.
 const MAX_NAMED: usize = 16;
 
-/// Says whether the front ends can offer a resource, and if not, why.
-pub type Validate = fn(&Resource) -> Result<()>;
+/// Says whether the front ends can offer a resource beside others, and if not, why.
+pub type Validate = fn(&Resource, &[&Resource]) -> Result<()>;
 
 /// Holds the resources to offer, each with its rule, and all that there is to say of the rest.
 #[derive(Default)]
@@ -184,7 +184,8 @@ impl Plan {
     ) -> Option<Arc<Resource>> {
         let checked = match old {
             Some(old) if Arc::ptr_eq(old, &new) || *old == new => Ok(old.clone()),
-            _ => validate(&new).map(|()| new),
+            _ => validate(&new, &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>())
+                .map(|()| new),
         };
         let resource = match checked.and_then(|resource| self.check_room(&resource).map(|()| resource)) {
             Ok(resource) => resource,

@@ -1,12 +1,15 @@
 //! Checks what the plugin reads from and writes to a stand-in API server.
 
 use linkmap_tests::{
-    api_server::ApiServer, assert_contains, cluster::pod, process::Process, read, wait_for, wait_for_text,
-    wait_until, write,
+    api_server::ApiServer,
+    assert_contains,
+    cluster::pod,
+    process::{Process, fails},
+    read, wait_for, wait_for_text, wait_until, write,
 };
 use serde_json::{Value, json};
 
-use crate::{ACCEL, Rig, file_rule};
+use crate::{ACCEL, Rig, check, file_rule};
 
 /// Starts a plugin on the node n, where the pod p holds gpu2 and gpu3 though its annotation says otherwise.
 fn start(rig: &Rig, api: &ApiServer) -> Process {
@@ -50,11 +53,8 @@ fn the_nodes_annotation_follows_the_cards_health() {
     api.refuse("PATCH nodes/n", None);
 
     let units = || {
-        let node = api.get("nodes/n");
-        let annotation: Value =
-            serde_json::from_str(node["metadata"]["annotations"]["linkmap/topology"].as_str()?).unwrap();
         Some(
-            annotation["resources"][0]["cards"]
+            annotation(&api)["resources"][0]["cards"]
                 .as_array()?
                 .iter()
                 .map(|card| card["units"].clone())
@@ -124,4 +124,80 @@ fn odd_and_unreadable_pods_stop_no_watch_and_keep_their_cards() {
     api.apply("pods/p", Value::Null);
     wait_for_text(&labels, "file.free-mesh-size=2");
     assert_eq!(api.lists(), 1);
+}
+
+fn annotation(api: &ApiServer) -> Value {
+    let node = api.get("nodes/n");
+    node["metadata"]["annotations"]["linkmap/topology"]
+        .as_str()
+        .map_or(Value::Null, |text| text.parse().unwrap())
+}
+
+#[test]
+fn the_annotation_returns_with_the_kubelet_and_is_written_only_when_it_is_due() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let plugin = start(&rig, &api);
+    let mut first = wait_for(|| annotation(&api), Value::is_object);
+    let restart_kubelet = || {
+        let reads = api.requests("GET nodes/n").len();
+        rig.kubelet.restart();
+        wait_until(|| api.requests("GET nodes/n").len() > reads);
+    };
+    restart_kubelet();
+
+    api.apply("nodes/n", Value::Null);
+    restart_kubelet();
+    plugin.wait_for_log("cannot update the node n: not found");
+    assert_eq!(api.requests("PATCH nodes/n").len(), 1);
+    api.apply("nodes/n", json!({}));
+    assert_eq!(wait_for(|| annotation(&api), Value::is_object)["resources"], first["resources"]);
+
+    for expires in [json!("2020-01-01T00:00:00Z"), json!("2999-01-01T00:00:00Z"), Value::Null] {
+        first["expires"] = expires.clone();
+        api.apply("nodes/n", json!({"metadata": {"annotations": {"linkmap/topology": first.to_string()}}}));
+        restart_kubelet();
+        wait_for(|| annotation(&api), |now| now["expires"] != expires);
+    }
+}
+
+/// Makes the topology file a switch that links this many cards.
+fn make_switch(rig: &Rig, cards: usize) {
+    let pairs = (0..cards)
+        .flat_map(|a| (0..a).map(move |b| json!({"a": a.to_string(), "b": b.to_string(), "lanes": 18})));
+    rig.edit_topology(|topology| {
+        topology["devices"] = (0..cards).map(|card| json!({"id": card.to_string()})).collect();
+        topology["links"] = pairs.collect();
+    });
+}
+
+#[test]
+fn check_refuses_what_the_manager_or_the_api_server_would() {
+    let rig = Rig::new();
+    let refusal = |rule: &str| fails(rig.command(rule).arg("check"));
+    let pool = "source: dev, name: example.com/pool, match: '^node', assigned-by: linkmap";
+    (0..256).for_each(|node| rig.touch(&format!("/dev/node{node}")));
+    check(&mut rig.command(pool));
+    rig.touch("/dev/node256");
+    assert_contains(refusal(pool), "example.com/pool has 257 devices, and the manager takes at most 256");
+    check(&mut rig.command(&pool.replace("linkmap", "other.example")));
+
+    make_switch(&rig, 256);
+    assert_contains(refusal(&file_rule("assigned-by: linkmap")), "over the limit of 240 KiB");
+    make_switch(&rig, 160);
+    check(&mut rig.command(&file_rule("assigned-by: linkmap")));
+    write(rig.path("second.json"), read(rig.path("topology.json")));
+    let two = file_rule(
+        "assigned-by: linkmap}, {source: file, file: second.json, name: a.b/second, assigned-by: linkmap",
+    );
+    assert_contains(refusal(&two), "with a.b/second and its 12720 links");
+}
+
+#[test]
+fn a_resource_for_which_other_annotations_leave_no_room_is_published_without_cards() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    make_switch(&rig, 64);
+    api.apply("nodes/n", json!({"metadata": {"annotations": {"other": "x".repeat(250 << 10)}}}));
+    let plugin = start(&rig, &api);
+    plugin.wait_for_log("the manager gives out none of example.com/accel");
+    assert_eq!(wait_for(|| annotation(&api), Value::is_object)["resources"][0]["cards"], json!([]));
 }

@@ -19,7 +19,7 @@ use linkmap::{host::list_directory, path_watch::PathWatch};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use tokio::{
     net::{UnixListener, UnixStream},
-    sync::{Mutex, watch},
+    sync::{Mutex, Notify, watch},
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::UnixListenerStream;
@@ -58,6 +58,8 @@ pub struct Kubelet {
     pub directory: watch::Receiver<()>,
     /// Lets one resource register at a time.
     pub registering: Mutex<()>,
+    /// Is notified after each registration.
+    pub registered: Arc<Notify>,
 }
 
 /// Serves one resource, and registers it again whenever the kubelet has lost it.
@@ -135,6 +137,7 @@ impl Endpoint {
                 .context("the kubelet does not answer")?
                 .map_err(|status| anyhow!("{}", status.message()))?;
             drop(lock);
+            kubelet.registered.notify_one();
             *registered = Some(Instant::now());
             self.retry_log = RetryLog::default();
             let _registration = self.allocator.metrics.count_registration(&self.name);

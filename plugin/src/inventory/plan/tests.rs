@@ -18,7 +18,7 @@ fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
 
 /// Makes a plan under which a resource may have at most two devices.
 fn plan(states: &[RuleState], before: &Plan) -> Plan {
-    Plan::new(states, ConfigKind::Resources, before, |resource| {
+    Plan::new(states, ConfigKind::Resources, before, |resource, _| {
         anyhow::ensure!(resource.devices.len() <= 2, "too many");
         Ok(())
     })

@@ -21,7 +21,6 @@ use crate::{
     config::{Config, ConfigKind},
     frontend::device_plugin::{
         checkpoint::Checkpoint,
-        device_list::check_size,
         holders::{Holders, liveness, obstacles},
         holdings::Holdings,
         units::{Served, Unit, UnitTable},
@@ -400,12 +399,12 @@ impl Plugin {
             }
         }
         let states = self.rules.iter().map(|(_, state)| state.clone()).collect_vec();
-        self.plan = Plan::new(&states, self.kind, &self.plan, check_size);
+        self.plan = Plan::new(&states, self.kind, &self.plan, crate::frontend::validate);
         assert_eq!(self.plan.errors, [""; 0]);
     }
 
     fn offer(&mut self, now: Instant) {
-        self.offers = self.offers.next(&self.plan, &self.holders.all(), check_size, now);
+        self.offers = self.offers.next(&self.plan, &self.holders.all(), crate::frontend::validate, now);
         let tables = self.offers.resources().map(|resource: &Arc<Resource>| self.served.table_for(resource));
         self.served = Arc::new(Served { resources: tables.collect(), ..Served::default() });
     }

@@ -1,0 +1,100 @@
+//! Decides what the node annotation says, so that both the manager and the API server take it. No I/O.
+
+use std::{collections::BTreeMap, time::UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use linkmap::{
+    device::Device,
+    graph::Graph,
+    resource::Resource,
+    settings::Limit,
+    topology::{DeviceInfo, MAX_DEVICES},
+};
+use linkmap_k8s::{
+    annotations::LINKMAP,
+    node_annotation::{self, ANNOTATION, AnnotatedDevice, AnnotatedResource},
+};
+
+/// The API server takes this much in all of an object's annotations, with their keys.
+const ALL_ANNOTATIONS: usize = 256 << 10;
+/// A config may need this much of that.
+const MAX_BYTES: usize = 240 << 10;
+
+/// Describes a resource to the manager, if the manager assigns it.
+pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
+    let card = |device: &Device| {
+        let DeviceInfo { id, numa, pcie, healthy, .. } = device.info.clone();
+        let unhealthy_functions =
+            device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
+        let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
+        AnnotatedDevice { info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) }, units }
+    };
+    let allocation = &resource.allocation;
+    (allocation.assigned_by() == Some(LINKMAP)).then(|| AnnotatedResource {
+        name: resource.name.clone(),
+        policy: allocation.policy(),
+        unit_mib: resource.unit_mib(),
+        require_links: allocation.requires_links(),
+        time_shared: allocation.limit() == Some(Limit::Gemini),
+        devices: resource.devices.iter().map(card).collect(),
+        links: Graph::new(&resource.topology()).links().collect(),
+    })
+}
+
+/// Fails if the annotation cannot describe `resource` beside the `others`.
+pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
+    let (name, count) = (&resource.name, resource.devices.len());
+    if resource.allocation.assigned_by() != Some(LINKMAP) {
+        return Ok(());
+    }
+    ensure!(
+        count <= MAX_DEVICES,
+        "{name} has {count} devices, and the manager takes at most {MAX_DEVICES} for one resource; split its rule, or drop `assigned-by`"
+    );
+    let all = others.iter().copied().chain([resource]).filter_map(describe_at_longest).collect_vec();
+    all.last()
+        .map(AnnotatedResource::graph)
+        .transpose()
+        .with_context(|| format!("the manager would refuse {name}"))?;
+    ensure!(
+        size(&all) <= MAX_BYTES,
+        "with {name} and its {} links, the node annotation {ANNOTATION} would take {} KiB, over the limit of {} KiB; \
+         offer fewer devices with `assigned-by: linkmap`",
+        resource.links.len(),
+        size(&all).div_ceil(1 << 10),
+        MAX_BYTES >> 10
+    );
+    Ok(())
+}
+
+/// Describes a resource so that no change of health makes the text longer.
+fn describe_at_longest(resource: &Resource) -> Option<AnnotatedResource> {
+    let mut annotated = describe(resource)?;
+    for (card, device) in annotated.devices.iter_mut().zip(&resource.devices) {
+        (card.info.healthy, card.units) = (false, resource.units_of(device));
+    }
+    Some(annotated)
+}
+
+/// Empties the largest resources until the annotation fits beside the Node's `other` ones, and returns a warning
+/// for each. The manager sends no pod to a resource without cards.
+pub(super) fn fit(resources: &mut [AnnotatedResource], other: &BTreeMap<String, String>) -> Vec<String> {
+    let taken = ANNOTATION.len() + other.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+    let mut warnings = Vec::new();
+    while taken + size(resources) > ALL_ANNOTATIONS
+        && let Some(largest) = (resources.iter_mut().filter(|resource| !resource.devices.is_empty()))
+            .max_by_key(|resource| size(std::slice::from_ref(resource)))
+    {
+        (largest.devices, largest.links) = Default::default();
+        warnings.push(format!(
+            "the manager gives out none of {}: the node's other annotations leave too little of the API server's 256 KiB for {ANNOTATION}",
+            largest.name
+        ));
+    }
+    warnings
+}
+
+fn size(resources: &[AnnotatedResource]) -> usize {
+    node_annotation::encode(resources, Some(UNIX_EPOCH)).len()
+}
