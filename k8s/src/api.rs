@@ -37,6 +37,10 @@ impl Api {
         Self::at(client, &format!("/api/v1/namespaces/{namespace}/pods"))
     }
 
+    pub fn disruption_budgets(client: &Client) -> Self {
+        Self::at(client, "/apis/policy/v1/poddisruptionbudgets")
+    }
+
     fn at(client: &Client, path: &str) -> Self {
         Self { client: client.clone(), request: Request::new(path) }
     }

@@ -32,6 +32,7 @@ pub struct ApiError {
 impl ApiError {
     pub const CONFLICT: u16 = 409;
     pub const GONE: u16 = 410;
+    pub const TOO_MANY_REQUESTS: u16 = 429;
 
     pub fn code_of(error: &anyhow::Error) -> Option<u16> {
         error.downcast_ref::<Self>().map(|refused| refused.code)

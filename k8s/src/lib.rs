@@ -8,4 +8,5 @@ pub mod kubeshare;
 pub mod node_annotation;
 pub mod objects;
 pub mod pod;
+pub mod scheduling;
 pub mod watch;

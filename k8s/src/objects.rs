@@ -1,12 +1,15 @@
-//! Reads pods and nodes with only the fields that linkmap uses.
+//! Reads pods, nodes and disruption budgets with only the fields that linkmap uses.
 //!
 //! The others may hold what no Rust type for them takes, such as a time in the year 9999. The code that reads
 //! whole objects is also large, and most of the plugin's binary is resident.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::api::resource;
-use serde::{Deserialize, de::DeserializeOwned};
+use k8s_openapi::apimachinery::pkg::{api::resource, apis::meta::v1::LabelSelector};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::value::RawValue;
 
 /// Is implemented by what linkmap keeps of a watched object.
@@ -56,6 +59,8 @@ pub struct Metadata {
     pub uid: Option<String>,
     pub resource_version: Option<String>,
     pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<IgnoredAny>,
+    pub labels: Option<BTreeMap<String, String>>,
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
@@ -95,6 +100,24 @@ pub struct PodSpec {
     pub node_name: Option<String>,
     pub init_containers: Option<Vec<ContainerSpec>>,
     pub containers: Option<Vec<ContainerSpec>>,
+    pub resources: Option<ResourceRequirements>,
+    pub overhead: Option<Quantities>,
+    pub priority: Option<i32>,
+    pub scheduling_gates: Option<Vec<IgnoredAny>>,
+    pub affinity: Option<Affinity>,
+    pub topology_spread_constraints: Option<Vec<SpreadConstraint>>,
+    pub volumes: Option<Vec<Volume>>,
+    pub resource_claims: Option<Vec<IgnoredAny>>,
+}
+
+impl PodSpec {
+    /// Lists the containers in the order in which the kubelet serves them, each with whether it is an ordinary
+    /// init container, which ends before the next starts.
+    pub fn all_containers(&self) -> impl Iterator<Item = (&ContainerSpec, bool)> {
+        let init = self.init_containers.iter().flatten();
+        let init = init.map(|container| (container, container.restart_policy.as_deref() != Some("Always")));
+        init.chain(self.containers.iter().flatten().map(|container| (container, false)))
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -103,6 +126,53 @@ pub struct ContainerSpec {
     pub name: Option<String>,
     pub restart_policy: Option<String>,
     pub resources: Option<ResourceRequirements>,
+    pub ports: Option<Vec<Port>>,
+}
+
+impl ContainerSpec {
+    /// Returns its requests. A limit stands in for one that is missing.
+    pub fn requests(&self) -> BTreeMap<&str, Quantity> {
+        let all =
+            self.resources.iter().flat_map(|resources| resources.limits.iter().chain(&resources.requests));
+        all.flatten().map(|(name, amount)| (name.as_str(), *amount)).collect()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Port {
+    pub host_port: Option<i32>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Affinity {
+    pub pod_anti_affinity: Option<PodAntiAffinity>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PodAntiAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    pub required: Option<Vec<AffinityTerm>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AffinityTerm {
+    pub label_selector: Option<LabelSelector>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SpreadConstraint {
+    pub when_unsatisfiable: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    pub persistent_volume_claim: Option<IgnoredAny>,
+    pub ephemeral: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -116,6 +186,7 @@ pub struct ResourceRequirements {
 pub struct PodStatus {
     pub phase: Option<String>,
     pub start_time: Option<String>,
+    pub nominated_node_name: Option<String>,
     #[serde(rename = "podIP")]
     pub pod_ip: Option<String>,
     #[serde(rename = "podIPs")]
@@ -138,4 +209,33 @@ pub struct NodeObject {
 #[derive(Debug, Default, Deserialize)]
 pub struct NodeStatus {
     pub capacity: Option<Quantities>,
+    pub allocatable: Option<Quantities>,
+    pub conditions: Option<Vec<Condition>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Condition {
+    pub r#type: Option<String>,
+    pub status: Option<String>,
+}
+
+/// Holds a PodDisruptionBudget as the API server sends it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct BudgetObject {
+    pub metadata: Metadata,
+    pub spec: Option<BudgetSpec>,
+    pub status: Option<BudgetStatus>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct BudgetSpec {
+    pub selector: Option<LabelSelector>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BudgetStatus {
+    pub disruptions_allowed: Option<i32>,
+    pub disrupted_pods: Option<BTreeMap<String, IgnoredAny>>,
 }

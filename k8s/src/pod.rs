@@ -8,6 +8,7 @@ use linkmap::share::pod::{ContainerRequest, most_units};
 use crate::{
     annotations,
     objects::{ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Watched, field},
+    scheduling::Scheduling,
 };
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
@@ -24,6 +25,12 @@ pub struct Pod {
     /// Holds the time of creation, in Unix seconds.
     pub created: u64,
     pub node: Option<String>,
+    /// Names the node on which the scheduler has preempted pods for it.
+    pub nominated_node: Option<String>,
+    /// Is true while a scheduling gate keeps it from being bound.
+    pub is_gated: bool,
+    /// Is true once it is being deleted.
+    pub is_terminating: bool,
     /// Is true once the kubelet has admitted or rejected it.
     pub started: bool,
     pub ended: bool,
@@ -32,6 +39,7 @@ pub struct Pod {
     pub containers: Vec<Container>,
     /// Is true if it could not be read, and may hold any device of its node. It then lists no containers.
     pub is_unreadable: bool,
+    pub scheduling: Scheduling,
 }
 
 /// Holds a container's requests for extended resources.
@@ -47,6 +55,16 @@ impl Pod {
     /// Returns its namespace and name.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// Says whether it is the mirror of a static pod.
+    pub fn is_static(&self) -> bool {
+        self.kubelet_uid != self.uid
+    }
+
+    /// Says whether it asks for an extended resource, or may do so.
+    pub fn may_hold_devices(&self) -> bool {
+        self.is_unreadable || !self.containers.is_empty()
     }
 
     pub fn resources(&self) -> BTreeSet<&str> {
@@ -140,12 +158,9 @@ impl From<PodObject> for Pod {
         let kubelet_uid = annotations.remove(STATIC_POD_UID).unwrap_or_else(|| uid.clone());
         annotations.retain(|key, _| annotations::is_relevant(key));
 
-        let init = spec.init_containers.into_iter().flatten().map(|container| {
-            let is_sidecar = container.restart_policy.as_deref() == Some("Always");
-            Container::new(container, !is_sidecar)
-        });
-        let containers = init
-            .chain(spec.containers.into_iter().flatten().map(|container| Container::new(container, false)));
+        let containers = spec.all_containers().map(|(container, is_init)| Container::new(container, is_init));
+        let mut containers = containers.filter(|container| !container.requests.is_empty()).collect_vec();
+        containers.shrink_to_fit();
         let phase = status.phase.as_deref().unwrap_or("Pending");
         Self {
             uid,
@@ -154,11 +169,15 @@ impl From<PodObject> for Pod {
             name: metadata.name.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
             created,
+            scheduling: Scheduling::new(&spec, metadata.labels.unwrap_or_default()),
+            is_gated: spec.scheduling_gates.is_some_and(|gates| !gates.is_empty()),
+            is_terminating: metadata.deletion_timestamp.is_some(),
+            nominated_node: status.nominated_node_name.filter(|node| !node.is_empty()),
             node: spec.node_name.filter(|node| !node.is_empty()),
             started: status.start_time.is_some() || phase != "Pending",
             ended: ["Succeeded", "Failed"].contains(&phase),
             annotations,
-            containers: containers.filter(|container| !container.requests.is_empty()).collect(),
+            containers,
             is_unreadable: false,
         }
     }
@@ -171,7 +190,12 @@ impl Watched for Pod {
         let lists = ["initContainers", "containers"].map(|key| field(json, &["spec", key]));
         let has_all_containers = lists.iter().all(Option::is_some);
         let [init_containers, containers] = lists.map(Option::flatten);
-        let spec = PodSpec { node_name: field(json, &["spec", "nodeName"]), init_containers, containers };
+        let spec = PodSpec {
+            node_name: field(json, &["spec", "nodeName"]),
+            init_containers,
+            containers,
+            ..PodSpec::default()
+        };
         let [phase, start_time] = ["phase", "startTime"].map(|key| field(json, &["status", key]));
         let status = PodStatus { phase, start_time, ..PodStatus::default() };
         let pod = Self::from(PodObject {
@@ -188,13 +212,13 @@ impl Watched for Pod {
 }
 
 impl Container {
-    fn new(container: ContainerSpec, is_init: bool) -> Self {
-        let resources = container.resources.unwrap_or_default();
-        let all = resources.requests.into_iter().chain(resources.limits).flatten();
-        let requests = all
+    fn new(container: &ContainerSpec, is_init: bool) -> Self {
+        let requests = container
+            .requests()
+            .into_iter()
             .filter(|(name, quantity)| name.contains('/') && quantity.0 > 0)
-            .map(|(name, quantity)| (name, quantity.units().try_into().unwrap_or(u32::MAX)));
-        Self { name: container.name.unwrap_or_default(), is_init, requests: requests.collect() }
+            .map(|(name, quantity)| (name.to_owned(), quantity.units().try_into().unwrap_or(u32::MAX)));
+        Self { name: container.name.clone().unwrap_or_default(), is_init, requests: requests.collect() }
     }
 }
 
