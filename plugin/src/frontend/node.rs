@@ -111,12 +111,16 @@ impl Writer<'_> {
         self.warnings.set(annotation::fit(&mut resources, &stored));
         let expires = own.as_deref().and_then(|text| node_annotation::decode(text).ok()?.expires);
         let is_fresh = |expires: &SystemTime| (now + LIFE - RENEW_AFTER..=now + LIFE).contains(expires);
-        let text =
-            |expires| (!resources.is_empty()).then(|| node_annotation::encode(&resources, Some(expires)));
-        if own != text(expires.filter(is_fresh).unwrap_or(now + LIFE)) {
-            self.api
-                .patch(self.node, json!({"metadata": {"annotations": {ANNOTATION: text(now + LIFE)}}}))
-                .await?;
+        let text = |expires| node_annotation::encode(&resources, Some(expires));
+        let set = |text: Option<String>| {
+            self.api.patch(self.node, json!({"metadata": {"annotations": {ANNOTATION: text}}}))
+        };
+        if resources.is_empty() && own.is_some() {
+            // The manager takes an annotation that just vanishes for one that will be back.
+            set(Some(text(now))).await?;
+            set(None).await?;
+        } else if !resources.is_empty() && own != Some(text(expires.filter(is_fresh).unwrap_or(now + LIFE))) {
+            set(Some(text(now + LIFE))).await?;
         }
         Ok(())
     }

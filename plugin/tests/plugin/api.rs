@@ -201,3 +201,13 @@ fn a_resource_for_which_other_annotations_leave_no_room_is_published_without_car
     plugin.wait_for_log("the manager gives out none of example.com/accel");
     assert_eq!(wait_for(|| annotation(&api), Value::is_object)["resources"][0]["cards"], json!([]));
 }
+
+#[test]
+fn a_reload_without_assigned_by_empties_the_annotation_and_then_removes_it() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let plugin = start(&rig, &api);
+    wait_for(|| annotation(&api), Value::is_object);
+    rig.reload(&plugin, &format!("{{{}}}", file_rule("")));
+    wait_for(|| annotation(&api), Value::is_null);
+    assert_contains(api.requests("PATCH nodes/n")[1].to_string(), r#"resources\":[]"#);
+}
