@@ -60,6 +60,7 @@ fn serve(nodes: usize, resource: &'static str) -> String {
         WatchedNode {
             name: format!("node{node}"),
             annotation: Some(json!({"version": 1, "resources": [spec]}).to_string()),
+            ..WatchedNode::default()
         }
     };
     let pod = |(node, card)| {
@@ -85,7 +86,13 @@ fn serve(nodes: usize, resource: &'static str) -> String {
         linkmap_daemon::process::run(async {
             let state =
                 Arc::new(State::new(kube::Config::new("http://127.0.0.1:1".parse()?).try_into()?, false));
-            state.update(|ledger| ledger.apply_nodes(WatchEvent::Listed(nodes)));
+            state.update(|ledger| {
+                ledger.apply_nodes(
+                    WatchEvent::Listed(nodes),
+                    tokio::time::Instant::now(),
+                    std::time::SystemTime::now(),
+                )
+            });
             state.update(|ledger| ledger.apply_pods(WatchEvent::Listed(pods), tokio::time::Instant::now()));
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
             bound.send(listener.local_addr()?.to_string())?;

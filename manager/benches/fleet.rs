@@ -1,7 +1,7 @@
 //! Simulates a mixed fleet from seeds, and reports the share of the best possible lanes that jobs of several
 //! cards get, by who does the choosing. `LINKMAP_PLOT` names a file for the chart.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::SystemTime};
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -17,7 +17,7 @@ use linkmap_k8s::{
 };
 use linkmap_manager::{
     ledger::{Ledger, WatchedNode},
-    place::{self, Placer},
+    place::{self, Demands, Placer},
     pod_request::PodRequest,
 };
 use serde_json::json;
@@ -100,9 +100,12 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
     let best = HashMap::from(best);
 
     let (mut ledger, mut placer) = (Ledger::default(), Placer::default());
-    let nodes =
-        (0..NODES).map(|node| WatchedNode { name: node.to_string(), annotation: Some(annotation(node)) });
-    ledger.apply_nodes(WatchEvent::Listed(nodes.collect()));
+    let nodes = (0..NODES).map(|node| WatchedNode {
+        name: node.to_string(),
+        annotation: Some(annotation(node)),
+        ..WatchedNode::default()
+    });
+    ledger.apply_nodes(WatchEvent::Listed(nodes.collect()), Instant::now(), SystemTime::now());
     // Apart, so that every chooser meets the same jobs.
     let (mut arrivals, mut chance) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut free, mut running, mut shares) =
@@ -142,7 +145,12 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
                 place::normalize_scores(
                     &open
                         .iter()
-                        .map(|node| placer.place(&ledger, &node.to_string(), &request).unwrap().score())
+                        .map(|node| {
+                            placer
+                                .place(&ledger, &Demands::new(&ledger, &node.to_string(), &request).unwrap())
+                                .unwrap()
+                                .score()
+                        })
                         .collect_vec(),
                 )
             }

@@ -21,6 +21,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     ledger::{CLAIM_LIFE, Ledger},
+    place::Rejection,
     pod_request::PodRequest,
     state::State,
 };
@@ -163,8 +164,9 @@ impl Binder<'_> {
             let ledger = self.state.ledger.borrow();
             ensure!(!ledger.is_reserved(&pod.uid), "the pod is already being bound");
             let wanted = PodRequest::of(pod).map_err(anyhow::Error::msg)?;
-            let placed = self.state.clients().place(&mut self.state.placer(), &ledger, node, &wanted);
-            let placement = placed.map_err(|rejection| anyhow!(rejection.into_reason()))?;
+            let refusal = |rejection: Rejection| anyhow!(rejection.into_reason());
+            let demands = self.state.clients().demands(&ledger, node, &wanted).map_err(refusal)?;
+            let placement = self.state.placer().place(&ledger, &demands).map_err(refusal)?;
             if placement.is_empty() {
                 return Ok(None);
             }

@@ -110,7 +110,7 @@ impl<'a> Candidates<'a> {
         let request = PodRequest::of(&self.pod);
         let evaluate = |node: &String| {
             let request = request.as_ref().map_err(|reason| Rejection::Unresolvable(reason.clone()))?;
-            Ok(clients.place(&mut placer, &ledger, node, request)?.score())
+            Ok(placer.place(&ledger, &clients.demands(&ledger, node, request)?)?.score())
         };
         self.names.iter().map(evaluate).collect()
     }
@@ -149,7 +149,8 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
         names.len(),
         reply.failed_nodes
     );
-    state.waiting().record(&candidates.pod.uid, reply.failed_nodes.keys().take_while(|_| names.is_empty()));
+    let refused = reply.failed_nodes.keys().chain(reply.failed_and_unresolvable_nodes.keys());
+    state.waiting().record(&candidates.pod.uid, refused.take_while(|_| names.is_empty()));
     reply.node_names = reply.nodes.is_none().then_some(names);
     Ok(Json(reply).into_response())
 }
@@ -230,7 +231,9 @@ mod tests {
         }
         assert_eq!(post("/bind", &json!([1])).await, 400);
 
-        state.update(|ledger| ledger.apply_nodes(linkmap_k8s::watch::WatchEvent::Disconnected));
+        state.update(|ledger| {
+            ledger.apply_pods(linkmap_k8s::watch::WatchEvent::Disconnected, tokio::time::Instant::now())
+        });
         assert!(post("/filter", &by_name).await["Error"].as_str().unwrap().contains("not caught up"));
     }
 }

@@ -171,8 +171,10 @@ mod tests {
     /// Returns the card on which a time share would be placed, or the reason why it waits.
     fn place_time_share(state: &State) -> String {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
-        let placed = state.clients().place(&mut state.placer(), &ledger, "n", &PodRequest::of(&pod).unwrap());
-        placed.map_or_else(Rejection::into_reason, |placement| placement.cards().join(","))
+        let demands = state.clients().demands(&ledger, "n", &PodRequest::of(&pod).unwrap());
+        let placed =
+            demands.and_then(|demands| Ok(state.placer().place(&ledger, &demands)?.cards().join(",")));
+        placed.unwrap_or_else(Rejection::into_reason)
     }
 
     #[tokio::test(start_paused = true)]

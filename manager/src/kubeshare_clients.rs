@@ -10,8 +10,8 @@ use linkmap_k8s::kubeshare::{CardList, STALE_AFTER};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    ledger::Ledger,
-    place::{Placement, Placer, Rejection},
+    ledger::{Ledger, Node},
+    place::{Demands, Rejection},
     pod_request::PodRequest,
 };
 
@@ -94,24 +94,22 @@ impl KubeshareClients {
         self.nodes.values().filter(|clients| clients.iter().any(is_live)).count()
     }
 
-    /// Places a pod, but puts a time share only on a card that one of the node's clients has listed.
-    pub fn place<'a>(
+    /// Returns what a pod needs of a node. A time share may go only to a card that one of its clients has listed.
+    pub fn demands<'a>(
         &self,
-        placer: &mut Placer,
         ledger: &'a Ledger,
-        node: &str,
-        request: &PodRequest,
-    ) -> Result<Placement<'a>, Rejection> {
-        let placement = placer.place(ledger, node, request)?;
+        node: &'a str,
+        request: &PodRequest<'a>,
+    ) -> Result<Demands<'a>, Rejection> {
+        let mut demands = Demands::new(ledger, node, request)?;
         // A node that has never connected is expected to only if its pods cannot run without that.
-        let must_connect = || {
-            ledger
-                .node(node)
-                .is_some_and(|node| node.resources.iter().any(|offered| offered.spec.time_shared))
+        let must_connect = |node: &Node| node.resources.iter().any(|offered| offered.spec.time_shared);
+        let Some((offered, time)) =
+            (demands.all.iter_mut().find_map(|demand| Some((demand.offered, demand.time.as_mut()?))))
+                .filter(|_| self.nodes.contains_key(node) || demands.node.is_some_and(must_connect))
+        else {
+            return Ok(demands);
         };
-        if placement.port.is_none() || !self.nodes.contains_key(node) && !must_connect() {
-            return Ok(placement);
-        }
         if !self.is_listening {
             return Err(Rejection::Unresolvable(
                 "`limit: gemini` needs linkmap-manager to run with --kubeshare-listen".into(),
@@ -121,8 +119,10 @@ impl KubeshareClients {
         if clients.is_empty() {
             return Err(Rejection::Unschedulable("neither linkmap-plugin nor KubeShare's client on the node has sent the manager a heartbeat in the last 60 s".into()));
         }
-        let is_listed = |card: &str| clients.iter().any(|client| client.devices.0.contains_key(card));
-        placer.place_on_listed_cards(ledger, node, request, is_listed)
+        for (is_open, card) in time.is_open.iter_mut().zip(&offered.spec.devices) {
+            *is_open &= clients.iter().any(|client| client.devices.0.contains_key(&card.info.id));
+        }
+        Ok(demands)
     }
 
     /// Returns the clients that were heard lately. One that has left counts only while there is no

@@ -12,7 +12,13 @@ mod retry;
 pub mod state;
 mod waiting;
 
-use std::{future::pending, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    net::SocketAddr,
+    process::ExitCode,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -20,18 +26,22 @@ use linkmap_daemon::{
     flags::{self, Common},
     log, status,
 };
-use linkmap_k8s::{api::Api, watch::watch};
+use linkmap_k8s::{
+    api::Api,
+    watch::{WatchEvent, watch},
+};
 use tokio::time::Instant;
 
 use crate::state::State;
 
 const WITHOUT_WATCH: &str = "no pod is placed";
+const WITHOUT_BUDGETS: &str = "preemption goes on, and may break a budget that it could have kept";
 
 /// A scheduler extender that places pods by links and by share.
 #[derive(Debug, Parser)]
 #[command(version)]
 struct Args {
-    /// Serve /filter, /prioritize and /bind here. Whoever can reach it can place pods
+    /// Serve /filter, /prioritize, and /bind here. Whoever can reach it can place pods
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888", value_parser = flags::address)]
     extender_listen: SocketAddr,
     /// Serve KubeShare's node protocol here, such as :9797
@@ -80,23 +90,31 @@ async fn run(args: &Args) -> Result<()> {
         let Some(listener) = kubeshare_listener else { return pending().await };
         kubeshare::serve(listener, &state, &args.namespace).await
     };
+    let warn = |messages: Vec<String>| messages.iter().for_each(|message| tracing::warn!("{message}"));
+    let expire = || warn(state.update(|ledger| ledger.expire(Instant::now())));
     let expiry = async {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            state.update(|ledger| ledger.expire_claims(Instant::now()));
+            expire();
         }
     };
-    let pods = |change| state.update(|ledger| ledger.apply_pods(change, Instant::now()));
-    let nodes = |change| {
-        state
-            .update(|ledger| ledger.apply_nodes(change))
-            .iter()
-            .for_each(|problem| tracing::warn!("{problem}"))
+    // A list can bring annotations that expired long ago, and no request may see those.
+    let pods = |change| {
+        let is_list = matches!(change, WatchEvent::Listed(_));
+        state.update(|ledger| ledger.apply_pods(change, Instant::now()));
+        is_list.then(expire);
     };
+    let nodes = |change| {
+        let is_list = matches!(change, WatchEvent::Listed(_));
+        warn(state.update(|ledger| ledger.apply_nodes(change, Instant::now(), SystemTime::now())));
+        is_list.then(expire);
+    };
+    let budgets = |change| state.update(|ledger| ledger.budgets.apply(change));
     tokio::select! {
         served = extender => served.context("the extender stopped"),
         never = watch(Api::pods(&client), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
         never = watch(Api::nodes(&client), "", WITHOUT_WATCH, nodes) => match never {},
+        never = watch(Api::disruption_budgets(&client), "", WITHOUT_BUDGETS, budgets) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

@@ -10,7 +10,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use linkmap_k8s::{api::Api, pod::Pod};
+use linkmap_daemon::log::RetryLog;
+use linkmap_k8s::{api::Api, client::ApiError, pod::Pod};
 use tokio::time::sleep;
 
 use crate::state::State;
@@ -21,24 +22,34 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 /// Annotates each waiting pod that has come to fit.
 pub async fn run(state: &State) -> Infallible {
+    let mut retry_log = RetryLog::default();
     loop {
         let changed_nodes = state.waiting().take_changed_nodes();
         sleep(PERIOD).await;
-        for pod in fitting(state, &changed_nodes) {
+        for pod in next_to_prompt(state, changed_nodes) {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
             let patch = serde_json::json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: now}}});
-            if let Err(error) = Api::pods_in(&state.client, &pod.namespace).patch(&pod.name, patch).await {
-                tracing::warn!("{} fits now, but waits for the scheduler's next round: {error:#}", pod.key());
+            let result = Api::pods_in(&state.client, &pod.namespace).patch(&pod.name, patch).await;
+            let code = result.as_ref().err().and_then(ApiError::code_of);
+            match &result {
+                Ok(_) => retry_log.recover("recovered: waiting pods are prompted again"),
+                Err(error) => retry_log.fail_with(
+                    &format!("{code:?}"),
+                    &format!("{} fits now, but cannot be prompted: {error:#}", pod.key()),
+                ),
+            }
+            // A pod that the API server will not have patched waits for the scheduler's next round.
+            if result.is_ok() || code.is_some_and(|code| code < 500 && code != ApiError::TOO_MANY_REQUESTS) {
+                state.waiting().note_prompted(&pod.uid);
             }
         }
     }
 }
 
-/// Takes out the waiting pods that now fit on one of `nodes` that was full for them.
-fn fitting(state: &State, nodes: &HashSet<String>) -> Vec<Pod> {
+fn next_to_prompt(state: &State, changed_nodes: HashSet<String>) -> Vec<Pod> {
     let (ledger, mut placer, mut waiting) = (state.ledger.borrow(), state.placer(), state.waiting());
     let clients = state.clients();
-    waiting.take_fitting(&ledger, nodes, |request, node| {
-        clients.place(&mut placer, &ledger, node, request).is_ok()
+    waiting.next_to_prompt(&ledger, changed_nodes, |request, node| {
+        clients.demands(&ledger, node, request).is_ok_and(|demands| placer.place(&ledger, &demands).is_ok())
     })
 }

@@ -6,6 +6,7 @@ use std::{
     process::Command,
     sync::mpsc,
     thread,
+    time::{Duration, SystemTime},
 };
 
 use linkmap_tests::{
@@ -238,4 +239,46 @@ fn https_proxy_is_used_unless_no_proxy_covers_the_server() {
         assert_eq!(manager.bind("p"), "");
         assert_eq!(targets.try_recv().is_ok(), is_used, "{no_proxy}");
     }
+}
+
+#[test]
+fn every_waiting_pod_that_comes_to_fit_is_prompted_the_most_urgent_first_and_after_a_failure_too() {
+    let names: Vec<_> = (0..60).map(|n| format!("p{n}")).collect();
+    let api =
+        cluster(&names.iter().map(|name| (name.as_str(), 1)).chain([("running", 4)]).collect::<Vec<_>>());
+    api.apply("pods/p59", json!({"spec": {"priority": 1}}));
+    let manager = Manager::start(&api);
+    assert_eq!(manager.bind("running"), "");
+    assert!(names.iter().all(|name| !manager.fits(&api, name)));
+
+    api.refuse("PATCH pods/p0", Some(500));
+    api.apply("pods/running", Value::Null);
+    manager.process.wait_for_log("default/p0 fits now, but cannot be prompted");
+    api.refuse("PATCH pods/p0", None);
+    let prompted_at = |name: &String| {
+        api.get(&format!("pods/{name}"))["metadata"]["annotations"]["linkmap/retry"]
+            .as_str()
+            .map(String::from)
+    };
+    wait_until(|| names.iter().all(|name| prompted_at(name).is_some()));
+    assert_eq!(names.iter().min_by_key(|name| prompted_at(name)).unwrap(), "p59");
+    assert!(names[1..].iter().all(|name| api.requests(&format!("PATCH pods/{name}")).len() == 1));
+}
+
+#[test]
+fn an_annotation_that_nobody_renews_stops_counting_and_the_pods_that_it_kept_are_prompted() {
+    let api = cluster(&[("p", 5)]);
+    let mut annotation: Value =
+        api.get("nodes/n")["metadata"]["annotations"]["linkmap/topology"].as_str().unwrap().parse().unwrap();
+    let expires = SystemTime::now() + Duration::from_secs(5);
+    annotation["expires"] = humantime::format_rfc3339(expires).to_string().into();
+    let metadata = json!({"annotations": {"linkmap/topology": annotation.to_string()}});
+    api.apply("nodes/n", json!({"metadata": metadata, "status": {"allocatable": {GPU: "8"}}}));
+    let manager = Manager::start(&api);
+    if !manager.fits(&api, "p") {
+        wait_until(|| !api.requests("PATCH pods/p").is_empty());
+    }
+    assert!(SystemTime::now() >= expires && manager.fits(&api, "p"));
+    manager.process.wait_for_log("no plugin has renewed linkmap/topology on n");
+    assert!(Manager::start(&api).fits(&api, "p"));
 }

@@ -1,4 +1,4 @@
-//! Stands in for the API server, with the calls on pods and nodes that linkmap makes. It can also misbehave.
+//! Stands in for the API server, with the calls on pods, nodes and disruption budgets that linkmap makes. It can also misbehave.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -132,7 +132,10 @@ impl Shared {
             return Ok(());
         };
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
-        let path = path.trim_start_matches("/api/v1/").trim_start_matches("namespaces/default/");
+        let path = path
+            .trim_start_matches("/api/v1/")
+            .trim_start_matches("/apis/policy/v1/")
+            .trim_start_matches("namespaces/default/");
         let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
         let selector = query.get("fieldSelector").map_or("", String::as_str);
 
@@ -155,8 +158,10 @@ impl Shared {
                 );
             }
             let end = if state.are_watches_held { sent } else { state.history.len() };
-            for ((_, before, after), version) in
-                state.history[sent..end].iter().zip(sent + 1..).filter(|(write, _)| write.0.starts_with(path))
+            for ((_, before, after), version) in state.history[sent..end]
+                .iter()
+                .zip(sent + 1..)
+                .filter(|(write, _)| is_of_kind(&write.0, path))
             {
                 let (kind, object) = match (is_selected(before, selector), is_selected(after, selector)) {
                     (false, false) => continue,
@@ -181,11 +186,11 @@ impl State {
         if let Some(&status) = self.refusals.get(&request) {
             return failure(status, "refused by the test");
         }
-        if ["pods", "nodes"].contains(&path) {
+        if ["pods", "nodes", "poddisruptionbudgets"].contains(&path) {
             let listed = self
                 .objects
                 .iter()
-                .filter(|(own, object)| own.starts_with(path) && is_selected(object, selector));
+                .filter(|(own, object)| is_of_kind(own, path) && is_selected(object, selector));
             let items: Value = listed.map(|(_, object)| object.clone()).collect();
             return (
                 200,
@@ -228,6 +233,10 @@ impl State {
         }
         self.history.push((path.into(), before, after));
     }
+}
+
+fn is_of_kind(path: &str, plural: &str) -> bool {
+    path.split('/').next() == Some(plural)
 }
 
 fn is_selected(object: &Value, selector: &str) -> bool {

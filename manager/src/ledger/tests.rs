@@ -1,9 +1,11 @@
+use std::time::{Duration, SystemTime};
+
 use linkmap_k8s::{annotations::LINKMAP, pod::Container};
 use serde_json::json;
 
 use super::*;
 use crate::{
-    place::{self, Placer, Rejection},
+    place::{self, Demands, Placement, Placer, Rejection},
     pod_request::PodRequest,
     state::State,
 };
@@ -28,7 +30,14 @@ pub fn memory() -> String {
 pub fn pod(name: &str, resource: &str, size: u32) -> Pod {
     let containers =
         vec![Container { name: "c".into(), is_init: false, requests: [(resource.into(), size)].into() }];
-    Pod { uid: name.into(), name: name.into(), namespace: "ns".into(), containers, ..Pod::default() }
+    Pod {
+        uid: name.into(),
+        kubelet_uid: name.into(),
+        name: name.into(),
+        namespace: "ns".into(),
+        containers,
+        ..Pod::default()
+    }
 }
 
 fn with(mut pod: Pod, key: &str, value: &str) -> Pod {
@@ -44,11 +53,21 @@ pub fn timed(pod: Pod, request: &str, limit: &str) -> Pod {
     with(with(pod, "kubeshare/gpu_request", request), "kubeshare/gpu_limit", limit)
 }
 
-fn ledger_with<const N: usize>(nodes: [(&str, String); N], pods: Vec<Pod>) -> Ledger {
+pub fn ledger_with<const N: usize>(nodes: [(&str, String); N], pods: Vec<Pod>) -> Ledger {
     let mut ledger = Ledger::default();
-    ledger.apply_nodes(WatchEvent::Listed(
-        nodes.map(|(name, text)| WatchedNode { name: name.into(), annotation: Some(text) }).into(),
-    ));
+    ledger.apply_nodes(
+        WatchEvent::Listed(
+            nodes
+                .map(|(name, text)| WatchedNode {
+                    name: name.into(),
+                    annotation: Some(text),
+                    ..WatchedNode::default()
+                })
+                .into(),
+        ),
+        Instant::now(),
+        SystemTime::now(),
+    );
     ledger.apply_pods(WatchEvent::Listed(pods), Instant::now());
     ledger
 }
@@ -61,25 +80,31 @@ pub fn state_with<const N: usize>(nodes: [(&str, String); N]) -> Arc<State> {
     Arc::new(state)
 }
 
+/// Places a pod on a node, and returns what `read` makes of that, or else the reason.
+fn place_on<T>(
+    ledger: &Ledger,
+    node: &str,
+    pod: &Pod,
+    read: impl FnOnce(Placement) -> T,
+) -> Result<T, String> {
+    let demands = Demands::new(ledger, node, &PodRequest::of(pod)?).map_err(Rejection::into_reason)?;
+    Placer::default().place(ledger, &demands).map(read).map_err(Rejection::into_reason)
+}
+
 /// Returns the cards and the port, or the reason.
-fn place(ledger: &Ledger, pod: &Pod) -> String {
-    let placed = PodRequest::of(pod)
-        .and_then(|request| Placer::default().place(ledger, "n", &request).map_err(Rejection::into_reason));
-    placed.map_or_else(
-        |reason| reason,
-        |placed| placed.cards().join(",") + &placed.port.map(|port| format!(":{port}")).unwrap_or_default(),
-    )
+pub fn place(ledger: &Ledger, pod: &Pod) -> String {
+    let describe = |placed: Placement| {
+        placed.cards().join(",") + &placed.port.map(|port| format!(":{port}")).unwrap_or_default()
+    };
+    place_on(ledger, "n", pod, describe).unwrap_or_else(|reason| reason)
 }
 
 fn scores(ledger: &Ledger, pod: &Pod, nodes: [&str; 2]) -> Vec<u64> {
-    let request = PodRequest::of(pod).unwrap();
-    place::normalize_scores(
-        &nodes.map(|node| Placer::default().place(ledger, node, &request).unwrap().score()),
-    )
+    place::normalize_scores(&nodes.map(|node| place_on(ledger, node, pod, |placed| placed.score()).unwrap()))
 }
 
 fn claim(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
-    let claim = Placer::default().place(ledger, "n", &PodRequest::of(&pod).unwrap()).ok()?.claim("n", time);
+    let claim = place_on(ledger, "n", &pod, |placed| placed.claim("n", time)).ok()?;
     pod.annotate(claim);
     Some(pod)
 }
@@ -184,9 +209,86 @@ fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
             && has_room(&ledger, "p", 4)
     );
 
-    ledger.expire_claims(now + CLAIM_LIFE * 2);
+    ledger.expire(now + CLAIM_LIFE * 2);
     ledger.apply_pods(WatchEvent::Listed(vec![claimed]), now + CLAIM_LIFE * 2);
     assert!(has_room(&ledger, "q", 4));
+}
+
+#[test]
+fn a_claim_that_is_kept_up_by_edits_lapses_once_and_for_all() {
+    let (mut ledger, start) = (ledger_with([("n", pairs(4))], Vec::new()), Instant::now());
+    let (claimed, other) = (claim(&ledger, pod("forged", GPU, 4), 0).unwrap(), pod("q", GPU, 1));
+    ledger.apply_pods(WatchEvent::Applied(Pod { is_gated: true, ..claimed.clone() }), start);
+    assert_eq!(place(&ledger, &other), "a");
+
+    let mut seconds_blocked = 0;
+    for second in 0..200 {
+        let now = start + Duration::from_secs(second);
+        let edited = match second % 20 {
+            0 => Some(with(claimed.clone(), "linkmap/gpu-assume-time", &second.to_string())),
+            17 => Some(with(claimed.clone(), annotations::NODE, "elsewhere")),
+            18 => Some(pod("forged", GPU, 4)),
+            _ => None,
+        };
+        edited.into_iter().for_each(|pod| ledger.apply_pods(WatchEvent::Applied(pod), now));
+        ledger.expire(now);
+        if place(&ledger, &other) != "a" {
+            let reason = "fewer than 1 of a.b/gpu are free, beside the claim of the unbound pod ns/forged";
+            assert_eq!(place(&ledger, &other), reason);
+            seconds_blocked += 1;
+        }
+    }
+    assert_eq!(seconds_blocked, 29);
+
+    // The manager's own claim for that pod still counts.
+    ledger.reserve(Arc::new(claimed.clone()));
+    ledger.apply_pods(WatchEvent::Applied(claimed), start + Duration::from_secs(200));
+    assert!(!ledger.is_reserved("forged") && place(&ledger, &other).contains("ns/forged"));
+}
+
+#[test]
+fn room_that_was_cleared_for_a_nominated_pod_is_kept_from_all_but_more_urgent_ones() {
+    let sized = |name, size, priority| {
+        let mut pod = pod(name, MEMORY, size);
+        pod.scheduling.priority = priority;
+        pod
+    };
+    let nominated = |pod| Pod { nominated_node: Some("n".into()), ..pod };
+    let ending = Pod { is_terminating: true, ..bound(pod("victim", MEMORY, 4), "n", "a") };
+    let pods = vec![ending.clone(), bound(pod("p", MEMORY, 6), "n", "b"), nominated(sized("urgent", 7, 5))];
+    let mut ledger = ledger_with([("n", memory())], pods);
+    for _ in 0..2 {
+        assert_eq!(place(&ledger, &sized("q", 2, 5)), "b");
+        assert_eq!(
+            place(&ledger, &sized("q", 3, 5)),
+            "the room is kept for ns/urgent, which preempted pods for it"
+        );
+        assert_eq!([2, 3].map(|size| place(&ledger, &sized("q", size, 6))), ["b", "a"]);
+        ledger.apply_pods(WatchEvent::Deleted(ending.clone()), Instant::now());
+    }
+
+    // Two that are nominated for the same room do not wait for each other.
+    let rival = nominated(Pod { created: 1, ..sized("rival", 7, 5) });
+    ledger.apply_pods(WatchEvent::Applied(rival.clone()), Instant::now());
+    assert_eq!(place(&ledger, &nominated(sized("urgent", 7, 5))), "a");
+    assert!(place(&ledger, &rival).contains("kept for ns/urgent"));
+
+    // A nomination that cannot come true keeps nothing.
+    ledger.apply_pods(WatchEvent::Applied(bound(pod("r", MEMORY, 2), "n", "a")), Instant::now());
+    assert_eq!(place(&ledger, &sized("q", 6, 0)), "a");
+}
+
+#[test]
+fn a_malformed_resource_costs_only_itself() {
+    let mut annotation: serde_json::Value = memory().parse().unwrap();
+    let cards: Vec<_> = (0..257).map(|card| json!({"id": card.to_string(), "units": 1})).collect();
+    annotation["resources"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": GPU, "policy": "spread", "cards": cards}));
+    let ledger = ledger_with([("n", annotation.to_string())], Vec::new());
+    assert_eq!([MEMORY, "other.com/nic"].map(|resource| place(&ledger, &pod("p", resource, 1))), ["a", ""]);
+    assert!(place(&ledger, &pod("p", GPU, 1)).contains("malformed"));
 }
 
 /// Two managers follow one log of writes, each as far behind as chance has it.
@@ -244,8 +346,8 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
             .for_each(|pod| ledger.apply_pods(WatchEvent::Applied(pod.clone()), Instant::now()));
         let restarted = ledger_with([("n", memory())], stored.into_values().collect());
         assert_eq!(
-            ledger.node("n").unwrap().usage_without(&Pod::default()),
-            restarted.node("n").unwrap().usage_without(&Pod::default())
+            ledger.node("n").unwrap().tally_without(&Pod::default()).usage,
+            restarted.node("n").unwrap().tally_without(&Pod::default()).usage
         );
     }
     assert!(conflicts > 50, "only {conflicts} conflicts were tried");

@@ -1,0 +1,59 @@
+//! Limits how long the claims of an unbound pod count.
+//!
+//! Whoever may edit a pod can write a claim into it, and a new one each time that the last runs out. So all of
+//! a pod's claims share one allowance. A real claim lasts milliseconds, unless its manager dies.
+
+use std::{collections::HashMap, time::Duration};
+
+use tokio::time::Instant;
+
+/// A pod's claims count this long in all.
+pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
+
+/// Holds the allowance of each unbound pod that has had a claim, by UID.
+#[derive(Default)]
+pub struct Claims(HashMap<String, Allowance>);
+
+#[derive(Clone, Copy)]
+enum Allowance {
+    /// The pod has a claim, which counts until then.
+    Until(Instant),
+    /// No claim of the pod counts now. A new one would count this long.
+    Left(Duration),
+}
+
+impl Claims {
+    /// Notes whether the pod has a claim now, and says whether it has one that counts.
+    pub fn counts(&mut self, uid: &str, is_claiming: bool, now: Instant) -> bool {
+        let left = match self.0.get(uid) {
+            Some(Allowance::Until(end)) => *end - now,
+            Some(Allowance::Left(left)) => *left,
+            None if is_claiming => CLAIM_LIFE,
+            None => return false,
+        };
+        let counts = is_claiming && !left.is_zero();
+        self.0.insert(
+            uid.to_owned(),
+            if counts { Allowance::Until(now + left) } else { Allowance::Left(left) },
+        );
+        counts
+    }
+
+    /// Gives the pod a new allowance.
+    pub fn forget(&mut self, uid: &str) {
+        self.0.remove(uid);
+    }
+
+    /// Returns the pods whose claims have just stopped counting.
+    pub fn expire(&mut self, now: Instant) -> Vec<String> {
+        let over = self
+            .0
+            .iter_mut()
+            .filter(|(_, allowance)| matches!(allowance, Allowance::Until(end) if *end <= now));
+        let end = |(uid, allowance): (&String, &mut Allowance)| {
+            *allowance = Allowance::Left(Duration::ZERO);
+            uid.clone()
+        };
+        over.map(end).collect()
+    }
+}
