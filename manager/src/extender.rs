@@ -1,5 +1,7 @@
 //! Serves kube-scheduler's extender protocol.
 
+mod preempt;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
@@ -33,6 +35,7 @@ pub fn router(state: Arc<State>) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
+        .route("/preempt", post(preempt::serve))
         .route("/bind", post(bind))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(state)

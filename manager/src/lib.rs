@@ -8,6 +8,7 @@ mod kubeshare_clients;
 pub mod ledger;
 pub mod place;
 pub mod pod_request;
+mod preempt;
 mod retry;
 pub mod state;
 mod waiting;
@@ -41,7 +42,7 @@ const WITHOUT_BUDGETS: &str = "preemption goes on, and may break a budget that i
 #[derive(Debug, Parser)]
 #[command(version)]
 struct Args {
-    /// Serve /filter, /prioritize, and /bind here. Whoever can reach it can place pods
+    /// Serve /filter, /prioritize, /preempt and /bind here. Whoever can reach it can place pods
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888", value_parser = flags::address)]
     extender_listen: SocketAddr,
     /// Serve KubeShare's node protocol here, such as :9797

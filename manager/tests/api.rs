@@ -282,3 +282,41 @@ fn an_annotation_that_nobody_renews_stops_counting_and_the_pods_that_it_kept_are
     manager.process.wait_for_log("no plugin has renewed linkmap/topology on n");
     assert!(Manager::start(&api).fits(&api, "p"));
 }
+
+#[test]
+fn preempt_takes_both_forms_of_request_and_heeds_budgets_if_it_may_read_them() {
+    let api = cluster(&[("urgent", 2), ("a", 1), ("b", 1), ("c", 1), ("d", 1)]);
+    api.apply(
+        "pods/urgent",
+        json!({"metadata": {"annotations": {"linkmap/links": "require"}}, "spec": {"priority": 1}}),
+    );
+    for card in ["a", "b", "c", "d"] {
+        let metadata = json!({"labels": {"card": card}, "annotations": {"linkmap/gpu-uuid": card}});
+        api.apply(&format!("pods/{card}"), json!({"metadata": metadata, "spec": {"nodeName": "n"}}));
+    }
+    api.apply("poddisruptionbudgets/d", json!({"spec": {"selector": {"matchLabels": {"card": "d"}}}}));
+    api.refuse("GET poddisruptionbudgets", Some(403));
+    let manager = Manager::start(&api);
+    manager.process.wait_for_log("cannot watch poddisruptionbudgets: refused by the test");
+
+    let victims = |pods: Value| json!({"n": {"Pods": pods, "NumPDBViolations": 0}});
+    let by_uid = |uids: [&str; 2]| victims(uids.map(|uid| json!({"UID": uid})).into());
+    let ask = |key: &str, nodes: Value| {
+        manager.post("/preempt", json!({"Pod": api.get("pods/urgent"), key: nodes}))
+    };
+    for (key, nodes) in [
+        ("NodeNameToMetaVictims", by_uid(["a", "c"])),
+        ("NodeNameToMetaVictims", victims(json!([]))),
+        ("NodeNameToMetaVictims", victims(Value::Null)),
+        ("NodeNameToVictims", victims(json!([api.get("pods/a"), api.get("pods/c")]))),
+    ] {
+        assert_eq!(ask(key, nodes), json!({"NodeNameToMetaVictims": by_uid(["c", "d"])}));
+    }
+    assert_eq!(ask("NodeNameToVictims", Value::Null), json!({"NodeNameToMetaVictims": {}}));
+
+    api.refuse("GET poddisruptionbudgets", None);
+    wait_for(
+        || ask("NodeNameToMetaVictims", by_uid(["a", "c"])),
+        |reply| reply["NodeNameToMetaVictims"] == by_uid(["a", "b"]),
+    );
+}

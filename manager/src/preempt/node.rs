@@ -1,0 +1,199 @@
+//! Chooses the victims on one node.
+
+use std::{iter::once, sync::Arc};
+
+use itertools::Itertools;
+use linkmap::share::pod::MAX_STEPS;
+use linkmap_k8s::{pod::Pod, scheduling::PODS};
+
+use super::search::{Candidate, Search, Shortage, Trial};
+use crate::{
+    ledger::{Budget, CardUse, Charge, Ledger, Node, Usage, rank},
+    place::{Demand, Demands, Placer},
+    pod_request::ALL_TIME,
+};
+
+/// A pod that asks for several resources is tried on this many combinations of their cards.
+const MAX_COMBINATIONS: usize = 4096;
+
+type Holder = (Arc<Pod>, Vec<Charge>);
+
+/// Holds a node's usage while evictions are tried out.
+struct NodeTrial<'a> {
+    demands: &'a Demands<'a>,
+    /// Lists the holders that may be evicted or spared, the most important first.
+    candidates: Vec<&'a Holder>,
+    now: Usage,
+    /// Holds the usage once terminating pods have gone and nominated ones have come. The pod must fit in both.
+    later: Usage,
+}
+
+/// Returns the UIDs of the cheapest victims after which the pod fits, given those that the scheduler has
+/// `proposed`. It returns nothing if no victims help.
+pub fn choose_victims(
+    ledger: &Ledger,
+    placer: &mut Placer,
+    node: &Node,
+    demands: &Demands,
+    proposed: &[String],
+    steps: usize,
+) -> Option<Vec<String>> {
+    let (pod, tally) = (demands.pod, node.tally_without(demands.pod));
+    let priority = pod.scheduling.priority;
+    let nominated =
+        node.nominated_beside(pod).filter(|other| other.scheduling.priority >= priority).collect_vec();
+    let later = placer.usage_after_preemptions(ledger, &tally, &nominated);
+    let mut trial = NodeTrial { demands, candidates: Vec::new(), now: tally.usage.clone(), later };
+
+    let mut kept = proposed.iter().collect_vec();
+    // A pod that is being bound can have both a claim and a reservation.
+    for holder in tally.holders.iter().dedup_by(|(a, _), (b, _)| a.uid == b.uid) {
+        let (other, position) = (&holder.0, kept.iter().position(|uid| **uid == holder.0.uid));
+        if position.is_some() && may_be_in_the_way(other, pod) {
+            trial.set_holder_evicted(holder, true);
+            continue;
+        }
+        position.map(|position| kept.remove(position));
+        // The scheduler refuses a victim that it does not know on the node. A static pod outlives its mirror.
+        let can_go = (other.node.is_some() || position.is_some()) && !other.is_static();
+        trial.candidates.extend((can_go && other.scheduling.priority < priority).then_some(holder));
+    }
+    trial.candidates.sort_by_key(|(pod, _)| (pod.is_terminating, rank(pod)));
+
+    let (candidates, allowed) = price(ledger, &trial.candidates, &kept);
+    let of_cards = demands
+        .all
+        .iter()
+        .map(|demand| demand.card_sets().iter().map(|cards| trial.shortages_on(demand, cards)).collect_vec());
+    let of_cards = of_cards.collect_vec();
+    let of_requests = request_shortages(node, pod, &nominated, &trial.candidates, proposed, &kept);
+    let mut search = |of_requests: &[Shortage]| {
+        let mut search = Search::new(&candidates, allowed.clone(), &mut trial, steps);
+        for shortages in of_cards.iter().multi_cartesian_product().take(MAX_COMBINATIONS) {
+            search.run(&shortages.into_iter().flatten().chain(of_requests).collect_vec());
+        }
+        search.into_victims()
+    };
+    // Most often the pods that make room on the cards free enough of all else, and then far fewer must be tried.
+    let mut victims = search(&[])?;
+    if !of_requests.iter().all(|shortage| shortage.is_ended_by(&victims)) {
+        victims = search(&of_requests)?;
+    }
+
+    victims.iter().for_each(|&victim| trial.set_evicted(victim, true));
+    placer.choose(demands, &trial.now.max(&trial.later)).ok()?;
+    Some(
+        kept.into_iter()
+            .chain(victims.iter().map(|&victim| &trial.candidates[victim].0.uid))
+            .cloned()
+            .collect(),
+    )
+}
+
+/// Says whether the scheduler may have chosen this `victim` for more than the resources that it frees.
+fn may_be_in_the_way(victim: &Pod, pod: &Pod) -> bool {
+    pod.scheduling.is_constrained
+        || victim.scheduling.anti_affinity.iter().any(|selector| pod.scheduling.labels.matches(selector))
+}
+
+/// Describes what each candidate costs, and returns how many evictions their budgets allow beside the `kept` victims.
+fn price<'a>(ledger: &'a Ledger, candidates: &[&Holder], kept: &[&String]) -> (Vec<Candidate>, Vec<i64>) {
+    let mut budgets = Vec::<&Budget>::new();
+    let mut position = |budget: &'a Budget| {
+        budgets.iter().position(|known| std::ptr::eq::<Budget>(*known, budget)).unwrap_or_else(|| {
+            budgets.push(budget);
+            budgets.len() - 1
+        })
+    };
+    let candidates = candidates.iter().map(|(pod, _)| Candidate {
+        priority: (!pod.is_terminating).then_some(pod.scheduling.priority),
+        budgets: ledger.budgets.covering(pod).map(&mut position).collect(),
+    });
+    let candidates = candidates.collect();
+    let kept = kept.iter().filter_map(|uid| ledger.pod(uid)).flat_map(|pod| ledger.budgets.covering(pod));
+    let spent = kept.map(position).collect_vec();
+    let mut allowed = budgets.iter().map(|budget| i64::from(budget.allowed)).collect_vec();
+    spent.into_iter().for_each(|budget| allowed[budget] -= 1);
+    (candidates, allowed)
+}
+
+/// Lists what the candidates must free so that each of the pod's requests fits in the node's total.
+///
+/// The `proposed` victims are known to suffice, so it is never more than those that are not `kept` free. The
+/// scheduler ignores a resource that the node does not list, or it would not have offered the node.
+fn request_shortages(
+    node: &Node,
+    pod: &Pod,
+    nominated: &[&Pod],
+    candidates: &[&Holder],
+    proposed: &[String],
+    kept: &[&String],
+) -> Vec<Shortage> {
+    let others = node
+        .pods()
+        .map(|other| &**other)
+        .filter(|other| other.uid != pod.uid)
+        .chain(nominated.iter().copied());
+    let others = others.filter(|other| !kept.contains(&&other.uid));
+    let (exchangeable, staying): (Vec<_>, Vec<_>) = others.partition(|other| proposed.contains(&other.uid));
+    let shortage = |resource: &str| {
+        let sum =
+            |pods: &[&Pod]| pods.iter().map(|pod| i128::from(pod.scheduling.request(resource))).sum::<i128>();
+        let left_over = i128::from(node.allocatable(resource)?) - sum(&staying) - sum(&[pod]);
+        let amount = sum(&exchangeable) - left_over.max(0);
+        let freed_by = candidates.iter().map(|(pod, _)| pod.scheduling.request(resource));
+        (amount > 0).then(|| Shortage { amount, freed_by: freed_by.collect() })
+    };
+    pod.scheduling.requests.resources().chain(once(PODS)).filter_map(shortage).collect()
+}
+
+impl NodeTrial<'_> {
+    fn set_holder_evicted(&mut self, (pod, charges): &Holder, is_evicted: bool) {
+        let change = if is_evicted { Usage::remove } else { Usage::add };
+        change(&mut self.now, charges);
+        if !pod.is_terminating {
+            change(&mut self.later, charges);
+        }
+    }
+
+    fn uses(&self, demand: &Demand) -> impl Iterator<Item = CardUse> + Clone {
+        self.now.cards[demand.at].iter().zip(&self.later.cards[demand.at]).map(|(now, later)| now.max(*later))
+    }
+
+    /// Lists what must be freed for the pod to get its units, and its time, from these cards.
+    fn shortages_on(&self, demand: &Demand, cards: &[usize]) -> Vec<Shortage> {
+        let freed_by = |part: fn(&Charge) -> u32| {
+            let is_here = |charge: &&Charge| charge.resource == demand.at && cards.contains(&charge.card);
+            let of = |(_, charges): &&Holder| {
+                charges.iter().filter(is_here).map(|charge| u64::from(part(charge))).sum()
+            };
+            self.candidates.iter().map(of).collect()
+        };
+        let counts =
+            demand.offered.counts(self.uses(demand)).enumerate().filter(|(card, _)| cards.contains(card));
+        let free: i128 = counts.map(|(_, counts)| i128::from(counts.free)).sum();
+        let units =
+            Shortage { amount: i128::from(demand.units) - free, freed_by: freed_by(|charge| charge.units) };
+        let time = demand.time.as_ref().zip(self.uses(demand).nth(cards.first().copied().unwrap_or(0))).map(
+            |(time, used)| Shortage {
+                amount: i128::from(time.request) + i128::from(used.time) - i128::from(ALL_TIME),
+                freed_by: freed_by(|charge| charge.time),
+            },
+        );
+        once(units).chain(time).collect()
+    }
+}
+
+impl Trial for NodeTrial<'_> {
+    fn set_evicted(&mut self, candidate: usize, is_evicted: bool) {
+        self.set_holder_evicted(self.candidates[candidate], is_evicted);
+    }
+
+    fn fits(&mut self, steps_left: &mut usize) -> bool {
+        // The answer must not depend on the steps that are left, or a needless victim could result.
+        let mut own_steps = MAX_STEPS;
+        let fits = self.demands.all.iter().all(|demand| demand.fits(self.uses(demand), &mut own_steps));
+        *steps_left = steps_left.saturating_sub(MAX_STEPS - own_steps);
+        fits
+    }
+}
