@@ -17,6 +17,7 @@ mod assigned;
 mod chart;
 mod manager;
 mod plugin;
+mod preemption;
 mod sidecar;
 
 use std::path::{Path, PathBuf};

@@ -15,23 +15,23 @@ use serde_json::{Value, json};
 
 use crate::{ACCEL, MEMORY};
 
-fn managed_memory(count: u32, gib: u32, limit: &str) -> String {
+pub fn managed_memory(count: u32, gib: u32, limit: &str) -> String {
     format!("{}, share: {{memory: 1Gi, limit: {limit}}}, assigned-by: linkmap", cards(MEMORY, count, gib))
 }
 
-fn annotated(mut pod: Value, annotations: Value) -> Value {
+pub fn annotated(mut pod: Value, annotations: Value) -> Value {
     pod["metadata"]["annotations"] = annotations;
     pod
 }
 
 #[track_caller]
-fn stays_pending(name: &str, reason: &str) {
+pub fn stays_pending(name: &str, reason: &str) {
     let pod = wait_for(|| Pod::get(name), |pod| pod.message().contains(reason));
     assert_eq!((pod.phase(), pod.node()), ("Pending", ""));
 }
 
 /// A node that exists only in the API, with cards of 1 MiB units.
-fn fake_memory_node(name: &str, cards: &[(&str, u32)]) -> Value {
+pub fn fake_memory_node(name: &str, cards: &[(&str, u32)]) -> Value {
     let listed: Value = cards.iter().map(|(id, units)| json!({"id": id, "units": units})).collect();
     let offer = json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1, "cards": listed}]});
     annotated(
@@ -104,10 +104,16 @@ fn a_burst_of_mixed_shares_survives_a_killed_manager() {
     creating.join().unwrap();
     let second = manager(&[]);
 
+    assert_burst_fills_cards_of_10_gib(130);
+    assert!(second.log().contains(" bound "), "the kill came too late to test anything");
+}
+
+/// Waits until each pod runs or has no room. None may fail, and no card may be overbooked.
+#[track_caller]
+pub fn assert_burst_fills_cards_of_10_gib(least_gib: u32) {
     let has_no_room =
         |pod: &Pod| ["no single card", "Insufficient"].iter().any(|reason| pod.message().contains(reason));
     let pods = wait_for_pods(|pod| pod.phase() != "Pending" || has_no_room(pod));
-    assert!(second.log().contains(" bound "), "the kill came too late to test anything");
     let mut used = BTreeMap::new();
     for pod in pods.iter().filter(|pod| pod.phase() != "Pending") {
         assert_eq!(pod.phase(), "Running", "{pod:?}");
@@ -116,7 +122,43 @@ fn a_burst_of_mixed_shares_survives_a_killed_manager() {
         *used.entry(env["LINKMAP_EXAMPLE_COM_MEMORY"].clone()).or_insert(0) +=
             env["LINKMAP_EXAMPLE_COM_MEMORY_MIB"].parse::<u32>().unwrap() >> 10;
     }
-    assert!(used.values().all(|&gib| gib <= 10) && used.values().sum::<u32>() >= 130, "{used:?}");
+    assert!(used.values().all(|&gib| gib <= 10) && used.values().sum::<u32>() >= least_gib, "{used:?}");
+}
+
+cluster_test!(a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by_odd_pods);
+fn a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by_odd_pods() {
+    let mut odd = unscheduled(pod("odd", "cpu", 0));
+    let deep = (0..130).fold(json!({}), |inner, _| json!({"f:a": inner}));
+    odd["spec"]["nodeName"] = NODE.into();
+    let entry = json!({"manager": "m", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1", "time": "9999-12-31T23:59:59Z", "fieldsV1": deep});
+    odd["metadata"]["managedFields"] = json!([entry]);
+    let claim =
+        json!({"linkmap/gpu-node": NODE, "linkmap/gpu-uuid": "gpu0,gpu1", "linkmap/gpu-assume-time": "1"});
+    let mut gated = annotated(pod("gated", MEMORY, 8), claim);
+    gated["spec"]["schedulingGates"] = json!([{"name": "closed"}]);
+    create([odd, gated]);
+    assert_contains(sh("kubectl get pod odd -o json --show-managed-fields"), "9999-12-31");
+
+    let plugin = Process::start(&mut plugin(&[&managed_memory(2, 8, "none")]));
+    let _manager = manager(&[]);
+    configure_scheduler(json!({"extenders": extenders(true), "podMaxBackoffSeconds": 1}));
+    wait_for_allocatable(MEMORY, 16);
+    create([pod("fits", MEMORY, 5), pod("large", MEMORY, 9)]);
+    wait_for(|| Pod::get("fits"), |pod| pod.annotation("linkmap/gpu-assigned") == "true");
+    stays_pending("large", "no single card has 9");
+
+    // While the kubelet runs on, the plugin does not notice for up to a minute.
+    let node = object("node node1");
+    sh("kubectl delete node node1");
+    create([
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": node["status"]}),
+    ]);
+    stays_pending("large", "the node does not offer example.com/memory with");
+
+    sh("kubectl delete node node1");
+    restart_kubelet(&plugin);
+    stays_pending("large", "no single card has 9");
+    assert!(!plugin.log().contains("cannot watch"), "{}", plugin.log());
 }
 
 cluster_test!(two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it);

@@ -251,7 +251,7 @@ pub fn configure_scheduler(mut settings: Value) {
 pub fn extenders(sends_names: bool) -> Value {
     json!([{
         "urlPrefix": format!("http://{EXTENDER}"), "filterVerb": "filter", "prioritizeVerb": "prioritize", "bindVerb": "bind",
-        "weight": 10, "nodeCacheCapable": sends_names, "httpTimeout": "30s",
+        "preemptVerb": "preempt", "weight": 10, "nodeCacheCapable": sends_names, "httpTimeout": "30s",
     }])
 }
 
