@@ -1,4 +1,5 @@
 mod intel;
+mod replicas;
 mod vendors;
 mod walk;
 

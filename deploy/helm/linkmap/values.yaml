@@ -64,6 +64,8 @@ sidecar:
 
 manager:
   enabled: false
+  # With more than one, another takes over when a pod fails or is upgraded. Time shares allow only one.
+  replicas: 1
   # Serve KubeShare's protocol. A rule with `limit: gemini` implies it.
   timeShares: false
   nodeSelector: {}

@@ -13,6 +13,12 @@
 v{{ $version.Major }}.{{ $version.Minor }}.{{ $version.Patch }}
 {{- end }}
 
+{{/* The lease goes by the scheduler's name alone, so that all releases with that name elect one leader. */}}
+{{- define "linkmap.lease" -}}
+{{- $name := .Values.manager.scheduler.name -}}
+linkmap-scheduler-{{ regexFind "^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$" $name | default (sha256sum $name | trunc 16) }}
+{{- end }}
+
 {{/* These two take (list $ COMPONENT). */}}
 {{- define "linkmap.selector" -}}
 app.kubernetes.io/name: linkmap

@@ -13,6 +13,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch{{ if $plan.timeShares }}, patch{{ end }}]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [{{ include "linkmap.lease" . }}]}
 ---
 {{ include "linkmap.binding" (list . "manager" "manager" $role) }}
 ---

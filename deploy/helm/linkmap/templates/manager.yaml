@@ -1,34 +1,53 @@
+{{- define "linkmap.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceNamespace: kube-system
+  resourceName: {{ include "linkmap.lease" . }}
+percentageOfNodesToScore: 100
+profiles:
+  - schedulerName: {{ quote .Values.manager.scheduler.name }}
+extenders:
+  - urlPrefix: http://127.0.0.1:8888
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    preemptVerb: preempt
+    bindVerb: bind
+    weight: 10
+    nodeCacheCapable: true
+    httpTimeout: 30s
+{{- end }}
 {{- if .Values.manager.enabled }}
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- $name := include "linkmap.name" . }}
 {{- $scheduler := .Values.manager.scheduler }}
+{{- $replicas := .Values.manager.replicas | default 1 | int }}
+{{- if and $plan.timeShares (gt $replicas 1) }}
+{{- fail "manager.replicas must be 1 with time shares, since a node talks to one manager" }}
+{{- end }}
+{{- /* A scheduler that elects no leader, or elects on another lease, must have gone before a new one starts. */}}
+{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (print $name "-manager") }}
+{{- $sharesLease := or (not $live) (eq (dig "spec" "template" "metadata" "annotations" "linkmap/lease" "" $live) (include "linkmap.lease" .)) }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
 data:
   scheduler.yaml: |
-    apiVersion: kubescheduler.config.k8s.io/v1
-    kind: KubeSchedulerConfiguration
-    leaderElection: {leaderElect: false}
-    percentageOfNodesToScore: 100
-    profiles:
-      - schedulerName: {{ quote $scheduler.name }}
-    extenders:
-      - urlPrefix: http://127.0.0.1:8888
-        filterVerb: filter
-        prioritizeVerb: prioritize
-        bindVerb: bind
-        weight: 10
-        nodeCacheCapable: true
-        httpTimeout: 30s
+    {{- include "linkmap.schedulerConfig" . | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
 spec:
-  # Two managers would be safe, but two schedulers of one name would race for each pod.
-  replicas: 1
+  replicas: {{ $replicas }}
+  {{- if and (gt $replicas 1) $sharesLease }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- else }}
   strategy: {type: Recreate}
+  {{- end }}
   selector:
     matchLabels: {{- include "linkmap.selector" (list . "manager") | nindent 6 }}
   template:
@@ -36,6 +55,8 @@ spec:
       labels: {{- include "linkmap.selector" (list . "manager") | nindent 8 }}
       annotations:
         linkmap/scheduler-name: {{ quote $scheduler.name }}
+        linkmap/lease: {{ include "linkmap.lease" . }}
+        checksum/config: {{ include "linkmap.schedulerConfig" . | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-manager
       securityContext:
@@ -45,6 +66,14 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.manager.nodeSelector }}
       tolerations: {{ toJson .Values.manager.tolerations }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "linkmap.selector" (list . "manager") | nindent 20 }}
       priorityClassName: {{ quote .Values.priorityClassName }}
       containers:
         - name: manager
