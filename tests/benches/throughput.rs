@@ -1,4 +1,5 @@
-//! Pods a second that the real scheduler places on fake nodes, with and without the manager. Needs root.
+//! Pods a second that the real scheduler places on fake nodes, with and without the manager. Each figure is
+//! the median of three runs. Needs root.
 
 use std::time::{Duration, Instant};
 
@@ -12,24 +13,35 @@ const PODS: usize = 400;
 fn main() {
     in_cluster(|| {
         create((0..NODES).map(node));
-        let _manager = manager(&[]);
-        for (round, (limit, connection)) in [
+        let manager = manager(&[]);
+        let mut runs = 0..;
+        for (limit, connection) in [
             ("its default 50 requests a second", json!({})),
             ("no request limit", json!({"qps": 5000, "burst": 5000})),
-        ]
-        .into_iter()
-        .enumerate()
-        {
-            let [alone, extended] = [json!([]), extenders(true)].map(|extenders| {
-                let name = format!("run{round}-{}", extenders.as_array().unwrap().len());
+        ] {
+            let mut run = |extenders| {
+                let name = format!("run{}-", runs.next().unwrap());
                 let profiles = json!([{"schedulerName": name}]);
-                measure(&name, json!({"clientConnection": connection, "extenders": extenders, "percentageOfNodesToScore": 100, "profiles": profiles}))
+                measure(
+                    &name,
+                    json!({"clientConnection": connection, "extenders": extenders, "percentageOfNodesToScore": 100, "profiles": profiles}),
+                )
+            };
+            let pairs = [(); 3].map(|()| [json!([]), extenders(true)].map(&mut run));
+            let [alone, extended] = [0, 1].map(|side| {
+                let mut rates = pairs.map(|pair| pair[side]);
+                rates.sort_by(f64::total_cmp);
+                rates[1]
             });
             println!(
-                "scheduler with {limit}: {alone:.0} pods/s alone, {extended:.0} with the manager ({:.0}%)",
+                "scheduler with {limit}: {alone:.0} pods/s alone, {extended:.0} with the manager ({:.0}%); all runs: {pairs:.0?}",
                 100.0 * extended / alone
             );
         }
+        println!(
+            "the manager took {:.1?} of CPU time for each pod that it placed",
+            manager.cpu() / (6 * PODS as u32)
+        );
     });
 }
 
@@ -46,8 +58,9 @@ fn node(number: usize) -> Value {
 
 /// The pods wait for a scheduler of their name, so creating them is not part of the time.
 fn measure(name: &str, settings: Value) -> f64 {
+    sh("kubectl delete --raw '/api/v1/namespaces/default/pods?gracePeriodSeconds=0'");
     create((0..PODS).map(|number| {
-        let mut pod = pod(&format!("{name}-{number}"), GPU, 2);
+        let mut pod = pod(&format!("{name}{number}"), GPU, 2);
         pod["spec"]["schedulerName"] = name.into();
         pod
     }));

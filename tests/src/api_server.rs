@@ -40,16 +40,25 @@ struct State {
     lists: usize,
 }
 
+/// Writes a kubeconfig for a server that speaks plain HTTP at this address.
+pub fn kubeconfig(address: &str) -> NamedTempFile {
+    let config = json!({
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{address}")}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "current-context": "c",
+    });
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    file
+}
+
 impl ApiServer {
     pub fn start() -> Self {
         let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Shared>::default());
-        let config = json!({
-            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "current-context": "c",
-        });
-        let server = Self { shared: shared.clone(), kubeconfig: NamedTempFile::new().unwrap() };
-        std::fs::write(&server.kubeconfig, config.to_string()).unwrap();
+        let server = Self {
+            shared: shared.clone(),
+            kubeconfig: kubeconfig(&listener.local_addr().unwrap().to_string()),
+        };
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let shared = shared.clone();
