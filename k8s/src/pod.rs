@@ -1,19 +1,20 @@
 //! Keeps the little that linkmap needs to know of a pod.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use linkmap::share::pod::{ContainerRequest, most_units};
+use litemap::LiteMap;
 
 use crate::{
     annotations,
-    objects::{ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Watched, field},
+    objects::{ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Quantity, Watched, field},
     scheduling::Scheduling,
 };
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
 
-/// Holds the fields of a pod that linkmap uses.
+/// Holds the fields of a pod that linkmap uses. Its maps are sorted vectors, since the manager holds every pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub uid: String,
@@ -34,7 +35,7 @@ pub struct Pod {
     /// Is true once the kubelet has admitted or rejected it.
     pub started: bool,
     pub ended: bool,
-    pub annotations: BTreeMap<String, String>,
+    pub annotations: LiteMap<String, String>,
     /// Lists the containers that ask for an extended resource, in the order in which the kubelet serves them.
     pub containers: Vec<Container>,
     /// Is true if it could not be read, and may hold any device of its node. It then lists no containers.
@@ -48,7 +49,7 @@ pub struct Container {
     pub name: String,
     /// Is true for an ordinary init container, whose devices later containers reuse.
     pub is_init: bool,
-    pub requests: BTreeMap<String, u32>,
+    pub requests: LiteMap<String, u32>,
 }
 
 impl Pod {
@@ -176,7 +177,7 @@ impl From<PodObject> for Pod {
             node: spec.node_name.filter(|node| !node.is_empty()),
             started: status.start_time.is_some() || phase != "Pending",
             ended: ["Succeeded", "Failed"].contains(&phase),
-            annotations,
+            annotations: annotations.into_iter().collect(),
             containers,
             is_unreadable: false,
         }
@@ -213,12 +214,16 @@ impl Watched for Pod {
 
 impl Container {
     fn new(container: &ContainerSpec, is_init: bool) -> Self {
-        let requests = container
-            .requests()
-            .into_iter()
-            .filter(|(name, quantity)| name.contains('/') && quantity.0 > 0)
-            .map(|(name, quantity)| (name.to_owned(), quantity.units().try_into().unwrap_or(u32::MAX)));
-        Self { name: container.name.clone().unwrap_or_default(), is_init, requests: requests.collect() }
+        let mut requests = container.requests();
+        requests.retain(|name, quantity| name.contains('/') && quantity.0 > 0);
+        let units = |(name, quantity): (&str, Quantity)| {
+            (name.to_owned(), quantity.units().try_into().unwrap_or(u32::MAX))
+        };
+        Self {
+            name: container.name.clone().unwrap_or_default(),
+            is_init,
+            requests: requests.into_iter().map(units).collect(),
+        }
     }
 }
 

@@ -67,9 +67,9 @@ fn serve(nodes: usize, resource: &'static str) -> String {
         let containers = vec![Container {
             name: "c".into(),
             is_init: false,
-            requests: [(resource.into(), rng.u32(1..=units))].into(),
+            requests: [(resource.into(), rng.u32(1..=units))].into_iter().collect(),
         }];
-        let annotations = [("linkmap/gpu-uuid".into(), format!("gpu{card}"))].into();
+        let annotations = [("linkmap/gpu-uuid".into(), format!("gpu{card}"))].into_iter().collect();
         (rng.u8(..10) < 4).then(|| Pod {
             uid: format!("{node}-{card}"),
             node: Some(format!("node{node}")),

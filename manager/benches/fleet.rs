@@ -125,7 +125,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
         let containers = vec![Container {
             name: "c".into(),
             is_init: false,
-            requests: [(GPU.into(), size as u32)].into(),
+            requests: [(GPU.into(), size as u32)].into_iter().collect(),
         }];
         let mut pod = Pod { uid: job.to_string(), containers, ..Pod::default() };
         let open = (0..NODES).filter(|&node| free[node].len() >= size).collect_vec();

@@ -90,7 +90,7 @@ impl Binder<'_> {
     async fn keep_trying(&mut self) -> Result<()> {
         let known = self.state.ledger.borrow().pod(&self.request.pod_uid).map(|pod| Pod::clone(pod));
         let mut known = known.filter(|pod| {
-            !pod.is_unreadable
+            !pod.containers.is_empty()
                 && (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
         });
         let mut last_error = anyhow!("other pods kept claiming its cards first");

@@ -108,10 +108,12 @@ impl Ledger {
                 all.into_iter().for_each(|pod| self.apply_pods(WatchEvent::Applied(pod), now));
                 self.pods_synced = true;
             }
-            WatchEvent::Applied(pod)
-                if !pod.ended
-                    && (pod.may_hold_devices() || pod.node.is_some() || pod.nominated_node.is_some()) =>
+            WatchEvent::Applied(pod) if !pod.ended && pod.may_hold_devices() => self.put(Arc::new(pod), now),
+            WatchEvent::Applied(mut pod)
+                if !pod.ended && (pod.node.is_some() || pod.nominated_node.is_some()) =>
             {
+                // Only preemption looks at such a pod.
+                (pod.annotations, pod.kubelet_uid, pod.version) = Default::default();
                 self.put(Arc::new(pod), now)
             }
             WatchEvent::Applied(pod) | WatchEvent::Deleted(pod) => self.remove(&pod.uid),

@@ -28,8 +28,11 @@ pub fn memory() -> String {
 }
 
 pub fn pod(name: &str, resource: &str, size: u32) -> Pod {
-    let containers =
-        vec![Container { name: "c".into(), is_init: false, requests: [(resource.into(), size)].into() }];
+    let containers = vec![Container {
+        name: "c".into(),
+        is_init: false,
+        requests: [(resource.into(), size)].into_iter().collect(),
+    }];
     Pod {
         uid: name.into(),
         kubelet_uid: name.into(),
@@ -320,7 +323,7 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
                 writes.push(if fits {
                     Pod { node: Some("n".into()), ..claimed }
                 } else {
-                    Pod { annotations: [].into(), ..claimed }
+                    Pod { annotations: Default::default(), ..claimed }
                 });
             }
             stored.extend(writes.iter().map(|pod| (pod.uid.clone(), pod.clone())));

@@ -132,7 +132,7 @@ mod tests {
         let container = |(at, size): (usize, &i32)| Container {
             name: at.to_string(),
             is_init: *size < 0,
-            requests: [(GPU.into(), size.unsigned_abs())].into(),
+            requests: [(GPU.into(), size.unsigned_abs())].into_iter().collect(),
         };
         Pod {
             uid: uid.into(),
