@@ -36,15 +36,17 @@ pub struct Ledger {
     pods: HashMap<String, Arc<Pod>>,
     claims: Claims,
     reservations: HashMap<String, Arc<Pod>>,
-    /// Maps each resource that the manager assigns to the number of nodes that publish it, which can be 0.
+    /// Counts how many nodes publish each resource.
     publishers: HashMap<String, usize>,
+    /// Lists the resources that deleted nodes published. Each new node awaits them.
+    of_deleted_nodes: HashSet<String>,
     changed_nodes: Vec<String>,
     nodes_synced: bool,
     pods_synced: bool,
     /// Is true once both have been listed.
     has_started: bool,
-    /// Says when the node watch last came back after an outage.
-    resumed: Option<Instant>,
+    /// Says when the node watch last caught up.
+    connected: Option<Instant>,
 }
 
 fn bound_or_claimed_node(pod: &Pod) -> Option<&str> {
@@ -113,7 +115,8 @@ impl Ledger {
                 if !pod.ended && (pod.node.is_some() || pod.nominated_node.is_some()) =>
             {
                 // Only preemption looks at such a pod.
-                (pod.annotations, pod.kubelet_uid, pod.version) = Default::default();
+                (pod.annotations, pod.kubelet_uid, pod.version, pod.scheduling.anti_affinity) =
+                    Default::default();
                 self.put(Arc::new(pod), now)
             }
             WatchEvent::Applied(pod) | WatchEvent::Deleted(pod) => self.remove(&pod.uid),

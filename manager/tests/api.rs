@@ -280,7 +280,6 @@ fn an_annotation_that_nobody_renews_stops_counting_and_the_pods_that_it_kept_are
     }
     assert!(SystemTime::now() >= expires && manager.fits(&api, "p"));
     manager.process.wait_for_log("no plugin has renewed linkmap/topology on n");
-    assert!(Manager::start(&api).fits(&api, "p"));
 }
 
 #[test]

@@ -149,16 +149,27 @@ impl Node {
             && self.tally_without(pod).into_owned().usage.has_room_for(&self.resources, pod)
     }
 
+    /// Says whether it waits for its plugin to publish this resource again.
+    pub(super) fn awaits(&self, resource: &str) -> bool {
+        self.state.as_ref().is_some_and(|state| state.awaited.iter().any(|name| name == resource))
+    }
+
     /// Says whether a fault in the annotation spoils this resource.
     pub fn is_malformed(&self, resource: &str) -> bool {
         self.malformed.iter().any(|(name, _)| name.as_ref().is_none_or(|name| name == resource))
     }
 
     /// Lists each bound pod's time share with its card, oldest first. It returns nothing while the node's
-    /// annotation is missing.
+    /// annotation does not show the cards of one.
     pub fn quotas(&self) -> Option<Vec<(String, Quota)>> {
         let bound = self.bound.iter().filter(|pod| port(pod).is_some()).collect_vec();
-        if self.resources.is_empty() && !bound.is_empty() {
+        let is_emptied = |name: &str| {
+            self.resources.iter().any(|offered| offered.spec.name == name && offered.spec.devices.is_empty())
+        };
+        let is_unknown = |name| {
+            self.resources.is_empty() || self.awaits(name) || self.is_malformed(name) || is_emptied(name)
+        };
+        if bound.iter().flat_map(|pod| pod.resources()).any(is_unknown) {
             return None;
         }
         let quota = |pod: &Arc<Pod>| {

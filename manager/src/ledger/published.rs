@@ -1,16 +1,18 @@
 //! Follows the nodes' annotations, and decides which resources the manager assigns.
 //!
-//! A resource is the manager's from when a node publishes it. An annotation can then go missing or expire
-//! while its plugin is only on its way back, as after a Node was deleted. A pod that passed unchecked in that
-//! gap could fail. So the resource stays the manager's until a node has offered it for a while with no
-//! annotation anywhere, or until the last plugin withdraws it.
+//! A resource is the manager's while some node publishes it. But an annotation can go missing or expire while
+//! its plugin is only on its way back, as after a Node was deleted. A pod that passed unchecked in that gap
+//! could fail. So the node then *awaits* the resource, and takes no pod for it. That ends when the annotation
+//! is back, or when the kubelet has offered the resource for a while without one.
 
 use std::{
     collections::HashSet,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    mem::replace,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use anyhow::anyhow;
 use itertools::Itertools;
 use linkmap_k8s::{
     annotations,
@@ -24,7 +26,9 @@ use tokio::time::Instant;
 use super::{Ledger, Node};
 
 /// A plugin is given this long to publish a resource that its kubelet offers. An older one can take 60 s.
-pub(super) const GRACE: Duration = Duration::from_secs(120);
+const GRACE: Duration = Duration::from_secs(120);
+/// After an outage of the API server, the plugins are given this long to renew their annotations.
+const RECONNECT: Duration = Duration::from_secs(20);
 
 /// Holds what is read of a Node object.
 #[derive(Default)]
@@ -37,13 +41,14 @@ pub struct WatchedNode {
     pub allocatable: Amounts,
     /// Is true if its kubelet is not ready, or not heard from.
     pub is_down: bool,
+    pub is_unreadable: bool,
 }
 
 impl Watched for WatchedNode {
     type Object = NodeObject;
 
     fn salvage(json: &str) -> Self {
-        NodeObject { metadata: Metadata::salvage(json), status: None }.into()
+        Self { is_unreadable: true, ..NodeObject { metadata: Metadata::salvage(json), status: None }.into() }
     }
 }
 
@@ -62,20 +67,23 @@ impl From<NodeObject> for WatchedNode {
             annotation: metadata.annotations.and_then(|mut annotations| annotations.remove(ANNOTATION)),
             is_down: ready.any(|condition| condition.status.as_deref() != Some("True")),
             allocatable: status.allocatable.unwrap_or_default().into(),
+            is_unreadable: false,
         }
     }
 }
 
 /// Holds what is kept of a Node object, beside its resources.
+#[derive(Default)]
 pub(super) struct NodeState {
     uid: String,
     pub allocatable: Amounts,
     is_down: bool,
-    /// Says when it last began to offer an extended resource, unless that was long before the manager started.
+    /// Says when it last began to offer an extended resource or to await one, unless that was long before the manager started.
     offered_since: Option<Instant>,
     annotation_hash: Option<u64>,
     /// Says until when its annotation is believed, if that expires and has not yet.
     believed_until: Option<Instant>,
+    pub awaited: Vec<String>,
 }
 
 impl NodeState {
@@ -85,9 +93,9 @@ impl NodeState {
 }
 
 impl Ledger {
-    /// Says whether pods that ask for this resource may go only to nodes that publish it.
-    pub fn is_assigned(&self, resource: &str) -> bool {
-        self.publishers.contains_key(resource)
+    /// Says whether a pod that asks for this resource may go to the node only if that publishes it.
+    pub fn is_assigned(&self, node: Option<&Node>, resource: &str) -> bool {
+        self.publishers.contains_key(resource) || node.is_some_and(|node| node.awaits(resource))
     }
 
     /// Applies an event of the node watch, and returns a message for each annotation that is malformed.
@@ -98,8 +106,8 @@ impl Ledger {
         now: Instant,
         clock: SystemTime,
     ) -> Vec<String> {
-        if matches!(change, WatchEvent::Listed(_) | WatchEvent::Resumed) && self.has_started {
-            self.resumed = Some(now);
+        if matches!(change, WatchEvent::Listed(_) | WatchEvent::Resumed) {
+            self.connected = Some(now);
         }
         match change {
             WatchEvent::Listed(all) => {
@@ -119,64 +127,64 @@ impl Ledger {
     }
 
     fn remove_node(&mut self, name: &str) {
-        self.publish(name, Ok(Decoded::default()));
-        self.edit(name, |node| node.state = None);
+        let published = self.publish(name, Ok(Decoded::default()));
+        let state = self.edit(name, |node| node.state.take());
+        self.of_deleted_nodes
+            .extend(published.into_iter().chain(state.into_iter().flat_map(|state| state.awaited)));
     }
 
     fn put_node(&mut self, node: WatchedNode, now: Instant, clock: SystemTime) -> Vec<String> {
-        let WatchedNode { name, uid, created, annotation, allocatable, is_down } = node;
-        let old = self.nodes.get_mut(&name).and_then(|node| node.state.take()).filter(|old| old.uid == uid);
-        let annotation_hash =
-            annotation.as_ref().map(|text| BuildHasherDefault::<DefaultHasher>::default().hash_one(text));
-        let mut state = NodeState {
-            uid,
-            allocatable,
-            is_down,
-            annotation_hash,
-            offered_since: Some(now),
-            believed_until: None,
-        };
-        let offers_more = |old: &NodeState| {
-            state
-                .allocatable
-                .resources()
-                .any(|name| name.contains('/') && state.offers(name) && !old.offers(name))
-        };
-        match &old {
-            Some(old) if !offers_more(old) => state.offered_since = old.offered_since,
-            None if !self.has_started && UNIX_EPOCH + Duration::from_secs(created) + GRACE < clock => {
-                state.offered_since = None
-            }
-            _ => {}
+        let WatchedNode { name, uid, created, annotation, allocatable, is_down, is_unreadable } = node;
+        if self.node(&name).and_then(|node| node.state.as_ref()).is_some_and(|old| old.uid != uid) {
+            self.remove_node(&name);
         }
-        if let Some(old) = old.as_ref().filter(|old| old.annotation_hash == annotation_hash) {
-            state.believed_until = old.believed_until;
+        let old = self.nodes.get_mut(&name).and_then(|node| node.state.take());
+        let (is_known, is_old) = (old.is_some(), UNIX_EPOCH + Duration::from_secs(created) + GRACE < clock);
+        let mut state = old.unwrap_or_else(|| NodeState {
+            uid,
+            offered_since: (self.has_started || !is_old).then_some(now),
+            awaited: self.of_deleted_nodes.iter().cloned().collect(),
+            ..NodeState::default()
+        });
+        let is_new_offer = |resource: &str| resource.contains('/') && !state.offers(resource);
+        if is_known && !is_down && allocatable.resources().any(is_new_offer) {
+            state.offered_since = Some(now);
+        }
+        (state.allocatable, state.is_down) = (allocatable, is_down);
+
+        let hash = (annotation.is_some() || is_unreadable)
+            .then(|| BuildHasherDefault::<DefaultHasher>::default().hash_one((&annotation, is_unreadable)));
+        let old_hash = replace(&mut state.annotation_hash, hash);
+        if hash == old_hash {
             self.edit(&name, |node| node.state = Some(state));
             return Vec::new();
         }
-
-        let decoded = annotation.as_deref().map_or(Ok(Decoded::default()), node_annotation::decode);
+        let decoded = match &annotation {
+            _ if is_unreadable => Err(anyhow!("the Node cannot be read")),
+            Some(text) => node_annotation::decode(text),
+            None => Ok(Decoded::default()),
+        };
+        // A plugin whose annotation expires empties it before removing it. An older one's is simply removed.
+        let is_withdrawn = (annotation.is_some() || state.believed_until.is_none())
+            && decoded
+                .as_ref()
+                .is_ok_and(|decoded| decoded.resources.is_empty() && decoded.malformed.is_empty());
         // An annotation that was seen to change is new, whatever the clock of its node says.
-        let is_known = old.is_some();
         let life = |expires: SystemTime| {
             if is_known { LIFE } else { expires.duration_since(clock).unwrap_or_default().min(LIFE) }
         };
-        state.believed_until =
-            decoded.as_ref().ok().and_then(|decoded| decoded.expires).map(|expires| now + life(expires));
-        // A plugin whose annotation expires empties it before removing it. An older one's is simply removed.
-        let is_deliberate = old.is_some_and(|old| annotation.is_some() || old.believed_until.is_none())
-            && decoded.as_ref().is_ok_and(|decoded| decoded.malformed.is_empty());
-        if annotation.is_none() && !is_deliberate && is_known {
-            state.offered_since = Some(now);
-        }
-        for resource in self.publish(&name, decoded) {
-            // A plugin that is starting leaves out what it has yet to find, and its kubelet then offers none.
-            if is_deliberate && self.publishers[&resource] == 0 && state.allocatable.get(&resource) != Some(0)
-            {
-                self.stop_assigning(&resource);
-            }
-        }
+        state.believed_until = decoded.as_ref().ok().and_then(|decoded| Some(now + life(decoded.expires?)));
+
+        // A plugin that is starting leaves out what it has yet to find.
+        let lost = self.publish(&name, decoded);
         self.edit(&name, |node| {
+            let is_back =
+                |resource: &String| node.resources.iter().any(|offered| offered.spec.name == *resource);
+            state.awaited.retain(|resource| !is_withdrawn && old_hash.is_some() && !is_back(resource));
+            if !is_withdrawn && !lost.is_empty() {
+                state.awaited.extend(lost);
+                state.offered_since = Some(now);
+            }
             node.state = Some(state);
             let describe = |(resource, cause): &(Option<String>, String)| {
                 let resource = resource.as_ref().map(|name| format!(" that ask for {}", name.escape_debug()));
@@ -189,34 +197,34 @@ impl Ledger {
         })
     }
 
-    /// Replaces what a node publishes, and returns the names of the resources that it published before.
+    /// Replaces what a node publishes, and returns the names of the resources that it no longer does.
     fn publish(&mut self, name: &str, decoded: anyhow::Result<Decoded>) -> Vec<String> {
         let names =
             |node: &Node| node.resources.iter().map(|offered| offered.spec.name.clone()).collect_vec();
-        let (before, after) = self.edit(name, |node| {
+        let (mut lost, now) = self.edit(name, |node| {
             let before = names(node);
             node.set_resources(decoded);
             (before, names(node))
         });
-        for resource in &before {
+        now.iter().for_each(|resource| *self.publishers.entry(resource.clone()).or_default() += 1);
+        for resource in &lost {
             self.publishers.entry(resource.clone()).and_modify(|count| *count -= 1);
         }
-        after.into_iter().for_each(|resource| *self.publishers.entry(resource).or_default() += 1);
+        // Once no node publishes a resource, the others that offer it take its pods.
+        if self.publishers.extract_if(|_, count| *count == 0).count() > 0 {
+            self.changed_nodes.extend(self.nodes.keys().cloned());
+        }
         self.changed_nodes.push(name.to_owned());
-        before
-    }
-
-    fn stop_assigning(&mut self, resource: &str) {
-        self.publishers.remove(resource);
-        self.changed_nodes.extend(self.nodes.keys().cloned());
+        lost.retain(|resource| !now.contains(resource));
+        lost
     }
 
     pub(super) fn expire_annotations(&mut self, now: Instant) -> Vec<String> {
         if !self.is_synced() {
             return Vec::new();
         }
-        if !std::mem::replace(&mut self.has_started, true) {
-            self.recall_resources();
+        if !replace(&mut self.has_started, true) {
+            self.nodes.values_mut().for_each(recall_awaited);
         }
         let has_expired =
             |node: &mut Node| node.state.as_mut()?.believed_until.take_if(|until| *until <= now);
@@ -226,36 +234,35 @@ impl Ledger {
             .filter_map(|(name, node)| has_expired(node).map(|_| name.clone()))
             .collect_vec();
         for name in &expired {
-            self.publish(name, Ok(Decoded::default()));
+            let lost = self.publish(name, Ok(Decoded::default()));
+            self.edit(name, |node| node.state.as_mut().map(|state| state.awaited.extend(lost)));
         }
 
-        let is_long_ago = |time: Option<Instant>| time.is_none_or(|time| now - time >= GRACE);
-        let is_abandoned = |resource: &&String| {
-            let mut states = self.nodes.values().flat_map(|node| &node.state);
-            is_long_ago(self.resumed)
-                && states.any(|state| is_long_ago(state.offered_since) && state.offers(resource))
-        };
-        let unpublished =
-            self.publishers.iter().filter(|(_, count)| **count == 0).map(|(resource, _)| resource);
-        for resource in unpublished.filter(is_abandoned).cloned().collect_vec() {
-            self.stop_assigning(&resource);
+        let has_passed = |since: Option<Instant>, time| since.is_none_or(|since| now - since >= time);
+        for (name, node) in self.nodes.iter_mut().filter(|_| has_passed(self.connected, RECONNECT)) {
+            let Some(state) = node.state.as_mut().filter(|state| has_passed(state.offered_since, GRACE))
+            else {
+                continue;
+            };
+            while let Some(at) = state.awaited.iter().position(|resource| state.offers(resource)) {
+                self.of_deleted_nodes.remove(&state.awaited.swap_remove(at));
+                self.changed_nodes.push(name.clone());
+            }
         }
         expired
             .iter()
             .map(|name| format!("no plugin has renewed {ANNOTATION} on {name}, so it is no longer used"))
             .collect()
     }
+}
 
-    /// Takes over the resources of the pods that a manager has bound to a node that is new and publishes nothing.
-    /// This process has then started in the gap after that Node was created again.
-    fn recall_resources(&mut self) {
-        let is_new = |state: &NodeState| state.offered_since.is_some() && state.annotation_hash.is_none();
-        let nodes = self.nodes.values().filter(|node| node.state.as_ref().is_some_and(is_new));
-        let pods =
-            nodes.flat_map(|node| &node.bound).filter(|pod| pod.annotation(annotations::NODE).is_some());
-        for resource in pods.flat_map(|pod| pod.resources()) {
-            self.publishers.entry(resource.to_owned()).or_default();
-        }
+/// Has a new node without an annotation await the resources of the pods that a manager has bound to it. This
+/// process has then started in the gap after the Node was created again.
+fn recall_awaited(node: &mut Node) {
+    let is_in_gap = |state: &&mut NodeState| state.offered_since.is_some() && state.annotation_hash.is_none();
+    if let Some(state) = node.state.as_mut().filter(is_in_gap) {
+        let pods = node.bound.iter().filter(|pod| pod.annotation(annotations::NODE).is_some());
+        state.awaited.extend(pods.flat_map(|pod| pod.resources()).unique().map(String::from));
     }
 }
 

@@ -52,7 +52,7 @@ impl<'a> Demands<'a> {
             }
             let mut resources = node.into_iter().flat_map(|node| &node.resources);
             let Some((at, offered)) = resources.find_position(|offered| offered.spec.name == resource) else {
-                if ledger.is_assigned(resource) {
+                if ledger.is_assigned(node, resource) {
                     return refuse(format!("the node does not offer {resource} with `assigned-by: linkmap`"));
                 }
                 continue;

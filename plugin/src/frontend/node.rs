@@ -17,6 +17,7 @@ use linkmap_daemon::{
 };
 use linkmap_k8s::{
     api::Api,
+    client::ApiError,
     node_annotation::{self, ANNOTATION, AnnotatedResource, LIFE},
     objects::{NodeObject, Quantities},
 };
@@ -63,6 +64,8 @@ pub async fn run(
         if is_published || cards.is_some() {
             let is_withdrawn = annotated.is_empty();
             if let Err(error) = Box::pin(writer.update(is_published.then_some(annotated), cards)).await {
+                // The right to patch may have gone with `assigned-by`. The annotation then expires.
+                is_published &= !is_withdrawn || !matches!(ApiError::code_of(&error), Some(401 | 403));
                 retry_log.fail(format!("cannot update the node {node}: {error:#}; will retry"));
                 backoff.wait().await;
                 continue;

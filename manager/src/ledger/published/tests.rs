@@ -1,7 +1,7 @@
 use serde_json::{from_value, json};
 
 use super::*;
-use crate::ledger::tests::{MEMORY, bound, memory, place, pod};
+use crate::ledger::tests::{MEMORY, bound, memory, pairs, place, pod};
 
 const BELIEVED: &str = "a";
 const UNCHECKED: &str = "";
@@ -70,9 +70,11 @@ fn an_annotation_is_believed_while_it_is_renewed_whatever_the_nodes_clock_says()
 #[test]
 fn a_manager_that_starts_goes_by_the_stated_time_and_believes_an_annotation_without_one_for_ever() {
     let start = |text: &str| Cluster::start(node("1", Some(text), 16), Vec::new());
-    assert_eq!(start(&expiring(DAY - 1)).after(0), UNCHECKED);
-    let mut cluster = start(&expiring(DAY + 10));
-    assert_eq!([cluster.after(9), cluster.after(1)], [BELIEVED, UNCHECKED]);
+    // The API server may just have come back.
+    let mut cluster = start(&expiring(DAY - 1));
+    assert_eq!([cluster.after(19), cluster.after(1)], [REFUSED, UNCHECKED]);
+    let mut cluster = start(&expiring(DAY + 30));
+    assert_eq!([cluster.after(29), cluster.after(1)], [BELIEVED, UNCHECKED]);
     assert_eq!(start(&expiring(9 * DAY)).after(300), UNCHECKED);
     assert_eq!(start(&memory()).after(DAY), BELIEVED);
 }
@@ -81,16 +83,19 @@ fn a_manager_that_starts_goes_by_the_stated_time_and_believes_an_annotation_with
 fn no_pod_passes_while_the_annotation_of_a_new_node_is_on_its_way() {
     for is_seen_by_a_list in [false, true] {
         let mut cluster = Cluster::start(node("1", Some(&memory()), 16), Vec::new());
+        // This one has long offered the resource, and never published it.
+        let plain = || WatchedNode { name: "plain".into(), ..node("3", None, 16) };
+        cluster.apply(WatchEvent::Applied(plain()));
         assert_eq!(cluster.after(0), BELIEVED);
         if !is_seen_by_a_list {
             cluster.apply(WatchEvent::Deleted(node("1", None, 16)));
-            assert_eq!(cluster.after(DAY), REFUSED);
+            cluster.after(DAY);
             cluster.apply(WatchEvent::Applied(node("2", None, 0)));
             assert_eq!(cluster.after(DAY), REFUSED);
         }
         let again = node("2", None, 16);
         cluster.apply(if is_seen_by_a_list {
-            WatchEvent::Listed(vec![again])
+            WatchEvent::Listed(vec![again, plain()])
         } else {
             WatchEvent::Applied(again)
         });
@@ -125,7 +130,7 @@ fn nor_after_an_outage_of_the_api_server_the_plugin_or_the_node() {
         cluster.apply(start);
         cluster.after(DAY);
         cluster.apply(end);
-        assert_eq!(cluster.after(60), REFUSED);
+        assert_eq!(cluster.after(19), REFUSED);
         cluster.apply(WatchEvent::Applied(node("1", Some(&expiring(0)), 16)));
         assert_eq!(cluster.after(0), BELIEVED);
     }
@@ -134,15 +139,17 @@ fn nor_after_an_outage_of_the_api_server_the_plugin_or_the_node() {
 #[test]
 fn a_resource_that_its_plugin_withdraws_passes_at_once() {
     let empty = json!({"version": 1, "resources": []}).to_string();
-    for (before, after, allocatable, outcome) in [
-        (memory(), None, 16, UNCHECKED),
-        (expiring(2 * DAY), Some(&*empty), 16, UNCHECKED),
-        (expiring(2 * DAY), Some(&*empty), 0, REFUSED),
-        (expiring(2 * DAY), None, 16, REFUSED),
+    let of_a_starting_plugin = pairs(4);
+    for (before, after, outcome) in [
+        (memory(), None, UNCHECKED),
+        (expiring(2 * DAY), Some(&*empty), UNCHECKED),
+        (expiring(2 * DAY), None, REFUSED),
+        (memory(), Some(&*of_a_starting_plugin), REFUSED),
     ] {
         let mut cluster = Cluster::start(node("1", Some(&before), 16), Vec::new());
         assert_eq!(cluster.after(0), BELIEVED);
-        cluster.apply(WatchEvent::Applied(node("1", after, allocatable)));
-        assert_eq!(cluster.after(1), outcome, "{after:?}");
+        cluster.apply(WatchEvent::Applied(node("1", after, 16)));
+        cluster.apply(WatchEvent::Applied(node("1", after.map(|text| format!("{text} ")).as_deref(), 16)));
+        assert_eq!([cluster.after(119), cluster.after(1)], [outcome, UNCHECKED], "{after:?}");
     }
 }
