@@ -106,7 +106,8 @@ pub struct PodSpec {
     pub scheduling_gates: Option<Vec<IgnoredAny>>,
     pub affinity: Option<Affinity>,
     pub topology_spread_constraints: Option<Vec<SpreadConstraint>>,
-    pub volumes: Option<Vec<Volume>>,
+    /// Holds the keys of each volume, one of which names its kind.
+    pub volumes: Option<Vec<BTreeMap<String, IgnoredAny>>>,
     pub resource_claims: Option<Vec<IgnoredAny>>,
 }
 
@@ -166,13 +167,6 @@ pub struct AffinityTerm {
 #[serde(rename_all = "camelCase")]
 pub struct SpreadConstraint {
     pub when_unsatisfiable: Option<String>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Volume {
-    pub persistent_volume_claim: Option<IgnoredAny>,
-    pub ephemeral: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -9,6 +9,21 @@ use crate::objects::{ContainerSpec, PodSpec, Quantities, Quantity};
 
 /// Names the resource of which each pod takes one.
 pub const PODS: &str = "pods";
+/// The scheduler counts these kinds of volume against a node's limit, or lets only one pod use them.
+const ATTACHED_VOLUMES: [&str; 10] = [
+    "persistentVolumeClaim",
+    "ephemeral",
+    "awsElasticBlockStore",
+    "azureDisk",
+    "cinder",
+    "gcePersistentDisk",
+    "iscsi",
+    "portworxVolume",
+    "rbd",
+    "vsphereVolume",
+];
+/// A pod can have a megabyte of labels. Those after this many are not kept.
+const MAX_LABELS: usize = 100;
 
 /// Holds what the scheduler looks at in a pod, beside its devices.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,7 +36,7 @@ pub struct Scheduling {
     pub anti_affinity: Box<[LabelSelector]>,
     /// Is true if a host port, anti-affinity or a spread constraint can keep it off a node.
     pub is_constrained: bool,
-    /// Is true if it has a volume or a resource claim, which another pod may be using up.
+    /// Is true if it has a resource claim or a volume that is attached, which another pod may be using up.
     pub has_claims: bool,
 }
 
@@ -45,8 +60,7 @@ impl Scheduling {
                 || ports.any(|port| port.host_port.is_some_and(|port| port > 0))
                 || spread.any(|rule| rule.when_unsatisfiable.as_deref() != Some("ScheduleAnyway")),
             has_claims: spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty())
-                || volumes
-                    .any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some()),
+                || volumes.any(|volume| ATTACHED_VOLUMES.iter().any(|&kind| volume.contains_key(kind))),
             anti_affinity,
         }
     }
@@ -73,6 +87,7 @@ fn requests(spec: &PodSpec) -> Quantities {
         let most = most.entry(name.clone()).or_default();
         most.0 = most.0.saturating_add(amount.0);
     }
+    most.retain(|_, amount| amount.0 > 0);
     most
 }
 
@@ -112,7 +127,8 @@ pub struct Labels(Box<str>);
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(labels: BTreeMap<String, String>) -> Self {
-        Self(labels.iter().map(|(key, value)| format!("{key}={value}")).join(",").as_str().into())
+        let labels = labels.iter().take(MAX_LABELS).map(|(key, value)| format!("{key}={value}"));
+        Self(labels.format(",").to_string().as_str().into())
     }
 }
 

@@ -21,6 +21,8 @@ const WATCH_LAG: Duration = Duration::from_secs(10);
 const ONE_ATTEMPT: Duration = Duration::from_secs(5);
 /// This is as many pods as Kubernetes supports in a cluster.
 const MAX_PODS: usize = 150_000;
+/// Names pile up where nodes come and go. Past this many, the pods are left to the scheduler's next round.
+const MAX_NODES: usize = 100_000;
 /// One freed card can suit every waiting pod, so only this many are prompted before the next look.
 const MAX_AT_ONCE: usize = 20;
 
@@ -88,7 +90,8 @@ impl WaitingPods {
             Some(pod) => pod.node.is_none() && waiting.since.elapsed() < FORGET_AFTER,
             None => waiting.since.elapsed() < WATCH_LAG,
         });
-        if self.pods.is_empty() {
+        if self.pods.is_empty() || self.numbers.len() > MAX_NODES {
+            self.pods.clear();
             self.numbers.clear();
         }
         let numbered = nodes.iter().filter_map(|name| Some((name, *self.numbers.get(name)?))).collect_vec();
