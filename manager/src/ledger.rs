@@ -24,7 +24,7 @@ pub use self::{
     claims::CLAIM_LIFE,
     node::{Node, NodeResource, rank},
     published::WatchedNode,
-    usage::{CardUse, Charge, Tally, Usage},
+    usage::{CardUse, Charge, Usage},
 };
 
 /// Holds every node's devices, and the pods that have or claim them.

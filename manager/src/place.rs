@@ -17,7 +17,7 @@ pub use self::{
     demand::{Demand, Demands},
 };
 use crate::{
-    ledger::{CardUse, Charge, Ledger, Node, Tally, Usage, rank},
+    ledger::{CardUse, Charge, Ledger, Node, Usage, rank},
     pod_request::PodRequest,
 };
 
@@ -67,9 +67,10 @@ impl Placer {
             return Ok(placement);
         }
 
+        let (now, soon) = (&tally.usage, tally.without_terminating());
         let mut beside = |nominated: &[&Pod]| {
-            let later = self.usage_after_preemptions(ledger, &tally, nominated);
-            self.choose(demands, &later.max(&tally.usage))
+            let later = self.add_nominated(ledger, demands, nominated, now, &soon);
+            self.choose(demands, &later.max(now))
         };
         beside(&nominated).or_else(|_| {
             // Of two equally urgent pods that are nominated here, one must go first.
@@ -79,29 +80,57 @@ impl Placer {
                 if is_nominated { rank(other) < rank(pod) } else { priority(other) >= priority(pod) }
             });
             let names = nominated.iter().take(MAX_NAMED).map(|other| other.key()).join(", ");
-            beside(&nominated).map_err(|_| {
-                Rejection::Unschedulable(format!("the room is kept for {names}, which preempted pods for it"))
-            })
+            beside(&nominated)
+                .map_err(|_| Rejection::Unschedulable(format!("the room is kept for the nominated {names}")))
         })
     }
 
-    /// Returns a node's usage once its terminating pods have gone and these `nominated` ones have come. One
-    /// that would not fit even then is left out.
-    pub fn usage_after_preemptions(&mut self, ledger: &Ledger, tally: &Tally, nominated: &[&Pod]) -> Usage {
-        let mut usage = tally.usage.clone();
-        tally
-            .holders
-            .iter()
-            .filter(|(pod, _)| pod.is_terminating)
-            .for_each(|(_, charges)| usage.remove(charges));
-        for pod in nominated {
-            let charges = PodRequest::of(pod).ok().and_then(|request| {
-                let demands = Demands::new(ledger, pod.nominated_node.as_deref()?, &request).ok()?;
-                Some(self.choose(&demands, &usage).ok()?.charges())
-            });
-            usage.add(&charges.unwrap_or_default());
+    /// Says whether the pod fits once the node's terminating pods have gone, beside the nominated ones ahead of it.
+    pub fn fits_soon(&mut self, ledger: &Ledger, demands: &Demands) -> bool {
+        let (pod, Some(node)) = (demands.pod, demands.node) else { return true };
+        let ahead = node.nominated_beside(pod).filter(|other| rank(other) < rank(pod)).collect_vec();
+        let soon = node.tally_without(pod).without_terminating();
+        let later = self.add_nominated(ledger, demands, &ahead, &soon, &soon);
+        self.choose(demands, &later).is_ok()
+    }
+
+    /// Adds the `nominated` pods to a node's usage without its terminating pods, which is `soon`. One that would
+    /// not fit even then is left out. If they can, they leave the pod the cards that it would get `now`.
+    pub fn add_nominated(
+        &mut self,
+        ledger: &Ledger,
+        demands: &Demands,
+        nominated: &[&Pod],
+        now: &Usage,
+        soon: &Usage,
+    ) -> Usage {
+        let (later, fitting) = self.add_in_turn(ledger, nominated, soon.clone());
+        if fitting.is_empty() || self.choose(demands, &later.clone().max(now)).is_ok() {
+            return later;
         }
-        usage
+        let (Ok(own), mut with_pod) = (self.choose(demands, now), soon.clone()) else { return later };
+        with_pod.add(&own.charges());
+        let (mut around_pod, still_fitting) = self.add_in_turn(ledger, &fitting, with_pod);
+        around_pod.remove(&own.charges());
+        if still_fitting.len() == fitting.len() { around_pod } else { later }
+    }
+
+    /// Adds each nominated pod that fits to the usage, and returns that with those pods.
+    fn add_in_turn<'a>(
+        &mut self,
+        ledger: &Ledger,
+        nominated: &[&'a Pod],
+        mut usage: Usage,
+    ) -> (Usage, Vec<&'a Pod>) {
+        let mut add = |pod: &Pod| {
+            let demands =
+                Demands::new(ledger, pod.nominated_node.as_deref()?, &PodRequest::of(pod).ok()?).ok()?;
+            let charges = self.choose(&demands, &usage).ok()?.charges();
+            usage.add(&charges);
+            Some(())
+        };
+        let fitting = nominated.iter().copied().filter(|pod| add(pod).is_some()).collect();
+        (usage, fitting)
     }
 
     /// Adds the pods that claim the node's cards to the reason, if the pod would fit without their claims.

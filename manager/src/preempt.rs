@@ -5,6 +5,7 @@ mod search;
 
 use std::collections::{BTreeMap, HashMap};
 
+use itertools::Itertools;
 use linkmap_k8s::pod::Pod;
 
 use crate::{
@@ -14,9 +15,8 @@ use crate::{
     pod_request::PodRequest,
 };
 
-/// These limit the search for cheaper victims, on one node and in one request.
-const STEPS_PER_NODE: usize = 20_000;
-const STEPS_PER_REQUEST: usize = 500_000;
+/// After this many steps, a request looks at no more nodes if it has victims on one.
+const STEPS_PER_REQUEST: usize = 1_000_000;
 
 /// Holds the pods to evict from one node.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,19 +43,24 @@ impl Preemption<'_> {
         proposed: BTreeMap<String, Victims>,
         is_filtered: impl Fn(&str) -> bool,
     ) -> BTreeMap<String, Victims> {
-        let steps = STEPS_PER_NODE.min(STEPS_PER_REQUEST / proposed.len().max(1));
         let nominated = self.request.pod.nominated_node.as_deref();
-        if nominated
-            .is_some_and(|node| !proposed.contains_key(node) && is_filtered(node) && self.fits_soon(node))
+        let mut fits_soon = |node| {
+            let demands = self.clients.demands(self.ledger, node, self.request);
+            demands
+                .is_ok_and(|demands| demands.node.is_some() && self.placer.fits_soon(self.ledger, &demands))
+        };
+        if nominated.is_some_and(|node| !proposed.contains_key(node) && is_filtered(node) && fits_soon(node))
         {
             return BTreeMap::new();
         }
-        let mut chosen: BTreeMap<_, _> = proposed
-            .into_iter()
-            .filter_map(|(node, proposed)| {
-                self.correct(&node, proposed, steps).map(|victims| (node, victims))
-            })
-            .collect();
+        let (mut chosen, mut steps) = (BTreeMap::new(), 0);
+        for (node, proposed) in
+            proposed.into_iter().sorted_by_key(|(node, _)| Some(node.as_str()) != nominated)
+        {
+            if steps < STEPS_PER_REQUEST || chosen.is_empty() {
+                chosen.extend(self.correct(&node, proposed, &mut steps).map(|victims| (node, victims)));
+            }
+        }
         // While the pod's earlier victims end, the scheduler must not start on another node.
         let is_ending = |uid: &String| self.ledger.pod(uid).is_none_or(|pod| pod.is_terminating);
         let is_cleared = nominated
@@ -68,19 +73,8 @@ impl Preemption<'_> {
         chosen
     }
 
-    /// Says whether the pod fits on the node once the terminating pods there have gone.
-    fn fits_soon(&mut self, node: &str) -> bool {
-        let (ledger, pod) = (self.ledger, self.request.pod);
-        let Ok(demands) = self.clients.demands(ledger, node, self.request) else { return false };
-        demands.node.is_some_and(|node| {
-            let ahead: Vec<_> = node.nominated_beside(pod).filter(|other| rank(other) < rank(pod)).collect();
-            let later = self.placer.usage_after_preemptions(ledger, &node.tally_without(pod), &ahead);
-            self.placer.choose(&demands, &later).is_ok()
-        })
-    }
-
     /// Returns the victims for one node, or nothing if none help.
-    fn correct(&mut self, node: &str, proposed: Victims, steps: usize) -> Option<Victims> {
+    fn correct(&mut self, node: &str, proposed: Victims, steps: &mut usize) -> Option<Victims> {
         let demands = self.clients.demands(self.ledger, node, self.request).ok()?;
         let Some(node) = demands.node else { return Some(proposed) };
         let mut uids = node::choose_victims(self.ledger, self.placer, node, &demands, &proposed.uids, steps)?;
@@ -95,7 +89,7 @@ impl Preemption<'_> {
         Some(Victims { uids, violations })
     }
 
-    /// Counts the victims that exceed a budget, as the scheduler does.
+    /// Counts the victims that exceed a budget.
     fn count_violations<'a>(&self, victims: impl Iterator<Item = &'a Pod>) -> i64 {
         let (mut evicted, mut violations) = (HashMap::<_, u32>::new(), 0);
         for pod in victims {

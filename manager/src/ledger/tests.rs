@@ -262,10 +262,7 @@ fn room_that_was_cleared_for_a_nominated_pod_is_kept_from_all_but_more_urgent_on
     let mut ledger = ledger_with([("n", memory())], pods);
     for _ in 0..2 {
         assert_eq!(place(&ledger, &sized("q", 2, 5)), "b");
-        assert_eq!(
-            place(&ledger, &sized("q", 3, 5)),
-            "the room is kept for ns/urgent, which preempted pods for it"
-        );
+        assert_eq!(place(&ledger, &sized("q", 3, 5)), "the room is kept for the nominated ns/urgent");
         assert_eq!([2, 3].map(|size| place(&ledger, &sized("q", size, 6))), ["b", "a"]);
         ledger.apply_pods(WatchEvent::Deleted(ending.clone()), Instant::now());
     }
@@ -274,11 +271,23 @@ fn room_that_was_cleared_for_a_nominated_pod_is_kept_from_all_but_more_urgent_on
     let rival = nominated(Pod { created: 1, ..sized("rival", 7, 5) });
     ledger.apply_pods(WatchEvent::Applied(rival.clone()), Instant::now());
     assert_eq!(place(&ledger, &nominated(sized("urgent", 7, 5))), "a");
-    assert!(place(&ledger, &rival).contains("kept for ns/urgent"));
+    assert!(place(&ledger, &rival).contains("ns/urgent"));
 
     // A nomination that cannot come true keeps nothing.
     ledger.apply_pods(WatchEvent::Applied(bound(pod("r", MEMORY, 2), "n", "a")), Instant::now());
     assert_eq!(place(&ledger, &sized("q", 6, 0)), "a");
+}
+
+#[test]
+fn two_nominated_pods_that_fit_together_pass_in_either_order() {
+    let spread = memory().replace("\"policy\"", "\"emptiest\":true,\"policy\"");
+    let [small, large] = [("first", 4), ("second", 8)]
+        .map(|(name, size)| Pod { nominated_node: Some("n".into()), ..pod(name, MEMORY, size) });
+    let ledger = ledger_with(
+        [("n", spread)],
+        vec![bound(pod("p", MEMORY, 4), "n", "a"), small.clone(), large.clone()],
+    );
+    assert_eq!([place(&ledger, &small), place(&ledger, &large)], ["a", "b"]);
 }
 
 #[test]
@@ -387,6 +396,20 @@ fn two_resources_may_use_the_same_card_ids() {
 
     ledger.apply_pods(WatchEvent::Applied(bound(both, "n", "a,b")), Instant::now());
     assert_eq!([place(&ledger, &pod("q", GPU, 3)), place(&ledger, &pod("q", MEMORY, 8))], ["b,c,d", "a"]);
+}
+
+#[test]
+fn no_table_is_emptied_while_the_annotation_does_not_show_its_cards() {
+    let running = with(bound(timed(pod("p", MEMORY, 1), "0.5", "1"), "n", "a"), "linkmap/gpu-port", "50051");
+    let beside_gpus = |memory: &str| pairs(4).replace("[{\"cards\"", &format!("[{memory}{{\"cards\""));
+    let no_cards = format!(r#"{{"name": "{MEMORY}", "policy": "one-card", "cards": []}},"#);
+    for annotation in [beside_gpus(""), beside_gpus(&no_cards), beside_gpus(&no_cards.replace("[]", "7"))] {
+        let mut ledger = ledger_with([("n", memory())], vec![running.clone()]);
+        let node = WatchedNode { name: "n".into(), annotation: Some(annotation), ..WatchedNode::default() };
+        ledger.apply_nodes(WatchEvent::Applied(node), Instant::now(), SystemTime::now());
+        assert_eq!(place(&ledger, &pod("q", GPU, 1)), "a");
+        assert!(ledger.node("n").unwrap().quotas().is_none());
+    }
 }
 
 #[test]

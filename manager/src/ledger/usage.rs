@@ -140,6 +140,16 @@ impl Tally {
         }
         Self { usage, holders }
     }
+
+    /// Returns the usage once the terminating pods have gone.
+    pub fn without_terminating(&self) -> Usage {
+        let mut usage = self.usage.clone();
+        self.holders
+            .iter()
+            .filter(|(pod, _)| pod.is_terminating)
+            .for_each(|(_, charges)| usage.remove(charges));
+        usage
+    }
 }
 
 pub(super) fn port(pod: &Pod) -> Option<u16> {

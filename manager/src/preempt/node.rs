@@ -29,20 +29,21 @@ struct NodeTrial<'a> {
 }
 
 /// Returns the UIDs of the cheapest victims after which the pod fits, given those that the scheduler has
-/// `proposed`. It returns nothing if no victims help.
+/// `proposed`. It returns nothing if no victims help. It adds its work to `steps`.
 pub fn choose_victims(
     ledger: &Ledger,
     placer: &mut Placer,
     node: &Node,
     demands: &Demands,
     proposed: &[String],
-    steps: usize,
+    steps: &mut usize,
 ) -> Option<Vec<String>> {
     let (pod, tally) = (demands.pod, node.tally_without(demands.pod));
     let priority = pod.scheduling.priority;
     let nominated =
         node.nominated_beside(pod).filter(|other| other.scheduling.priority >= priority).collect_vec();
-    let later = placer.usage_after_preemptions(ledger, &tally, &nominated);
+    let soon = tally.without_terminating();
+    let later = placer.add_nominated(ledger, demands, &nominated, &soon, &soon);
     let mut trial = NodeTrial { demands, candidates: Vec::new(), now: tally.usage.clone(), later };
 
     let mut kept = proposed.iter().collect_vec();
@@ -58,7 +59,7 @@ pub fn choose_victims(
         let can_go = (other.node.is_some() || position.is_some()) && !other.is_static();
         trial.candidates.extend((can_go && other.scheduling.priority < priority).then_some(holder));
     }
-    trial.candidates.sort_by_key(|(pod, _)| (pod.is_terminating, rank(pod)));
+    trial.candidates.sort_by_cached_key(|(pod, _)| (pod.is_terminating, rank(pod)));
 
     let (candidates, allowed) = price(ledger, &trial.candidates, &kept);
     let of_cards = demands
@@ -67,13 +68,11 @@ pub fn choose_victims(
         .map(|demand| demand.card_sets().iter().map(|cards| trial.shortages_on(demand, cards)).collect_vec());
     let of_cards = of_cards.collect_vec();
     let of_requests = request_shortages(node, pod, &nominated, &trial.candidates, proposed, &kept);
-    let mut search = |of_requests: &[Shortage]| {
-        let mut search = Search::new(&candidates, allowed.clone(), &mut trial, steps);
-        for shortages in of_cards.iter().multi_cartesian_product().take(MAX_COMBINATIONS) {
-            search.run(&shortages.into_iter().flatten().chain(of_requests).collect_vec());
-        }
-        search.into_victims()
-    };
+    let ways = of_cards.iter().multi_cartesian_product().take(MAX_COMBINATIONS);
+    let ways = ways.map(|shortages| shortages.into_iter().flatten().collect()).collect_vec();
+    let proposed = trial.candidates.iter().positions(|(pod, _)| proposed.contains(&pod.uid)).collect_vec();
+    let mut search =
+        |common| Search::new(&candidates, allowed.clone(), &mut trial, steps).run(&ways, common, &proposed);
     // Most often the pods that make room on the cards free enough of all else, and then far fewer must be tried.
     let mut victims = search(&[])?;
     if !of_requests.iter().all(|shortage| shortage.is_ended_by(&victims)) {
@@ -189,11 +188,11 @@ impl Trial for NodeTrial<'_> {
         self.set_holder_evicted(self.candidates[candidate], is_evicted);
     }
 
-    fn fits(&mut self, steps_left: &mut usize) -> bool {
+    fn fits(&mut self, steps: &mut usize) -> bool {
         // The answer must not depend on the steps that are left, or a needless victim could result.
         let mut own_steps = MAX_STEPS;
         let fits = self.demands.all.iter().all(|demand| demand.fits(self.uses(demand), &mut own_steps));
-        *steps_left = steps_left.saturating_sub(MAX_STEPS - own_steps);
+        *steps += MAX_STEPS - own_steps;
         fits
     }
 }

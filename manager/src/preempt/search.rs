@@ -1,12 +1,15 @@
 //! Finds the cheapest pods after whose eviction another fits.
 //!
-//! It is a branch and bound search. It starts with every candidate evicted, and tries to spare each in turn,
-//! the most important first. The first set that it reaches so has no needless victim, and is the one that the
-//! scheduler's own method would give. It then goes back wherever a cheaper set is still possible.
+//! For each way to make room, such as each card, it first does as the scheduler does: it evicts every candidate,
+//! and spares each that it can, the most important first. Where a lower bound on the cost shows that a cheaper
+//! set may exist, a branch and bound search follows.
 
 use std::{cmp::Reverse, iter::repeat_n, ops::Range};
 
 use itertools::Itertools;
+
+/// After this many steps on one node, the search settles for the best set that it has.
+const MAX_STEPS: usize = 10_000;
 
 /// Describes a pod that may be evicted.
 pub struct Candidate {
@@ -28,12 +31,13 @@ pub trait Trial {
     /// Takes a candidate off the node, or puts it back.
     fn set_evicted(&mut self, candidate: usize, is_evicted: bool);
 
-    /// Says whether the pod has its cards now. A further eviction must never make that false.
-    fn fits(&mut self, steps_left: &mut usize) -> bool;
+    /// Says whether the pod has its cards now. A further eviction must never make that false. It adds
+    /// any search of its own to `steps`.
+    fn fits(&mut self, steps: &mut usize) -> bool;
 }
 
 /// Rates a set of victims. Less is cheaper.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
     broken_budgets: usize,
     /// Lists the victims' priorities from the highest down. So the fewest pods of the highest priority win,
@@ -41,21 +45,21 @@ struct Cost {
     priorities: Vec<Option<i32>>,
 }
 
-/// Holds the cheapest victims so far, over several calls of [`Search::run`].
+/// Holds the cheapest victims so far.
 pub struct Search<'a, T> {
     candidates: &'a [Candidate],
     /// Counts the evictions that each budget still allows. It is negative for a broken one.
     allowed: Vec<i64>,
     trial: &'a mut T,
-    /// Once these are used up, the search settles for the best set that it has.
-    steps_left: usize,
     /// Among equally cheap sets, the one that spares the earliest candidate wins.
     best: Option<(Cost, Reverse<Vec<usize>>)>,
+    /// Counts the work done.
+    steps: &'a mut usize,
 }
 
-/// Holds one run's shortages, and how far it has got.
+/// Holds one way to make room, and how far its search has got.
 struct Run<'a> {
-    shortages: &'a [&'a Shortage],
+    shortages: Vec<&'a Shortage>,
     /// Lists the candidates that free anything of those.
     useful: Vec<usize>,
     /// Lists the parts of `useful` that have one priority.
@@ -65,78 +69,153 @@ struct Run<'a> {
     evicted: Vec<usize>,
     /// Is true once this run has found a set as cheap as the best. Later ones lose a tie with it.
     has_matched_best: bool,
+    last_step: usize,
 }
 
-impl<'a, T: Trial> Search<'a, T> {
-    /// Prepares a search among `candidates`, which are sorted with the most important first.
-    pub fn new(candidates: &'a [Candidate], allowed: Vec<i64>, trial: &'a mut T, steps_left: usize) -> Self {
-        Self { candidates, allowed, trial, steps_left, best: None }
-    }
-
-    /// Returns the positions of the cheapest victims that were found.
-    pub fn into_victims(self) -> Option<Vec<usize>> {
-        self.best.map(|(_, Reverse(victims))| victims)
-    }
-
-    /// Looks for victims that end these shortages, and after which the pod fits.
-    pub fn run(&mut self, shortages: &[&Shortage]) {
+impl<'a> Run<'a> {
+    fn new(candidates: &[Candidate], shortages: Vec<&'a Shortage>) -> Self {
         let frees = |&candidate: &usize| shortages.iter().any(|shortage| shortage.freed_by[candidate] > 0);
-        let useful = (0..self.candidates.len()).filter(frees).collect_vec();
+        let useful = (0..candidates.len()).filter(frees).collect_vec();
         let (mut levels, mut start) = (Vec::new(), 0);
-        for level in useful.chunk_by(|&a, &b| self.candidates[a].priority == self.candidates[b].priority) {
+        for level in useful.chunk_by(|&a, &b| candidates[a].priority == candidates[b].priority) {
             levels.push(start..start + level.len());
             start += level.len();
         }
         let sorted = |shortage: &&Shortage| {
-            let key = |&at: &usize| Reverse((self.candidates[at].priority, shortage.freed_by[at]));
-            useful.iter().copied().sorted_unstable_by_key(key).collect()
+            let mut order = useful.clone();
+            levels.iter().for_each(|level| {
+                order[level.clone()].sort_unstable_by_key(|&at| Reverse(shortage.freed_by[at]))
+            });
+            order
         };
         let most_first = shortages.iter().map(sorted).collect();
-        let mut run =
-            Run { shortages, useful, levels, most_first, evicted: Vec::new(), has_matched_best: false };
-
-        if self.may_improve(&run, 0) {
-            run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
-            if self.fits(&run, 0) {
-                self.decide(&mut run, 0);
-            }
-            run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, false));
+        Self {
+            shortages,
+            useful,
+            levels,
+            most_first,
+            evicted: Vec::new(),
+            has_matched_best: false,
+            last_step: 0,
         }
+    }
+}
+
+impl<'a, T: Trial> Search<'a, T> {
+    /// Prepares a search among `candidates`, which are sorted with the most important first.
+    pub fn new(
+        candidates: &'a [Candidate],
+        allowed: Vec<i64>,
+        trial: &'a mut T,
+        steps: &'a mut usize,
+    ) -> Self {
+        Self { candidates, allowed, trial, best: None, steps }
+    }
+
+    /// Returns the cheapest victims that end the `common` shortages and those of one of the `ways`, and after
+    /// which the pod fits. They never cost more than the `proposed` ones, if those would do.
+    pub fn run(
+        mut self,
+        ways: &[Vec<&Shortage>],
+        common: &[Shortage],
+        proposed: &[usize],
+    ) -> Option<Vec<usize>> {
+        let (common, mut open) = (common.iter().collect_vec(), Vec::new());
+        self.spare_in_turn(proposed, &common);
+        for way in ways {
+            let run = Run::new(self.candidates, [&way[..], &common].concat());
+            let Some(least) = self
+                .least_cost(&run, 0)
+                .filter(|least| self.best.as_ref().is_none_or(|best| *least <= best.0))
+            else {
+                continue;
+            };
+            let found = self.spare_in_turn(&run.useful, &run.shortages);
+            open.extend(found.filter(|found| *found > least).map(|found| (found, run)));
+        }
+
+        open.sort_by(|(a, _), (b, _)| a.cmp(b));
+        let last_step = *self.steps + MAX_STEPS;
+        for (left, (_, run)) in (1..=open.len()).rev().zip(&mut open) {
+            run.last_step = *self.steps + last_step.saturating_sub(*self.steps) / left;
+            if self.may_improve(run, 0) {
+                run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
+                self.decide(run, 0);
+                run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, false));
+            }
+        }
+        // A search that was cut short can leave a victim that only its own way needs.
+        if !open.is_empty() {
+            let (_, Reverse(victims)) = self.best.take()?;
+            self.spare_in_turn(&victims, &common);
+        }
+        self.best.map(|(_, Reverse(victims))| victims)
+    }
+
+    /// Evicts `all`, and spares each that can stay. It returns the cost of the rest, unless all do not suffice.
+    fn spare_in_turn(&mut self, all: &[usize], shortages: &[&Shortage]) -> Option<Cost> {
+        all.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
+        let (suffice, mut victims) = (self.fits(shortages, all, &[]), Vec::new());
+        for (at, &candidate) in all.iter().enumerate() {
+            self.trial.set_evicted(candidate, false);
+            if suffice && !self.fits(shortages, &victims, &all[at + 1..]) {
+                self.trial.set_evicted(candidate, true);
+                victims.push(candidate);
+            }
+        }
+        victims.iter().for_each(|&victim| self.trial.set_evicted(victim, false));
+
+        victims.iter().for_each(|&victim| self.charge_budgets(victim, 1));
+        let cost = suffice.then(|| self.offer(&victims));
+        victims.iter().for_each(|&victim| self.charge_budgets(victim, -1));
+        cost
     }
 
     /// Decides on the useful candidates from position `next` on, given that the pod fits if all of them go.
     fn decide(&mut self, run: &mut Run, next: usize) {
-        let Some(&candidate) = run.useful.get(next) else { return self.offer(run) };
+        let Some(&candidate) = run.useful.get(next) else {
+            let cost = self.offer(&run.evicted);
+            run.has_matched_best |= self.best.as_ref().is_some_and(|best| best.0 == cost);
+            return;
+        };
         self.trial.set_evicted(candidate, false);
-        let can_stay = self.fits(run, next + 1);
-        if can_stay && self.may_improve(run, next + 1) {
+        if self.fits(&run.shortages, &run.evicted, &run.useful[next + 1..]) && self.may_improve(run, next + 1)
+        {
             self.decide(run, next + 1);
         }
         self.trial.set_evicted(candidate, true);
 
         run.evicted.push(candidate);
-        self.candidates[candidate].budgets.iter().for_each(|&budget| self.allowed[budget] -= 1);
+        self.charge_budgets(candidate, 1);
         if self.may_improve(run, next + 1) {
             self.decide(run, next + 1);
         }
-        self.candidates[candidate].budgets.iter().for_each(|&budget| self.allowed[budget] += 1);
+        self.charge_budgets(candidate, -1);
         run.evicted.pop();
     }
 
-    /// Says whether the pod fits if the useful candidates from position `next` on go too.
-    fn fits(&mut self, run: &Run, next: usize) -> bool {
-        run.shortages
-            .iter()
-            .all(|shortage| shortage.is_ended_by(run.evicted.iter().chain(&run.useful[next..])))
-            && self.trial.fits(&mut self.steps_left)
+    fn charge_budgets(&mut self, candidate: usize, evictions: i64) {
+        self.candidates[candidate].budgets.iter().for_each(|&budget| self.allowed[budget] -= evictions);
     }
 
-    fn offer(&mut self, run: &mut Run) {
-        let found = (self.cost_of(&run.evicted), Reverse(run.evicted.clone()));
-        run.has_matched_best |= self.best.as_ref().is_none_or(|best| found.0 <= best.0);
-        if self.best.as_ref().is_none_or(|best| found < *best) {
-            self.best = Some(found);
+    /// Says whether the pod fits, given that the `evicted` and the `undecided` candidates are off the node.
+    fn fits(&mut self, shortages: &[&Shortage], evicted: &[usize], undecided: &[usize]) -> bool {
+        *self.steps += 1;
+        shortages.iter().all(|shortage| shortage.is_ended_by(evicted.iter().chain(undecided)))
+            && self.trial.fits(self.steps)
+    }
+
+    /// Keeps these victims if they are the best so far, and returns their cost.
+    fn offer(&mut self, victims: &[usize]) -> Cost {
+        let cost = self.cost_of(victims);
+        if self
+            .best
+            .as_ref()
+            .is_none_or(|(best, Reverse(own))| (&cost, Reverse(victims)) < (best, Reverse(own)))
+        {
+            self.best = Some((cost.clone(), Reverse(victims.to_vec())));
         }
+        cost
     }
 
     fn cost_of(&self, evicted: &[usize]) -> Cost {
@@ -146,23 +225,26 @@ impl<'a, T: Trial> Search<'a, T> {
         }
     }
 
-    /// Says whether the choices that are left from position `next` on could beat the best set.
+    /// Says whether the choices that are left from position `next` on could beat the best set, with steps to spare.
     fn may_improve(&mut self, run: &Run, next: usize) -> bool {
-        let Some((best, _)) = &self.best else { return true };
-        let Some(steps_left) = self.steps_left.checked_sub(1 + run.useful.len() / 16) else { return false };
-        self.steps_left = steps_left;
+        *self.steps += run.useful.len() * run.shortages.len() / 32;
+        let costs = (*self.steps < run.last_step)
+            .then(|| self.least_cost(run, next).zip(self.best.as_ref()))
+            .flatten();
+        costs.is_some_and(|(least, (best, _))| least < *best || least == *best && !run.has_matched_best)
+    }
 
+    /// Returns a cost that the choices from position `next` on cannot beat, unless none of them would do.
+    fn least_cost(&self, run: &Run, next: usize) -> Option<Cost> {
         let mut least = self.cost_of(&run.evicted);
         let breaks_no_more = |candidate: usize| {
             self.candidates[candidate].budgets.iter().all(|&budget| self.allowed[budget] != 0)
         };
-        if !self.add_fewest_victims(run, next, breaks_no_more, &mut least) {
-            least.broken_budgets += 1;
-            if !self.add_fewest_victims(run, next, |_| true, &mut least) {
-                return false;
-            }
+        if self.add_fewest_victims(run, next, breaks_no_more, &mut least) {
+            return Some(least);
         }
-        least < *best || least == *best && !run.has_matched_best
+        least.broken_budgets += 1;
+        self.add_fewest_victims(run, next, |_| true, &mut least).then_some(least)
     }
 
     /// Adds to `cost` the least that further victims among the `usable` must cost. It returns false if all of

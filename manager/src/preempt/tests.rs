@@ -2,7 +2,6 @@ mod brute_force;
 
 use std::time::SystemTime;
 
-use itertools::Itertools;
 use linkmap_k8s::{
     objects::{BudgetObject, NodeObject, PodObject},
     watch::WatchEvent,
@@ -223,4 +222,27 @@ fn a_search_that_runs_out_of_steps_still_names_no_needless_victim() {
         &pods.collect_vec(),
     );
     assert_eq!(cluster.preempt(&pod("urgent", 10, json!({GPU: 40})), "n:").split(',').count(), 40);
+}
+
+#[test]
+fn nor_does_it_name_dearer_ones_than_the_scheduler_did() {
+    let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 80}));
+    let annotation =
+        json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "cards": cards}]});
+    let mut rng = fastrand::Rng::with_seed(17);
+    let pods = itertools::iproduct!(["a", "b", "c", "d"], 0..20).map(|(card, n)| {
+        let requests = json!({MEMORY: 3 + n % 2 * 2, "cpu": 1 + n % 5, "memory": rng.u32(1..20)});
+        on("n", card, pod(&format!("{card}{n}"), if card == "d" { 0 } else { 5 }, requests))
+    });
+    let cluster = Cluster::new(
+        &[node("n", &annotation.to_string(), json!({"cpu": 240, "memory": 1}))],
+        &pods.collect_vec(),
+    );
+    let proposed = format!("n:{}", (0..17).map(|n| format!("d{n}")).join(","));
+    let victims =
+        cluster.preempt(&pod("urgent", 10, json!({MEMORY: 60, "cpu": 48, "memory": 200})), &proposed);
+    assert!(
+        victims.starts_with("n:d") && victims.matches('d').count() == victims.split(',').count(),
+        "{victims}"
+    );
 }
