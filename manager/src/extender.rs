@@ -154,6 +154,7 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
     );
     let refused = reply.failed_nodes.keys().chain(reply.failed_and_unresolvable_nodes.keys());
     state.waiting().record(&candidates.pod.uid, refused.take_while(|_| names.is_empty()));
+    state.nominations().note_attempt(&candidates.pod);
     reply.node_names = reply.nodes.is_none().then_some(names);
     Ok(Json(reply).into_response())
 }

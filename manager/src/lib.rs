@@ -6,6 +6,7 @@ pub mod extender;
 mod kubeshare;
 mod kubeshare_clients;
 pub mod ledger;
+mod nominations;
 pub mod place;
 pub mod pod_request;
 mod preempt;
@@ -116,6 +117,7 @@ async fn run(args: &Args) -> Result<()> {
         never = watch(Api::pods(&client), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
         never = watch(Api::nodes(&client), "", WITHOUT_WATCH, nodes) => match never {},
         never = watch(Api::disruption_budgets(&client), "", WITHOUT_BUDGETS, budgets) => match never {},
+        never = nominations::clear_stale(&state) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

@@ -10,7 +10,10 @@ use prometheus_client::{
 };
 use tokio::sync::watch;
 
-use crate::{kubeshare_clients::KubeshareClients, ledger::Ledger, place::Placer, waiting::WaitingPods};
+use crate::{
+    kubeshare_clients::KubeshareClients, ledger::Ledger, nominations::Nominations, place::Placer,
+    waiting::WaitingPods,
+};
 
 /// Holds the ledger, and the caches and connections that placing a pod depends on.
 pub struct State {
@@ -21,11 +24,12 @@ pub struct State {
     placer: Mutex<Placer>,
     clients: Mutex<KubeshareClients>,
     waiting: Mutex<WaitingPods>,
+    nominations: Mutex<Nominations>,
 }
 
 impl State {
     pub fn new(client: Client, serves_time_shares: bool) -> Self {
-        let (ledger, binds, bind_failures, placer, waiting) = Default::default();
+        let (ledger, binds, bind_failures, placer, waiting, nominations) = Default::default();
         Self {
             client,
             ledger,
@@ -33,6 +37,7 @@ impl State {
             bind_failures,
             placer,
             waiting,
+            nominations,
             clients: Mutex::new(KubeshareClients::new(serves_time_shares)),
         }
     }
@@ -54,6 +59,10 @@ impl State {
 
     pub(crate) fn waiting(&self) -> MutexGuard<'_, WaitingPods> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn nominations(&self) -> MutexGuard<'_, Nominations> {
+        self.nominations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn clients(&self) -> MutexGuard<'_, KubeshareClients> {

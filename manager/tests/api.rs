@@ -282,17 +282,25 @@ fn an_annotation_that_nobody_renews_stops_counting_and_the_pods_that_it_kept_are
     manager.process.wait_for_log("no plugin has renewed linkmap/topology on n");
 }
 
-#[test]
-fn preempt_takes_both_forms_of_request_and_heeds_budgets_if_it_may_read_them() {
-    let api = cluster(&[("urgent", 2), ("a", 1), ("b", 1), ("c", 1), ("d", 1)]);
-    api.apply(
-        "pods/urgent",
-        json!({"metadata": {"annotations": {"linkmap/links": "require"}}, "spec": {"priority": 1}}),
-    );
+/// Starts a server on which the pods a to d hold those cards, and two urgent pods each want a linked pair.
+fn full_cluster() -> ApiServer {
+    let api = cluster(&[("urgent", 2), ("second", 2), ("a", 1), ("b", 1), ("c", 1), ("d", 1)]);
+    for path in ["pods/urgent", "pods/second"] {
+        api.apply(
+            path,
+            json!({"metadata": {"annotations": {"linkmap/links": "require"}}, "spec": {"priority": 1}}),
+        );
+    }
     for card in ["a", "b", "c", "d"] {
         let metadata = json!({"labels": {"card": card}, "annotations": {"linkmap/gpu-uuid": card}});
         api.apply(&format!("pods/{card}"), json!({"metadata": metadata, "spec": {"nodeName": "n"}}));
     }
+    api
+}
+
+#[test]
+fn preempt_takes_both_forms_of_request_and_heeds_budgets_if_it_may_read_them() {
+    let api = full_cluster();
     api.apply("poddisruptionbudgets/d", json!({"spec": {"selector": {"matchLabels": {"card": "d"}}}}));
     api.refuse("GET poddisruptionbudgets", Some(403));
     let manager = Manager::start(&api);
@@ -318,4 +326,34 @@ fn preempt_takes_both_forms_of_request_and_heeds_budgets_if_it_may_read_them() {
         || ask("NodeNameToMetaVictims", by_uid(["a", "c"])),
         |reply| reply["NodeNameToMetaVictims"] == by_uid(["a", "b"]),
     );
+}
+
+#[test]
+fn the_next_pods_victims_wait_for_the_last_pods_and_a_nomination_whose_room_has_gone_is_cleared() {
+    let api = full_cluster();
+    let manager = Manager::start(&api);
+    let victims = |name: &str| {
+        let args =
+            json!({"Pod": api.get(&format!("pods/{name}")), "NodeNameToMetaVictims": {"n": {"Pods": []}}});
+        manager.post("/preempt", args)["NodeNameToMetaVictims"]["n"]["Pods"].take()
+    };
+    assert_eq!(victims("urgent"), json!([{"UID": "c"}, {"UID": "d"}]));
+    thread::scope(|scope| {
+        let second = scope.spawn(|| victims("second"));
+        assert!(!manager.fits(&api, "second"));
+        api.apply("pods/urgent", json!({"status": {"nominatedNodeName": "n"}}));
+        ["pods/c", "pods/d"].iter().for_each(|path| api.apply(path, Value::Null));
+        assert_eq!(second.join().unwrap(), json!([{"UID": "a"}, {"UID": "b"}]));
+    });
+
+    for card in ["a", "c"] {
+        api.apply(&format!("pods/vip-{card}"), pod("", GPU, 1));
+        let metadata = json!({"annotations": {"linkmap/gpu-uuid": card}});
+        api.apply(
+            &format!("pods/vip-{card}"),
+            json!({"metadata": metadata, "spec": {"nodeName": "n", "priority": 2}}),
+        );
+    }
+    wait_for(|| victims("urgent"), Value::is_null);
+    wait_until(|| api.get("pods/urgent")["status"] == json!({}));
 }

@@ -100,3 +100,33 @@ fn an_urgent_job_of_four_linked_cards_clears_one_of_two_meshes() {
     );
     assert_eq!(survivors(), "h0 h1 h2 h3 huge urgent");
 }
+
+cluster_test!(two_urgent_pods_at_once_get_no_needless_victim_and_a_nomination_does_not_outlast_its_room);
+fn two_urgent_pods_at_once_get_no_needless_victim_and_a_nomination_does_not_outlast_its_room() {
+    let _plugin = Process::start(&mut plugin(&[&managed_memory(3, 8, "none")]));
+    let _manager = start_scheduling(true);
+    wait_for_allocatable(MEMORY, 24);
+    let holders = [
+        ("a1", "gpu0", 1),
+        ("a2", "gpu0", 9),
+        ("b1", "gpu1", 1),
+        ("b2", "gpu1", 1),
+        ("c1", "gpu2", 1),
+        ("c2", "gpu2", 9),
+    ];
+    create(holders.map(|(name, card, priority)| holder(name, MEMORY, 4, NODE, card, priority)));
+    wait_for_pods(|pod| pod.phase() == "Running");
+    create(["u1", "u2"].map(|name| with_priority(pod(name, MEMORY, 8), 2)));
+    Pod::wait_for("u1", "Running");
+    assert_eq!(survivors(), "a1 a2 c1 c2 u1 u2");
+
+    // Now the node is only fragmented. A nomination there would keep the small pod off it.
+    create([holder("low", "cpu", 0, NODE, "", 1)]);
+    sh(
+        r#"kubectl patch pod u2 --subresource=status -p '{"status": {"nominatedNodeName": "node1"}}'; kubectl delete pod a1 c1"#,
+    );
+    stays_pending("u2", "expected at least one victim pod");
+    wait_for(|| Pod::get("u2"), |pod| pod.text("/status/nominatedNodeName").is_empty());
+    create([pod("small", MEMORY, 4)]);
+    Pod::wait_for("small", "Running");
+}

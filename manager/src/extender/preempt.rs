@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Reply, StateParam, parse};
 use crate::{
+    nominations,
     pod_request::PodRequest,
     preempt::{Preemption, Victims},
 };
@@ -58,11 +59,14 @@ fn read<P>(nodes: Option<ByNode<P>>, uid: fn(P) -> String) -> impl Iterator<Item
 
 pub async fn serve(state: StateParam, body: Bytes) -> Reply {
     let args: ExtenderPreemptionArgs = parse(&body)?;
-    state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
+
     let whole = read(args.node_name_to_victims, |pod| pod.metadata.uid);
     let proposed: BTreeMap<_, _> = whole.chain(read(args.node_name_to_meta_victims, |pod| pod.uid)).collect();
 
-    let (pod, ledger, offered) = (Pod::from(args.pod), state.ledger.borrow(), proposed.len());
+    let (pod, offered) = (Pod::from(args.pod), proposed.len());
+    nominations::wait_for_earlier_preemptions(&state, &pod, &proposed).await;
+    state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
+    let ledger = state.ledger.borrow();
     // A pod with an invalid annotation fits nowhere.
     let chosen = PodRequest::of(&pod).map_or(BTreeMap::new(), |request| {
         Preemption {
@@ -74,6 +78,7 @@ pub async fn serve(state: StateParam, body: Bytes) -> Reply {
         .run(proposed, |node| state.waiting().was_just_refused(&pod.uid, node))
     });
     tracing::debug!("for {}, victims help on {} of {offered} nodes: {chosen:?}", pod.key(), chosen.len());
+    state.nominations().note_answer(&pod, &chosen);
     let write = |(node, Victims { uids, violations })| {
         (
             node,
