@@ -13,9 +13,10 @@ use crate::{
 };
 
 /// Says from which cards a request's units come. Whole cards are `Spread` with one unit each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Policy {
     /// Takes distinct cards, the least used first, and among those the best linked.
+    #[default]
     Spread,
     /// Takes as few cards as possible.
     Pack,

@@ -57,7 +57,9 @@ impl Api {
 
     /// Applies a merge patch, and returns the patched object as JSON.
     pub async fn patch(&self, name: &str, patch: Value) -> Result<String> {
-        in_time(self.text(self.request.patch(name, &PatchParams::default(), &Patch::Merge(patch)))).await
+        // Looking for unknown fields in our own patch would cost the API server time at every bind.
+        let params = PatchParams::default().validation_ignore();
+        in_time(self.text(self.request.patch(name, &params, &Patch::Merge(patch)))).await
     }
 
     pub async fn patch_status(&self, name: &str, patch: Value) -> Result<()> {

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     api::Api,
     client::{ApiError, explain, in_time},
-    objects::{Metadata, Watched, field},
+    objects::{Metadata, Watched},
 };
 
 /// A watch that has lasted this long counts as a success.
@@ -86,16 +86,21 @@ pub async fn watch<T: Watched>(
 
 #[derive(Deserialize)]
 struct Page<'a> {
-    metadata: PageMetadata,
+    metadata: Version,
     #[serde(borrow)]
     items: Option<Vec<&'a RawValue>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct PageMetadata {
+struct Version {
     resource_version: String,
     r#continue: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    metadata: Version,
 }
 
 #[derive(Deserialize)]
@@ -185,7 +190,9 @@ impl Watcher<'_> {
             "ERROR" => return Err(serde_json::from_str::<ApiError>(object.get())?.into()),
             _ => None,
         };
-        self.version = field(object.get(), &["metadata", "resourceVersion"]).or(self.version.take());
+        let version =
+            serde_json::from_str(object.get()).ok().map(|object: Versioned| object.metadata.resource_version);
+        self.version = version.or(self.version.take());
         Ok(event)
     }
 

@@ -171,7 +171,8 @@ mod tests {
     /// Returns the card on which a time share would be placed, or the reason why it waits.
     fn place_time_share(state: &State) -> String {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
-        let demands = state.clients().demands(&ledger, "n", &PodRequest::of(&pod).unwrap());
+        let request = PodRequest::of(&pod).unwrap();
+        let demands = state.clients().demands(&ledger, "n", &request);
         let placed =
             demands.and_then(|demands| Ok(state.placer().place(&ledger, &demands)?.cards().join(",")));
         placed.unwrap_or_else(Rejection::into_reason)

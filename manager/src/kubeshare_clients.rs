@@ -99,7 +99,7 @@ impl KubeshareClients {
         &self,
         ledger: &'a Ledger,
         node: &'a str,
-        request: &PodRequest<'a>,
+        request: &'a PodRequest,
     ) -> Result<Demands<'a>, Rejection> {
         let mut demands = Demands::new(ledger, node, request)?;
         // A node that has never connected is expected to only if its pods cannot run without that.

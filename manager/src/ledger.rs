@@ -10,11 +10,9 @@ mod node;
 mod published;
 mod usage;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
+use foldhash::HashMap;
 use linkmap_k8s::{annotations, pod::Pod, watch::WatchEvent};
 use tokio::time::Instant;
 

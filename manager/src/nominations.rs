@@ -116,8 +116,8 @@ pub async fn clear_stale(state: &State) -> Infallible {
 fn with_stale_nomination(state: &State, uid: &str) -> Option<Pod> {
     let ledger = state.ledger.borrow();
     let pod = ledger.pod(uid).filter(|pod| ledger.is_synced() && pod.node.is_none())?;
-    let demands =
-        state.clients().demands(&ledger, pod.nominated_node.as_deref()?, &PodRequest::of(pod).ok()?);
+    let request = PodRequest::of(pod).ok()?;
+    let demands = state.clients().demands(&ledger, pod.nominated_node.as_deref()?, &request);
     let fits = demands.is_ok_and(|demands| state.placer().fits_soon(&ledger, &demands));
     (!fits).then(|| Pod::clone(pod))
 }

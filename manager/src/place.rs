@@ -3,8 +3,9 @@
 mod choice;
 mod demand;
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc};
 
+use foldhash::HashMap;
 use itertools::Itertools;
 use linkmap_k8s::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP},
@@ -52,7 +53,11 @@ pub struct Placement<'a> {
 
 /// Places pods. It caches its choices, since a fleet has few kinds of node and the same requests keep coming.
 #[derive(Default)]
-pub struct Placer(HashMap<ChoiceInputs, Option<Arc<Choice>>>);
+pub struct Placer {
+    choices: HashMap<ChoiceInputs, Option<Arc<Choice>>>,
+    /// Is filled anew for each look-up, which then allocates nothing.
+    inputs: ChoiceInputs,
+}
 
 impl Placer {
     /// Places a pod beside the node's holders, and leaves room for the pods that are nominated to it.
@@ -123,8 +128,8 @@ impl Placer {
         mut usage: Usage,
     ) -> (Usage, Vec<&'a Pod>) {
         let mut add = |pod: &Pod| {
-            let demands =
-                Demands::new(ledger, pod.nominated_node.as_deref()?, &PodRequest::of(pod).ok()?).ok()?;
+            let request = PodRequest::of(pod).ok()?;
+            let demands = Demands::new(ledger, pod.nominated_node.as_deref()?, &request).ok()?;
             let charges = self.choose(&demands, &usage).ok()?.charges();
             usage.add(&charges);
             Some(())
@@ -183,16 +188,19 @@ impl Placer {
         if counts().map(|card| card.free).sum::<u32>() < units {
             return Err(Rejection::Unschedulable(format!("fewer than {units} of {name} are free")));
         }
-        if self.0.len() >= MAX_REMEMBERED {
-            self.0.clear();
-        }
-        let (graph_hash, request) = (offered.graph_hash, demand.request.clone());
-        let inputs = ChoiceInputs { graph_hash, policy, counts: counts().collect(), request };
-        let answer =
-            self.0.entry(inputs).or_insert_with_key(|inputs| inputs.choose(&offered.graph).map(Arc::new));
-        answer
-            .clone()
-            .ok_or_else(|| Rejection::Unschedulable(format!("links connect no {units} of the free {name}")))
+        let Self { choices, inputs } = self;
+        (inputs.graph_hash, inputs.policy) = (offered.graph_hash, policy);
+        inputs.request.containers.clone_from(&demand.request.containers);
+        (inputs.request.links_each_container, inputs.request.links_whole_pod) =
+            (demand.request.links_each_container, demand.request.links_whole_pod);
+        inputs.counts.splice(.., counts());
+        let choice = choices.get(inputs).cloned().unwrap_or_else(|| {
+            if choices.len() >= MAX_REMEMBERED {
+                choices.clear();
+            }
+            choices.entry(inputs.clone()).or_insert(inputs.choose(&offered.graph).map(Arc::new)).clone()
+        });
+        choice.ok_or_else(|| Rejection::Unschedulable(format!("links connect no {units} of the free {name}")))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reads and checks what a pod asks for.
 
+use linkmap::share::pod::ResourceRequest;
 use linkmap_k8s::{
     annotations::{TIME_LIMIT, TIME_MEMORY, TIME_REQUEST},
     pod::Pod,
@@ -12,10 +13,19 @@ pub const ALL_TIME: u32 = 1_000_000;
 #[derive(Debug)]
 pub struct PodRequest<'a> {
     pub pod: &'a Pod,
-    /// Lists the units of each extended resource, ours or not.
-    pub units: Vec<(&'a str, u32)>,
+    /// Lists each extended resource that it asks for, ours or not.
+    pub resources: Vec<Requested<'a>>,
     pub requires_links: bool,
     pub time: Option<TimeShare>,
+}
+
+/// Holds what a pod asks for of one resource.
+#[derive(Debug)]
+pub struct Requested<'a> {
+    pub name: &'a str,
+    pub units: u32,
+    /// Describes the request to a node whose rule has `links: prefer`, and to one with `links: require`.
+    pub by_rule: [ResourceRequest; 2],
 }
 
 /// Holds a pod's guaranteed and greatest part of a card's time, in parts of `ALL_TIME`.
@@ -29,8 +39,21 @@ pub struct TimeShare {
 impl<'a> PodRequest<'a> {
     /// Reads a pod's request. The error is written for the pod's author.
     pub fn of(pod: &'a Pod) -> Result<Self, String> {
-        let units = pod.resources().into_iter().map(|resource| (resource, pod.units_of(resource))).collect();
-        Ok(Self { pod, units, requires_links: pod.requires_links()?, time: TimeShare::of(pod)? })
+        let requires_links = pod.requires_links()?;
+        let requested = |name| {
+            let request = |links_each_container| ResourceRequest {
+                containers: pod.container_requests(name).collect(),
+                links_each_container,
+                links_whole_pod: requires_links,
+            };
+            Requested { name, units: pod.units_of(name), by_rule: [false, true].map(request) }
+        };
+        Ok(Self {
+            pod,
+            resources: pod.resources().into_iter().map(requested).collect(),
+            requires_links,
+            time: TimeShare::of(pod)?,
+        })
     }
 }
 

@@ -90,7 +90,8 @@ fn place_on<T>(
     pod: &Pod,
     read: impl FnOnce(Placement) -> T,
 ) -> Result<T, String> {
-    let demands = Demands::new(ledger, node, &PodRequest::of(pod)?).map_err(Rejection::into_reason)?;
+    let request = PodRequest::of(pod)?;
+    let demands = Demands::new(ledger, node, &request).map_err(Rejection::into_reason)?;
     Placer::default().place(ledger, &demands).map(read).map_err(Rejection::into_reason)
 }
 
@@ -310,7 +311,7 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
     for _ in 0..200 {
         let mut managers =
             [(); 2].map(|()| (ledger_with([("n", memory())], Vec::new()), 0, Vec::<Pod>::new()));
-        let (mut log, mut stored) = (Vec::<Pod>::new(), HashMap::new());
+        let (mut log, mut stored) = (Vec::<Pod>::new(), HashMap::default());
         for step in 0..60 {
             let (ledger, seen, waiting) = &mut managers[rng.usize(..2)];
             let mut writes = Vec::new();

@@ -35,7 +35,7 @@ pub enum Score {
 }
 
 /// Holds everything that a choice depends on.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct ChoiceInputs {
     pub graph_hash: u64,
     pub policy: Policy,

@@ -12,7 +12,7 @@ use linkmap_k8s::{
 use super::Rejection;
 use crate::{
     ledger::{CardUse, Ledger, Node, NodeResource},
-    pod_request::{ALL_TIME, PodRequest, TimeShare},
+    pod_request::{ALL_TIME, PodRequest, Requested, TimeShare},
 };
 
 /// Holds what a pod needs of the resources that one node publishes.
@@ -30,7 +30,7 @@ pub struct Demand<'a> {
     pub at: usize,
     pub offered: &'a NodeResource,
     pub units: u32,
-    pub request: ResourceRequest,
+    pub request: &'a ResourceRequest,
     pub time: Option<TimeDemand>,
 }
 
@@ -43,10 +43,11 @@ pub struct TimeDemand {
 
 impl<'a> Demands<'a> {
     /// Fails if the pod would not fit on the node even if that were empty of pods.
-    pub fn new(ledger: &'a Ledger, node_name: &'a str, request: &PodRequest<'a>) -> Result<Self, Rejection> {
+    pub fn new(ledger: &'a Ledger, node_name: &'a str, request: &'a PodRequest) -> Result<Self, Rejection> {
         let refuse = |reason: String| Err(Rejection::Unresolvable(reason));
-        let (pod, node, mut all) = (request.pod, ledger.node(node_name), Vec::<Demand>::new());
-        for &(resource, units) in &request.units {
+        let (pod, node, mut all) =
+            (request.pod, ledger.node(node_name), Vec::<Demand>::with_capacity(request.resources.len()));
+        for &Requested { name: resource, units, ref by_rule } in &request.resources {
             if node.is_some_and(|node| node.is_malformed(resource)) {
                 return refuse(format!("the node's {ANNOTATION} annotation is malformed"));
             }
@@ -67,11 +68,7 @@ impl<'a> Demands<'a> {
             let time = time.filter(|_| {
                 offered.spec.policy.is_one_card() && all.iter().all(|other| other.time.is_none())
             });
-            let request = ResourceRequest {
-                containers: pod.container_requests(resource).collect(),
-                links_each_container: offered.spec.require_links,
-                links_whole_pod: request.requires_links,
-            };
+            let request = &by_rule[usize::from(offered.spec.require_links)];
             let mut demand = Demand { at, offered, units, request, time: None };
             demand.time = time.map(|time| TimeDemand::new(&demand, time, pod)).transpose()?;
             all.push(demand);
@@ -81,7 +78,7 @@ impl<'a> Demands<'a> {
             refuse(
                 "a time share needs a memory share that the node offers with `assigned-by: linkmap`".into(),
             )
-        } else if request.requires_links && all.is_empty() && !request.units.is_empty() {
+        } else if request.requires_links && all.is_empty() && !request.resources.is_empty() {
             refuse("the node does not publish its links".into())
         } else {
             Ok(Self { pod, node_name, node: node.filter(|_| !all.is_empty()), all })
