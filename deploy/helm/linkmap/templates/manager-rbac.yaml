@@ -11,6 +11,7 @@ metadata:
   name: {{ $role }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch{{ if $plan.timeShares }}, patch{{ end }}]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
