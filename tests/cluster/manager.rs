@@ -153,7 +153,7 @@ fn a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by
     create([
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": node["status"]}),
     ]);
-    stays_pending("large", "the node does not offer example.com/memory with");
+    stays_pending("large", "has yet to publish example.com/memory");
 
     sh("kubectl delete node node1");
     restart_kubelet(&plugin);

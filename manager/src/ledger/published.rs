@@ -93,9 +93,8 @@ impl NodeState {
 }
 
 impl Ledger {
-    /// Says whether a pod that asks for this resource may go to the node only if that publishes it.
-    pub fn is_assigned(&self, node: Option<&Node>, resource: &str) -> bool {
-        self.publishers.contains_key(resource) || node.is_some_and(|node| node.awaits(resource))
+    pub fn is_published(&self, resource: &str) -> bool {
+        self.publishers.contains_key(resource)
     }
 
     /// Applies an event of the node watch, and returns a message for each annotation that is malformed.
@@ -154,8 +153,8 @@ impl Ledger {
 
         let hash = (annotation.is_some() || is_unreadable)
             .then(|| BuildHasherDefault::<DefaultHasher>::default().hash_one((&annotation, is_unreadable)));
-        let old_hash = replace(&mut state.annotation_hash, hash);
-        if hash == old_hash {
+
+        if hash == replace(&mut state.annotation_hash, hash) {
             self.edit(&name, |node| node.state = Some(state));
             return Vec::new();
         }
@@ -180,7 +179,7 @@ impl Ledger {
         self.edit(&name, |node| {
             let is_back =
                 |resource: &String| node.resources.iter().any(|offered| offered.spec.name == *resource);
-            state.awaited.retain(|resource| !is_withdrawn && old_hash.is_some() && !is_back(resource));
+            state.awaited.retain(|resource| !is_withdrawn && !is_back(resource));
             if !is_withdrawn && !lost.is_empty() {
                 state.awaited.extend(lost);
                 state.offered_since = Some(now);

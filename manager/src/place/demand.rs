@@ -18,7 +18,7 @@ use crate::{
 /// Holds what a pod needs of the resources that one node publishes.
 pub struct Demands<'a> {
     pub pod: &'a Pod,
-    pub node_name: &'a str,
+    node_name: &'a str,
     /// Is missing if the pod needs none of them.
     pub node: Option<&'a Node>,
     pub all: Vec<Demand<'a>>,
@@ -42,6 +42,10 @@ pub struct TimeDemand {
 }
 
 impl<'a> Demands<'a> {
+    pub(super) fn is_nominated_here(&self) -> bool {
+        self.pod.nominated_node.as_deref() == Some(self.node_name)
+    }
+
     /// Fails if the pod would not fit on the node even if that were empty of pods.
     pub fn new(ledger: &'a Ledger, node_name: &'a str, request: &'a PodRequest) -> Result<Self, Rejection> {
         let refuse = |reason: String| Err(Rejection::Unresolvable(reason));
@@ -53,7 +57,11 @@ impl<'a> Demands<'a> {
             }
             let mut resources = node.into_iter().flat_map(|node| &node.resources);
             let Some((at, offered)) = resources.find_position(|offered| offered.spec.name == resource) else {
-                if ledger.is_assigned(node, resource) {
+                if node.is_some_and(|node| node.awaits(resource)) {
+                    return refuse(format!(
+                        "linkmap-plugin has yet to publish {resource} in the node's {ANNOTATION}"
+                    ));
+                } else if ledger.is_published(resource) {
                     return refuse(format!("the node does not offer {resource} with `assigned-by: linkmap`"));
                 }
                 continue;

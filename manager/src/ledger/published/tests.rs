@@ -5,7 +5,7 @@ use crate::ledger::tests::{MEMORY, bound, memory, pairs, place, pod};
 
 const BELIEVED: &str = "a";
 const UNCHECKED: &str = "";
-const REFUSED: &str = "the node does not offer a.b/memory with `assigned-by: linkmap`";
+const REFUSED: &str = "linkmap-plugin has yet to publish a.b/memory in the node's linkmap/topology";
 const DAY: u64 = 86_400;
 
 /// Holds a ledger and its clocks, which start one day after the node n was created.
@@ -99,7 +99,10 @@ fn no_pod_passes_while_the_annotation_of_a_new_node_is_on_its_way() {
         } else {
             WatchEvent::Applied(again)
         });
-        assert_eq!([cluster.after(119), cluster.after(1)], [REFUSED, UNCHECKED]);
+        assert_eq!(cluster.after(60), REFUSED);
+        // A plugin that is starting publishes its other resources first.
+        cluster.apply(WatchEvent::Applied(node("2", Some(&pairs(4)), 16)));
+        assert_eq!([cluster.after(59), cluster.after(1)], [REFUSED, UNCHECKED]);
         assert!(cluster.ledger.take_changed_nodes().ends_with(&["n".into()]));
     }
 }
