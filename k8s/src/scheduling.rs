@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use crate::objects::{ContainerSpec, PodSpec, Quantities, Quantity};
 
 /// Names the resource of which each pod takes one.
-pub const PODS: &str = "pods";
+const PODS: &str = "pods";
 /// The scheduler counts these kinds of volume against a node's limit, or lets only one pod use them.
 const ATTACHED_VOLUMES: [&str; 10] = [
     "persistentVolumeClaim",
@@ -63,6 +63,11 @@ impl Scheduling {
                 || volumes.any(|volume| ATTACHED_VOLUMES.iter().any(|&kind| volume.contains_key(kind))),
             anti_affinity,
         }
+    }
+
+    /// Lists the resources of which the pod takes any.
+    pub fn resources(&self) -> impl Iterator<Item = &str> {
+        self.requests.resources().chain([PODS])
     }
 
     /// Returns how much of a resource the pod takes, in thousandths.

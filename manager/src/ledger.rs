@@ -22,7 +22,7 @@ pub use self::{
     claims::CLAIM_LIFE,
     node::{Node, NodeResource, rank},
     published::WatchedNode,
-    usage::{CardUse, Charge, Usage},
+    usage::{CardUse, Charge, Tally, Usage},
 };
 
 /// Holds every node's devices, and the pods that have or claim them.

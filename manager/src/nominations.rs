@@ -118,6 +118,8 @@ fn with_stale_nomination(state: &State, uid: &str) -> Option<Pod> {
     let pod = ledger.pod(uid).filter(|pod| ledger.is_synced() && pod.node.is_none())?;
     let request = PodRequest::of(pod).ok()?;
     let demands = state.clients().demands(&ledger, pod.nominated_node.as_deref()?, &request);
-    let fits = demands.is_ok_and(|demands| state.placer().fits_soon(&ledger, &demands));
+    // A node that takes no pods for now, as while its annotation is on its way, may still have the room.
+    let demands = demands.ok()?;
+    let fits = demands.node?.has_totals_for(pod) && state.placer().fits_soon(&ledger, &demands);
     (!fits).then(|| Pod::clone(pod))
 }

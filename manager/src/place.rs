@@ -2,6 +2,7 @@
 
 mod choice;
 mod demand;
+mod nominated;
 
 use std::{ops::RangeInclusive, sync::Arc};
 
@@ -17,10 +18,7 @@ pub use self::{
     choice::{Score, normalize_scores},
     demand::{Demand, Demands},
 };
-use crate::{
-    ledger::{CardUse, Charge, Ledger, Node, Usage, rank},
-    pod_request::PodRequest,
-};
+use crate::ledger::{CardUse, Charge, Ledger, Node, Usage};
 
 const PORTS: RangeInclusive<u16> = 50051..=50561;
 /// A reason names this many of the pods that are in the way.
@@ -67,75 +65,10 @@ impl Placer {
         let placement = self
             .choose(demands, &tally.usage)
             .map_err(|rejection| self.name_claim(node, demands, rejection))?;
-        let mut nominated = node.nominated_beside(pod).filter(|other| other.may_hold_devices()).collect_vec();
-        if nominated.is_empty() {
+        if node.nominated_beside(pod).next().is_none() {
             return Ok(placement);
         }
-
-        let (now, soon) = (&tally.usage, tally.without_terminating());
-        let mut beside = |nominated: &[&Pod]| {
-            let later = self.add_nominated(ledger, demands, nominated, now, &soon);
-            self.choose(demands, &later.max(now))
-        };
-        beside(&nominated).or_else(|_| {
-            // Of two equally urgent pods that are nominated here, one must go first.
-            let is_nominated = pod.nominated_node.as_deref() == Some(demands.node_name);
-            let priority = |pod: &Pod| pod.scheduling.priority;
-            nominated.retain(|other| {
-                if is_nominated { rank(other) < rank(pod) } else { priority(other) >= priority(pod) }
-            });
-            let names = nominated.iter().take(MAX_NAMED).map(|other| other.key()).join(", ");
-            beside(&nominated)
-                .map_err(|_| Rejection::Unschedulable(format!("the room is kept for the nominated {names}")))
-        })
-    }
-
-    /// Says whether the pod fits once the node's terminating pods have gone, beside the nominated ones ahead of it.
-    pub fn fits_soon(&mut self, ledger: &Ledger, demands: &Demands) -> bool {
-        let (pod, Some(node)) = (demands.pod, demands.node) else { return true };
-        let ahead = node.nominated_beside(pod).filter(|other| rank(other) < rank(pod)).collect_vec();
-        let soon = node.tally_without(pod).without_terminating();
-        let later = self.add_nominated(ledger, demands, &ahead, &soon, &soon);
-        self.choose(demands, &later).is_ok()
-    }
-
-    /// Adds the `nominated` pods to a node's usage without its terminating pods, which is `soon`. One that would
-    /// not fit even then is left out. If they can, they leave the pod the cards that it would get `now`.
-    pub fn add_nominated(
-        &mut self,
-        ledger: &Ledger,
-        demands: &Demands,
-        nominated: &[&Pod],
-        now: &Usage,
-        soon: &Usage,
-    ) -> Usage {
-        let (later, fitting) = self.add_in_turn(ledger, nominated, soon.clone());
-        if fitting.is_empty() || self.choose(demands, &later.clone().max(now)).is_ok() {
-            return later;
-        }
-        let (Ok(own), mut with_pod) = (self.choose(demands, now), soon.clone()) else { return later };
-        with_pod.add(&own.charges());
-        let (mut around_pod, still_fitting) = self.add_in_turn(ledger, &fitting, with_pod);
-        around_pod.remove(&own.charges());
-        if still_fitting.len() == fitting.len() { around_pod } else { later }
-    }
-
-    /// Adds each nominated pod that fits to the usage, and returns that with those pods.
-    fn add_in_turn<'a>(
-        &mut self,
-        ledger: &Ledger,
-        nominated: &[&'a Pod],
-        mut usage: Usage,
-    ) -> (Usage, Vec<&'a Pod>) {
-        let mut add = |pod: &Pod| {
-            let request = PodRequest::of(pod).ok()?;
-            let demands = Demands::new(ledger, pod.nominated_node.as_deref()?, &request).ok()?;
-            let charges = self.choose(&demands, &usage).ok()?.charges();
-            usage.add(&charges);
-            Some(())
-        };
-        let fitting = nominated.iter().copied().filter(|pod| add(pod).is_some()).collect();
-        (usage, fitting)
+        self.place_beside_nominated(ledger, node, demands, &tally)
     }
 
     /// Adds the pods that claim the node's cards to the reason, if the pod would fit without their claims.

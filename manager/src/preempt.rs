@@ -37,7 +37,7 @@ pub struct Preemption<'a> {
 
 impl Preemption<'_> {
     /// Returns the victims for each of the `proposed` nodes on which any help. `is_filtered` says whether the
-    /// filter has just refused a node, which has then passed all of the scheduler's own checks.
+    /// filter has just refused a node. The filter sees only nodes that pass the scheduler's own checks.
     pub fn run(
         &mut self,
         proposed: BTreeMap<String, Victims>,
@@ -49,6 +49,7 @@ impl Preemption<'_> {
             demands
                 .is_ok_and(|demands| demands.node.is_some() && self.placer.fits_soon(self.ledger, &demands))
         };
+        // The scheduler can see the pod's victims go before we do. It then looks for others, though the room is there.
         if nominated.is_some_and(|node| !proposed.contains_key(node) && is_filtered(node) && fits_soon(node))
         {
             return BTreeMap::new();

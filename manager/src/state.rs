@@ -16,6 +16,8 @@ use crate::{
 };
 
 /// Holds the ledger, and the caches and connections that placing a pod depends on.
+///
+/// Only the main thread takes several of these locks at once, and never across an `await`. So their order is free.
 pub struct State {
     pub(crate) client: Client,
     pub(crate) ledger: watch::Sender<Ledger>,

@@ -357,3 +357,27 @@ fn the_next_pods_victims_wait_for_the_last_pods_and_a_nomination_whose_room_has_
     wait_for(|| victims("urgent"), Value::is_null);
     wait_until(|| api.get("pods/urgent")["status"] == json!({}));
 }
+
+#[test]
+fn a_nomination_is_cleared_too_if_other_pods_have_taken_the_nodes_cpus() {
+    let api = cluster(&[]);
+    api.apply("nodes/n", json!({"status": {"allocatable": {"cpu": "8"}}}));
+    for (name, cpus) in [("fits", 2), ("lost", 4)] {
+        let containers = json!([{"resources": {"requests": {"cpu": cpus, GPU: 1}}}]);
+        api.apply(
+            &format!("pods/{name}"),
+            json!({"spec": {"containers": containers}, "status": {"nominatedNodeName": "n"}}),
+        );
+    }
+    api.apply(
+        "pods/vip",
+        json!({"spec": {"nodeName": "n", "containers": [{"resources": {"requests": {"cpu": 6}}}]}}),
+    );
+    let manager = Manager::start(&api);
+    assert!(manager.fits(&api, "fits") && manager.fits(&api, "lost"));
+    manager.process.wait_for_log("default/lost is no longer nominated");
+    assert_eq!(
+        ["pods/fits", "pods/lost"].map(|path| api.get(path)["status"].take()),
+        [json!({"nominatedNodeName": "n"}), json!({})]
+    );
+}

@@ -129,6 +129,17 @@ impl Node {
         self.state.as_ref()?.allocatable.get(resource)
     }
 
+    /// Says whether each of the pod's requests fits in the node's total, once the terminating pods have gone.
+    pub fn has_totals_for(&self, pod: &Pod) -> bool {
+        let staying = || {
+            self.pods().map(|other| &**other).filter(|other| !other.is_terminating && other.uid != pod.uid)
+        };
+        pod.scheduling.resources().all(|resource| {
+            let requests = staying().chain([pod]).map(|pod| u128::from(pod.scheduling.request(resource)));
+            self.allocatable(resource).is_none_or(|total| requests.sum::<u128>() <= total.into())
+        })
+    }
+
     /// Counts what everyone has but `pod`, which is unbound.
     pub fn tally_without(&self, pod: &Pod) -> Cow<'_, Tally> {
         if self.claiming.iter().any(|other| other.uid == pod.uid) {
@@ -150,7 +161,7 @@ impl Node {
     }
 
     /// Says whether it waits for its plugin to publish this resource again.
-    pub(super) fn awaits(&self, resource: &str) -> bool {
+    pub fn awaits(&self, resource: &str) -> bool {
         self.state.as_ref().is_some_and(|state| state.awaited.iter().any(|name| name == resource))
     }
 

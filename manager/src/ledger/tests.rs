@@ -289,6 +289,23 @@ fn two_nominated_pods_that_fit_together_pass_in_either_order() {
         vec![bound(pod("p", MEMORY, 4), "n", "a"), small.clone(), large.clone()],
     );
     assert_eq!([place(&ledger, &small), place(&ledger, &large)], ["a", "b"]);
+    assert!(place(&ledger, &pod("third", MEMORY, 4)).contains("the room is kept"));
+}
+
+#[test]
+fn room_that_is_ready_stays_with_its_nominated_pod_while_other_pods_end() {
+    let nominated = |name, size| Pod { nominated_node: Some("n".into()), ..pod(name, MEMORY, size) };
+    let ending = |size| Pod { is_terminating: true, ..bound(pod("ending", MEMORY, size), "n", "a") };
+    let (small, large) = (nominated("first", 4), nominated("second", 8));
+    let pods = vec![bound(pod("p", MEMORY, 4), "n", "a"), ending(4), small.clone(), large.clone()];
+    let ledger = ledger_with([("n", memory())], pods);
+    assert_eq!(
+        [place(&ledger, &small), place(&ledger, &large)],
+        ["the room is kept for the nominated ns/second", "b"]
+    );
+
+    let ledger = ledger_with([("n", memory())], vec![ending(8), large]);
+    assert!(place(&ledger, &pod("other", MEMORY, 6)).contains("ns/second"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::{iter::once, sync::Arc};
 
 use itertools::Itertools;
 use linkmap::share::pod::MAX_STEPS;
-use linkmap_k8s::{pod::Pod, scheduling::PODS};
+use linkmap_k8s::pod::Pod;
 
 use super::search::{Candidate, Search, Shortage, Trial};
 use crate::{
@@ -22,7 +22,7 @@ type Holder = (Arc<Pod>, Vec<Charge>);
 struct NodeTrial<'a> {
     demands: &'a Demands<'a>,
     /// Lists the holders that may be evicted or spared, the most important first.
-    candidates: Vec<&'a Holder>,
+    candidates: &'a [&'a Holder],
     now: Usage,
     /// Holds the usage once terminating pods have gone and nominated ones have come. The pod must fit in both.
     later: Usage,
@@ -42,51 +42,49 @@ pub fn choose_victims(
     let priority = pod.scheduling.priority;
     let nominated =
         node.nominated_beside(pod).filter(|other| other.scheduling.priority >= priority).collect_vec();
-    let soon = tally.without_terminating();
-    let later = placer.add_nominated(ledger, demands, &nominated, &soon, &soon);
-    let mut trial = NodeTrial { demands, candidates: Vec::new(), now: tally.usage.clone(), later };
 
-    let mut kept = proposed.iter().collect_vec();
+    let (mut kept, mut gone, mut holders) = (proposed.iter().collect_vec(), Vec::new(), Vec::new());
     // A pod that is being bound can have both a claim and a reservation.
     for holder in tally.holders.iter().dedup_by(|(a, _), (b, _)| a.uid == b.uid) {
         let (other, position) = (&holder.0, kept.iter().position(|uid| **uid == holder.0.uid));
         if position.is_some() && may_be_in_the_way(other, pod) {
-            trial.set_holder_evicted(holder, true);
+            gone.push(holder);
             continue;
         }
         position.map(|position| kept.remove(position));
         // The scheduler refuses a victim that it does not know on the node. A static pod outlives its mirror.
         let can_go = (other.node.is_some() || position.is_some()) && !other.is_static();
-        trial.candidates.extend((can_go && other.scheduling.priority < priority).then_some(holder));
+        holders.extend((can_go && other.scheduling.priority < priority).then_some(holder));
     }
-    trial.candidates.sort_by_cached_key(|(pod, _)| (pod.is_terminating, rank(pod)));
+    holders.sort_by_cached_key(|(pod, _)| (pod.is_terminating, rank(pod)));
+    let (candidates, allowed) = price(ledger, &holders, &kept);
+    let of_requests = request_shortages(node, pod, &nominated, &holders, proposed, &kept);
+    let proposed = holders.iter().positions(|(pod, _)| proposed.contains(&pod.uid)).collect_vec();
 
-    let (candidates, allowed) = price(ledger, &trial.candidates, &kept);
-    let of_cards = demands
-        .all
-        .iter()
-        .map(|demand| demand.card_sets().iter().map(|cards| trial.shortages_on(demand, cards)).collect_vec());
-    let of_cards = of_cards.collect_vec();
-    let of_requests = request_shortages(node, pod, &nominated, &trial.candidates, proposed, &kept);
-    let ways = of_cards.iter().multi_cartesian_product().take(MAX_COMBINATIONS);
-    let ways = ways.map(|shortages| shortages.into_iter().flatten().collect()).collect_vec();
-    let proposed = trial.candidates.iter().positions(|(pod, _)| proposed.contains(&pod.uid)).collect_vec();
-    let mut search =
-        |common| Search::new(&candidates, allowed.clone(), &mut trial, steps).run(&ways, common, &proposed);
-    // Most often the pods that make room on the cards free enough of all else, and then far fewer must be tried.
-    let mut victims = search(&[])?;
-    if !of_requests.iter().all(|shortage| shortage.is_ended_by(&victims)) {
-        victims = search(&of_requests)?;
-    }
+    let usages = placer.usages_with_nominated(ledger, demands, &nominated, &tally);
+    let cheapest_beside = |later| {
+        let mut trial = NodeTrial { demands, candidates: &holders, now: tally.usage.clone(), later };
+        gone.iter().for_each(|holder| trial.set_holder_evicted(holder, true));
+        let of_cards = |demand: &Demand| {
+            demand.card_sets().iter().map(|cards| trial.shortages_on(demand, cards)).collect_vec()
+        };
+        let of_cards = demands.all.iter().map(of_cards).collect_vec();
+        let ways = of_cards.iter().multi_cartesian_product().take(MAX_COMBINATIONS);
+        let ways = ways.map(|shortages| shortages.into_iter().flatten().collect()).collect_vec();
 
-    victims.iter().for_each(|&victim| trial.set_evicted(victim, true));
-    placer.choose(demands, &trial.now.max(&trial.later)).ok()?;
-    Some(
-        kept.into_iter()
-            .chain(victims.iter().map(|&victim| &trial.candidates[victim].0.uid))
-            .cloned()
-            .collect(),
-    )
+        let mut search = |common| {
+            Search::new(&candidates, allowed.clone(), &mut trial, steps).run(&ways, common, &proposed)
+        };
+        // Most often the pods that make room on the cards free enough of all else, and then far fewer must be tried.
+        let mut found = search(&[])?;
+        if !of_requests.iter().all(|shortage| shortage.is_ended_by(&found.1)) {
+            found = search(&of_requests)?;
+        }
+        found.1.iter().for_each(|&victim| trial.set_evicted(victim, true));
+        placer.choose(demands, &trial.now.max(&trial.later)).is_ok().then_some(found)
+    };
+    let (_, victims) = usages.into_iter().filter_map(cheapest_beside).min()?;
+    Some(kept.into_iter().chain(victims.iter().map(|&victim| &holders[victim].0.uid)).cloned().collect())
 }
 
 /// Says whether the scheduler may have chosen this `victim` for more than the resources that it frees.
@@ -143,7 +141,7 @@ fn request_shortages(
         let freed_by = candidates.iter().map(|(pod, _)| pod.scheduling.request(resource));
         (amount > 0).then(|| Shortage { amount, freed_by: freed_by.collect() })
     };
-    pod.scheduling.requests.resources().chain(once(PODS)).filter_map(shortage).collect()
+    pod.scheduling.resources().filter_map(shortage).collect()
 }
 
 impl NodeTrial<'_> {

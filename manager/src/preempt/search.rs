@@ -38,7 +38,7 @@ pub trait Trial {
 
 /// Rates a set of victims. Less is cheaper.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Cost {
+pub struct Cost {
     broken_budgets: usize,
     /// Lists the victims' priorities from the highest down. So the fewest pods of the highest priority win,
     /// and then the fewest of the next.
@@ -119,7 +119,7 @@ impl<'a, T: Trial> Search<'a, T> {
         ways: &[Vec<&Shortage>],
         common: &[Shortage],
         proposed: &[usize],
-    ) -> Option<Vec<usize>> {
+    ) -> Option<(Cost, Vec<usize>)> {
         let (common, mut open) = (common.iter().collect_vec(), Vec::new());
         self.spare_in_turn(proposed, &common);
         for way in ways {
@@ -149,7 +149,7 @@ impl<'a, T: Trial> Search<'a, T> {
             let (_, Reverse(victims)) = self.best.take()?;
             self.spare_in_turn(&victims, &common);
         }
-        self.best.map(|(_, Reverse(victims))| victims)
+        self.best.map(|(cost, Reverse(victims))| (cost, victims))
     }
 
     /// Evicts `all`, and spares each that can stay. It returns the cost of the rest, unless all do not suffice.

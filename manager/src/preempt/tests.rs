@@ -246,3 +246,25 @@ fn nor_does_it_name_dearer_ones_than_the_scheduler_did() {
         "{victims}"
     );
 }
+
+#[test]
+fn a_nominated_pod_is_taken_to_go_where_it_costs_the_next_one_least() {
+    for (stuck, open) in [("a", "b"), ("b", "a")] {
+        let share = |name, priority| pod(name, priority, json!({MEMORY: 4}));
+        let ending = |name, card| {
+            patched(on("n", card, share(name, 0)), json!({"metadata": {"deletionTimestamp": "now"}}))
+        };
+        let nominated = patched(share("nominated", 10), json!({"status": {"nominatedNodeName": "n"}}));
+        let pods = [
+            on("n", stuck, share("vip", 99)),
+            ending("x", stuck),
+            ending("y", open),
+            on("n", open, share("low", 0)),
+            nominated,
+        ];
+        assert_eq!(
+            Cluster::new(&[node("n", &memory(), json!({}))], &pods).preempt(&urgent(8), "n:"),
+            "n:low,y"
+        );
+    }
+}
