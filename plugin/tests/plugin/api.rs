@@ -182,7 +182,10 @@ fn check_refuses_what_the_manager_or_the_api_server_would() {
     check(&mut rig.command(&pool.replace("linkmap", "other.example")));
 
     make_switch(&rig, 256);
-    assert_contains(refusal(&file_rule("assigned-by: linkmap")), "over the limit of 240 KiB");
+    assert_contains(refusal(&file_rule("assigned-by: linkmap")), "over the limit of 256 KiB");
+    // These links take 249 KiB, which the API server accepts.
+    make_switch(&rig, 204);
+    check(&mut rig.command(&file_rule("assigned-by: linkmap")));
     make_switch(&rig, 160);
     check(&mut rig.command(&file_rule("assigned-by: linkmap")));
     write(rig.path("second.json"), read(rig.path("topology.json")));

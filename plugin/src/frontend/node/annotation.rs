@@ -18,8 +18,6 @@ use linkmap_k8s::{
 
 /// The API server takes this much in all of an object's annotations, with their keys.
 const ALL_ANNOTATIONS: usize = 256 << 10;
-/// A config may need this much of that.
-const MAX_BYTES: usize = 240 << 10;
 
 /// Describes a resource to the manager, if the manager assigns it.
 pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
@@ -58,12 +56,12 @@ pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
         .transpose()
         .with_context(|| format!("the manager would refuse {name}"))?;
     ensure!(
-        size(&all) <= MAX_BYTES,
+        size(&all) <= ALL_ANNOTATIONS,
         "with {name} and its {} links, the node annotation {ANNOTATION} would take {} KiB, over the limit of {} KiB; \
          offer fewer devices with `assigned-by: linkmap`",
         resource.links.len(),
         size(&all).div_ceil(1 << 10),
-        MAX_BYTES >> 10
+        ALL_ANNOTATIONS >> 10
     );
     Ok(())
 }
@@ -80,7 +78,7 @@ fn describe_at_longest(resource: &Resource) -> Option<AnnotatedResource> {
 /// Empties the largest resources until the annotation fits beside the Node's `other` ones, and returns a warning
 /// for each. The manager sends no pod to a resource without cards.
 pub(super) fn fit(resources: &mut [AnnotatedResource], other: &BTreeMap<String, String>) -> Vec<String> {
-    let taken = ANNOTATION.len() + other.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+    let taken = other.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
     let mut warnings = Vec::new();
     while taken + size(resources) > ALL_ANNOTATIONS
         && let Some(largest) = (resources.iter_mut().filter(|resource| !resource.devices.is_empty()))
@@ -95,6 +93,7 @@ pub(super) fn fit(resources: &mut [AnnotatedResource], other: &BTreeMap<String, 
     warnings
 }
 
+/// Returns the bytes that the annotation takes, with its key.
 fn size(resources: &[AnnotatedResource]) -> usize {
-    node_annotation::encode(resources, Some(UNIX_EPOCH)).len()
+    ANNOTATION.len() + node_annotation::encode(resources, Some(UNIX_EPOCH)).len()
 }
