@@ -4,6 +4,7 @@ mod bounded;
 mod bridge;
 mod candidate;
 mod exact;
+pub mod groups;
 mod objective;
 
 use itertools::Itertools;

@@ -1,0 +1,115 @@
+//! Works out the picker's answers ahead of any request, for a scheduler that cannot ask for them.
+//!
+//! Kubernetes' scheduler gives a claim the first devices of a list that have one value of an attribute. So the free
+//! devices are divided into linked groups of each size, and listed so that the best group of each size comes first.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::{Request, pick};
+use crate::graph::Graph;
+
+/// Lists the sizes of group above one. A device may have only 32 attributes, and each size takes two.
+pub const SIZES: [usize; 8] = [2, 3, 4, 5, 6, 7, 8, 16];
+
+/// Holds devices that links connect.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Group {
+    pub devices: Vec<usize>,
+    /// Counts the lanes between them.
+    pub lanes: u64,
+}
+
+/// Holds the groups among some free devices, and the order in which to list those devices.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grouping {
+    /// Lists the groups by size, and those of one size from the best down. Two of one size have no device in common.
+    pub groups: Vec<Group>,
+    pub order: Vec<usize>,
+}
+
+impl Grouping {
+    /// Divides these devices, which must be distinct and in ascending order.
+    pub fn new(graph: &Graph, free: &[usize]) -> Self {
+        let by_size = SIZES.map(|size| groups_of_size(graph, free, size));
+        let order = order(graph, free, &by_size);
+        let singles = singles(graph, free, &order).map(|device| Group { devices: vec![device], lanes: 0 });
+        let larger = by_size.into_iter().flat_map(|groups| without_narrower_first(groups, &order));
+        Self { groups: singles.chain(larger).collect(), order }
+    }
+}
+
+/// Picks linked devices, sets them aside, and picks again.
+fn groups_of_size(graph: &Graph, free: &[usize], size: usize) -> Vec<Group> {
+    let (mut left, mut groups) = (free.to_vec(), Vec::new());
+    while !graph.is_flat() && graph.groups(&left).iter().any(|connected| connected.len() >= size) {
+        let devices = pick(graph, Request { free: &left, size, require_links: true, ..Request::default() });
+        if !graph.is_connected(&devices) {
+            break;
+        }
+        left.retain(|device| !devices.contains(device));
+        groups.push(Group { lanes: graph.lanes_within(&devices), devices });
+    }
+    groups
+}
+
+/// Drops the groups that a claim would get in place of a wider one. No one order suits every size: the best pair
+/// may be in a mesh with a dead link, while the best four are not. A dropped group returns once the wider is taken.
+fn without_narrower_first(mut groups: Vec<Group>, order: &[usize]) -> Vec<Group> {
+    let place = |group: &Group| order.iter().position(|device| group.devices.contains(device));
+    if let Some((best_lanes, best_place)) = groups.first().map(|best| (best.lanes, place(best))) {
+        groups.retain(|group| group.lanes >= best_lanes || place(group) > best_place);
+    }
+    groups
+}
+
+/// Lists the devices whose loss costs the fewest lanes, from the picker's own choice on.
+fn singles(graph: &Graph, free: &[usize], order: &[usize]) -> impl Iterator<Item = usize> {
+    let best = pick(graph, Request { free, size: 1, ..Request::default() });
+    let from_best = order.iter().copied().skip_while(|device| !best.contains(device));
+    from_best.min_set_by_key(|&device| sum_to(free, |other| graph.lanes(device, other))).into_iter()
+}
+
+/// Orders the devices for claims with a group, which get that of the first device to have one, and for claims
+/// without, which get the first few devices.
+fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
+    if graph.is_flat() {
+        return free.to_vec();
+    }
+    let closest_pair = pick(graph, Request { free, size: 2, ..Request::default() });
+    let (mut left, mut order) = (free.to_vec(), Vec::new());
+    // This holds the groups of each size that no device so far has a group of.
+    let mut open = by_size.iter().filter(|groups| !groups.is_empty()).collect_vec();
+    let mut pairs = by_size[0].iter().map(|pair| &pair.devices);
+    while !left.is_empty() {
+        let lanes_added = |device: usize| sum_to(&order, |other| graph.lanes(device, other));
+        let mut candidates = left.iter().copied().max_set_by_key(|&device| lanes_added(device));
+        if lanes_added(candidates[0]) == 0 {
+            let next_pair = pairs.find(|pair| pair.iter().all(|device| left.contains(device)));
+            candidates = next_pair.or(order.is_empty().then_some(&closest_pair)).cloned().unwrap_or(candidates);
+        }
+        let rank = |&device: &usize| {
+            let misses = open.iter().map(|groups| miss(groups, device)).collect_vec();
+            (misses, Reverse(sum_to(&order, |other| graph.closeness(device, other))))
+        };
+        let Some(next) = candidates.into_iter().min_by_key(rank) else { break };
+        open.retain(|groups| groups.iter().all(|group| !group.devices.contains(&next)));
+        left.retain(|&device| device != next);
+        order.push(next);
+    }
+    order
+}
+
+/// Says how far a claim would miss the best of these groups if `device` came first: by how many lanes, and places.
+fn miss(groups: &[Group], device: usize) -> (u64, usize) {
+    let own = groups.iter().find_position(|group| group.devices.contains(&device));
+    own.map_or((0, 0), |(place, group)| (groups[0].lanes.saturating_sub(group.lanes), place))
+}
+
+fn sum_to(devices: &[usize], measure: impl Fn(usize) -> u32) -> u64 {
+    devices.iter().map(|&device| u64::from(measure(device))).sum()
+}
+
+#[cfg(test)]
+mod tests;
