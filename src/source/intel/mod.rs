@@ -116,6 +116,7 @@ impl IntelScanner {
         let (mut device, id) = (card.device.clone(), &card.device.info.id);
         let in_snapshot = self.snapshot.devices.iter().find(|info| info.pci == device.info.pci);
         device.info.model = device.info.model.or_else(|| in_snapshot?.model.clone());
+        device.info.degraded = in_snapshot.is_some_and(|info| info.degraded);
         let wanted = rule.allocation.functions();
         if wanted.is_some() && card.is_function
             || !scan.matches_model(rule, &device.info, card.pci_device_id.as_deref())
