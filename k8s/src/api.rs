@@ -41,6 +41,14 @@ impl Api {
         Self::at(client, "/apis/policy/v1/poddisruptionbudgets")
     }
 
+    pub fn resource_claims_in(client: &Client, namespace: &str) -> Self {
+        Self::at(client, &format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims"))
+    }
+
+    pub fn resource_slices(client: &Client) -> Self {
+        Self::at(client, "/apis/resource.k8s.io/v1/resourceslices")
+    }
+
     fn at(client: &Client, path: &str) -> Self {
         Self { client: client.clone(), request: Request::new(path) }
     }
@@ -53,6 +61,17 @@ impl Api {
     pub async fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let json = in_time(self.text(self.request.get(name, &GetParams::default()))).await?;
         serde_json::from_str(&json).with_context(|| format!("cannot read {name}"))
+    }
+
+    /// Creates an object, and returns it as JSON.
+    pub async fn create(&self, object: Value) -> Result<String> {
+        in_time(self.text(self.request.create(&PostParams::default(), object.to_string().into()))).await
+    }
+
+    /// Returns an object as the API server would store it, and stores nothing.
+    pub async fn dry_run_create(&self, object: Value) -> Result<String> {
+        let params = PostParams { dry_run: true, ..PostParams::default() };
+        in_time(self.text(self.request.create(&params, object.to_string().into()))).await
     }
 
     /// Applies a merge patch, and returns the patched object as JSON.

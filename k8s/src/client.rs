@@ -15,6 +15,12 @@ pub async fn connect() -> Result<Client> {
     Client::try_from(config).context("cannot set up the API client")
 }
 
+/// Returns the 34 of an API server's version 1.34, if it states one. Managed clusters add a `+` to it.
+pub async fn minor_version(client: &Client) -> Result<Option<u32>> {
+    let version = in_time(async { client.apiserver_version().await.map_err(explain) }).await?;
+    Ok(version.minor.trim_end_matches('+').parse().ok().filter(|_| version.major == "1"))
+}
+
 /// Gives one request its deadline.
 pub(crate) async fn in_time<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(REQUEST_DEADLINE, request).await.context("the API server did not answer")?
@@ -30,6 +36,7 @@ pub struct ApiError {
 }
 
 impl ApiError {
+    pub const NOT_FOUND: u16 = 404;
     pub const CONFLICT: u16 = 409;
     pub const GONE: u16 = 410;
     pub const TOO_MANY_REQUESTS: u16 = 429;

@@ -8,5 +8,7 @@ pub mod kubeshare;
 pub mod node_annotation;
 pub mod objects;
 pub mod pod;
+pub mod resource_claim;
+pub mod resource_slice;
 pub mod scheduling;
 pub mod watch;

@@ -108,7 +108,7 @@ pub struct PodSpec {
     pub topology_spread_constraints: Option<Vec<SpreadConstraint>>,
     /// Holds the keys of each volume, one of which names its kind.
     pub volumes: Option<Vec<BTreeMap<String, IgnoredAny>>>,
-    pub resource_claims: Option<Vec<IgnoredAny>>,
+    pub resource_claims: Option<Vec<ClaimReference>>,
 }
 
 impl PodSpec {
@@ -185,6 +185,15 @@ pub struct PodStatus {
     pub pod_ip: Option<String>,
     #[serde(rename = "podIPs")]
     pub pod_ips: Option<Vec<PodIp>>,
+    pub resource_claim_statuses: Option<Vec<ClaimReference>>,
+    pub extended_resource_claim_status: Option<ClaimReference>,
+}
+
+/// Names a ResourceClaim. In a pod's spec it has no name if it is made from a template.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimReference {
+    pub resource_claim_name: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

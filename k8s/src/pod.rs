@@ -38,6 +38,8 @@ pub struct Pod {
     pub annotations: LiteMap<String, String>,
     /// Lists the containers that ask for an extended resource, in the order in which the kubelet serves them.
     pub containers: Vec<Container>,
+    /// Lists the names of its ResourceClaims, with those that Kubernetes has made for it.
+    pub resource_claims: Box<[String]>,
     /// Is true if it could not be read, and may hold any device of its node. It then lists no containers.
     pub is_unreadable: bool,
     pub scheduling: Scheduling,
@@ -162,6 +164,9 @@ impl From<PodObject> for Pod {
         let containers = spec.all_containers().map(|(container, is_init)| Container::new(container, is_init));
         let mut containers = containers.filter(|container| !container.requests.is_empty()).collect_vec();
         containers.shrink_to_fit();
+        let claims = spec.resource_claims.iter().chain(&status.resource_claim_statuses).flatten();
+        let claims = claims.chain(&status.extended_resource_claim_status);
+        let resource_claims = claims.filter_map(|claim| claim.resource_claim_name.clone()).unique().collect();
         let phase = status.phase.as_deref().unwrap_or("Pending");
         Self {
             uid,
@@ -179,6 +184,7 @@ impl From<PodObject> for Pod {
             ended: ["Succeeded", "Failed"].contains(&phase),
             annotations: annotations.into_iter().collect(),
             containers,
+            resource_claims,
             is_unreadable: false,
         }
     }
