@@ -1,7 +1,7 @@
 //! Replaces files in one step, so that a reader never sees half of one.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::{self, Permissions},
     io::{self, Write},
     os::unix::fs::PermissionsExt,
@@ -29,21 +29,19 @@ pub fn replace(path: &Path, staging: &Path, contents: &[u8]) -> Result<()> {
 
 /// Writes `contents` to a temporary file in `staging` and syncs it, which can block for long.
 pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFile> {
-    let mut prefix = OsString::from(".");
-    prefix.extend([path.file_name().unwrap_or_default(), ".staged-".as_ref()]);
+    let name = path.file_name().unwrap_or_default();
     let write = || {
         make_directory(staging)?;
         // Remove what a killed run left of this file, and no more, since other writers share the directory.
         for entry in fs::read_dir(staging)?.flatten() {
-            let name = entry.file_name();
-            if name.as_encoded_bytes().strip_prefix(prefix.as_encoded_bytes()).map(<[u8]>::len)
-                == Some(RANDOM_CHARACTERS)
-            {
+            if is_staged_for(&entry.file_name(), name) {
                 let _ = fs::remove_file(entry.path());
             }
         }
-        let mut file =
-            tempfile::Builder::new().prefix(&prefix).rand_bytes(RANDOM_CHARACTERS).tempfile_in(staging)?;
+        let mut file = tempfile::Builder::new()
+            .prefix(&staged_prefix(name))
+            .rand_bytes(RANDOM_CHARACTERS)
+            .tempfile_in(staging)?;
         file.as_file_mut().write_all(contents)?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.as_file().sync_all()?;
@@ -52,6 +50,16 @@ pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFi
     // Only the kind is kept: the message would hold the random name, and so never repeat.
     let file = write().map_err(|error| io::Error::from(error.kind()));
     file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))
+}
+
+/// Says whether `staged` is the name of a file that was staged for one named `name`.
+pub fn is_staged_for(staged: &OsStr, name: &OsStr) -> bool {
+    let rest = staged.as_encoded_bytes().strip_prefix(staged_prefix(name).as_encoded_bytes());
+    rest.map(<[u8]>::len) == Some(RANDOM_CHARACTERS)
+}
+
+fn staged_prefix(name: &OsStr) -> OsString {
+    [".".as_ref(), name, ".staged-".as_ref()].into_iter().collect()
 }
 
 /// Renames a staged file to `path`.

@@ -98,6 +98,11 @@ impl PhysicalId {
         Self { card: self.card.clone(), parts: [&self.parts[..], &[part]].concat() }
     }
 
+    /// Lists how it is cut from its card. A whole card has no parts.
+    pub fn parts(&self) -> &[Part] {
+        &self.parts
+    }
+
     /// Says whether the two have any hardware in common.
     pub fn overlaps(&self, other: &Self) -> bool {
         let first_difference =

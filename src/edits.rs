@@ -75,6 +75,18 @@ impl ContainerEdits {
         self.cdi_devices.extend(cdi_devices);
     }
 
+    /// Returns the name of a variable, or a path in the container, that `merge` would give another meaning.
+    pub fn clash_with<'a>(&self, other: &'a Self) -> Option<&'a str> {
+        let variable =
+            other.env.iter().find(|(name, value)| self.env.get(*name).is_some_and(|own| own != *value));
+        let node = other.nodes.iter().find(|node| {
+            self.nodes
+                .iter()
+                .any(|own| own.container_path == node.container_path && own.host_path != node.host_path)
+        });
+        variable.map(|(name, _)| name).or(node.map(|node| &node.container_path)).map(String::as_str)
+    }
+
     /// Returns the host paths of the device nodes.
     pub fn host_nodes(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().map(|node| node.host_path.as_str())

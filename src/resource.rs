@@ -42,7 +42,8 @@ pub struct Selection {
     pub devices: Vec<Device>,
     /// Lists the virtual functions of those devices that the container gets, under `share.sriov`.
     pub functions: Vec<Device>,
-    pub units: usize,
+    /// Counts the units that the container gets of each of `devices`.
+    pub units: Vec<u32>,
 }
 
 /// Supplies the ids and variables of a vendor's own plugin, so that users keep their pod specs.
@@ -171,8 +172,13 @@ impl Selection {
         self.devices.iter().map(|device| &device.info.id).join(",")
     }
 
-    /// Returns the size of the share, if the resource is shared by memory.
-    pub fn memory_mib(&self) -> Option<u64> {
-        Some(self.resource.unit_mib()?.saturating_mul(self.units as u64))
+    pub fn total_units(&self) -> u32 {
+        self.units.iter().sum()
+    }
+
+    /// Returns the size of the share on each device, if the resource is shared by memory.
+    pub fn memory_mib(&self) -> Option<Vec<u64>> {
+        let unit = self.resource.unit_mib()?;
+        Some(self.units.iter().map(|&units| unit.saturating_mul(units.into())).collect())
     }
 }

@@ -11,7 +11,7 @@ use tokio::sync::{SetOnce, watch};
 use crate::{inventory::Inventory, pods::Pods};
 
 const WITHOUT_WATCH: &str =
-    "devices are still served, but free-mesh-size expires and no scheduler's choice is followed";
+    "the device plugin API is still served, but free-mesh-size expires and no scheduler's choice is followed";
 
 /// Holds a client, and the name of the node that this plugin serves.
 pub struct ApiAccess {
@@ -48,8 +48,11 @@ pub async fn run(
     .await
 }
 
+pub fn node_name() -> Option<String> {
+    std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty())
+}
+
 async fn connect() -> Result<ApiAccess> {
-    let node =
-        std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).context("NODE_NAME is not set")?;
+    let node = node_name().context("NODE_NAME is not set")?;
     Ok(ApiAccess { client: linkmap_k8s::client::connect().await?, node })
 }

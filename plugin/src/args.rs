@@ -1,6 +1,9 @@
 //! Defines the command line.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{Parser, Subcommand};
 use linkmap::{edits::Access, history::Histories, host::Host};
@@ -18,9 +21,12 @@ pub struct Args {
     /// What to offer; SIGHUP reloads it [default: every vendor's cards, whole]
     #[arg(long, value_name = "FILE", global = true)]
     pub config: Option<PathBuf>,
-    /// The directory of kubelet.sock
+    /// The directory of kubelet.sock; plugins_registry must be beside it for `api: dra`
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet/device-plugins", global = true)]
     pub plugin_dir: PathBuf,
+    /// Where the container runtime reads CDI specs, for rules with `api: dra`
+    #[arg(long, value_name = "DIR", default_value = "/var/run/cdi", global = true)]
+    pub cdi_dir: PathBuf,
     /// Where the host's /sys, /dev and sharing runtimes are looked up
     #[arg(long, value_name = "DIR", default_value = "/", global = true)]
     pub root: PathBuf,
@@ -110,8 +116,18 @@ impl Args {
     }
 
     pub fn pod_resources_socket(&self) -> PathBuf {
-        let kubelet_dir = self.plugin_dir.parent().unwrap_or(&self.plugin_dir);
-        self.pod_resources_socket.clone().unwrap_or_else(|| kubelet_dir.join("pod-resources/kubelet.sock"))
+        self.pod_resources_socket
+            .clone()
+            .unwrap_or_else(|| self.kubelet_dir().join("pod-resources/kubelet.sock"))
+    }
+
+    /// Returns the directory in which the kubelet looks for DRA drivers.
+    pub fn registry_dir(&self) -> PathBuf {
+        self.kubelet_dir().join("plugins_registry")
+    }
+
+    fn kubelet_dir(&self) -> &Path {
+        self.plugin_dir.parent().unwrap_or(&self.plugin_dir)
     }
 }
 

@@ -28,10 +28,22 @@ pub struct Inventory {
     pub is_default_config: bool,
     /// Is true if the flags or the config call for the pod watch.
     pub needs_pods: bool,
+    /// Is true if a rule has `api: dra`, whether or not it finds a device.
+    pub uses_dra: bool,
     /// Maps each source that should work to the reason why its driver does not answer, if so.
     pub outages: BTreeMap<&'static str, Option<String>>,
     /// Is true if what is offered depends on whether some holder has ended.
     pub waits_for_holders: bool,
     /// Counts the bad files and rules that are being worked around.
     pub errors: usize,
+}
+
+impl Inventory {
+    pub fn dra_resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
+        self.resources.iter().filter(|resource| resource.allocation.is_dra())
+    }
+
+    pub fn device_plugin_resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
+        self.resources.iter().filter(|resource| !resource.allocation.is_dra())
+    }
 }

@@ -9,6 +9,7 @@ pub mod args;
 pub mod commands;
 pub mod config;
 pub mod frontend;
+mod hash;
 pub mod inventory;
 pub mod pods;
 pub mod prepare;

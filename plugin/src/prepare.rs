@@ -11,6 +11,7 @@ mod vcuda;
 use std::{fs, io::ErrorKind, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use linkmap::{
     edits::ContainerEdits,
     host::{Host, list_directory},
@@ -37,26 +38,11 @@ impl Preparer {
         selection: Selection,
         container: ContainerIdentity,
     ) -> Result<ContainerEdits> {
-        let mut edits = selection.resource.common_edits.clone();
-        selection.devices.iter().chain(&selection.functions).for_each(|device| edits.merge(&device.edits));
-        selection.resource.conventions.edit_container(&selection, &mut edits);
-        let Some(mib) = selection.memory_mib() else { return Ok(edits) };
-        edits.set_env(&format!("{}_MIB", selection.resource.variable()), mib);
-        let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
-
-        let (pod, share) =
-            (container.pod.clone(), MemoryShare { selection, mib, container, host: self.host.clone() });
-        let apply = move || {
-            check_runtime(Some(limit), &share.host)?;
-            match limit {
-                Limit::Hami { cores } => hami::apply(&share, cores, &mut edits),
-                Limit::Split => split::apply(&share, &mut edits),
-                Limit::Vcuda { .. } => vcuda::apply(&share, &mut edits),
-                Limit::Gemini => gemini::apply(&share, &mut edits),
-            }
-            .map(|()| edits)
+        let Some(limit) = selection.resource.allocation.limit() else {
+            return container_edits(selection, container, &self.host);
         };
-        let edits = spawn_blocking(apply).await??;
+        let (pod, host) = (container.pod.clone(), self.host.clone());
+        let edits = spawn_blocking(move || container_edits(selection, container, &host)).await??;
         if let (Limit::Vcuda { wait_for_daemon: true, .. }, Some(pod)) = (limit, pod) {
             vcuda::wait_for_daemon(&pod, self.pods.clone()).await?;
         }
@@ -80,11 +66,46 @@ impl Preparer {
 
     /// Removes one of those directories, with whatever its container left there. A second call does nothing.
     pub async fn release(&self, directory: &str) -> Result<()> {
-        let path = self.host.path(directory);
-        match spawn_blocking(|| fs::remove_dir_all(path)).await? {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.with_context(|| format!("cannot remove {directory}")),
-        }
+        let (host, directory) = (self.host.clone(), directory.to_owned());
+        spawn_blocking(move || remove_directory(&host, &directory)).await?
+    }
+}
+
+/// Returns the container's edits. Under a `limit` it also sets up that runtime's files, which can block.
+pub fn container_edits(
+    selection: Selection,
+    container: ContainerIdentity,
+    host: &Host,
+) -> Result<ContainerEdits> {
+    let mut edits = selection.resource.common_edits.clone();
+    selection.devices.iter().chain(&selection.functions).for_each(|device| edits.merge(&device.edits));
+    selection.resource.conventions.edit_container(&selection, &mut edits);
+    let Some(mib) = selection.memory_mib() else { return Ok(edits) };
+    edits.set_env(&format!("{}_MIB", selection.resource.variable()), mib.iter().join(","));
+    let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
+
+    check_runtime(Some(limit), host)?;
+    let share = MemoryShare { selection, mib, container, host: host.clone() };
+    match limit {
+        Limit::Hami { cores } => hami::apply(&share, cores, &mut edits),
+        Limit::Split => split::apply(&share, &mut edits),
+        Limit::Vcuda { .. } => vcuda::apply(&share, &mut edits),
+        Limit::Gemini => gemini::apply(&share, &mut edits),
+    }
+    .map(|()| edits)
+}
+
+/// Removes the directories of the containers whose ids are known to have ended.
+pub fn release_containers(host: &Host, has_ended: impl Fn(u128) -> bool) -> Result<()> {
+    let names = list_directory(host.path(hami::CONTAINERS))?.into_iter();
+    let mut ended = names.filter(|name| u128::from_str_radix(name, 16).is_ok_and(&has_ended));
+    ended.try_for_each(|name| remove_directory(host, &format!("{}/{name}", hami::CONTAINERS)))
+}
+
+fn remove_directory(host: &Host, directory: &str) -> Result<()> {
+    match fs::remove_dir_all(host.path(directory)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {directory}")),
     }
 }
 

@@ -16,8 +16,9 @@ use crate::{
     args::Args,
     frontend::{
         self,
-        device_plugin::{DevicePluginFrontend, holders::Holders},
-        kubeshare, node,
+        device_plugin::{DevicePluginFrontend, checkpoint, holders::Holders},
+        dra::{DraFrontend, prepared::PreparedClaims},
+        free_mesh, kubeshare, node, sweep,
     },
     inventory::supervisor::Supervisor,
     prepare::Preparer,
@@ -34,38 +35,57 @@ pub async fn run(args: &Args) -> Result<()> {
     let (inventory_sender, inventory) = watch::channel(Arc::default());
     let (pods_sender, pods) = watch::channel(Arc::default());
     let (served_sender, served) = watch::channel(Arc::default());
-    let (api, metrics, registered) = (SetOnce::new(), Arc::default(), Arc::<Notify>::default());
+    let (offer_sender, offer) = watch::channel(Arc::default());
+    let (dra_problem_sender, dra_problem) = watch::channel(None);
+    let (api, metrics, registered) = (Arc::new(SetOnce::new()), Arc::default(), Arc::<Notify>::default());
 
-    let status = Status { served, pods: pods.clone(), metrics: Arc::clone(&metrics) };
+    let status = Status { served, dra_problem, pods: pods.clone(), metrics: Arc::clone(&metrics) };
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     tracing::info!("linkmap-plugin {} is starting", env!("CARGO_PKG_VERSION"));
 
     let holders = Arc::new(Holders::load(host.clone(), Instant::now()));
+    let claims = Arc::new(PreparedClaims::load(host.clone(), args.cdi_dir.clone()));
+    let preparer = Preparer { host: host.clone(), pods: pods.clone() };
     let supervisor = Supervisor {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,
         scanning,
-        validate: frontend::validate,
+        limits: frontend::LIMITS,
+    };
+    let dra = DraFrontend {
+        registry_dir: args.registry_dir(),
+        api: api.clone(),
+        inventory: inventory.clone(),
+        pods: pods.clone(),
+        container_holders: holders.subscribe(),
+        prepared: claims.clone(),
+        metrics: metrics.clone(),
+        offer: offer_sender,
+        problem: dra_problem_sender,
     };
     let device_plugin = DevicePluginFrontend {
         plugin_dir: args.plugin_dir.clone(),
         pod_resources_socket: args.pod_resources_socket(),
-        features_dir: args.features_dir.clone(),
-        label_expiry: Duration::from_secs(args.expiry),
         inventory: inventory.clone(),
-        preparer: Preparer { host: host.clone(), pods: pods.clone() },
+        preparer: preparer.clone(),
         holders: holders.clone(),
         pods,
         served: served_sender,
+        checkpoint: watch::Sender::new(checkpoint::read(&args.plugin_dir).await),
         metrics,
         registered: registered.clone(),
     };
+    let (holdings, expiry) = (device_plugin.holdings(), Duration::from_secs(args.expiry));
+    let all_holders = [holders.subscribe(), claims.subscribe_to_holders()];
     tokio::select! {
         () = stop => Ok(()),
         Err(error) = health => Err(error),
-        Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
+        Err(error) = supervisor.run(reload, all_holders, inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),
         Err(error) = device_plugin.run(&api) => Err(error),
+        Err(error) = dra.run() => Err(error),
+        never = sweep::run(holdings.clone(), &claims, &preparer) => match never {},
+        never = free_mesh::publish(holdings, offer, &args.features_dir, expiry) => match never {},
         never = node::run(&api, inventory.clone(), &registered) => match never {},
         never = kubeshare::run(args.manager.as_deref(), inventory, &host) => match never {},
     }

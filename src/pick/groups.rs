@@ -87,7 +87,8 @@ fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
         let mut candidates = left.iter().copied().max_set_by_key(|&device| lanes_added(device));
         if lanes_added(candidates[0]) == 0 {
             let next_pair = pairs.find(|pair| pair.iter().all(|device| left.contains(device)));
-            candidates = next_pair.or(order.is_empty().then_some(&closest_pair)).cloned().unwrap_or(candidates);
+            candidates =
+                next_pair.or(order.is_empty().then_some(&closest_pair)).cloned().unwrap_or(candidates);
         }
         let rank = |&device: &usize| {
             let misses = open.iter().map(|groups| miss(groups, device)).collect_vec();

@@ -1,4 +1,4 @@
-//! Reads how a resource's devices are handed out: the keys `share`, `links`, `assigned-by` and `numa-hints`.
+//! Reads how a resource's devices are handed out: the keys `api`, `share`, `links`, `assigned-by` and `numa-hints`.
 
 use std::num::NonZeroU32;
 
@@ -13,13 +13,23 @@ use crate::{labels, share::Policy};
 
 /// Says how a resource's devices are handed out. The default gives whole devices by the plugin's own pick.
 ///
-/// The fields are private because some limits need `assigned_by`.
+/// The fields are private because some limits need `assigned_by`, and DRA takes only some settings.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AllocationSettings {
+    api: AllocationApi,
     sharing: Sharing,
     requires_links: bool,
     assigned_by: Option<String>,
     numa_hints: Option<bool>,
+}
+
+/// Names the API through which Kubernetes is offered a resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum AllocationApi {
+    #[default]
+    DevicePlugin,
+    Dra,
 }
 
 /// Says what one unit of a resource is.
@@ -89,8 +99,54 @@ impl AllocationSettings {
         let assigned_by: Option<String> = keys.optional("assigned-by");
         let is_prefix = assigned_by.as_deref().is_none_or(labels::is_domain);
         keys.check(is_prefix, "assigned-by", "`assigned-by` must be an annotation prefix, such as linkmap");
-        let sharing = read_sharing(keys, source, assigned_by.as_deref());
-        Self { sharing, requires_links, assigned_by, numa_hints: keys.optional("numa-hints") }
+        let api = keys.optional("api").unwrap_or_default();
+        let sharing = read_sharing(keys, source, api, assigned_by.as_deref());
+        let settings =
+            Self { api, sharing, requires_links, assigned_by, numa_hints: keys.optional("numa-hints") };
+        if settings.is_dra() {
+            settings.refuse_device_plugin_keys(keys);
+        }
+        settings
+    }
+
+    /// Records an error for each setting that only the device plugin API has, and names what DRA has in its place.
+    fn refuse_device_plugin_keys(&self, keys: &mut Keys) {
+        let mut refuse = |is_set: bool, key, what: &str, alternative: &str| {
+            keys.check(!is_set, key, &format!("`{what}` does not go with `api: dra`; {alternative}"))
+        };
+        refuse(
+            self.requires_links,
+            "links",
+            "links: require",
+            "a claim asks for four linked cards with `count: 4` and `matchAttribute: linkmap/group4`",
+        );
+        refuse(
+            self.assigned_by.is_some(),
+            "assigned-by",
+            "assigned-by",
+            "the stock scheduler chooses the cards of a claim. For another scheduler, use `api: device-plugin`",
+        );
+        refuse(
+            self.numa_hints.is_some(),
+            "numa-hints",
+            "numa-hints",
+            "a claim aligns devices with `matchAttribute: resource.kubernetes.io/numaNode`",
+        );
+        refuse(
+            matches!(self.sharing, Sharing::Replicas { .. }),
+            "share.replicas",
+            "replicas",
+            "let several pods name one ResourceClaim, or use `share: {memory: ...}`",
+        );
+        if let Some(limit @ (Limit::Split | Limit::Vcuda { .. } | Limit::Gemini)) = self.limit() {
+            let what = format!("limit: {}", limit.name());
+            refuse(true, "share.limit", &what, "use `limit: none`, `limit: hami` or `api: device-plugin`");
+        }
+    }
+
+    /// Says whether the devices are offered through Dynamic Resource Allocation, and not the device plugin API.
+    pub fn is_dra(&self) -> bool {
+        self.api == AllocationApi::Dra
     }
 
     pub fn sharing(&self) -> Sharing {
@@ -155,7 +211,12 @@ impl Limit {
     }
 }
 
-fn read_sharing(keys: &mut Keys, source: &SourceInfo, assigned_by: Option<&str>) -> Sharing {
+fn read_sharing(
+    keys: &mut Keys,
+    source: &SourceInfo,
+    api: AllocationApi,
+    assigned_by: Option<&str>,
+) -> Sharing {
     let ways = ["share.replicas", "share.sriov", "share.memory"].map(|key| keys.has(key));
     keys.check(
         ways.iter().filter(|&&way| way).count() <= 1,
@@ -175,7 +236,7 @@ fn read_sharing(keys: &mut Keys, source: &SourceInfo, assigned_by: Option<&str>)
     let recreate = keys.dependent("share.recreate-vfs", has_sriov, "`sriov`");
     let unit = keys.optional("share.memory");
     let card_memory = keys.dependent("share.card-memory", has_memory, "`memory`");
-    let limit = read_limit(keys, source, unit, assigned_by);
+    let limit = read_limit(keys, source, api, unit, assigned_by);
     match (replicas, functions, unit) {
         (Some(count), ..) => Sharing::Replicas { count, policy },
         (_, Some(count), _) => Sharing::Sriov { count, recreate, policy },
@@ -193,6 +254,7 @@ fn read_count(keys: &mut Keys, key: &'static str) -> Option<NonZeroU32> {
 fn read_limit(
     keys: &mut Keys,
     source: &SourceInfo,
+    api: AllocationApi,
     unit: Option<Mib>,
     assigned_by: Option<&str>,
 ) -> Option<Limit> {
@@ -202,6 +264,8 @@ fn read_limit(
     let wait_for_daemon = keys.dependent("share.wait-for-daemon", name == LimitName::Vcuda, "`limit: vcuda`");
 
     let mut check = |holds, message: &str| keys.check(holds, "share.limit", message);
+    // DRA takes neither these limits nor `assigned-by`, so asking for that would mislead.
+    let is_dra = api == AllocationApi::Dra;
     let limit = match name {
         LimitName::None => return None,
         LimitName::Hami => Limit::Hami { cores: cores.unwrap_or(0) },
@@ -210,11 +274,11 @@ fn read_limit(
             Limit::Split
         }
         LimitName::Vcuda => {
-            check(assigned_by.is_some(), "`limit: vcuda` needs `assigned-by`, to know the pod");
+            check(is_dra || assigned_by.is_some(), "`limit: vcuda` needs `assigned-by`, to know the pod");
             Limit::Vcuda { wait_for_daemon, replaces_kube_gpu: assigned_by == Some("doslab.io") }
         }
         LimitName::Gemini => {
-            check(assigned_by == Some("linkmap"), "`limit: gemini` needs `assigned-by: linkmap`");
+            check(is_dra || assigned_by == Some("linkmap"), "`limit: gemini` needs `assigned-by: linkmap`");
             Limit::Gemini
         }
     };

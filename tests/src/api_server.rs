@@ -1,4 +1,4 @@
-//! Stands in for the API server, with the calls on pods, nodes and disruption budgets that linkmap makes. It can also misbehave.
+//! Stands in for the API server, with the calls on pods, nodes, disruption budgets, claims and slices that linkmap makes. It can also misbehave.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -38,6 +38,8 @@ struct State {
     /// Counts the times that every watch was broken off.
     breaks: usize,
     lists: usize,
+    /// Holds the 34 of version 1.34, and whether a slice keeps the fields that need a feature gate.
+    cluster: Option<(u32, bool)>,
 }
 
 /// Writes a kubeconfig for a server that speaks plain HTTP at this address.
@@ -96,6 +98,11 @@ impl ApiServer {
         });
     }
 
+    /// Sets its minor version, and whether it has DRA's feature gates on. It starts as 1.34 without them.
+    pub fn set_cluster(&self, minor: u32, has_gates: bool) {
+        self.change(|state| state.cluster = Some((minor, has_gates)));
+    }
+
     /// Keeps events back from every watch, or lets them catch up.
     pub fn hold_watches(&self, are_held: bool) {
         self.change(|state| state.are_watches_held = are_held);
@@ -144,6 +151,7 @@ impl Shared {
         let path = path
             .trim_start_matches("/api/v1/")
             .trim_start_matches("/apis/policy/v1/")
+            .trim_start_matches("/apis/resource.k8s.io/v1/")
             .trim_start_matches("namespaces/default/");
         let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
         let selector = query.get("fieldSelector").map_or("", String::as_str);
@@ -189,13 +197,33 @@ impl Shared {
 }
 
 impl State {
-    fn serve(&mut self, method: &str, path: &str, selector: &str, body: Value) -> (u16, Value) {
+    fn serve(&mut self, method: &str, path: &str, selector: &str, mut body: Value) -> (u16, Value) {
         let request = format!("{method} {path}");
         self.requests.push((request.clone(), body.clone()));
         if let Some(&status) = self.refusals.get(&request) {
             return failure(status, "refused by the test");
         }
-        if ["pods", "nodes", "poddisruptionbudgets"].contains(&path) {
+        let (minor, has_gates) = self.cluster.unwrap_or((34, false));
+        for device in body
+            .pointer_mut("/spec/devices")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .filter(|_| !has_gates)
+        {
+            json_patch::merge(device, &json!({"taints": null, "allowMultipleAllocations": null}));
+        }
+        if request == "POST resourceslices" {
+            // Only dry runs leave the name to the server.
+            let Some(name) = body["metadata"]["name"].as_str() else { return (201, body) };
+            let path = format!("{path}/{name}");
+            if self.objects.contains_key(&path) {
+                return failure(409, "it already exists");
+            }
+            self.write(&path, &body);
+            return (201, self.objects[&path].clone());
+        }
+        if ["pods", "nodes", "poddisruptionbudgets", "resourceslices"].contains(&path) {
             let listed = self
                 .objects
                 .iter()
@@ -207,9 +235,10 @@ impl State {
             );
         }
         if path == "/version" {
-            let fields =
-                "major minor gitVersion gitCommit gitTreeState buildDate goVersion compiler platform";
-            return (200, fields.split(' ').map(|field| (field, "")).collect());
+            let fields = "gitVersion gitCommit gitTreeState buildDate goVersion compiler platform";
+            let mut version: Value = fields.split(' ').map(|field| (field, "")).collect();
+            (version["major"], version["minor"]) = ("1".into(), format!("{minor}+").into());
+            return (200, version);
         }
         let path = path.trim_end_matches("/binding").trim_end_matches("/status");
         let Some(object) = self.objects.get(path) else { return failure(404, "not found") };

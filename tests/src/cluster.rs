@@ -26,13 +26,23 @@ pub const EXTENDER: &str = "127.0.0.1:8888";
 
 /// Runs this same test or benchmark again inside a fresh cluster, and there runs `body`.
 pub fn in_cluster(body: impl FnOnce()) {
+    in_cluster_with_gates(None, body);
+}
+
+/// Does the same on a cluster with these feature gates, as in `A=true,B=true`.
+pub fn in_cluster_with_gates(gates: Option<&str>, body: impl FnOnce()) {
     if env::var_os("TESTBED").is_some() {
         return body();
     }
     let mut command = Command::new(repository().join("tests/testbed"));
     command.current_dir(repository()).arg("run").arg(env::current_exe().unwrap());
+    command.envs(gates.map(|gates| ("TESTBED_FEATURE_GATES", gates)));
     match std::thread::current().name().filter(|name| *name != "main") {
-        Some(test) => assert!(succeeds(command.args(["--ignored", "--exact", test])).contains("1 passed")),
+        Some(test) => {
+            let output = succeeds(command.args(["--ignored", "--show-output", "--exact", test]));
+            println!("{output}");
+            assert!(output.contains("1 passed"));
+        }
         None => assert!(command.status().unwrap().success()),
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod api_server;
 pub mod cluster;
+pub mod dra;
 pub mod http;
 pub mod intel;
 pub mod nfd;

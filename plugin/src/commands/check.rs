@@ -1,5 +1,7 @@
 //! Implements `linkmap-plugin check`, a dry run.
 
+mod slice;
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -9,6 +11,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     device::Device,
+    graph::Graph,
     host::Host,
     resource::Resource,
     settings::{Limit, Sharing},
@@ -18,6 +21,7 @@ use linkmap::{
 use linkmap_k8s::annotations::LINKMAP;
 use serde_json::{Value, json};
 
+use self::slice::Slice;
 use crate::{
     args::Args,
     config::{Config, ConfigKind},
@@ -29,7 +33,12 @@ use crate::{
         stale_ids,
         units::{Served, UnitTable},
     },
+    frontend::dra::{
+        offer::Offer,
+        prepared::{PreparedClaim, PreparedClaims},
+    },
     inventory::{
+        Inventory,
         offers::Offers,
         plan::Plan,
         worker::{self, Worker},
@@ -44,7 +53,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
     let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
 
-    let mut plan = Plan::new(&states, config.kind, &Plan::default(), frontend::validate);
+    let mut plan = Plan::new(&states, config.kind, &Plan::default(), frontend::LIMITS);
     let hung = states.iter().filter(|state| !state.is_scanned());
     plan.errors
         .extend(hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)));
@@ -56,27 +65,36 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
              use `links: prefer` with a preferred affinity for free-mesh-size"
         )
     }));
-    let tables = as_offered(args, &options.host, config.kind, &mut plan).await;
+    let (served, offer) = as_offered(args, &options.host, config.kind, &mut plan).await;
+    let listings = Listing::all(&served, &offer);
+    let slice = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then(|| Slice::new(&offer));
     linkmap_daemon::process::print(&if as_json {
-        format!("{:#}\n", to_json(&tables, &plan))
+        format!("{:#}\n", to_json(&listings, slice, &plan))
     } else {
-        to_text(&tables, &plan)
+        to_text(&listings, slice, &plan)
     })?;
     ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
 }
 
-/// Returns the resources as the plugin would offer them beside the pods that are on the node, and adds its warnings.
-async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan) -> Vec<Arc<UnitTable>> {
+/// Returns what the plugin would offer beside the pods that are on the node, and adds its warnings.
+async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan) -> (Arc<Served>, Offer) {
     let (holders, checkpoint) =
         (Holders::load(host.clone(), Instant::now()), checkpoint::read(&args.plugin_dir).await);
-    let offer = |plan: &Plan| {
-        let offers = Offers::default().next(plan, &holders.all(), frontend::validate, Instant::now());
-        let mut tables =
-            offers.resources().map(|resource| Arc::new(UnitTable::new(resource.clone()))).collect();
+    let claims = PreparedClaims::load(host.clone(), args.cdi_dir.clone()).all();
+    let serve = |plan: &Plan| {
+        let all_holders =
+            holders.all().iter().cloned().chain(claims.iter().flat_map(PreparedClaim::holders)).collect_vec();
+        let offers = Offers::default().next(plan, &all_holders, frontend::LIMITS, Instant::now());
+        let inventory =
+            Inventory { resources: offers.resources().cloned().collect(), ..Inventory::default() };
+        let mut resources = inventory
+            .device_plugin_resources()
+            .map(|resource| Arc::new(UnitTable::new(resource.clone())))
+            .collect();
         let check = |checkpoint: &Arc<_>| {
             stale_ids::check(
-                &mut tables,
+                &mut resources,
                 checkpoint,
                 &holders.all(),
                 |_| kind == ConfigKind::Default,
@@ -84,14 +102,14 @@ async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan)
             )
         };
         let warnings = checkpoint.as_ref().map(check).unwrap_or_default();
-        (tables, [offers.warnings, warnings].concat())
+        (Arc::new(Served { inventory: Arc::new(inventory), resources }), [offers.warnings, warnings].concat())
     };
-    let served = Arc::new(Served { resources: offer(plan).0, ..Served::default() });
-    let holdings = Holdings { served, checkpoint: checkpoint.clone(), pods: Arc::default() };
+    let holdings = Holdings { served: serve(plan).0, checkpoint: checkpoint.clone(), pods: Arc::default() };
     holders.update(&holdings, &holders.read_cgroups().await, Instant::now());
-    let (tables, warnings) = offer(plan);
+    let (served, warnings) = serve(plan);
     plan.warnings.extend(warnings);
-    tables
+    let offer = Offer::new(&served.inventory, &holders.all(), &claims, None);
+    (served, offer)
 }
 
 /// Says whether the rule refuses unlinked cards, with no manager to keep such pods waiting.
@@ -99,12 +117,36 @@ fn fails_pods_for_links(rule: &Rule) -> bool {
     rule.common.allocation.requires_links() && rule.common.allocation.assigned_by() != Some(LINKMAP)
 }
 
-/// Lists each device that is offered, with its ids.
-fn devices(table: &UnitTable) -> impl Iterator<Item = (&Device, Vec<&str>)> {
-    let by_device = table.units.chunk_by(|a, b| a.device == b.device);
-    by_device.map(|units| {
-        (&table.resource.devices[units[0].device], units.iter().map(|unit| unit.id.as_str()).collect())
-    })
+/// Holds a resource, and each of its devices that is offered, with the ids or DRA names under which it is.
+struct Listing<'a> {
+    resource: &'a Resource,
+    devices: Vec<(&'a Device, Vec<&'a str>)>,
+}
+
+impl<'a> Listing<'a> {
+    /// Takes the position of a device for each id.
+    fn new(resource: &'a Resource, ids: impl Iterator<Item = (usize, &'a String)>) -> Self {
+        let by_device = ids.chunk_by(|(at, _)| *at);
+        let devices = by_device
+            .into_iter()
+            .map(|(at, ids)| (&resource.devices[at], ids.map(|(_, id)| id.as_str()).collect()));
+        Self { resource, devices: devices.collect() }
+    }
+
+    fn all(served: &'a Served, offer: &'a Offer) -> Vec<Self> {
+        let tables = served
+            .resources
+            .iter()
+            .map(|table| Self::new(&table.resource, table.units.iter().map(|unit| (unit.device, &unit.id))));
+        let offered = offer.resources.iter().map(|own| {
+            Self::new(&own.resource, own.devices.iter().map(|device| (device.card, &device.name)))
+        });
+        tables.chain(offered).collect()
+    }
+
+    fn links(&self) -> usize {
+        Graph::new(&self.resource.topology()).links().count()
+    }
 }
 
 fn nodes(device: &Device) -> Vec<&str> {
@@ -129,39 +171,52 @@ fn sharing(resource: &Resource) -> String {
     }
 }
 
-fn to_json(tables: &[Arc<UnitTable>], plan: &Plan) -> Value {
-    let device = |(device, ids): (&Device, Vec<&str>)| {
+fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
+    let device = |(device, ids): &(&Device, Vec<&str>)| {
         let mut info = json!(device.info);
         (info["ids"], info["paths"]) = (json!(ids), json!(nodes(device)));
         info
     };
-    let resource = |table: &Arc<UnitTable>| {
-        json!({
-            "name": table.name(),
-            "source": table.resource.source.name,
-            "share": sharing(&table.resource),
-            "assigned_by": table.resource.allocation.assigned_by(),
-            "links": table.graph.links().count(),
-            "devices": devices(table).map(device).collect_vec(),
-        })
+    let resource = |listing: &Listing| {
+        let Resource { name, source, allocation, .. } = listing.resource;
+        let mut described = json!({
+            "name": name,
+            "source": source.name,
+            "share": sharing(listing.resource),
+            "assigned_by": allocation.assigned_by(),
+            "links": listing.links(),
+            "devices": listing.devices.iter().map(device).collect_vec(),
+        });
+        if allocation.is_dra() {
+            described["api"] = "dra".into();
+        }
+        described
     };
-    let resources = tables.iter().map(resource).collect_vec();
-    json!({"resources": resources, "skipped": plan.skipped, "warnings": plan.warnings, "errors": plan.errors})
+    let resources = listings.iter().map(resource).collect_vec();
+    let mut all = json!({"resources": resources, "skipped": plan.skipped, "warnings": plan.warnings, "errors": plan.errors});
+    if let Some(slice) = slice {
+        all["slice"] = slice.to_json();
+    }
+    all
 }
 
-fn to_text(tables: &[Arc<UnitTable>], plan: &Plan) -> String {
+fn to_text(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> String {
     let mut lines = Vec::new();
-    for table in tables {
-        let Resource { name, source, allocation, .. } = &*table.resource;
+    for listing in listings {
+        let Resource { name, source, allocation, .. } = listing.resource;
         let scheduler =
             allocation.assigned_by().map(|prefix| format!("; assigned by {prefix}")).unwrap_or_default();
-        let (sharing, ids, links) =
-            (sharing(&table.resource), table.units.len(), table.graph.links().count());
+        let (sharing, ids, links) = (
+            sharing(listing.resource),
+            listing.devices.iter().map(|(_, ids)| ids.len()).sum::<usize>(),
+            listing.links(),
+        );
+        let api = if allocation.is_dra() { "; api: dra" } else { "" };
         lines.push(format!(
-            "{name} (source {}; {sharing}; ids: {ids}; links: {links}{scheduler})",
+            "{name} (source {}; {sharing}; ids: {ids}; links: {links}{scheduler}{api})",
             source.name
         ));
-        for (device, ids) in devices(table) {
+        for (device, ids) in &listing.devices {
             let fields = [
                 Some([ids[0], ids[ids.len() - 1]].iter().dedup().map(|id| id.escape_debug()).join(" to ")),
                 Some(if device.info.healthy { "healthy" } else { "unhealthy" }.into()),
@@ -173,7 +228,8 @@ fn to_text(tables: &[Arc<UnitTable>], plan: &Plan) -> String {
             lines.push(format!("  {}", fields.iter().flatten().join("  ").trim_end()));
         }
     }
-    if tables.is_empty() {
+    lines.extend(slice.iter().flat_map(Slice::to_lines));
+    if listings.is_empty() {
         lines.push("nothing would be offered".into());
     }
     lines.extend(plan.skipped.iter().map(|text| format!("skipped: {text}")));

@@ -46,6 +46,18 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: intel, share: {replicas: 2, policy: !tight }}", &["tight", "line 2"]),
         ("{source: intel, model: !Flex }", &["`model`", "expected a string", "line 2"]),
         ("{source: intel, share.replicas: 2}", &["unknown key", "replicas"]),
+        ("{source: intel, api: cdi}", &["`device-plugin` or `dra`", "line 2"]),
+        ("{source: intel, api: dra, links: require}", &["matchAttribute: linkmap/group4", "line 2"]),
+        (
+            "{source: intel, api: dra, assigned-by: linkmap}",
+            &["`assigned-by` does not go", "api: device-plugin"],
+        ),
+        ("{source: intel, api: dra, numa-hints: false}", &["resource.kubernetes.io/numaNode"]),
+        ("{source: intel, api: dra, share: {replicas: 2}}", &["one ResourceClaim"]),
+        ("{source: cambricon, api: dra, share: {memory: 1Gi, limit: split}}", &["`limit: hami` or"]),
+        ("{source: nvidia, api: dra, share: {memory: 1Gi, limit: vcuda}}", &["`limit: vcuda` does not go"]),
+        ("{source: nvidia, api: dra, share: {memory: 1Gi, limit: gemini}}", &["`limit: gemini` does not go"]),
+        ("{source: intel}, {source: intel, api: dra}", &["resources[1]", "twice"]),
         ("", &["no resources"]),
     ] {
         let message = format!("{:#}", parse(&format!("resources:\n  [{rules}]")).unwrap_err());

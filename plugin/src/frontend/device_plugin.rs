@@ -10,19 +10,16 @@ pub mod checkpoint;
 pub mod device_list;
 mod directory;
 mod endpoint;
-mod free_mesh;
 pub mod holders;
 pub mod holdings;
-pub mod metrics;
 pub mod prefer;
 pub mod proto;
 mod service;
 pub mod stale_ids;
-mod sweep;
 pub mod units;
 mod write_back;
 
-use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -36,38 +33,47 @@ use tokio::{
 use self::{
     admissions::Admissions,
     allocator::Allocator,
+    checkpoint::CheckpointResult,
     endpoint::Kubelet,
     holders::Holders,
     holdings::HoldingsWatch,
-    metrics::Metrics,
     units::{Served, UnitTable},
 };
+use super::{metrics::Metrics, socket};
 use crate::{api_server::ApiAccess, inventory::Inventory, pods::Pods, prepare::Preparer};
 
 /// Holds the front end's flags and channels.
 pub struct DevicePluginFrontend {
     pub plugin_dir: PathBuf,
     pub pod_resources_socket: PathBuf,
-    pub features_dir: PathBuf,
-    pub label_expiry: Duration,
     pub inventory: watch::Receiver<Arc<Inventory>>,
     pub pods: watch::Receiver<Arc<Pods>>,
     pub preparer: Preparer,
     pub holders: Arc<Holders>,
     /// Publishes what the kubelet is being offered.
     pub served: watch::Sender<Arc<Served>>,
+    /// Publishes the kubelet's checkpoint.
+    pub checkpoint: watch::Sender<CheckpointResult>,
     pub metrics: Arc<Metrics>,
     /// Is notified whenever the kubelet has accepted a resource.
     pub registered: Arc<Notify>,
 }
 
 impl DevicePluginFrontend {
+    /// Follows which pod has which ids.
+    pub fn holdings(&self) -> HoldingsWatch {
+        HoldingsWatch {
+            served: self.served.subscribe(),
+            checkpoint: self.checkpoint.subscribe(),
+            pods: self.pods.clone(),
+        }
+    }
+
     /// Runs all of the front end's tasks.
     pub async fn run(self, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
-        endpoint::remove_dead_sockets(&self.plugin_dir).await;
+        socket::remove_dead(&self.plugin_dir).await;
         let (directory_sender, directory) = watch::channel(());
-        let (checkpoint_sender, checkpoint) = watch::channel(checkpoint::read(&self.plugin_dir).await);
-        let holdings = HoldingsWatch { served: self.served.subscribe(), checkpoint, pods: self.pods.clone() };
+        let holdings = self.holdings();
         let kubelet = Kubelet {
             plugin_dir: self.plugin_dir.clone(),
             directory: directory.clone(),
@@ -86,15 +92,13 @@ impl DevicePluginFrontend {
         tokio::select! {
             ended = self.keep_endpoints(holdings.clone(), Arc::new(kubelet), Arc::new(allocator)) => ended,
             never = directory::watch(&self.plugin_dir, directory_sender) => match never {},
-            never = checkpoint::follow(&self.plugin_dir, directory, checkpoint_sender) => match never {},
+            never = checkpoint::follow(&self.plugin_dir, directory, &self.checkpoint) => match never {},
             never = self.holders.run(holdings.clone()) => match never {},
-            never = sweep::run(holdings.clone(), &self.preparer) => match never {},
-            never = free_mesh::publish(holdings.clone(), &self.features_dir, self.label_expiry) => match never {},
             never = write_back::run(holdings, api) => match never {},
         }
     }
 
-    /// Keeps one endpoint running for each resource of the inventory.
+    /// Keeps one endpoint running for each resource that has `api: device-plugin`.
     async fn keep_endpoints(
         &self,
         mut holdings: HoldingsWatch,
@@ -106,8 +110,10 @@ impl DevicePluginFrontend {
             (self.inventory.clone(), JoinSet::new(), WarningLog::default());
         loop {
             let (inventory, now) = (inventories.borrow_and_update().clone(), holdings.now());
-            let mut resources =
-                inventory.resources.iter().map(|resource| now.served.table_for(resource)).collect_vec();
+            let mut resources = inventory
+                .device_plugin_resources()
+                .map(|resource| now.served.table_for(resource))
+                .collect_vec();
             if let Ok(checkpoint) = &now.checkpoint {
                 let may_skip = |name: &str| inventory.is_default_config && !endpoints.contains_key(name);
                 log.set(stale_ids::check(&mut resources, checkpoint, &self.holders.all(), may_skip, |pod| {

@@ -4,30 +4,38 @@ use std::{
     collections::{BTreeMap, HashSet},
     convert::Infallible,
     path::Path,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
+    device::Device,
     graph::Graph,
     label_file::LabelFile,
     labels::{Label, facts},
     mesh,
+    resource::Resource,
     topology::{DeviceInfo, Link, Topology},
 };
 use linkmap_daemon::log::RetryLog;
-use tokio::time::timeout;
+use tokio::{sync::watch, time::sleep};
 
 use super::{
-    holdings::{Holdings, HoldingsWatch},
-    units::UnitTable,
+    device_plugin::holdings::{Holdings, HoldingsWatch},
+    dra::offer::{Offer, OfferedResource},
 };
 
 const FILE: &str = "linkmap-plugin.txt";
 
 /// Keeps the label file current, from the time that the flags or the config call for the pod watch.
-pub async fn publish(mut holdings: HoldingsWatch, features_dir: &Path, expiry: Duration) -> Infallible {
+pub async fn publish(
+    mut holdings: HoldingsWatch,
+    mut offer: watch::Receiver<Arc<Offer>>,
+    features_dir: &Path,
+    expiry: Duration,
+) -> Infallible {
     let _ = holdings.served.wait_for(|served| served.inventory.needs_pods).await;
     let file = LabelFile::new(features_dir.join(FILE), None, expiry);
     let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
@@ -35,7 +43,9 @@ pub async fn publish(mut holdings: HoldingsWatch, features_dir: &Path, expiry: D
         let mut current_labels = || {
             let now =
                 Some(holdings.now()).filter(|now| now.served.inventory.needs_pods && now.pods.is_synced())?;
-            let labels = labels(&now);
+            let offer = Some(offer.borrow().clone())
+                .filter(|offer| offer.knows_claims || !now.served.inventory.uses_dra)?;
+            let labels = labels(&now, &offer);
             match &labels {
                 Ok(_) => reads.recover("recovered: the kubelet's checkpoint is readable again"),
                 Err(error) => reads.fail(format!("{error}. Devices are still served, but free-mesh-size expires and no cards are written back")),
@@ -59,43 +69,53 @@ pub async fn publish(mut holdings: HoldingsWatch, features_dir: &Path, expiry: D
             Ok(()) => writes.recover("recovered: free-mesh-size is written again"),
             Err(error) => writes.fail(format!("{error:#}; will retry")),
         }
-        let _ = timeout((expiry / 8).min(Duration::from_secs(5)), holdings.changed()).await;
+        tokio::select! {
+            () = holdings.changed() => {}
+            Ok(()) = offer.changed() => {}
+            () = sleep((expiry / 8).min(Duration::from_secs(5))) => {}
+        }
     }
 }
 
 /// Returns one label for each source. A pod asks for one resource, so a source with several has their largest mesh.
-fn labels(Holdings { served, checkpoint, pods }: &Holdings) -> Result<Vec<Label>> {
-    let checkpoint = checkpoint.clone().map_err(anyhow::Error::msg)?;
-    let mut sizes = BTreeMap::new();
-    for table in served
-        .resources
-        .iter()
-        .filter(|table| table.resource.source.has_cards && table.resource.is_exclusive())
-    {
+fn labels(Holdings { served, checkpoint, pods }: &Holdings, offer: &Offer) -> Result<Vec<Label>> {
+    let has_cards = |resource: &Resource| resource.source.has_cards && resource.is_exclusive();
+    let mut sizes = Vec::new();
+    for table in served.resources.iter().filter(|table| has_cards(&table.resource)) {
+        let checkpoint = checkpoint.clone().map_err(anyhow::Error::msg)?;
         let entries = checkpoint.entries_of(table.name()).filter(|entry| pods.is_alive(&entry.pod));
-        let size = sizes.entry(table.resource.source.name).or_insert(0);
-        *size = free_mesh_size(table, entries.flat_map(|entry| &entry.ids)).max(*size);
+        let held = entries.flat_map(|entry| &entry.ids).filter_map(|id| table.device_of(id));
+        sizes.push((table.resource.source.name, free_mesh_size(&table.resource, held)));
     }
-    sizes.into_iter().map(|(source, size)| facts::label(source, "free-mesh-size", size)).collect()
+    for OfferedResource { resource, devices } in offer.resources.iter().filter(|own| has_cards(&own.resource))
+    {
+        let held =
+            devices.iter().filter(|device| device.used > 0).map(|device| &resource.devices[device.card]);
+        sizes.push((resource.source.name, free_mesh_size(resource, held)));
+    }
+    let largest: BTreeMap<_, _> = sizes.into_iter().sorted().collect();
+    largest.into_iter().map(|(source, size)| facts::label(source, "free-mesh-size", size)).collect()
 }
 
 /// Returns the size of the largest mesh of free cards. One held tile or share takes its whole card out.
-fn free_mesh_size<'a>(table: &UnitTable, held_ids: impl Iterator<Item = &'a String>) -> usize {
-    let devices = &table.resource.devices;
-    let unhealthy = devices.iter().filter(|device| !device.info.healthy && !device.is_gone);
-    let taken: HashSet<_> = held_ids
-        .filter_map(|id| table.device_of(id))
-        .chain(unhealthy)
-        .map(|device| device.physical.without_tile())
+fn free_mesh_size<'a>(resource: &'a Resource, held: impl Iterator<Item = &'a Device>) -> usize {
+    let card = |device: &Device| format!("{:?}", device.physical.without_tile());
+    let unhealthy = resource.devices.iter().filter(|device| !device.info.healthy && !device.is_gone);
+    let taken: HashSet<_> = held.chain(unhealthy).map(card).collect();
+    let has_units = |part: &Device| part.info.healthy && resource.shares_of(part) > 0;
+    let offered = resource
+        .devices
+        .iter()
+        .filter(|device| device.info.healthy && resource.handed_out(device).iter().any(has_units));
+    let free: BTreeMap<_, _> = offered
+        .map(|device| (&device.info.id, card(device)))
+        .filter(|(_, card)| !taken.contains(card))
         .collect();
-    let offered = table.units.iter().filter(|unit| unit.healthy).map(|unit| unit.device).dedup();
-    let free = offered.filter(|&at| !taken.contains(&devices[at].physical.without_tile())).collect_vec();
 
-    let card = |at: usize| format!("{:?}", devices[at].physical.without_tile());
-    let linked = free.iter().tuple_combinations().filter(|&(&a, &b)| table.graph.lanes(a, b) > 0);
+    let links = resource.links.iter().filter(|link| link.lanes > 0);
     let cards = Topology {
-        devices: free.iter().map(|&at| card(at)).unique().map(DeviceInfo::new).collect(),
-        links: linked.map(|(&a, &b)| Link::new(card(a), card(b), 1)).collect(),
+        devices: free.values().unique().map(DeviceInfo::new).collect(),
+        links: links.filter_map(|link| Some(Link::new(free.get(&link.a)?, free.get(&link.b)?, 1))).collect(),
         degraded: false,
     };
     mesh::largest(&Graph::new(&cards), &(0..cards.devices.len()).collect_vec()).size

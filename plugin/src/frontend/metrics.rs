@@ -7,7 +7,7 @@ use prometheus_client::{
 
 type ByResource<T> = Family<[(&'static str, String); 1], T>;
 
-/// Holds the front end's metrics, by resource.
+/// Holds the metrics of the device plugin API and of DRA, by resource.
 #[derive(Default)]
 pub struct Metrics {
     registered: ByResource<Gauge>,
@@ -82,6 +82,6 @@ impl Metrics {
             "Those of them that links did not connect",
             self.unconnected.clone(),
         );
-        registry.register("refusals", "Containers that were refused", self.refusals.clone());
+        registry.register("refusals", "Containers and claims that were refused", self.refusals.clone());
     }
 }

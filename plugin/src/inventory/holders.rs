@@ -37,6 +37,9 @@ pub struct Holder {
     pub node_ids: BTreeSet<String>,
     /// Lists the ids of the devices that had those nodes too, if the device had no node of its own.
     pub other_devices: BTreeSet<String>,
+    /// Holds the namespace and name of the ResourceClaim, if the device was given through DRA.
+    #[serde(skip)]
+    pub claim: Option<String>,
     #[serde(skip)]
     pub state: HolderState,
 }
@@ -54,7 +57,8 @@ pub enum HolderState {
     Ended,
 }
 
-/// Says that a container holds a device. It is a *conflict* if the kubelet does not count it against that device.
+/// Says that a container holds a device. It is a *conflict* unless the kubelet, or under DRA the scheduler, counts
+/// it against that device.
 #[derive(Clone, Copy)]
 pub struct Holding<'a> {
     pub holder: &'a Holder,
@@ -95,13 +99,14 @@ impl Holder {
     pub fn fits(&self, resource: &Resource, device: &Device) -> bool {
         let (index, id) = &self.unit;
         self.resource == resource.name
+            && self.claim.is_some() == resource.allocation.is_dra()
             && self.unit_mib == resource.unit_mib()
             && *index < resource.shares_of(device)
             && *id == resource.unit_id(&self.device, *index)
             && self.physical.as_ref().and_then(PhysicalId::tile) == device.physical.tile()
     }
 
-    fn is_named(&self, resource: &Resource, device: &Device) -> bool {
+    pub fn is_named(&self, resource: &Resource, device: &Device) -> bool {
         self.resource == resource.name && self.device == device.offered_id()
     }
 
@@ -144,9 +149,15 @@ impl Holding<'_> {
 
     /// Words the conflict for the log, and for a pod that is refused.
     pub fn describe(&self) -> String {
-        let Self { holder: Holder { pod, resource, unit: (index, id), unit_mib, .. }, device, .. } = self;
+        let Self { holder: Holder { pod, resource, unit: (index, id), unit_mib, claim, .. }, device, .. } =
+            self;
         let (name, device_id) = (&self.resource.name, &device.info.id);
-        let how = if !self.is_due_to_config() {
+        let how = if claim.is_some() != self.resource.allocation.is_dra() {
+            let api = if claim.is_some() { "the device plugin API" } else { "DRA" };
+            format!(
+                "whose device is now offered through {api}, as {name}; drain a node before changing `api`"
+            )
+        } else if !self.is_due_to_config() {
             format!("which now leads to {device_id} of {name}")
         } else if resource != name {
             format!("whose device is now offered as {name}")
@@ -155,12 +166,14 @@ impl Holding<'_> {
         } else {
             "which is no longer offered".into()
         };
+        let holder = claim.as_ref().map_or(format!("the pod {pod}"), |claim| format!("the claim {claim}"));
         let until = match self.holder.state {
+            _ if claim.is_some() => "the kubelet has had that claim unprepared",
             HolderState::Running => "that pod ends",
             _ => "the kubelet drops that pod from its checkpoint, or --watch-pods shows that it has ended",
         };
         format!(
-            "the pod {pod} holds the id {id:?} of {resource}, {how}. Lest {device_id} be double-booked, no other pod gets it until {until}"
+            "{holder} holds the id {id:?} of {resource}, {how}. Lest {device_id} be double-booked, no other pod gets it until {until}"
         )
     }
 }

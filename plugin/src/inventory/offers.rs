@@ -18,7 +18,7 @@ use linkmap::{
 
 use super::{
     holders::{self, Holder, HolderState, Holding},
-    plan::{Plan, PlannedResource, Validate},
+    plan::{Limits, Plan, PlannedResource},
 };
 
 /// A resource that was made for one node outlives it this long, so that a replug does not withdraw it.
@@ -38,7 +38,7 @@ pub struct Offers {
 
 impl Offers {
     /// Makes the offers that follow these.
-    pub fn next(&self, plan: &Plan, holders: &[Holder], validate: Validate, now: Instant) -> Self {
+    pub fn next(&self, plan: &Plan, holders: &[Holder], limits: Limits, now: Instant) -> Self {
         let mut resources = plan.resources.iter().map(|planned| planned.resource.clone()).collect_vec();
         keep_held_ids(&mut resources, holders);
         let mut next = Self::default();
@@ -60,7 +60,8 @@ impl Offers {
                 let may_stay =
                     |device: &Device| may_stay(device) && old.resource.kind != ResourceKind::OneNode;
                 let with_gone = with_gone_devices(&new.resource, &old.resource, &holders, may_stay);
-                if let Some(with_gone) = with_gone.filter(|resource| validate(resource, &[]).is_ok()) {
+                if let Some(with_gone) = with_gone.filter(|resource| (limits.validate)(resource, &[]).is_ok())
+                {
                     new.resource = Arc::new(with_gone);
                 }
                 // The front ends keep what they have worked out for the very same resource.

@@ -9,7 +9,7 @@ use super::{
     ownership::{Owners, Ownership},
     worker::RuleState,
 };
-use crate::{config::ConfigKind, prepare};
+use crate::config::ConfigKind;
 
 /// From Kubernetes 1.36 a pod's status lists each of its ids, and about 26,000 would pass etcd's limit on an object.
 const MANY_UNITS: u32 = 4096;
@@ -20,8 +20,14 @@ const MAX_UNITS: u64 = 256 * MANY_UNITS as u64;
 /// An error names this many of a resource's devices that are offered twice.
 const MAX_NAMED: usize = 16;
 
-/// Says whether the front ends can offer a resource beside others, and if not, why.
-pub type Validate = fn(&Resource, &[&Resource]) -> Result<()>;
+/// Says what the front ends can offer.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Removes the devices that a sharing runtime or DRA cannot be told of, and returns the reason for each.
+    pub remove_unusable: fn(&mut Resource) -> Vec<String>,
+    /// Fails if a resource cannot be offered beside the others.
+    pub validate: fn(&Resource, &[&Resource]) -> Result<()>,
+}
 
 /// Holds the resources to offer, each with its rule, and all that there is to say of the rest.
 #[derive(Default)]
@@ -53,7 +59,7 @@ pub struct PlannedResource {
 
 impl Plan {
     /// Makes the plan that follows `before`. A resource stays as it was if its new form is not valid.
-    pub fn new(rules: &[RuleState], kind: ConfigKind, before: &Self, validate: Validate) -> Self {
+    pub fn new(rules: &[RuleState], kind: ConfigKind, before: &Self, limits: Limits) -> Self {
         let mut owners = earlier_owners(rules, before);
         let mut plan =
             Self { rules: rules.iter().map(|state| state.rule.clone()).collect(), ..Self::default() };
@@ -84,9 +90,11 @@ impl Plan {
                     .resources
                     .iter()
                     .find(|old| Arc::ptr_eq(&old.rule, rule) && old.resource.name == found.name);
-                let Some(resource) = plan.without_conflicts(&place, found, &mut owners) else { continue };
+                let Some(resource) = plan.without_conflicts(&place, found, &mut owners, limits) else {
+                    continue;
+                };
                 plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
-                let resource = plan.validated(&place, resource, old.map(|old| &old.resource), validate);
+                let resource = plan.validated(&place, resource, old.map(|old| &old.resource), limits);
                 let keeps_gone_devices = !scan.lists_gone_devices && scans.pending.is_empty();
                 plan.resources.extend(resource.map(|resource| PlannedResource {
                     rule: rule.clone(),
@@ -131,6 +139,7 @@ impl Plan {
         place: &str,
         found: &'a Arc<Resource>,
         owners: &mut Owners<'a>,
+        limits: Limits,
     ) -> Option<Arc<Resource>> {
         let name = &found.name;
         let mut others = self.resources.iter().map(|other| &other.resource).chain(&self.unprovisioned);
@@ -143,8 +152,8 @@ impl Plan {
             return None;
         }
         let mut resource = found.clone();
-        if found.allocation.limit().is_some() {
-            let reasons = prepare::remove_unusable(Arc::make_mut(&mut resource));
+        if found.allocation.limit().is_some() || found.allocation.is_dra() {
+            let reasons = (limits.remove_unusable)(Arc::make_mut(&mut resource));
             self.errors.extend(reasons.iter().map(|reason| format!("{place}: {reason}")));
         }
         let mut taken = HashSet::new();
@@ -180,12 +189,15 @@ impl Plan {
         place: &str,
         new: Arc<Resource>,
         old: Option<&Arc<Resource>>,
-        validate: Validate,
+        limits: Limits,
     ) -> Option<Arc<Resource>> {
         let checked = match old {
             Some(old) if Arc::ptr_eq(old, &new) || *old == new => Ok(old.clone()),
-            _ => validate(&new, &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>())
-                .map(|()| new),
+            _ => (limits.validate)(
+                &new,
+                &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>(),
+            )
+            .map(|()| new),
         };
         let resource = match checked.and_then(|resource| self.check_room(&resource).map(|()| resource)) {
             Ok(resource) => resource,
@@ -204,9 +216,8 @@ impl Plan {
             };
             self.warnings.push(format!("{place}: {} is skipped: {reason}", device.info.id));
         }
-        if let Some(units) =
-            with_units.iter().map(|device| resource.units_of(device)).max().filter(|&most| most > MANY_UNITS)
-        {
+        let most = with_units.iter().map(|device| resource.units_of(device)).max();
+        if let Some(units) = most.filter(|&most| most > MANY_UNITS && !resource.allocation.is_dra()) {
             self.warnings.push(format!(
                 "{place}: {} has {units} units on one device. From Kubernetes 1.36 a pod's status lists each id that it holds, \
                  and tens of thousands no longer fit in etcd; prefer at most {MANY_UNITS}",
@@ -226,8 +237,14 @@ impl Plan {
     }
 }
 
+/// Counts the ids that the kubelet is sent. Under DRA there are none.
 fn count_units(resource: &Resource) -> u64 {
-    resource.devices.iter().map(|device| u64::from(resource.units_of(device))).sum()
+    resource
+        .devices
+        .iter()
+        .filter(|_| !resource.allocation.is_dra())
+        .map(|device| u64::from(resource.units_of(device)))
+        .sum()
 }
 
 /// Leaves each device with the resource that had it, as long as that resource's rule still finds it.

@@ -18,7 +18,7 @@ use super::{
     Inventory,
     holders::Holder,
     offers::Offers,
-    plan::{Plan, Validate},
+    plan::{Limits, Plan},
     worker::{self, RuleState, ScanOptions, Worker},
 };
 use crate::config::{Config, ConfigKind};
@@ -37,7 +37,7 @@ pub struct Supervisor {
     pub config_path: Option<PathBuf>,
     pub watch_pods: bool,
     pub scanning: ScanOptions,
-    pub validate: Validate,
+    pub limits: Limits,
 }
 
 /// Holds the workers of one config.
@@ -60,10 +60,11 @@ impl LoadedConfig {
 
 impl Supervisor {
     /// Keeps `inventory` up to date. It fails if the first config is refused, or if a driver needs a restart.
+    /// The holders come as those of the device plugin API, and those of DRA.
     pub async fn run(
         &self,
         mut reload: Signal,
-        mut holders: watch::Receiver<Arc<Vec<Holder>>>,
+        [mut containers, mut claims]: [watch::Receiver<Arc<Vec<Holder>>>; 2],
         inventory: watch::Sender<Arc<Inventory>>,
     ) -> Result<Infallible> {
         let refused = |error| tracing::error!("the old config stays in force: {error:#}");
@@ -73,7 +74,7 @@ impl Supervisor {
         let mut offers = Offers::default();
         loop {
             if let Some(next) = reloaded.take_if(|next| next.is_decidable(RELOAD_TRIAL)) {
-                match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, self.validate)) {
+                match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, self.limits)) {
                     Ok(()) => {
                         (current, is_accepted) = (next, true);
                         tracing::info!("reloaded the config");
@@ -82,16 +83,19 @@ impl Supervisor {
                 }
             }
             let (is_decidable, states) = (current.is_decidable(START_TRIAL), current.states());
-            plan = Plan::new(&states, current.kind, &plan, self.validate);
+            plan = Plan::new(&states, current.kind, &plan, self.limits);
             if !is_accepted {
                 self.refuse_errors(&plan)?;
                 is_accepted = is_decidable;
             }
             current.workers.iter().filter(|_| is_accepted).for_each(|worker| worker.accept());
 
-            let held = holders.borrow_and_update().clone();
-            offers = offers.next(&plan, &held, self.validate, Instant::now());
-            let next = self.inventory(&states, current.kind, &plan, &offers)?;
+            let held =
+                [&mut containers, &mut claims].map(|holders| holders.borrow_and_update().to_vec()).concat();
+            offers = offers.next(&plan, &held, self.limits, Instant::now());
+            let mut next = self.inventory(&states, current.kind, &plan, &offers)?;
+            // A slice that an earlier config has left must be emptied.
+            next.needs_pods |= held.iter().any(|holder| holder.claim.is_some());
             let errors =
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
             log.set(errors.chain(plan.warnings.iter().chain(&offers.warnings).cloned()));
@@ -110,7 +114,8 @@ impl Supervisor {
             };
             tokio::select! {
                 () = self.scanning.changed.notified() => {}
-                Ok(()) = holders.changed() => {}
+                Ok(()) = containers.changed() => {}
+                Ok(()) = claims.changed() => {}
                 () = poll => {}
                 _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
             }
@@ -163,12 +168,15 @@ impl Supervisor {
                 *cause = cause.take().or(outage.map(|outage| outage.cause));
             }
         }
+        let uses_dra = states.iter().any(|state| state.rule.common.allocation.is_dra());
         Ok(Inventory {
             resources,
             is_complete: is_scanned && plan.pending.is_empty(),
             is_default_config: kind == ConfigKind::Default,
             needs_pods: self.watch_pods
+                || uses_dra
                 || states.iter().any(|state| state.rule.common.allocation.assigned_by().is_some()),
+            uses_dra,
             outages,
             waits_for_holders: offers.waits_for_holders,
             errors: plan.errors.len(),

@@ -41,7 +41,9 @@ pub fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Res
     for path in [LOCKS, &directory] {
         share.make_open_directory(path)?;
     }
-    edits.set_env("CUDA_DEVICE_MEMORY_LIMIT_0", format!("{}m", share.mib));
+    for (card, mib) in share.mib.iter().enumerate() {
+        edits.set_env(&format!("CUDA_DEVICE_MEMORY_LIMIT_{card}"), format!("{mib}m"));
+    }
     edits.set_env("CUDA_DEVICE_SM_LIMIT", cores);
     edits.set_env("CUDA_DEVICE_MEMORY_SHARED_CACHE", format!("{DIRECTORY}/{name}.cache"));
     edits.add_mount(&directory, DIRECTORY, Access::ReadWrite);

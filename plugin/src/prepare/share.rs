@@ -17,10 +17,11 @@ pub struct ContainerIdentity {
     pub pod: Option<Pod>,
 }
 
-/// Describes one container's share of one card's memory.
+/// Describes one container's share of memory.
 pub struct MemoryShare {
     pub selection: Selection,
-    pub mib: u64,
+    /// Holds the size on each card. Only DRA can give a container shares of several.
+    pub mib: Vec<u64>,
     pub container: ContainerIdentity,
     pub host: Host,
 }

@@ -36,7 +36,7 @@ pub fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
         .context("the card's slot is unknown")?;
     edits.set_env("CAMBRICON_SPLIT_ENABLE", 1);
     edits.set_env("CAMBRICON_SPLIT_VISIBLE_DEVICES", slot);
-    edits.set_env("CAMBRICON_SPLIT_MEMS", share.mib / 1024);
+    edits.set_env("CAMBRICON_SPLIT_MEMS", share.mib.iter().sum::<u64>() / 1024);
     edits.add_node(NODE, "rw");
     edits.add_mount(PROGRAM, PROGRAM, Access::ReadOnly);
     Ok(())

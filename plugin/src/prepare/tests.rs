@@ -13,7 +13,7 @@ async fn preparing_and_releasing_twice_is_the_same_as_once() {
             resource: resource.clone(),
             devices: resource.devices.clone(),
             functions: Vec::new(),
-            units: 2,
+            units: vec![2],
         };
         preparer.prepare(selection, ContainerIdentity { id, pod: None }).await.unwrap()
     };

@@ -22,8 +22,8 @@ pub fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
     share.add_nvidia_driver(edits);
     edits.set_env("DOSLAB_IO_GPU_UUID", selection.device_ids());
     edits.set_env("POD_NAME", &pod.name);
-    edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_POD", selection.units);
-    edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_CONTAINER", selection.units);
+    edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_POD", selection.total_units());
+    edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_CONTAINER", selection.total_units());
     edits.set_env(
         "DOSLAB_IO_GPU_RESOURCE_TOTAL",
         resource.devices.iter().map(|card| resource.units_of(card)).sum::<u32>(),

@@ -3,6 +3,8 @@
 mod api;
 mod commands;
 mod dev;
+mod dra;
+mod dra_kubelet;
 mod history;
 mod holders;
 mod intel;
@@ -70,6 +72,7 @@ impl Rig {
         {
             command.arg(flag).arg(self.path(name));
         }
+        command.arg("--cdi-dir").arg(self.path("cdi"));
         // No test here may reach a cluster that happens to be configured.
         command.env_remove("NODE_NAME");
         command

@@ -24,7 +24,9 @@ fn fixture(name: &str) -> Graph {
 fn first_fit_gives_the_pickers_set_whichever_cards_are_free() {
     let switch_with_dead_link = graph_of(8, |a, b| if (a, b) == (2, 5) { 0 } else { 6 });
     let meshes_with_dead_link = graph_of(8, |a, b| 8 * u32::from(a / 4 == b / 4 && (a, b) != (0, 1)));
-    for graph in [fixture("bridged-pairs"), fixture("cube-mesh"), switch_with_dead_link, meshes_with_dead_link] {
+    for graph in
+        [fixture("bridged-pairs"), fixture("cube-mesh"), switch_with_dead_link, meshes_with_dead_link]
+    {
         for free in (0..graph.size()).powerset() {
             let grouping = Grouping::new(&graph, &free);
             for size in 1..=8 {
@@ -45,8 +47,12 @@ fn on_any_graph_groups_are_linked_and_apart_and_the_first_has_the_pickers_lanes(
         let grouping = Grouping::new(&graph, &free);
         assert_eq!(grouping.order.iter().copied().sorted().collect_vec(), free, "seed {seed}");
 
-        let members = grouping.groups.iter().flat_map(|group| group.devices.iter().map(|at| (group.devices.len(), at)));
-        assert!(members.clone().all_unique() && members.clone().all(|(_, at)| free.contains(at)), "seed {seed}");
+        let members =
+            grouping.groups.iter().flat_map(|group| group.devices.iter().map(|at| (group.devices.len(), at)));
+        assert!(
+            members.clone().all_unique() && members.clone().all(|(_, at)| free.contains(at)),
+            "seed {seed}"
+        );
         for Group { devices, lanes } in &grouping.groups {
             assert!(graph.is_connected(devices) && *lanes == graph.lanes_within(devices), "seed {seed}");
         }

@@ -9,10 +9,12 @@ use tokio::sync::watch;
 use super::{
     admissions::Admissions,
     holders::Holders,
-    metrics::Metrics,
     units::{Served, UnitTable},
 };
-use crate::prepare::{ContainerIdentity, Preparer};
+use crate::{
+    frontend::metrics::Metrics,
+    prepare::{ContainerIdentity, Preparer},
+};
 
 /// Holds what the calls for all resources have in common.
 pub struct Allocator {
@@ -31,7 +33,7 @@ impl Allocator {
             bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
         }
         let (selection, is_connected) = table.select(ids)?;
-        let (units, devices) = (selection.units, selection.device_ids());
+        let (units, devices) = (selection.total_units(), selection.device_ids());
         if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
             ensure!(
                 selection.memory_mib().is_none() || earlier.info.id == devices,

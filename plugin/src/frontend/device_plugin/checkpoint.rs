@@ -137,7 +137,7 @@ pub async fn read(plugin_dir: &Path) -> CheckpointResult {
 pub async fn follow(
     plugin_dir: &Path,
     mut directory: watch::Receiver<()>,
-    checkpoint: watch::Sender<CheckpointResult>,
+    checkpoint: &watch::Sender<CheckpointResult>,
 ) -> Infallible {
     loop {
         let file = PathWatch::of(&plugin_dir.join(FILE));

@@ -5,26 +5,20 @@
 
 use std::{
     convert::Infallible,
-    fs,
-    future::pending,
-    hash::Hasher,
-    io::ErrorKind,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use linkmap::{host::list_directory, path_watch::PathWatch};
+use linkmap::path_watch::PathWatch;
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use tokio::{
-    net::{UnixListener, UnixStream},
     sync::{Mutex, Notify, watch},
     time::{sleep, timeout},
 };
-use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Channel, Server};
+use tonic::transport::Channel;
 
 use super::{
     allocator::Allocator,
@@ -38,9 +32,12 @@ use super::{
     service::{OPTIONS, Service, Streams},
     units::UnitTable,
 };
+use crate::{
+    frontend::socket::{self, GrpcService, Socket},
+    hash::short_name,
+};
 
 const KUBELET: &str = "kubelet.sock";
-const SOCKET_PREFIX: &str = "linkmap-";
 const POLL: Duration = Duration::from_millis(50);
 /// The kubelet itself gives up on reaching us after 10 s.
 const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
@@ -116,12 +113,7 @@ impl Endpoint {
             ended,
         };
         let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
-        // Only a server that can be shut down closes its connections when it is dropped.
-        let serve = Server::builder().serve_with_incoming_shutdown(
-            service,
-            UnixListenerStream::new(listener),
-            pending(),
-        );
+        let serve = socket::serve(GrpcService::new(service), listener);
 
         let register = async {
             // What was counted of a pod's containers may have died with the last kubelet.
@@ -152,7 +144,7 @@ impl Endpoint {
         };
         tokio::select! {
             ended = register => ended,
-            served = serve => Err(served.map_or_else(Into::into, |()| anyhow!("the server stopped"))),
+            error = serve => Err(error),
             cause = wait_until_registration_lost(kubelet.directory.clone(), &socket.0, &self.prefix, &kubelet_socket) => Err(anyhow!(cause)),
         }
     }
@@ -161,14 +153,7 @@ impl Endpoint {
 /// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
 /// since a socket's path has only 107 bytes.
 fn socket_prefix(resource: &str) -> String {
-    format!("{SOCKET_PREFIX}{}-", short_name(resource))
-}
-
-/// Returns a hash that stands for any text in a file's name.
-pub(super) fn short_name(text: &str) -> String {
-    let mut hasher = fnv::FnvHasher::default();
-    hasher.write(text.as_bytes());
-    format!("{:012x}", hasher.finish() & 0xffff_ffff_ffff)
+    format!("{}{}-", socket::PREFIX, short_name(resource))
 }
 
 /// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.
@@ -205,7 +190,8 @@ async fn wait_until_registration_lost(
         }
         // The newest registration wins, and the kubelet does not fall back when that one leaves.
         // Another plugin that is only registering again is back within moments.
-        match is_served_by_another(own, prefix).await {
+        let is_other = |name: &str| name.starts_with(prefix) && !own.ends_with(name);
+        match socket::is_any_live(&own.with_file_name(""), is_other).await {
             Ok(true) => other_seen = Some(Instant::now()),
             Ok(false) if other_seen.is_some_and(|time| time.elapsed() > STEADY * 2) => {
                 return "the plugin that had taken over has left";
@@ -215,44 +201,5 @@ async fn wait_until_registration_lost(
         }
         let _ =
             timeout(if other_seen.is_some() { STEADY / 2 } else { Duration::MAX }, changes.changed()).await;
-    }
-}
-
-/// Removes the sockets that killed plugins have left, also those of resources that no longer exist.
-pub async fn remove_dead_sockets(plugin_dir: &Path) {
-    // A directory that cannot be listed is reported by the first resource that registers.
-    drop(is_served_by_another(&plugin_dir.join(KUBELET), SOCKET_PREFIX).await);
-}
-
-/// Says whether a process listens on a socket with this prefix beside `own`. Dead ones are removed on the way.
-async fn is_served_by_another(own: &Path, prefix: &str) -> Result<bool> {
-    let names = list_directory(own.with_file_name(""))?.into_iter();
-    let others = names.filter(|name| name.starts_with(prefix) && name.ends_with(".sock"));
-    let mut found = false;
-    for path in others.map(|name| own.with_file_name(name)).filter(|path| path != own) {
-        match UnixStream::connect(&path).await {
-            Ok(_) => found = true,
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => drop(fs::remove_file(path)),
-            Err(_) => {}
-        }
-    }
-    Ok(found)
-}
-
-/// Removes a socket's file when it is dropped.
-struct Socket(PathBuf);
-
-impl Socket {
-    fn bind(path: PathBuf) -> Result<(Self, UnixListener)> {
-        let listener = UnixListener::bind(&path);
-        let listener = listener
-            .with_context(|| format!("cannot make a socket in {}", path.with_file_name("").display()))?;
-        Ok((Self(path), listener))
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use linkmap::device::Device;
+use linkmap::{device::Device, resource::Resource};
 
 use super::{
     checkpoint::{Checkpoint, Entry},
@@ -29,7 +29,7 @@ pub fn check(
         let is_unknown = |id: &&String| table.unit(id).is_none();
         let held = || unrecorded.iter().filter(|entry| entry.resource == name).flat_map(|entry| &entry.ids).find(is_unknown);
         // Other unknown ids say nothing, since any card that failed while the plugin was down leaves some.
-        let registered = || checkpoint.registered_ids(name).filter(is_unknown).find(|id| card_named_by(table, id).is_some());
+        let registered = || checkpoint.registered_ids(name).filter(is_unknown).find(|id| card_named_by(&table.resource, id).is_some());
         if let Some(id) = may_skip(name).then(|| held().or_else(registered)).flatten() {
             warnings.push(format!(
                 "{name} is skipped: the kubelet's checkpoint holds the id {id:?}, which we would not offer, \
@@ -40,7 +40,7 @@ pub fn check(
         // Another plugin's ids may only look like ours, so this is no reason to withhold a card.
         let others = unrecorded.iter().filter(|entry| !offered.contains(&entry.resource));
         let mut ids = others.flat_map(|entry| entry.ids.iter().map(|id| (id, &entry.resource)));
-        if let Some((id, resource)) = ids.find(|(id, _)| card_named_by(table, id).is_some()) {
+        if let Some((id, resource)) = ids.find(|(id, _)| card_named_by(&table.resource, id).is_some()) {
             warnings.push(format!(
                 "the kubelet's checkpoint holds the id {id:?} of {resource}, whose card is now offered as {name}; \
                  that card can be double-booked until its pod ends, so drain the node before changing how cards are named or shared"
@@ -52,16 +52,16 @@ pub fn check(
 }
 
 /// Returns the card that an id of any form stands for. Every vendor's ids start with the card's own.
-pub fn card_named_by<'a>(table: &'a UnitTable, id: &str) -> Option<&'a Device> {
+pub fn card_named_by<'a>(resource: &'a Resource, id: &str) -> Option<&'a Device> {
     let is_named = |device: &&Device| {
         let rest = id.strip_prefix(device.offered_id());
         rest.is_some_and(|rest| {
             rest.is_empty() || rest.starts_with(['-', ':']) && rest.ends_with(|c: char| c.is_ascii_digit())
         })
     };
-    let devices = table.resource.devices.iter().chain(table.resource.all_handed_out());
+    let devices = resource.devices.iter().chain(resource.all_handed_out());
     devices
         .filter(is_named)
         .max_by_key(|device| device.offered_id().len())
-        .filter(|_| table.resource.is_exclusive())
+        .filter(|_| resource.is_exclusive())
 }

@@ -48,9 +48,14 @@ impl Served {
         self.resources.iter().map(|table| table.name())
     }
 
-    /// Lists the resources themselves.
+    /// Lists the resources themselves, with those that DRA offers.
     pub fn plain_resources(&self) -> Vec<Arc<Resource>> {
-        self.resources.iter().map(|table| table.resource.clone()).collect()
+        self.resources
+            .iter()
+            .map(|table| &table.resource)
+            .chain(self.inventory.dra_resources())
+            .cloned()
+            .collect()
     }
 
     /// Returns the table for `resource`, which is made anew only if that has changed.
@@ -138,7 +143,7 @@ impl UnitTable {
                 .iter()
                 .filter_map(|unit| Some(devices[unit.device].functions[unit.function?].clone()))
                 .collect(),
-            units: units.len(),
+            units: units.chunk_by(|a, b| a.device == b.device).map(|units| units.len() as u32).collect(),
         };
         ensure!(
             selection.memory_mib().is_none() || chosen.len() == 1,

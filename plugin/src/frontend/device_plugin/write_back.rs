@@ -49,7 +49,7 @@ pub async fn run(mut holdings: HoldingsWatch, api: &SetOnce<ApiAccess>) -> Infal
             // The UID keeps the patch from landing on a new pod of the same name.
             let patch = serde_json::json!({"metadata": {"uid": pod.uid, "annotations": annotations}});
             match Box::pin(Api::pods_in(client, &pod.namespace).patch(&pod.name, patch)).await {
-                Err(error) if ApiError::code_of(&error) != Some(404) => {
+                Err(error) if ApiError::code_of(&error) != Some(ApiError::NOT_FOUND) => {
                     retry_log.fail_with(
                         &format!("{:?}", ApiError::code_of(&error)),
                         &format!("cannot annotate {}: {error:#}; will retry", pod.key()),

@@ -18,10 +18,12 @@ fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
 
 /// Makes a plan under which a resource may have at most two devices.
 fn plan(states: &[RuleState], before: &Plan) -> Plan {
-    Plan::new(states, ConfigKind::Resources, before, |resource, _| {
-        anyhow::ensure!(resource.devices.len() <= 2, "too many");
-        Ok(())
-    })
+    Plan::new(states, ConfigKind::Resources, before, Limits { validate, ..crate::frontend::LIMITS })
+}
+
+fn validate(resource: &Resource, _: &[&Resource]) -> Result<()> {
+    anyhow::ensure!(resource.devices.len() <= 2, "too many");
+    Ok(())
 }
 
 fn offered(plan: &Plan) -> String {

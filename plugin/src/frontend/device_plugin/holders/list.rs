@@ -82,6 +82,9 @@ impl HolderList {
                     }
                 }
             }
+            if own.is_empty() && table.is_none() {
+                own = adopt_for_dra(entry, served);
+            }
             let (pod, container) = (&entry.pod, &entry.container);
             self.recorded.extend(own.into_iter().map(|holder| Holder {
                 pod: pod.clone(),
@@ -143,7 +146,7 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
         id.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['-', ':']).unwrap_or(id)
     }) {
         let card =
-            card_named_by(table, id).filter(|card| may_have_got(entry, card)).map(|card| (card, u32::MAX));
+            card_named_by(resource, id).filter(|card| may_have_got(entry, card)).map(|card| (card, u32::MAX));
         let holder = match Holder::of_each(&served.plain_resources(), resource, card.as_slice()).pop() {
             Some(holder) => holder,
             None => {
@@ -163,22 +166,51 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
 
     // The container may have been given other paths than its devices have now. Those that many have are not theirs.
     let paths = entry.nodes.iter().chain(&entry.mounts).filter(|path| path.starts_with("/dev/"));
-    let is_common = |path: &str| {
-        let users =
-            resource.all_handed_out().filter(|device| device.edits.host_nodes().any(|own| own == path));
-        let common = &resource.common_edits;
-        common.host_nodes().any(|own| own == path)
-            || common.mounts.contains_key(path)
-            || !users.map(|device| device.physical.without_tile()).all_equal()
-    };
     let known: HashSet<_> = holders.iter().flat_map(|holder| holder.paths.clone()).collect();
-    let others = paths.filter(|path| !known.contains(*path) && !is_common(path)).collect_vec();
+    let others = paths.filter(|path| !known.contains(*path) && !is_common(resource, path)).collect_vec();
     for holder in &mut holders {
         holder.paths.extend(others.iter().copied().cloned());
         holder.unit_mib =
             entry.mib.and_then(|mib| mib.checked_div(entry.ids.len() as u64)).or(holder.unit_mib);
     }
     holders
+}
+
+/// Works out which of DRA's devices an unrecorded entry holds. The scheduler knows nothing of that entry, so its
+/// resource may have any name, and its ids any form.
+fn adopt_for_dra(entry: &Entry, served: &Served) -> Vec<Holder> {
+    // Intel's monitoring resources open every card, and hold none.
+    let Some(id) = entry.ids.first().filter(|_| !entry.resource.ends_with("monitoring")) else {
+        return Vec::new();
+    };
+    let mut holders = Vec::new();
+    for resource in served.inventory.dra_resources() {
+        let named = entry.ids.iter().filter_map(|id| card_named_by(resource, id));
+        let mut held = named
+            .filter(|device| may_have_got(entry, device))
+            .unique_by(|device| &device.info.id)
+            .collect_vec();
+        if held.is_empty() {
+            let is_given = |node: &DeviceNode| {
+                !is_common(resource, &node.path) && node.ids().any(|id| entry.nodes.contains(id))
+            };
+            held.extend(resource.all_handed_out().filter(|device| device.nodes.iter().any(is_given)));
+        }
+        let held = held.into_iter().map(|device| (device, u32::MAX)).collect_vec();
+        holders.extend(Holder::of_each(&served.plain_resources(), resource, &held));
+    }
+    let of_entry =
+        |holder| Holder { resource: entry.resource.clone(), unit: (u32::MAX, id.clone()), ..holder };
+    holders.into_iter().map(of_entry).collect()
+}
+
+/// Says whether more than one of the resource's cards has this path, so that it says nothing about any.
+fn is_common(resource: &Resource, path: &str) -> bool {
+    let users = resource.all_handed_out().filter(|device| device.edits.host_nodes().any(|own| own == path));
+    let common = &resource.common_edits;
+    common.host_nodes().any(|own| own == path)
+        || common.mounts.contains_key(path)
+        || !users.map(|device| device.physical.without_tile()).all_equal()
 }
 
 /// Says whether the container may have been given this device. The id `cam-2` looks like a share of `cam`, and

@@ -15,7 +15,7 @@ use linkmap::{
 };
 
 use crate::{
-    frontend::device_plugin::endpoint::short_name,
+    hash::short_name,
     inventory::holders::{Holder, HolderState},
 };
 

@@ -399,12 +399,12 @@ impl Plugin {
             }
         }
         let states = self.rules.iter().map(|(_, state)| state.clone()).collect_vec();
-        self.plan = Plan::new(&states, self.kind, &self.plan, crate::frontend::validate);
+        self.plan = Plan::new(&states, self.kind, &self.plan, crate::frontend::LIMITS);
         assert_eq!(self.plan.errors, [""; 0]);
     }
 
     fn offer(&mut self, now: Instant) {
-        self.offers = self.offers.next(&self.plan, &self.holders.all(), crate::frontend::validate, now);
+        self.offers = self.offers.next(&self.plan, &self.holders.all(), crate::frontend::LIMITS, now);
         let tables = self.offers.resources().map(|resource: &Arc<Resource>| self.served.table_for(resource));
         self.served = Arc::new(Served { resources: tables.collect(), ..Served::default() });
     }

@@ -1,0 +1,63 @@
+//! Follows which devices the scheduler has allocated to the pods of this node.
+//!
+//! Claims cannot be listed by node, so each is read when a pod that names it appears. Its allocation cannot change
+//! while that pod lives.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+
+use itertools::Itertools;
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use linkmap_k8s::{client::ApiError, resource_claim::ResourceClaim};
+use tokio::sync::{SetOnce, watch};
+
+use crate::{api_server::ApiAccess, pods::Pods};
+
+/// Keeps `allocated` up to date, from the time that the pods have been listed.
+pub async fn follow(
+    api: &SetOnce<ApiAccess>,
+    mut pods: watch::Receiver<Arc<Pods>>,
+    allocated: watch::Sender<Option<Arc<Vec<ResourceClaim>>>>,
+) -> Infallible {
+    let ApiAccess { client, node } = api.wait().await;
+    drop(pods.wait_for(|pods| pods.is_synced()).await);
+    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
+    // This maps a pod's UID and a claim's name to that claim.
+    let mut known = BTreeMap::<(String, String), ResourceClaim>::new();
+    loop {
+        let (now, mut before, mut has_failed) =
+            (pods.borrow_and_update().clone(), std::mem::take(&mut known), false);
+        let named = now.alive().flat_map(|pod| pod.resource_claims.iter().map(move |name| (pod, name)));
+        for (pod, name) in named.collect_vec() {
+            let key = (pod.uid.clone(), name.clone());
+            let claim = match before.remove(&key) {
+                Some(claim) => Ok(claim),
+                None => Box::pin(ResourceClaim::get(client, &pod.namespace, name, node)).await,
+            };
+            match claim.map_err(|error| (ApiError::code_of(&error), error)) {
+                Ok(claim) => drop(known.insert(key, claim)),
+                Err((Some(ApiError::NOT_FOUND), _)) => drop(known.insert(key, ResourceClaim::default())),
+                Err((code, error)) => {
+                    let message =
+                        format!("cannot read the claim {}/{name}: {error:#}; will retry", pod.namespace);
+                    retry_log.fail_with(&format!("{code:?}"), &message);
+                    has_failed = true;
+                }
+            }
+        }
+
+        let ours = known.values().filter(|claim| !claim.devices.is_empty()).unique_by(|claim| &claim.uid);
+        let claims = Some(Arc::new(ours.cloned().collect()));
+        if *allocated.borrow() != claims {
+            allocated.send_replace(claims);
+        }
+        if !has_failed {
+            retry_log.recover("recovered: claims can be read again");
+            backoff.reset();
+        }
+        tokio::select! {
+            Ok(()) = pods.changed() => {}
+            () = backoff.wait(), if has_failed => {}
+            else => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Answers the kubelet's calls to prepare and unprepare claims.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use itertools::Itertools;
+use linkmap::host::Host;
+use linkmap_k8s::resource_claim::ResourceClaim;
+use tokio::{
+    sync::SetOnce,
+    time::{Instant, timeout, timeout_at},
+};
+use tonic::{Request, Response, Status};
+
+use super::{
+    admit::{self, AdmittedDevice, Refusal},
+    offer::{Offer, OfferInputs},
+    prepare,
+    prepared::{self, KubeletDevice, LockedClaims, PreparedClaim, PreparedClaims},
+    proto::v1::{dra_plugin_server::DraPlugin, *},
+};
+use crate::{
+    api_server::ApiAccess,
+    frontend::metrics::Metrics,
+    inventory::{Inventory, holders::Holder},
+};
+
+/// A refusal stands only after this long, since the scan or the pod watch may be behind the kubelet.
+const SHORT_WAIT: Duration = Duration::from_secs(2);
+/// This is spent on a cause that is about to pass. The kubelet waits 45 s, and tries again only after a minute.
+const LONG_WAIT: Duration = Duration::from_secs(30);
+
+/// Implements the gRPC service.
+#[derive(Clone)]
+pub struct Service {
+    pub api: Arc<SetOnce<ApiAccess>>,
+    pub inputs: OfferInputs,
+    pub prepared: Arc<PreparedClaims>,
+    pub metrics: Arc<Metrics>,
+}
+
+#[tonic::async_trait]
+impl DraPlugin for Service {
+    async fn node_prepare_resources(
+        &self,
+        request: Request<Claims>,
+    ) -> Result<Response<PrepareResponse>, Status> {
+        let results = request.into_inner().claims.into_iter().map(|claim| async move {
+            let result = match Box::pin(self.prepare(&claim)).await {
+                Ok(devices) => PrepareResult { devices, error: String::new() },
+                Err(error) => {
+                    tracing::warn!("refused the claim {}/{}: {error:#}", claim.namespace, claim.name);
+                    PrepareResult { devices: Vec::new(), error: format!("{error:#}") }
+                }
+            };
+            (claim.uid, result)
+        });
+        Ok(Response::new(PrepareResponse { claims: join_all(results).await.into_iter().collect() }))
+    }
+
+    /// Works from the UID alone, since the claim may be gone, or may never have been prepared.
+    async fn node_unprepare_resources(
+        &self,
+        request: Request<Claims>,
+    ) -> Result<Response<UnprepareResponse>, Status> {
+        let mut response = UnprepareResponse::default();
+        for Claim { namespace, name, uid } in request.into_inner().claims {
+            let (own_uid, host) = (uid.clone(), self.prepared.host.clone());
+            let unprepare = move |claims: &LockedClaims| {
+                claims.remove(&own_uid)?;
+                prepare::release(&own_uid, &host)
+            };
+            let error = self.prepared.change(unprepare).await.err().map(|error| format!("{error:#}"));
+            match &error {
+                Some(error) => tracing::warn!("cannot unprepare the claim {namespace}/{name}: {error}"),
+                None => tracing::info!("unprepared the claim {namespace}/{name}"),
+            }
+            response.claims.insert(uid, UnprepareResult { error: error.unwrap_or_default() });
+        }
+        Ok(Response::new(response))
+    }
+}
+
+impl Service {
+    async fn prepare(&self, Claim { namespace, name, uid }: &Claim) -> Result<Vec<Device>> {
+        let started = Instant::now();
+        prepared::check_uid(uid)?;
+        let ApiAccess { client, node } = timeout(SHORT_WAIT, self.api.wait())
+            .await
+            .ok()
+            .context("linkmap's plugin has no access to the API server")?;
+        let claim = ResourceClaim::get(client, namespace, name, node).await.context("cannot read it")?;
+        ensure!(claim.uid == *uid, "it was replaced by another claim of that name");
+        ensure!(!claim.devices.is_empty(), "it is allocated none of linkmap's devices on {node}");
+
+        let devices = self.prepare_when_admitted(&claim, started).await.inspect_err(|_| {
+            let offer = self.inputs.clone().offer();
+            let resources =
+                claim.devices.iter().filter_map(|device| Some(&offer.find(&device.name)?.0.resource.name));
+            resources.unique().for_each(|name| self.metrics.count_refusal(name));
+        })?;
+        let device = |KubeletDevice { request, name, share_id, cdi_devices }| Device {
+            request_names: vec![request],
+            pool_name: node.clone(),
+            device_name: name,
+            cdi_device_ids: cdi_devices,
+            share_id,
+        };
+        Ok(devices.into_iter().map(device).collect())
+    }
+
+    /// Tries again at each change, for as long as the refusal may pass.
+    async fn prepare_when_admitted(
+        &self,
+        claim: &ResourceClaim,
+        started: Instant,
+    ) -> Result<Vec<KubeletDevice>> {
+        let mut inputs = self.inputs.clone();
+        loop {
+            let (service, own, offer) = (self.clone(), claim.clone(), inputs.offer());
+            let error = match self.prepared.change(move |claims| service.try_prepare(claims, &own)).await {
+                Ok(prepared) => return Ok(prepared.kubelet_devices),
+                Err(error) => error,
+            };
+            let live = inputs.allocated.borrow().clone().unwrap_or_default();
+            let patience = match error.downcast_ref::<Refusal>() {
+                None => return Err(error),
+                Some(_) if !offer.is_scanned || !offer.knows_claims => LONG_WAIT,
+                // After a forced deletion, the scheduler gives the device away while the kubelet still stops its pod.
+                Some(Refusal::Held { uids, .. })
+                    if uids.iter().any(|uid| live.iter().all(|own| own.uid != *uid)) =>
+                {
+                    LONG_WAIT
+                }
+                Some(_) => SHORT_WAIT,
+            };
+            if timeout_at(started + patience, inputs.changed()).await.is_err() {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Prepares the claim, unless it is refused. One that is prepared already keeps what it has, healthy or not.
+    fn try_prepare(&self, claims: &LockedClaims, claim: &ResourceClaim) -> Result<PreparedClaim> {
+        if let Some(prepared) = claims.all().iter().find(|own| own.is_of(claim)) {
+            return claims.write_spec(prepared).map(|()| prepared.clone());
+        }
+        let (inventory, others) = (self.inputs.inventory.borrow().clone(), claims.others(&claim.uid));
+        let container_holders = self.inputs.container_holders.borrow().clone();
+        let offer = Offer::new(&inventory, &container_holders, &others, None);
+        let devices = admit::admit(claim, &offer, &others)?;
+
+        let held = devices.iter().filter(|own| !own.allocated.has_admin_access);
+        let held = held.filter_map(|own| Some((own.device.name.clone(), holder(&inventory, claim, own)?)));
+        // What is not stored must not make the record differ from itself when it is read again.
+        let claim = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
+        let mut prepared = PreparedClaim { held: held.collect(), claim, ..PreparedClaim::default() };
+        claims.reserve(&prepared);
+        let host: &Host = &self.prepared.host;
+        prepare::prepare(&mut prepared, &devices, host)?;
+        claims.save(&prepared)?;
+        self.report(&prepared, &devices);
+        Ok(prepared)
+    }
+
+    /// Logs and counts what each request was given.
+    fn report(&self, PreparedClaim { claim, spec, .. }: &PreparedClaim, devices: &[AdmittedDevice]) {
+        for set in devices.chunk_by(|a, b| {
+            a.allocated.request == b.allocated.request && std::ptr::eq(a.resource, b.resource)
+        }) {
+            let (resource, is_connected) = (&set[0].resource.resource, admit::is_connected(set));
+            self.metrics.count_allocation(&resource.name, is_connected);
+            let ids = set.iter().map(|own| &own.resource.handed_out(own.device).info.id).join(",");
+            let links =
+                if is_connected || resource.links.is_empty() { "" } else { ", which links do not connect" };
+            tracing::info!("gave the claim {} {ids} of {}{links}", claim.key, resource.name);
+        }
+        tracing::debug!("that claim gets {spec:?}");
+    }
+}
+
+fn holder(inventory: &Inventory, claim: &ResourceClaim, own: &AdmittedDevice) -> Option<Holder> {
+    let held = [(own.resource.handed_out(own.device), 0)];
+    let holder = Holder::of_each(&inventory.resources, &own.resource.resource, &held).pop()?;
+    Some(Holder { pod: claim.pod.clone(), ..holder })
+}
