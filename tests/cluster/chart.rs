@@ -1,3 +1,4 @@
+mod dra;
 mod intel;
 mod replicas;
 mod vendors;

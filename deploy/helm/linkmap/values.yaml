@@ -12,6 +12,12 @@ smarter: []
 # Topology files by name, for rules with `source: file`.
 files: {}
 
+dra:
+  # A rule with `api: dra` brings the DeviceClass linkmap, for whole cards of any vendor. Each entry here adds a class
+  # for one resource, as in {name: tile, resource: gpu.intel.com/tile}. With `extendedResourceName`, pods that ask for
+  # that extended resource get its devices, on clusters that have that feature.
+  classes: []
+
 image:
   repository: linkmap
   # Defaults to the chart's appVersion.
@@ -36,6 +42,9 @@ host:
   featuresDir: /etc/kubernetes/node-feature-discovery/features.d
   pluginDir: /var/lib/kubelet/device-plugins
   podResourcesDir: /var/lib/kubelet/pod-resources
+  # These two are for rules with `api: dra`.
+  registryDir: /var/lib/kubelet/plugins_registry
+  cdiDir: /var/run/cdi
   # Where libcndev.so is looked for before /usr/lib/<arch>-linux-gnu and /usr/lib64.
   cndevDir: /usr/local/neuware/lib64
 
@@ -43,7 +52,7 @@ plugin:
   enabled: true
   # Publish free-mesh-size. Adds the right to list and watch pods.
   watchPods: false
-  # Where a rule has `assigned-by`, confine what the plugin may patch. Needs Kubernetes 1.30.
+  # Where a rule has `assigned-by` or `api: dra`, confine what the plugin may write. Needs Kubernetes 1.30.
   admissionPolicy: true
   extraArgs: []
   resources:

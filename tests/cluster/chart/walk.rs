@@ -28,6 +28,7 @@ type Step = (&'static str, &'static str, &'static str, u32);
 /// The steps within one stage keep the ids of their resource.
 const STAGES: &[&[Step]] = &[
     &[("intel", "", I915, 4), ("intel", SWITCHES, I915, 4), ("replicas", "", I915, 16)],
+    &[("dra-intel", "", I915, 0)],
     &[("intel-tiles", "", "gpu.intel.com/tile", 4)],
     &[("nvidia", "", GPU, 1), ("nvidia-cdi", "", GPU, 1), ("nvidia-operator", "", GPU, 1)],
     &[("nvidia-labels", "", GPU, 0)],
@@ -40,6 +41,7 @@ const STAGES: &[&[Step]] = &[
     &[("sriov", "", "cambricon.com/mlu", 4)],
     &[("serial", "", "example.com/serial", 1)],
     &[("serial", "--set demo=true", ACCEL, 8)],
+    &[("dra-demo", "", ACCEL, 0)],
     &[("smarter", "", "smarter-devices/fuse", 1000)],
 ];
 

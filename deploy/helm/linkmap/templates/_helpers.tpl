@@ -121,6 +121,7 @@ securityContext:
   {{- if kindIs "bool" .monitoring }}{{ $_ = set . "monitoring" "off" }}{{ end }}
   {{- if and .library (eq .source "cambricon") }}{{ fail "sources: set host.cndevDir instead of `library`" }}{{ end }}
   {{- if $share.sriov }}{{ $_ = set $needs "sriov" true }}{{ end }}
+  {{- if eq (.api | default "") "dra" }}{{ $_ = set $needs "dra" true }}{{ end }}
   {{- if .cnmon }}{{ $_ = set $needs "cnmon" (dir .cnmon) }}{{ end }}
   {{- if $prefix }}{{ $prefixes = append $prefixes $prefix | uniq }}{{ end }}
   {{- if and (eq $prefix "doslab.io") (eq ($share.limit | default "") "vcuda") }}{{ $_ = set $needs "kubeGpu" true }}{{ end }}
@@ -132,7 +133,7 @@ securityContext:
 {{- end }}
 {{- if and $needs.gemini (not .Values.manager.enabled) }}{{ fail "`limit: gemini` needs manager.enabled" }}{{ end }}
 {{- dict "rules" $rules "files" $files "needs" $needs "prefixes" $prefixes "sidecars" $sidecars
-      "api" (or .Values.plugin.watchPods (gt (len $prefixes) 0))
+      "api" (or .Values.plugin.watchPods (hasKey $needs "dra") (gt (len $prefixes) 0))
       "timeShares" (and .Values.manager.enabled (or .Values.manager.timeShares (hasKey $needs "gemini"))) | toJson }}
 {{- end }}
 

@@ -14,6 +14,11 @@ rules:
   {{- if has "linkmap" $plan.prefixes }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}
+  {{- if $plan.needs.dra }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch]}
+  {{- end }}
   {{- if $plan.needs.kubeGpu }}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}

@@ -81,6 +81,10 @@ spec:
             {{- if $plan.prefixes }}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             {{- end }}
+            {{- if $needs.dra }}
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
             {{- if $needs.cambricon }}
             {{- include "linkmap.cndevMounts" . | nindent 12 }}
             {{- end }}
@@ -98,6 +102,11 @@ spec:
         - {name: dev, hostPath: {path: {{ print $host.root "/dev" | clean | quote }}, type: Directory}}
         {{- if $plan.prefixes }}
         - {name: pod-resources, hostPath: {path: {{ quote $host.podResourcesDir }}, type: Directory}}
+        {{- end }}
+        {{- if $needs.dra }}
+        {{- /* `helm upgrade --reuse-values` from an older chart has neither value. */}}
+        - {name: registry, hostPath: {path: {{ $host.registryDir | default "/var/lib/kubelet/plugins_registry" | quote }}, type: Directory}}
+        - {name: cdi, hostPath: {path: {{ $host.cdiDir | default "/var/run/cdi" | quote }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $needs.cambricon }}
         {{- include "linkmap.cndevVolumes" . | nindent 8 }}
