@@ -1,13 +1,14 @@
 //! The real programs, on a real kubelet and scheduler. tests/cluster/run runs these.
 
-/// A test that gets a cluster of its own.
+/// A test that gets a cluster of its own, with the feature gates in a constant if one is named.
 macro_rules! cluster_test {
-    ($name:ident) => {
+    ($name:ident $(, $gates:ident)?) => {
         mod $name {
             #[test]
             #[ignore = "needs root and a cluster: use tests/cluster/run"]
             fn test() {
-                linkmap_tests::cluster::in_cluster(super::$name);
+                let gates: &[&str] = &[$(super::$gates)?];
+                linkmap_tests::cluster::in_cluster_with_gates(gates.first().copied(), super::$name);
             }
         }
     };
@@ -15,6 +16,7 @@ macro_rules! cluster_test {
 
 mod assigned;
 mod chart;
+mod dra;
 mod manager;
 mod plugin;
 mod preemption;

@@ -1,0 +1,103 @@
+//! Shares, taints, health and unchanged pods, on clusters with and without their feature gates.
+
+use super::*;
+
+const GATES: &str =
+    "DRAConsumableCapacity=true,DRADeviceTaints=true,DRAExtendedResource=true,ResourceHealthStatus=true";
+
+/// Offers the bridged pairs whole, and two cards of 8 GiB and one of 1 GiB by memory.
+fn start_with_shares() -> Process {
+    install_topology("bridged-pairs", "accel", |_| {});
+    let cards =
+        [("a", 8), ("b", 8), ("small", 1)].map(|(id, gib)| json!({"id": id, "memory_mib": gib << 10}));
+    write(scratch("memory"), json!({"version": 1, "devices": cards}).to_string());
+    sh(
+        "mkdir -p /usr/local/vgpu /tmp/vgpulock; for path in /usr/local/vgpu /tmp/vgpulock; do mount -t tmpfs tmpfs $path; done",
+    );
+    write("/usr/local/vgpu/libvgpu.so", "");
+    create([class_of("memory", "example.com/memory")]);
+    start(&[&rule("memory", "api: dra, share: {memory: 1Gi, limit: hami}"), &rule("accel", "api: dra")])
+}
+
+fn share(name: &str, memory: &str, count: usize) -> [Value; 2] {
+    let mut devices = any("memory", count);
+    devices["requests"][0]["exactly"]["capacity"] = json!({"requests": {"memory": memory}});
+    [claim(name, devices), pod_with_claim(name, name)]
+}
+
+fn make_unhealthy(card: usize) {
+    install_topology("bridged-pairs", "accel", |topology| {
+        topology["devices"][card]["healthy"] = false.into()
+    });
+}
+
+cluster_test!(without_the_gates_shares_are_refused_once_and_a_sick_card_leaves);
+fn without_the_gates_shares_are_refused_once_and_a_sick_card_leaves() {
+    let plugin = start_with_shares();
+    wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1");
+    make_unhealthy(3);
+    wait_for_slice("id", "gpu0 gpu1 gpu2");
+    assert_eq!(
+        slice()["spec"]["pool"]["generation"],
+        2,
+        "no slice was written with fields that would be dropped"
+    );
+    assert_eq!(plugin.log().matches("cannot offer example.com/memory: memory shares").count(), 1);
+}
+
+cluster_test!(with_the_gates_shares_unchanged_pods_taints_and_health_work, GATES);
+fn with_the_gates_shares_unchanged_pods_taints_and_health_work() {
+    let _plugin = start_with_shares();
+    wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1 a b small");
+    let size_of = |name| {
+        let env = Pod::wait_for(name, "Running").env("main");
+        ["LINKMAP_EXAMPLE_COM_MEMORY", "CUDA_DEVICE_MEMORY_LIMIT_0"].map(|name| env[name].clone()).join(" ")
+    };
+    create(share("first", "4500Mi", 1));
+    assert_eq!(size_of("first"), "a 5120m");
+    wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1 b a small");
+    create(share("twice", "3Gi", 2));
+    assert_eq!(size_of("twice"), "b 6144m");
+    create(share("second", "3Gi", 1));
+    assert_eq!(size_of("second"), "a 3072m");
+    assert_eq!(sh("kubectl exec second -- cat /etc/ld.so.preload"), "/usr/local/vgpu/libvgpu.so\n");
+    assert_eq!(
+        sh("kubectl exec second -- sh -c 'touch /usr/local/vgpu/cache; ! touch /etc/ld.so.preload 2>&-'"),
+        ""
+    );
+    create(share("waiting", "5Gi", 1));
+    wait_until_unschedulable("waiting");
+    sh("kubectl delete pod first");
+    assert_eq!(size_of("waiting"), "a 5120m");
+    assert_eq!(sh("ls /usr/local/vgpu/linkmap | wc -l"), "3\n");
+
+    let mut class = class_of("accel", ACCEL);
+    class["spec"]["extendedResourceName"] = ACCEL.into();
+    create([class, pod("unchanged", ACCEL, 2)]);
+    assert_eq!(cards_of("unchanged"), "gpu2,gpu3");
+    wait_for_slice("group2", "gpu0 gpu1");
+
+    // This kubelet shows health only if the pod calls the claim by its own name.
+    create([claim("cards", linked("accel", 2)), pod_with_claim("watched", "cards")]);
+    let watched = Pod::wait_for("watched", "Running");
+    make_unhealthy(1);
+    wait_for(|| ids_with(&slice(), "id"), |ids| ids.contains("!gpu1"));
+    let health = || {
+        let status =
+            Pod::get("watched").0["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0].take();
+        status["resources"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|card| card["health"].clone())
+            .collect::<Value>()
+    };
+    wait_for(health, |health| *health == json!(["Healthy", "Unhealthy"]));
+    watched.assert_undisturbed();
+    sh("kubectl delete pod watched");
+    create([claim("two", any("accel", 2)), pod_with_claim("kept-off", "two")]);
+    wait_until_unschedulable("kept-off");
+
+    sh("kubectl delete pods --all");
+    assert_eq!((spec_files().len(), sh("ls /usr/local/vgpu/linkmap")), (0, String::new()));
+}
