@@ -2,11 +2,12 @@
 
 use std::{
     fs,
+    path::Path,
     thread::sleep,
     time::{Duration, Instant, SystemTime},
 };
 
-use linkmap_tests::{cluster::*, intel::four_max_1100, process::Process, read, write};
+use linkmap_tests::{cluster::*, dra, intel::four_max_1100, process::Process, read, wait_for, write};
 use serde_json::json;
 
 const I915: &str = "gpu.intel.com/i915";
@@ -54,6 +55,8 @@ fn main() {
         at_rest("file and dev, with --watch-pods", &watching);
         drop(watching);
 
+        measure_dra(&root);
+
         Relay::start();
         let rule = format!("{}, assigned-by: linkmap", cards("example.com/assigned", 8, 1));
         let assigned = Process::start(plugin(&[&rule]).env("KUBECONFIG", Relay::kubeconfig()));
@@ -70,6 +73,49 @@ fn main() {
         let _manager = manager(&[]);
         println!("{:<40} {:.0?}", "manager start to ready", start.elapsed());
     });
+}
+
+fn measure_dra(root: &Path) {
+    let intel = Process::start(
+        plugin(&["source: intel, api: dra"]).arg("--root").arg(root).env("MALLOC_ARENA_MAX", "1"),
+    );
+    intel.wait_for_log("is offered through DRA");
+    at_rest("4 Intel cards, with DRA", &intel);
+    drop(intel);
+
+    let rule = format!("{}, api: dra", cards("example.com/claimed", 2, 1));
+    let claimed = Process::start(plugin(&[&rule]).env("MALLOC_ARENA_MAX", "1"));
+    create([dra::class_of("pair", "example.com/claimed"), dra::template("pair", dra::linked("pair", 2))]);
+    create([dra::pod_from_template("c0", "pair")]);
+    report("cards freed to a waiting pod's start", |run| {
+        let holder = Pod::wait_for(&format!("c{run}"), "Running");
+        create([dra::pod_from_template(&format!("c{}", run + 1), "pair")]);
+        let next =
+            wait_for(|| Pod::get(&format!("c{}", run + 1)), |pod| pod.message().contains("cannot allocate"));
+        sleep(Duration::from_secs(3));
+        sh(&format!("kubectl delete pod {} --wait=false", holder.name()));
+        let (stopped, log) =
+            (Instant::now(), format!("/var/log/pods/default_{}_{}/main/0.log", next.name(), next.uid()));
+        time_until(|| claimed.log().contains(&format!("unprepared the claim default/{}-", holder.name())));
+        let freed = stopped.elapsed();
+        let started = time_until(|| read(&log).contains("READY=1"));
+        println!("  the kubelet took {freed:.0?} to free the cards");
+        started
+    });
+
+    let writes = || {
+        sh(
+            "kubectl get --raw /metrics | grep '^apiserver_request_total.*resource=\"resourceslices\"' | grep -Ev 'verb=\"(GET|LIST|WATCH)\"'",
+        )
+    };
+    sleep(Duration::from_secs(2));
+    let before = writes();
+    create([pod("unrelated", "cpu", 0)]);
+    for _ in 0..4 {
+        at_rest("file, with DRA, after those pods", &claimed);
+    }
+    println!("{:<40} {}", "slice written in those 80 s", writes() != before);
+    sh("kubectl delete pods --all");
 }
 
 fn modified(path: &str) -> SystemTime {

@@ -1,9 +1,10 @@
 //! Pods a second that the real scheduler places on fake nodes, with and without the manager. Each figure is
 //! the median of three runs. Needs root.
 
-use std::time::{Duration, Instant};
-
-use linkmap_tests::{cluster::*, wait_until};
+use linkmap_tests::{
+    cluster::*,
+    scheduler_rate::{delete_pods, measure, median, request_limits},
+};
 use serde_json::{Value, json};
 
 const GPU: &str = "example.com/gpu";
@@ -15,24 +16,18 @@ fn main() {
         create((0..NODES).map(node));
         let manager = manager(&[]);
         let mut runs = 0..;
-        for (limit, connection) in [
-            ("its default 50 requests a second", json!({})),
-            ("no request limit", json!({"qps": 5000, "burst": 5000})),
-        ] {
+        for (limit, connection) in request_limits() {
             let mut run = |extenders| {
                 let name = format!("run{}-", runs.next().unwrap());
-                let profiles = json!([{"schedulerName": name}]);
+                delete_pods();
                 measure(
                     &name,
-                    json!({"clientConnection": connection, "extenders": extenders, "percentageOfNodesToScore": 100, "profiles": profiles}),
+                    (0..PODS).map(|number| pod(&format!("{name}{number}"), GPU, 2)).collect(),
+                    json!({"clientConnection": connection, "extenders": extenders, "percentageOfNodesToScore": 100}),
                 )
             };
             let pairs = [(); 3].map(|()| [json!([]), extenders(true)].map(&mut run));
-            let [alone, extended] = [0, 1].map(|side| {
-                let mut rates = pairs.map(|pair| pair[side]);
-                rates.sort_by(f64::total_cmp);
-                rates[1]
-            });
+            let [alone, extended] = [0, 1].map(|side| median(pairs.map(|pair| pair[side])));
             println!(
                 "scheduler with {limit}: {alone:.0} pods/s alone, {extended:.0} with the manager ({:.0}%); all runs: {pairs:.0?}",
                 100.0 * extended / alone
@@ -54,36 +49,4 @@ fn node(number: usize) -> Value {
     let mut node = fake_node(&format!("fake{number}"), GPU, 8);
     node["metadata"]["annotations"] = json!({"linkmap/topology": offer.to_string()});
     node
-}
-
-/// The pods wait for a scheduler of their name, so creating them is not part of the time.
-fn measure(name: &str, settings: Value) -> f64 {
-    sh("kubectl delete --raw '/api/v1/namespaces/default/pods?gracePeriodSeconds=0'");
-    create((0..PODS).map(|number| {
-        let mut pod = pod(&format!("{name}{number}"), GPU, 2);
-        pod["spec"]["schedulerName"] = name.into();
-        pod
-    }));
-    let mut watch = std::process::Command::new("kubectl");
-    watch.args(["get", "pods", "--watch-only", "--field-selector=spec.nodeName!=", "-o", "name"]);
-    let _watch = linkmap_tests::process::Process::start(
-        watch.stdout(std::fs::File::create(scratch("bound")).unwrap()),
-    );
-    std::thread::sleep(Duration::from_secs(3));
-    configure_scheduler(settings);
-
-    let bound = || {
-        linkmap_tests::read(scratch("bound"))
-            .lines()
-            .filter(|line| line.contains(name))
-            .collect::<std::collections::HashSet<_>>()
-            .len()
-    };
-    wait_until(|| bound() > 0);
-    let (start, already) = (Instant::now(), bound());
-    while bound() < PODS {
-        assert!(start.elapsed() < 3 * linkmap_tests::PATIENCE);
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    (PODS - already) as f64 / start.elapsed().as_secs_f64()
 }

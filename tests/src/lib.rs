@@ -7,6 +7,7 @@ pub mod http;
 pub mod intel;
 pub mod nfd;
 pub mod process;
+pub mod scheduler_rate;
 pub mod vendor;
 pub mod xpum;
 

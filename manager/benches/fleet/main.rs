@@ -1,5 +1,8 @@
 //! Simulates a mixed fleet from seeds, and reports the share of the best possible lanes that jobs of several
-//! cards get, by who does the choosing. `LINKMAP_PLOT` names a file for the chart.
+//! cards get and how many of them wait, by who does the choosing. `LINKMAP_PLOT` names a file for the chart.
+
+mod dra;
+mod plot;
 
 use std::{collections::HashMap, time::SystemTime};
 
@@ -23,6 +26,8 @@ use linkmap_manager::{
 use serde_json::json;
 use tokio::time::Instant;
 
+use self::dra::DraNode;
+
 const GPU: &str = "example.com/gpu";
 const CARDS: usize = 8;
 const NODES: usize = 40;
@@ -38,32 +43,53 @@ enum Chooser {
     Counts,
     Plugin,
     Labels,
+    DraCount,
+    DraPrefer,
+    DraRequire,
     Manager,
 }
 
-const CHOOSERS: [(Chooser, &str); 4] = [
+const CHOOSERS: [(Chooser, &str); 7] = [
     (Chooser::Counts, "counts alone"),
     (Chooser::Plugin, "the plugin"),
     (Chooser::Labels, "the plugin with labels"),
+    (Chooser::DraCount, "DRA, a bare count"),
+    (Chooser::DraPrefer, "DRA, links preferred"),
+    (Chooser::DraRequire, "DRA, links required"),
     (Chooser::Manager, "the manager"),
 ];
 
+/// Holds two percentages over the jobs of several cards.
+#[derive(Clone, Copy)]
+struct Outcome {
+    lanes: f64,
+    /// Counts the jobs that no node could take when they came, though the fleet was below its load.
+    waited: f64,
+}
+
 fn main() {
-    println!("{:<24}{}", "cards in use", LOADS.map(|load| format!("{load:>17}%")).concat());
+    println!("{:<24}{}", "cards in use", LOADS.map(|load| format!("{load:>35}%")).concat());
     let mut bars = Vec::new();
     for (chooser, name) in CHOOSERS {
         print!("{name:<24}");
         for load in LOADS {
-            let runs =
-                (0..SEEDS).map(|seed| simulate(chooser, load, seed)).sorted_by(f64::total_cmp).collect_vec();
-            let mean = runs.iter().sum::<f64>() / runs.len() as f64;
-            print!("{:>18}", format!("{mean:.1} ({:.1}-{:.1})", runs[0], runs[runs.len() - 1]));
-            bars.extend((load == PLOTTED_LOAD).then_some((name, mean)));
+            let runs = (0..SEEDS).map(|seed| simulate(chooser, load, seed)).collect_vec();
+            let summary = |figure: fn(&Outcome) -> f64| {
+                let mean = runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
+                (mean, runs.iter().map(|run| (figure(run) - mean).abs()).fold(0.0, f64::max))
+            };
+            let ((lanes, lanes_spread), (waited, waited_spread)) =
+                (summary(|run| run.lanes), summary(|run| run.waited));
+            print!(
+                "{:>36}",
+                format!("{lanes:.1} ±{lanes_spread:.1}, {waited:.1} ±{waited_spread:.1} waited")
+            );
+            bars.extend((load == PLOTTED_LOAD).then_some((name, Outcome { lanes, waited })));
         }
         println!();
     }
     if let Some(path) = std::env::var_os("LINKMAP_PLOT") {
-        std::fs::write(path, plot(&bars)).unwrap();
+        std::fs::write(path, plot::plot(&bars)).unwrap();
     }
 }
 
@@ -87,7 +113,7 @@ fn annotation(node: usize) -> String {
         .to_string()
 }
 
-fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
+fn simulate(chooser: Chooser, load: usize, seed: u64) -> Outcome {
     let graphs: Vec<Graph> = (0..NODES)
         .map(|node| node_annotation::decode(&annotation(node)).unwrap().resources.remove(0).1)
         .collect();
@@ -110,15 +136,26 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
     let (mut arrivals, mut chance) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut free, mut running, mut shares) =
         (vec![all.clone(); NODES], Vec::<(usize, Vec<usize>, Pod)>::new(), Vec::new());
+    let (mut slices, mut waited) = (graphs.iter().map(DraNode::new).collect_vec(), 0);
+    let uses_dra = matches!(chooser, Chooser::DraCount | Chooser::DraPrefer | Chooser::DraRequire);
 
     for job in 0..JOBS {
         let size = *arrivals.choice(&SIZES).unwrap();
         let is_over = |free: &[Vec<usize>]| {
             (NODES * CARDS + size - free.iter().map(Vec::len).sum::<usize>()) * 100 > NODES * CARDS * load
         };
-        while is_over(&free) || free.iter().all(|cards| cards.len() < size) {
+        let fits = |free: &[usize], slice: &DraNode| {
+            if chooser == Chooser::DraRequire { slice.linked(size).is_some() } else { free.len() >= size }
+        };
+        // A job that waits keeps its place, while others end.
+        let mut has_waited = false;
+        while is_over(&free) || !(0..NODES).any(|node| fits(&free[node], &slices[node])) {
+            has_waited |= !is_over(&free);
             let (node, cards, pod) = running.swap_remove(chance.usize(..running.len()));
             free[node].extend(cards);
+            if uses_dra {
+                slices[node].publish(&free[node]);
+            }
             ledger.apply_pods(WatchEvent::Deleted(pod), Instant::now());
         }
 
@@ -128,9 +165,14 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
             requests: [(GPU.into(), size as u32)].into_iter().collect(),
         }];
         let mut pod = Pod { uid: job.to_string(), containers, ..Pod::default() };
-        let open = (0..NODES).filter(|&node| free[node].len() >= size).collect_vec();
+        let open = (0..NODES).filter(|&node| fits(&free[node], &slices[node])).collect_vec();
         let scores = match chooser {
-            Chooser::Counts | Chooser::Plugin => vec![0; open.len()],
+            // The scheduler of Kubernetes 1.34 does not rank nodes by their devices.
+            Chooser::Counts
+            | Chooser::Plugin
+            | Chooser::DraCount
+            | Chooser::DraPrefer
+            | Chooser::DraRequire => vec![0; open.len()],
             // The terms of deploy/examples/linked-pod.yaml, for this size.
             Chooser::Labels => {
                 let has_mesh = |node: usize, among: &[usize]| {
@@ -158,40 +200,28 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> f64 {
         // The stock scheduler's own scores do not look at extended resources, so they are noise here.
         let node = chance.choice(open.into_iter().zip(scores).max_set_by_key(|(_, score)| *score)).unwrap().0;
         chance.shuffle(&mut free[node]);
-        let cards = if chooser == Chooser::Counts {
-            free[node][..size].to_vec()
-        } else {
-            best_of(&graphs[node], &free[node], size)
+        let cards = match chooser {
+            Chooser::Counts => free[node][..size].to_vec(),
+            Chooser::Plugin | Chooser::Labels | Chooser::Manager => best_of(&graphs[node], &free[node], size),
+            Chooser::DraCount => slices[node].any(size).unwrap(),
+            Chooser::DraPrefer | Chooser::DraRequire => {
+                slices[node].linked(size).or(slices[node].any(size)).unwrap()
+            }
         };
 
         if size > 1 && job >= WARM_UP {
             shares.push(graphs[node].lanes_within(&cards) as f64 / best[&size] as f64);
+            waited += usize::from(has_waited);
         }
         free[node].retain(|card| !cards.contains(card));
+        if uses_dra {
+            slices[node].publish(&free[node]);
+        }
         pod.node = Some(node.to_string());
         pod.annotations.insert("linkmap/gpu-uuid".into(), cards.iter().join(","));
         ledger.apply_pods(WatchEvent::Applied(pod.clone()), Instant::now());
         running.push((node, cards, pod));
     }
-    100.0 * shares.iter().sum::<f64>() / shares.len() as f64
-}
-
-fn plot(bars: &[(&str, f64)]) -> String {
-    let bar = |(row, &(name, share)): (usize, &(&str, f64))| {
-        let (y, width, colour) = (56 + 28 * row, share * 3.2, if row == 0 { "#8593a3" } else { "#0b5cad" });
-        format!(
-            r##"<text x="166" y="{0}" text-anchor="end">{name}</text><rect x="174" y="{y}" width="320" height="20" fill="#eef1f4"/><rect x="174" y="{y}" width="{width:.0}" height="20" fill="{colour}"/><text x="542" y="{0}" text-anchor="end">{share:.1}%</text>"##,
-            y + 15
-        )
-    };
-    format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="552" height="176" font-family="sans-serif" font-size="13" fill="#1f2933">
-<rect width="552" height="176" fill="#fff"/>
-<text x="14" y="22" font-size="14" font-weight="bold">Share of the best possible lanes for multi-card jobs</text>
-<text x="14" y="41" fill="#52606d">Simulated: {NODES} mixed nodes of {CARDS} cards, {PLOTTED_LOAD}% in use</text>
-{}
-</svg>
-"##,
-        bars.iter().enumerate().map(bar).join("\n")
-    )
+    let percent = |sum: f64| 100.0 * sum / shares.len() as f64;
+    Outcome { lanes: percent(shares.iter().sum()), waited: percent(waited as f64) }
 }
