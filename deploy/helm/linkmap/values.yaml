@@ -42,8 +42,8 @@ host:
   featuresDir: /etc/kubernetes/node-feature-discovery/features.d
   pluginDir: /var/lib/kubelet/device-plugins
   podResourcesDir: /var/lib/kubelet/pod-resources
-  # These two are for rules with `api: dra`.
-  registryDir: /var/lib/kubelet/plugins_registry
+  # For rules with `api: dra`. The first defaults to plugins_registry beside pluginDir.
+  registryDir: ""
   cdiDir: /var/run/cdi
   # Where libcndev.so is looked for before /usr/lib/<arch>-linux-gnu and /usr/lib64.
   cndevDir: /usr/local/neuware/lib64

@@ -44,9 +44,11 @@ fn the_demo_and_each_template_get_their_cards_and_the_policy_confines_the_plugin
     );
     assert_eq!(sh("kubectl get deviceclasses -o jsonpath={..metadata.name}"), "intel-i915 linkmap zero");
 
+    sh("helm uninstall linkmap -n linkmap; kubectl get deviceclass linkmap");
+
     let old =
         sh("helm template linkmap deploy/helm/linkmap -f deploy/values/dra-intel.yaml --kube-version 1.29.4");
-    assert!(!old.contains("DeviceClass") && !old.contains("Policy\n"));
+    assert!(!old.contains("DeviceClass") && !old.contains("Policy\n") && !old.contains("resourceslices"));
 }
 
 fn assert_policy_confines_the_plugin() {

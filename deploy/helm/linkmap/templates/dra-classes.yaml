@@ -7,7 +7,7 @@
 {{- if or (has "linkmap" $names) (ne (len $names) (len (uniq $names))) }}
 {{- fail "dra.classes: each class needs a name of its own, and linkmap is the chart's" }}
 {{- end }}
-{{- /* A fleet with a release for each kind of node has the class once. It belongs to the first release that needs it. */}}
+{{- /* A fleet with a release for each kind of node has the class once. The first release that needs it makes it, and leaves it for the others. */}}
 {{- if $plan.needs.dra }}
 {{- $owner := dig "metadata" "annotations" nil (lookup "resource.k8s.io/v1" "DeviceClass" "" "linkmap") | default dict }}
 {{- $release := print (get $owner "meta.helm.sh/release-namespace") "/" (get $owner "meta.helm.sh/release-name") }}
@@ -16,6 +16,7 @@ apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: linkmap
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   selectors:
     - cel:

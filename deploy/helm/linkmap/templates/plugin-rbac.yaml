@@ -14,7 +14,8 @@ rules:
   {{- if has "linkmap" $plan.prefixes }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}
-  {{- if $plan.needs.dra }}
+  {{- /* Before 1.30 there is no DRA, and no policy that could confine these rights. */}}
+  {{- if and $plan.needs.dra (semverCompare ">=1.30.0" (include "linkmap.kubeVersion" .)) }}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch]}

@@ -104,8 +104,7 @@ spec:
         - {name: pod-resources, hostPath: {path: {{ quote $host.podResourcesDir }}, type: Directory}}
         {{- end }}
         {{- if $needs.dra }}
-        {{- /* `helm upgrade --reuse-values` from an older chart has neither value. */}}
-        - {name: registry, hostPath: {path: {{ $host.registryDir | default "/var/lib/kubelet/plugins_registry" | quote }}, type: Directory}}
+        - {name: registry, hostPath: {path: {{ $host.registryDir | default (print $host.pluginDir "/../plugins_registry" | clean) | quote }}, type: Directory}}
         - {name: cdi, hostPath: {path: {{ $host.cdiDir | default "/var/run/cdi" | quote }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $needs.cambricon }}
