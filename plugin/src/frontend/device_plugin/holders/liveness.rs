@@ -42,11 +42,12 @@ pub fn pods_with_cgroups(host: &Host) -> PodCgroups {
 
 /// Says how a pod stands, by the watch or else by the cgroups. Either can lag behind a new pod.
 pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &PodCgroups) -> HolderState {
-    if pods.has_ended(uid) {
+    let has_cgroup = with_cgroups.as_ref().is_some_and(|all| all.contains(uid));
+    // A pod that was deleted by force leaves the watch before its containers have stopped.
+    let may_run_on = has_cgroup && pods.all().any(|pod| pod.kubelet_uid == uid && !pod.ended);
+    if pods.has_ended(uid) && !may_run_on {
         HolderState::Ended
-    } else if pods.is_synced() && pods.is_alive(uid)
-        || with_cgroups.as_ref().is_some_and(|all| all.contains(uid))
-    {
+    } else if pods.is_synced() && pods.is_alive(uid) || has_cgroup {
         HolderState::Running
     } else if pods.is_synced() || with_cgroups.is_some() {
         HolderState::Absent
@@ -58,8 +59,26 @@ pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &PodCgroups) -> HolderStat
 #[cfg(test)]
 mod tests {
     use itertools::Itertools;
+    use linkmap_k8s::{pod::Pod, watch::WatchEvent};
 
     use super::*;
+
+    #[test]
+    fn a_pod_that_was_deleted_by_force_runs_for_as_long_as_it_has_a_cgroup() {
+        let mut pods = Pods::default();
+        for (uid, ended) in [("forced", false), ("finished", true)] {
+            pods.apply(WatchEvent::Deleted(Pod {
+                uid: uid.into(),
+                kubelet_uid: uid.into(),
+                ended,
+                ..Pod::default()
+            }));
+        }
+        let cgroups = Some(["forced", "finished"].map(String::from).into());
+        assert_eq!(state_of("forced", &pods, &cgroups), HolderState::Running);
+        assert_eq!(state_of("finished", &pods, &cgroups), HolderState::Ended);
+        assert_eq!(state_of("forced", &pods, &Some(HashSet::new())), HolderState::Ended);
+    }
 
     #[test]
     fn pods_are_found_under_each_cgroup_driver() {
