@@ -54,6 +54,12 @@ impl DeviceNode {
         })
     }
 
+    /// Returns what its path leads to now, if that is in /dev and has become another device.
+    pub fn moved(&self, host: &Host) -> Option<Self> {
+        let now = self.path.starts_with("/dev/").then(|| Self::resolve(host, &self.path))?;
+        now.filter(|now| now.number != self.number)
+    }
+
     /// Adds what sysfs says of the hardware.
     pub fn with_hardware(self, host: &Host) -> Self {
         if self.number.starts_with("inode") {

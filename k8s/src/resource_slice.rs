@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Not};
 
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -83,6 +84,15 @@ pub struct Size(pub u64);
 pub struct Taint {
     key: String,
     effect: String,
+}
+
+impl ResourceSlice {
+    /// Reads the API server's answer to a write.
+    pub fn parse(json: &str) -> Result<Self> {
+        Ok(serde_json::from_str::<SliceObject>(json)
+            .context("the API server's answer is no ResourceSlice")?
+            .into())
+    }
 }
 
 impl Taint {

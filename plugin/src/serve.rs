@@ -69,6 +69,7 @@ pub async fn run(args: &Args) -> Result<()> {
         inventory: inventory.clone(),
         preparer: preparer.clone(),
         holders: holders.clone(),
+        claims: claims.subscribe_to_holders(),
         pods,
         served: served_sender,
         checkpoint: watch::Sender::new(checkpoint::read(&args.plugin_dir).await),

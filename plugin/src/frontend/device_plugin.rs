@@ -40,7 +40,12 @@ use self::{
     units::{Served, UnitTable},
 };
 use super::{metrics::Metrics, socket};
-use crate::{api_server::ApiAccess, inventory::Inventory, pods::Pods, prepare::Preparer};
+use crate::{
+    api_server::ApiAccess,
+    inventory::{Inventory, holders::Holder},
+    pods::Pods,
+    prepare::Preparer,
+};
 
 /// Holds the front end's flags and channels.
 pub struct DevicePluginFrontend {
@@ -50,6 +55,8 @@ pub struct DevicePluginFrontend {
     pub pods: watch::Receiver<Arc<Pods>>,
     pub preparer: Preparer,
     pub holders: Arc<Holders>,
+    /// Lists the claims that have devices through DRA.
+    pub claims: watch::Receiver<Arc<Vec<Holder>>>,
     /// Publishes what the kubelet is being offered.
     pub served: watch::Sender<Arc<Served>>,
     /// Publishes the kubelet's checkpoint.
@@ -85,6 +92,7 @@ impl DevicePluginFrontend {
         let allocator = Allocator {
             admissions,
             holders: self.holders.clone(),
+            claims: self.claims.clone(),
             served: self.served.subscribe(),
             preparer: self.preparer.clone(),
             metrics: self.metrics.clone(),

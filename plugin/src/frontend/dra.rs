@@ -7,6 +7,7 @@
 mod admit;
 mod allocated;
 mod cdi;
+mod features;
 mod health;
 mod names;
 pub mod offer;
@@ -15,8 +16,10 @@ pub mod prepared;
 pub mod proto;
 mod publisher;
 mod registration;
+mod report;
 mod service;
 pub mod slice;
+mod upkeep;
 mod writer;
 
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
@@ -33,6 +36,7 @@ use self::{
     prepared::PreparedClaims,
     publisher::Publisher,
     registration::{Registrar, Registration},
+    report::Reporter,
     service::Service,
 };
 use super::metrics::Metrics;
@@ -65,13 +69,13 @@ impl DraFrontend {
     ///
     /// They go on when the last such rule is removed, since the kubelet cannot end a pod without its claims' driver.
     pub async fn run(mut self) -> Result<Infallible> {
-        if self.prepared.all().is_empty() {
+        if !self.prepared.has_files() {
             self.inventory.wait_for(|inventory| inventory.uses_dra).await?;
         }
-        Box::pin(self.run_tasks()).await
+        Ok(Box::pin(self.run_tasks()).await)
     }
 
-    async fn run_tasks(self) -> Result<Infallible> {
+    async fn run_tasks(self) -> Infallible {
         let (allocated_sender, allocated) = watch::channel(None);
         let (registration_sender, registration) = watch::channel(Registration::Pending);
         let inputs = OfferInputs {
@@ -92,15 +96,14 @@ impl DraFrontend {
             pods: self.pods.clone(),
             registration,
             registrar: &registrar,
-            metrics: &self.metrics,
-            problem: &self.problem,
+            reporter: Reporter::new(&self.metrics, &self.problem),
         };
         tokio::select! {
-            never = registrar.run(service, self.offer.subscribe()) => match never {},
-            never = self.prepared.follow() => match never {},
-            never = allocated::follow(&self.api, self.pods, allocated_sender) => match never {},
-            never = keep_offer(inputs, &self.offer) => match never {},
-            ended = publisher.run(&self.api) => ended,
+            never = registrar.run(service, self.offer.subscribe()) => never,
+            never = upkeep::run(&self.prepared, inputs.clone()) => never,
+            never = allocated::follow(&self.api, self.pods, allocated_sender) => never,
+            never = keep_offer(inputs, &self.offer) => never,
+            never = publisher.run(&self.api) => never,
         }
     }
 }

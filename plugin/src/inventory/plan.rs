@@ -192,7 +192,10 @@ impl Plan {
         limits: Limits,
     ) -> Option<Arc<Resource>> {
         let checked = match old {
-            Some(old) if Arc::ptr_eq(old, &new) || *old == new => Ok(old.clone()),
+            // All of DRA's resources are in one slice, so one that has not changed can still cease to fit.
+            Some(old) if !new.allocation.is_dra() && (Arc::ptr_eq(old, &new) || *old == new) => {
+                Ok(old.clone())
+            }
             _ => (limits.validate)(
                 &new,
                 &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>(),

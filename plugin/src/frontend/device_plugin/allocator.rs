@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     frontend::metrics::Metrics,
+    inventory::holders::Holder,
     prepare::{ContainerIdentity, Preparer},
 };
 
@@ -20,6 +21,8 @@ use crate::{
 pub struct Allocator {
     pub admissions: Admissions,
     pub holders: Arc<Holders>,
+    /// Lists the claims that have devices through DRA.
+    pub claims: watch::Receiver<Arc<Vec<Holder>>>,
     pub served: watch::Receiver<Arc<Served>>,
     pub preparer: Preparer,
     pub metrics: Arc<Metrics>,
@@ -49,6 +52,7 @@ impl Allocator {
 
         let served = self.served.borrow().clone();
         self.holders.check_free(&served, table, ids).await?;
+        self.holders.check_unclaimed(&served, table, ids, &self.claims.borrow())?;
 
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.

@@ -98,7 +98,7 @@ impl Holders {
     ///
     /// The kubelet has just dropped the pods that have ended, and a device list makes it write that down.
     pub async fn check_free(&self, served: &Served, table: &UnitTable, ids: &[String]) -> Result<()> {
-        self.check_paths(table, ids)?;
+        self.check_paths(table, ids, &self.all())?;
         if obstacles(served, table, ids, &self.all()).is_empty() {
             return Ok(());
         }
@@ -116,13 +116,23 @@ impl Holders {
         }
     }
 
+    /// Fails if one of these ids' devices is held by one of DRA's `claims`, which the device list may have yet to show.
+    pub fn check_unclaimed(
+        &self,
+        served: &Served,
+        table: &UnitTable,
+        ids: &[String],
+        claims: &[Holder],
+    ) -> Result<()> {
+        self.check_paths(table, ids, claims)?;
+        obstacles(served, table, ids, claims).pop().map_or(Ok(()), |(_, reason)| bail!(reason))
+    }
+
     /// Fails if a path of these ids' devices has come to lead to another container's device since the last scan.
-    fn check_paths(&self, table: &UnitTable, ids: &[String]) -> Result<()> {
-        let (holders, units) = (self.all(), ids.iter().filter_map(|id| table.unit(id)));
+    fn check_paths(&self, table: &UnitTable, ids: &[String], holders: &[Holder]) -> Result<()> {
+        let units = ids.iter().filter_map(|id| table.unit(id));
         for device in units.map(|unit| table.handed_out(unit)).unique_by(|device| &device.info.id) {
-            for scanned in device.nodes.iter().filter(|node| node.path.starts_with("/dev/")) {
-                let now = DeviceNode::resolve(&self.host, &scanned.path);
-                let Some(now) = now.filter(|now| now.number != scanned.number) else { continue };
+            for now in device.nodes.iter().filter_map(|scanned| scanned.moved(&self.host)) {
                 let holds_it = |holder: &Holder| {
                     holder.state != HolderState::Ended
                         && holder.node_ids.contains(&now.number)

@@ -51,17 +51,18 @@ pub fn check(
     warnings
 }
 
-/// Returns the card that an id of any form stands for. Every vendor's ids start with the card's own.
+/// Returns the card that an id of any form stands for.
 pub fn card_named_by<'a>(resource: &'a Resource, id: &str) -> Option<&'a Device> {
-    let is_named = |device: &&Device| {
-        let rest = id.strip_prefix(device.offered_id());
-        rest.is_some_and(|rest| {
-            rest.is_empty() || rest.starts_with(['-', ':']) && rest.ends_with(|c: char| c.is_ascii_digit())
-        })
-    };
     let devices = resource.devices.iter().chain(resource.all_handed_out());
     devices
-        .filter(is_named)
+        .filter(|device| is_id_of(device.offered_id(), id))
         .max_by_key(|device| device.offered_id().len())
         .filter(|_| resource.is_exclusive())
+}
+
+/// Says whether `id` may be that of a device or of one of its shares. Every vendor's ids start with the device's own.
+pub fn is_id_of(device: &str, id: &str) -> bool {
+    id.strip_prefix(device).is_some_and(|rest| {
+        rest.is_empty() || rest.starts_with(['-', ':']) && rest.ends_with(|c: char| c.is_ascii_digit())
+    })
 }

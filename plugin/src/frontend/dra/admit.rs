@@ -43,6 +43,8 @@ pub enum Refusal {
         "the claim requires linked cards, and links no longer connect {0}. Delete the pod to have it scheduled again"
     )]
     Unlinked(String),
+    #[error("{0} has just come to lead to another device")]
+    Moved(String),
 }
 
 /// Returns the claim's devices. The `offer` must count the `others`, which are the prepared claims, and no more.

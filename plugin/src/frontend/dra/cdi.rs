@@ -88,6 +88,18 @@ impl Spec {
         self.devices.is_empty()
     }
 
+    /// Says whether it gives a container another node under this path than the one that the path leads to now.
+    pub fn is_outdated_by(&self, now: &DeviceNode) -> bool {
+        let mut nodes = self.devices.iter().flat_map(|device| &device.container_edits.device_nodes);
+        nodes.any(|node| node.path == now.path && node.host_path != now.target)
+    }
+
+    /// Gives containers the node that this path leads to now.
+    pub fn follow(&mut self, now: &DeviceNode) {
+        let nodes = self.devices.iter_mut().flat_map(|device| &mut device.container_edits.device_nodes);
+        nodes.filter(|node| node.path == now.path).for_each(|node| node.host_path.clone_from(&now.target));
+    }
+
     /// Lists the host paths of the mounts.
     pub fn mounts(&self) -> impl Iterator<Item = &str> {
         self.devices

@@ -56,7 +56,12 @@ fn report(offer: &Offer, pool: &str) -> HealthReport {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
     let devices = offer.devices().map(|(_, device)| DeviceHealth {
         device: Some(DeviceName { pool_name: pool.into(), device_name: device.name.clone() }),
-        health: if device.state == DeviceState::Healthy { Health::Healthy } else { Health::Unhealthy }.into(),
+        health: match device.state {
+            DeviceState::Healthy => Health::Healthy,
+            DeviceState::Unhealthy | DeviceState::Gone => Health::Unhealthy,
+            DeviceState::Withheld(_) => Health::Unknown,
+        }
+        .into(),
         last_updated_time: now,
     });
     HealthReport { devices: devices.collect() }

@@ -40,6 +40,8 @@ pub struct OfferedDevice {
     part: usize,
     /// Counts the units that claims have. A device that is not shared has one.
     pub used: u32,
+    /// Is true if a claim has some of it that is still prepared, though the scheduler no longer counts that claim.
+    pub is_being_released: bool,
     pub state: DeviceState,
 }
 
@@ -103,11 +105,19 @@ impl Offer {
         let taken =
             claims.flat_map(|claim| &claim.devices).filter(|device| !device.has_admin_access).collect_vec();
 
+        let released = prepared
+            .iter()
+            .filter(|own| allocated.is_some_and(|all| !all.iter().any(|claim| own.is_of(claim))));
+        let being_released: HashSet<_> = released.flat_map(|own| own.held.keys()).collect();
+
         let resources = inventory
             .dra_resources()
             .map(|resource| OfferedResource::new(resource, prepared, &conflicts, &taken));
         let mut resources = resources.collect_vec();
         remove_repeated_names(&mut resources);
+        for device in resources.iter_mut().flat_map(|resource| &mut resource.devices) {
+            device.is_being_released = being_released.contains(&device.name);
+        }
         Self { resources, is_scanned: inventory.is_complete, knows_claims: allocated.is_some() }
     }
 
@@ -146,7 +156,14 @@ impl OfferedResource {
                 None => DeviceState::Unhealthy,
             };
             let used = shares.map(|share| units(resource, device, share)).fold(0, u32::saturating_add);
-            (resource.shares_of(device) > 0).then_some(OfferedDevice { name, card: at, part, used, state })
+            (resource.shares_of(device) > 0).then_some(OfferedDevice {
+                name,
+                card: at,
+                part,
+                used,
+                is_being_released: false,
+                state,
+            })
         };
         Self {
             resource: resource.clone(),

@@ -6,11 +6,9 @@
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
     fs::{self, File},
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -23,20 +21,19 @@ use linkmap::{
     resource::Resource,
     state_file,
 };
-use linkmap_daemon::log::{RetryLog, WarningLog};
+use linkmap_daemon::log::WarningLog;
 use linkmap_k8s::resource_claim::ResourceClaim;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Mutex, watch},
     task::spawn_blocking,
-    time::sleep,
 };
 
 use super::cdi::Spec;
 use crate::inventory::holders::{Holder, HolderState};
 
 const DIRECTORY: &str = "plugin-claims";
-const POLL: Duration = Duration::from_secs(1);
+
 const MAX_UID_BYTES: usize = 64;
 
 /// Says what a claim was given. This is also the stored format.
@@ -135,25 +132,20 @@ impl PreparedClaims {
         spawn_blocking(locked).await?
     }
 
-    /// Takes in what another driver changes, and writes each spec again that goes missing. The kubelet would not
-    /// notice that, and the claim's containers could no longer restart.
-    pub async fn follow(self: &Arc<Self>) -> Infallible {
-        let mut retry_log = RetryLog::default();
-        loop {
-            let mut paths = PathWatch::of(&self.directory);
-            paths.add(&self.cdi_dir);
-            let restore =
-                |claims: &LockedClaims| claims.all().iter().try_for_each(|claim| claims.write_spec(claim));
-            let restored = self.change(restore).await;
-            match &restored {
-                Ok(()) => retry_log.recover("recovered: the prepared claims are stored again"),
-                Err(error) => retry_log.fail(format!("{error:#}; will retry")),
-            }
-            sleep(POLL).await;
-            while restored.is_ok() && !paths.changed() {
-                sleep(POLL).await;
-            }
-        }
+    /// Says whether any claim has a record, even from before the boot. The kubelet remembers those claims too.
+    pub fn has_files(&self) -> bool {
+        list_directory(&self.directory).is_ok_and(|names| !names.is_empty())
+    }
+
+    /// Starts watching for a record or a spec that comes or goes.
+    pub fn watch_files(&self) -> PathWatch {
+        let mut paths = PathWatch::of(&self.directory);
+        paths.add(&self.cdi_dir);
+        paths
+    }
+
+    pub fn record_path(&self, uid: &str) -> PathBuf {
+        self.directory.join(record_name(uid))
     }
 
     /// Reads the records, and returns the UIDs of those from before the boot. One that cannot be read stays as last seen.
@@ -164,7 +156,7 @@ impl PreparedClaims {
         for uid in
             names.iter().filter_map(|name| name.strip_suffix(".json")).filter(|uid| check_uid(uid).is_ok())
         {
-            match state_file::load::<PreparedClaim>(&self.directory.join(record_name(uid))) {
+            match state_file::load::<PreparedClaim>(&self.record_path(uid)) {
                 Ok(Some(claim)) if claim.claim.uid == uid => claims.push(claim),
                 Ok(Some(_)) => warnings
                     .push(format!("{} is the record of another claim, and is skipped", record_name(uid))),
@@ -197,7 +189,7 @@ impl LockedClaims<'_> {
     }
 
     /// Lists the claims but the one with this UID.
-    pub fn others(&self, uid: &str) -> Vec<PreparedClaim> {
+    fn others(&self, uid: &str) -> Vec<PreparedClaim> {
         self.all().iter().filter(|other| other.claim.uid != uid).cloned().collect()
     }
 
@@ -209,7 +201,7 @@ impl LockedClaims<'_> {
     /// Stores the claim, and only then its spec, so that no spec is ever without a record.
     pub fn save(&self, prepared: &PreparedClaim) -> Result<()> {
         check_uid(&prepared.claim.uid)?;
-        state_file::save(&self.0.directory.join(record_name(&prepared.claim.uid)), prepared)?;
+        state_file::save(&self.0.record_path(&prepared.claim.uid), prepared)?;
         self.reserve(prepared);
         self.write_spec(prepared)
     }

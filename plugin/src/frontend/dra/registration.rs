@@ -4,7 +4,7 @@ use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use linkmap::history::boot_time;
-use linkmap_daemon::backoff::Backoff;
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::resource_slice::DRIVER;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
@@ -56,10 +56,15 @@ impl Registrar {
 
     /// Serves the kubelet's calls, on a new socket whenever the last is lost.
     pub async fn run(&self, service: Service, offer: watch::Receiver<Arc<Offer>>) -> Infallible {
-        let mut backoff = Backoff::default();
+        let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
         loop {
             socket::remove_dead(&self.directory).await;
             let Err(error) = self.serve(service.clone(), offer.clone()).await;
+            if !service.prepared.all().is_empty() {
+                retry_log.fail(format!(
+                    "{error:#}. Until that is mended, no pod with a claim can end. If `api: dra` was removed before a drain, bring it back until they have"
+                ));
+            }
             self.state.send_replace(Registration::Failed(format!("{error:#}")));
             backoff.wait().await;
         }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
-use linkmap::host::Host;
+
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::{
     sync::SetOnce,
@@ -143,13 +143,27 @@ impl Service {
 
     /// Prepares the claim, unless it is refused. One that is prepared already keeps what it has, healthy or not.
     fn try_prepare(&self, claims: &LockedClaims, claim: &ResourceClaim) -> Result<PreparedClaim> {
-        if let Some(prepared) = claims.all().iter().find(|own| own.is_of(claim)) {
+        if let Some(prepared) = claims.all().iter().find(|own| own.claim.uid == claim.uid) {
+            // After a forced deletion, a claim can be allocated anew before it is unprepared. The kubelet then goes on
+            // giving its containers the earlier devices.
+            if !prepared.is_of(claim) {
+                tracing::warn!(
+                    "the claim {} was allocated anew, and keeps the devices that it was prepared with",
+                    claim.key
+                );
+            }
             return claims.write_spec(prepared).map(|()| prepared.clone());
         }
-        let (inventory, others) = (self.inputs.inventory.borrow().clone(), claims.others(&claim.uid));
+        let (inventory, others) = (self.inputs.inventory.borrow().clone(), claims.all());
         let container_holders = self.inputs.container_holders.borrow().clone();
         let offer = Offer::new(&inventory, &container_holders, &others, None);
         let devices = admit::admit(claim, &offer, &others)?;
+
+        let host = &self.prepared.host;
+        let mut nodes = devices.iter().flat_map(|own| &own.resource.handed_out(own.device).nodes);
+        if let Some(node) = nodes.find(|scanned| scanned.moved(host).is_some()) {
+            return Err(Refusal::Moved(node.path.clone()).into());
+        }
 
         let held = devices.iter().filter(|own| !own.allocated.has_admin_access);
         let held = held.filter_map(|own| Some((own.device.name.clone(), holder(&inventory, claim, own)?)));
@@ -157,7 +171,6 @@ impl Service {
         let claim = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
         let mut prepared = PreparedClaim { held: held.collect(), claim, ..PreparedClaim::default() };
         claims.reserve(&prepared);
-        let host: &Host = &self.prepared.host;
         prepare::prepare(&mut prepared, &devices, host)?;
         claims.save(&prepared)?;
         self.report(&prepared, &devices);

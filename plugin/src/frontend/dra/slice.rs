@@ -101,7 +101,9 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
             Sharing::Sriov { .. } => functions(offered, free),
             Sharing::Memory(_) | Sharing::Replicas { .. } => shared_devices(offered, free, features),
         });
-        listed.extend(full.into_iter().map(|device| describe(offered, device)));
+        // The scheduler would take these for free, and give them to a pod that could not start.
+        let full = full.into_iter().filter(|device| !device.is_being_released);
+        listed.extend(full.map(|device| describe(offered, device)));
         let tainted =
             offered.devices.iter().filter(|device| has_taints && device.state == DeviceState::Unhealthy);
         listed.extend(
@@ -109,7 +111,7 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
                 .map(|device| SliceDevice { taints: vec![Taint::unhealthy()], ..describe(offered, device) }),
         );
     }
-    // One resource can grow after a later one was checked.
+    // A resource that has become too many stays as it was, and is reported by the inventory.
     listed.truncate(MAX_DEVICES);
     listed
 }

@@ -1,19 +1,24 @@
-//! Writes the node's ResourceSlice when it differs from the wanted one, and finds out which fields the cluster keeps.
+//! Writes the node's ResourceSlice, and knows when it differs from the wanted one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
+use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     api::Api,
     client::ApiError,
     objects::NodeObject,
-    resource_slice::{self, Capacity, MEMORY, ResourceSlice, SliceDevice, SliceObject, Taint},
+    resource_slice::{self, ResourceSlice, SliceDevice},
     watch::WatchEvent,
 };
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::time::Instant;
 
-use super::{names::slice_name, slice::Features};
+use super::names::slice_name;
 use crate::api_server::ApiAccess;
+
+/// To write the same devices again within this time is to fight with someone else over the slice.
+const REPEAT: Duration = Duration::from_secs(10);
 
 /// Holds the node's slices as the watch and this process's own writes have shown them.
 pub struct SliceWriter<'a> {
@@ -24,14 +29,22 @@ pub struct SliceWriter<'a> {
     slices: Option<BTreeMap<String, ResourceSlice>>,
     /// Holds the version of the last write, until the watch shows it. Earlier events say nothing new.
     awaited: Option<String>,
-    /// Holds the devices of the last write, and what the API server made of them. A webhook may have changed them.
-    written: Option<(Vec<SliceDevice>, Option<Vec<SliceDevice>>)>,
+    last: Option<Write>,
+    repeats: (Backoff, RetryLog),
+}
+
+/// Describes one write. A webhook may have made the stored devices differ from those that were sent.
+struct Write {
+    sent: Vec<SliceDevice>,
+    stored: Vec<SliceDevice>,
+    time: Instant,
+    is_repeat: bool,
 }
 
 impl<'a> SliceWriter<'a> {
     pub fn new(access: &'a ApiAccess) -> Self {
         let (api, name) = (Api::resource_slices(&access.client), slice_name(&access.node));
-        Self { access, api, name, slices: None, awaited: None, written: None }
+        Self { access, api, name, slices: None, awaited: None, last: None, repeats: Default::default() }
     }
 
     pub fn apply(&mut self, event: WatchEvent<ResourceSlice>) {
@@ -58,69 +71,56 @@ impl<'a> SliceWriter<'a> {
     /// Says whether the scheduler sees other devices than these.
     pub fn is_due(&self, devices: &[SliceDevice]) -> bool {
         let Some(own) = self.own() else { return !devices.is_empty() };
-        let is_as_written =
-            self.written.as_ref().is_some_and(|(sent, kept)| sent == devices && *kept == own.devices);
+        let expected =
+            self.last.as_ref().filter(|last| last.sent == devices).map_or(devices, |last| &last.stored);
         let is_outranked =
             self.all().any(|other| other.name != own.name && other.generation >= own.generation);
-        is_outranked || !is_as_written && own.devices.as_deref() != Some(devices)
+        is_outranked || own.devices.as_deref() != Some(expected)
     }
 
-    /// Creates or changes the slice. It returns false if the API server has dropped a taint or a way of sharing.
-    pub async fn write(&mut self, devices: &[SliceDevice]) -> Result<bool> {
-        let node = &self.access.node;
+    /// Creates or changes the slice, and returns its devices as they were stored.
+    pub async fn write(&mut self, devices: &[SliceDevice]) -> Result<Vec<SliceDevice>> {
+        let repeated = self.last.as_ref().filter(|last| last.sent == devices && last.time.elapsed() < REPEAT);
+        // One repeat is usual, since the kubelet deletes the slice when it starts.
+        if repeated.is_some_and(|last| last.is_repeat) {
+            self.repeats.1.fail(format!("something else keeps changing the ResourceSlice {}", self.name));
+            self.repeats.0.wait().await;
+        } else {
+            self.repeats = Default::default();
+        }
+
         let generation = self.all().map(|slice| slice.generation).max().unwrap_or(0).saturating_add(1);
-        let spec = resource_slice::spec(node, generation, devices);
+        let spec = resource_slice::spec(&self.access.node, generation, devices);
         let reply = match self.own() {
-            Some(own) => {
-                let patch = json!({"metadata": {"resourceVersion": own.version}, "spec": spec});
-                self.api.patch(&self.name, patch).await
-            }
-            None => {
-                // Without an owner, the slice would outlive its node.
-                let owner = Api::nodes(&self.access.client).get::<NodeObject>(node).await;
-                let uid = owner.with_context(|| format!("cannot read the node {node}"))?.metadata.uid;
-                let owner =
-                    json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": true});
-                let metadata = json!({"name": self.name, "ownerReferences": [owner]});
-                self.api.create(resource_slice::object(metadata, spec)).await
-            }
+            Some(_) => match self.api.patch(&self.name, json!({"spec": spec})).await {
+                Err(error) if ApiError::code_of(&error) == Some(ApiError::NOT_FOUND) => {
+                    self.create(spec).await
+                }
+                reply => reply,
+            },
+            None => self.create(spec).await,
         };
-        let slice = read(&reply?)?;
-        let gated = |device: &SliceDevice| (device.allow_multiple_allocations, device.taints.is_empty());
-        let is_whole = slice.devices.iter().flatten().map(gated).eq(devices.iter().map(gated));
-        (self.written, self.awaited) =
-            (Some((devices.to_vec(), slice.devices.clone())), Some(slice.version.clone()));
+        let slice = ResourceSlice::parse(&reply?)?;
+        let (stored, is_repeat) = (slice.devices.clone().unwrap_or_default(), repeated.is_some());
+        // A patch that changes nothing has no event.
+        if self.own().is_none_or(|own| own.version != slice.version) {
+            self.awaited = Some(slice.version.clone());
+        }
+        self.last =
+            Some(Write { sent: devices.to_vec(), stored: stored.clone(), time: Instant::now(), is_repeat });
         self.slices.get_or_insert_default().insert(self.name.clone(), slice);
-        Ok(is_whole)
+        Ok(stored)
     }
 
-    /// Says whether a write failed only because the watch has yet to show what another has done to the slice.
-    pub fn is_behind(error: &anyhow::Error) -> bool {
-        error.chain().count() == 1
-            && matches!(ApiError::code_of(error), Some(ApiError::CONFLICT | ApiError::NOT_FOUND))
-    }
-
-    /// Asks by a dry run which gated fields the API server keeps. It drops the others without a word, and the
-    /// scheduler would then give out an unhealthy card, or a whole card for a share.
-    pub async fn probe(&self, can_pack: bool) -> Result<Features> {
-        let device = SliceDevice {
-            name: "probe".into(),
-            capacity: [(MEMORY.into(), Capacity::of_units(1, 2))].into(),
-            allow_multiple_allocations: true,
-            taints: vec![Taint::unhealthy()],
-            ..SliceDevice::default()
-        };
-        let spec = resource_slice::spec(&self.access.node, 0, &[device]);
-        let reply = self
-            .api
-            .dry_run_create(resource_slice::object(json!({"generateName": "linkmap-probe-"}), spec))
-            .await?;
-        let kept = read(&reply)?.devices.unwrap_or_default().pop().unwrap_or_default();
-        Ok(Features {
-            has_consumable_capacity: kept.allow_multiple_allocations,
-            has_taints: !kept.taints.is_empty(),
-            can_pack,
-        })
+    /// Creates the slice with the Node as its owner, so that it goes when that does.
+    async fn create(&self, spec: Value) -> Result<String> {
+        let ApiAccess { client, node } = self.access;
+        let owner: NodeObject =
+            Api::nodes(client).get(node).await.with_context(|| format!("cannot read the node {node}"))?;
+        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": owner.metadata.uid, "controller": true});
+        self.api
+            .create(resource_slice::object(json!({"name": self.name, "ownerReferences": [owner]}), spec))
+            .await
     }
 
     fn all(&self) -> impl Iterator<Item = &ResourceSlice> {
@@ -130,10 +130,4 @@ impl<'a> SliceWriter<'a> {
     fn own(&self) -> Option<&ResourceSlice> {
         self.slices.as_ref()?.get(&self.name)
     }
-}
-
-fn read(reply: &str) -> Result<ResourceSlice> {
-    Ok(serde_json::from_str::<SliceObject>(reply)
-        .context("the API server's answer is no ResourceSlice")?
-        .into())
 }

@@ -27,6 +27,9 @@ fn prepare_and_unprepare_repeat_and_outlive_the_process_and_the_claim() {
     assert_eq!(second.kubelet.prepare("pair").unwrap(), devices);
     assert_eq!(read_json(node.rig.path("cdi/linkmap-pair.json"))["kind"], "linkmap/claim");
 
+    node.allocate("pair", "gpu0");
+    assert_eq!(second.kubelet.prepare("pair").unwrap(), devices, "the kubelet would go on naming these");
+
     node.delete("pair");
     write(node.rig.path("cdi/nvidia.yaml"), "");
     write(node.rig.path("cdi/.linkmap-pair.json.staged-abcdef"), "");
@@ -101,8 +104,9 @@ fn a_claim_waits_for_the_unprepare_of_one_that_was_deleted_by_force() {
     let driver = node.start(&dra_rule(""));
     node.allocate("first", "gpu0");
     driver.kubelet.prepare("first").unwrap();
+    let result = node.result("cards", "gpu0");
     node.delete("first");
-    node.allocate("second", "gpu0");
+    node.allocate_results("second", json!([result]));
     std::thread::scope(|scope| {
         let second = scope.spawn(|| driver.kubelet.prepare("second"));
         // Both the pod watch and Prepare read it.
@@ -246,6 +250,64 @@ fn a_held_node_that_is_renamed_keeps_its_name_in_the_slice() {
     node.expect("group1", "cam1");
     node.allocate("intruder", "cam7");
     assert_contains(driver.kubelet.prepare("intruder").unwrap_err(), "is held by the claim default/holder");
+}
+
+#[test]
+fn a_card_in_the_checkpoint_is_withheld_when_it_appears_late_or_leaves_a_resource_that_stays() {
+    let node = Node::new();
+    let entry = |resource: &str, ids: &[&str]| json!({"PodUID": "p", "ContainerName": "main", "ResourceName": resource, "DeviceIDs": ids});
+    let entries = [entry("example.com/serial", &["tty0", "gpu0", "late"]), entry("rdma.example/hca", &["1"])];
+    write(
+        node.rig.path("plugins/kubelet_internal_checkpoint"),
+        json!({"Data": {"PodDeviceEntries": entries}}).to_string(),
+    );
+    node.api.apply("pods/p", json!({"spec": {"nodeName": "n"}}));
+    node.rig.touch("/dev/tty0");
+    let _driver = node.start(&dra_rule("}, {source: dev, name: example.com/serial, match: ^tty"));
+    node.expect("id", "gpu2 gpu3 gpu1");
+    node.rig.edit_topology(|topology| {
+        topology["devices"].as_array_mut().unwrap().extend(["late", "1"].map(|id| json!({"id": id})))
+    });
+    node.expect("id", "gpu2 gpu3 gpu1 1");
+}
+
+#[test]
+fn a_spec_follows_its_link_but_not_to_another_claims_node() {
+    let node = Node::new();
+    node.rig.touch("/dev/t0 /dev/t1 /dev/t2 /dev/t3");
+    [("cam0", "t0"), ("cam1", "t1"), ("cam2", "t2")]
+        .iter()
+        .for_each(|(link, target)| node.rig.link(link, target));
+    let driver = node.start("source: dev, api: dra, name: example.com/camera, match: ^cam");
+    let [first, second] = ["cam0", "cam1"].map(|id| {
+        node.allocate(id, id);
+        driver.kubelet.prepare(id).unwrap()
+    });
+    node.allocate("third", "cam2");
+    node.rig.link("cam2", "t0");
+    assert!(driver.kubelet.prepare("third").is_err());
+
+    node.rig.link("cam0", "t1");
+    node.rig.link("cam1", "t3");
+    wait_for(|| node.grant("cam1", &second), |grant| grant[1] == "rw:/dev/t3>/dev/cam1");
+    assert_eq!(node.grant("cam0", &first)[1], "rw:/dev/t0>/dev/cam0");
+}
+
+#[test]
+fn without_the_key_the_claims_of_an_earlier_config_can_still_be_unprepared() {
+    let node = Node::new();
+    let mut first = node.start(&dra_rule(""));
+    node.allocate("pair", "gpu2 gpu3");
+    first.kubelet.prepare("pair").unwrap();
+    first.process.stop(Signal::TERM);
+    std::fs::remove_dir(node.rig.path("plugins_registry")).unwrap();
+    Process::start(&mut node.command(&file_rule(""))).wait_for_log("no pod with a claim can end");
+
+    std::fs::create_dir(node.rig.path("plugins_registry")).unwrap();
+    let record = node.rig.path("features/.linkmap/plugin-claims/pair.json");
+    write(&record, read(&record).replace(read("/proc/sys/kernel/random/boot_id").trim(), "earlier"));
+    assert_eq!(node.start(&file_rule("")).kubelet.unprepare("pair"), "");
+    assert_eq!(node.specs(), [""; 0]);
 }
 
 #[test]

@@ -31,9 +31,7 @@ fn the_slice_follows_claims_and_faults_and_is_written_only_for_a_change() {
 
     // The container may run on after a forced deletion, until the kubelet has the claim unprepared.
     node.delete("first");
-    node.rig.edit_topology(|topology| topology["links"][0]["lanes"] = 2.into());
-    wait_for(|| node.api.get(SLICE), |slice| attribute(&devices(slice)[0], "lanes2").as_deref() == Some("2"));
-    node.expect("group2", "gpu0 gpu1");
+    node.expect("id", "gpu0 gpu1 gpu3");
     assert_eq!(driver.kubelet.unprepare("first"), "");
     let slice = node.expect("group2", "gpu2 gpu3 gpu0 gpu1");
     assert_eq!((node.writes(), &slice["spec"]["pool"]["generation"]), (4, &json!(4)));
@@ -55,6 +53,7 @@ fn a_slice_that_is_deleted_edited_or_outranked_is_written_again() {
         node.api.apply(SLICE, change);
         node.expect("id", all);
     }
+    driver.process.wait_for_log("something else keeps changing the ResourceSlice n-linkmap");
     node.api.apply("resourceslices/stray", json!({"spec": spec}));
     node.api.apply("resourceslices/stray", json!({"spec": {"pool": {"generation": 40}}}));
     wait_until(|| node.api.get(SLICE)["spec"]["pool"]["generation"] == 41);
@@ -81,6 +80,37 @@ fn an_unhealthy_card_is_tainted_or_left_out_and_the_kubelet_hears_of_it() {
         wait_for(&mut health, |report| report.contains("gpu2=Unhealthy gpu3=Healthy"));
         assert_eq!(node.writes(), 2);
     }
+}
+
+#[test]
+fn neither_a_refused_dry_run_nor_a_silent_watch_keeps_an_unhealthy_card_on_offer() {
+    let node = Node::new();
+    node.api.set_cluster(36, true);
+    let driver = node.start(&dra_rule(""));
+    node.expect("id", "gpu2 gpu3 gpu0 gpu1");
+    node.api.refuse("POST resourceslices", Some(400));
+    node.rig.edit_topology(|topology| topology["devices"][2]["healthy"] = false.into());
+    node.expect("id", "gpu0 gpu1 gpu3");
+    driver.process.wait_for_log("cannot find out the cluster's DRA features");
+    node.api.refuse("POST resourceslices", None);
+    node.expect("id", "gpu0 gpu1 gpu3 !gpu2");
+
+    node.api.hold_watches(true);
+    node.api.apply(SLICE, Value::Null);
+    node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
+    node.expect("id", "gpu0 gpu1 gpu2 !gpu3");
+}
+
+#[test]
+fn a_rule_that_grows_past_the_room_in_the_slice_is_reported() {
+    let node = Node::new();
+    (0..124).for_each(|at| node.rig.touch(&format!("/dev/node{at}")));
+    let driver = node
+        .start(&format!("source: dev, api: dra, name: example.com/pool, match: ^node}}, {{{}", dra_rule("")));
+    wait_until(|| devices(&node.api.get(SLICE)).len() == 128);
+    node.rig.touch("/dev/node124");
+    driver.process.wait_for_log("would have 129 devices");
+    assert_eq!(devices(&node.api.get(SLICE)).len(), 128);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use linkmap::{
 use crate::{
     frontend::device_plugin::{
         checkpoint::{Checkpoint, Entry},
-        stale_ids::card_named_by,
+        stale_ids::{card_named_by, is_id_of},
         units::{Served, Unit, UnitTable},
     },
     inventory::holders::{Holder, HolderState, drop_shared_ids},
@@ -82,9 +82,7 @@ impl HolderList {
                     }
                 }
             }
-            if own.is_empty() && table.is_none() {
-                own = adopt_for_dra(entry, served);
-            }
+            own.extend(adopt_for_dra(entry, &own, served, table));
             let (pod, container) = (&entry.pod, &entry.container);
             self.recorded.extend(own.into_iter().map(|holder| Holder {
                 pod: pod.clone(),
@@ -176,31 +174,50 @@ fn adopt(entry: &Entry, served: &Served, table: &UnitTable) -> Vec<Holder> {
     holders
 }
 
-/// Works out which of DRA's devices an unrecorded entry holds. The scheduler knows nothing of that entry, so its
-/// resource may have any name, and its ids any form.
-fn adopt_for_dra(entry: &Entry, served: &Served) -> Vec<Holder> {
+/// Works out which of DRA's devices an entry holds by the ids that neither its `table` nor its `known` holders explain.
+/// The scheduler knows nothing of that entry, so its resource may have any name, and its ids any form.
+fn adopt_for_dra(
+    entry: &Entry,
+    known: &[Holder],
+    served: &Served,
+    table: Option<&Arc<UnitTable>>,
+) -> Vec<Holder> {
     // Intel's monitoring resources open every card, and hold none.
-    let Some(id) = entry.ids.first().filter(|_| !entry.resource.ends_with("monitoring")) else {
+    if served.inventory.dra_resources().next().is_none() || entry.resource.ends_with("monitoring") {
         return Vec::new();
-    };
+    }
+    let is_recorded =
+        |id: &str| known.iter().any(|holder| holder.physical.is_some() && is_id_of(&holder.device, id));
+    let ids = entry
+        .ids
+        .iter()
+        .filter(|id| table.is_none_or(|table| table.unit(id).is_none()) && !is_recorded(id))
+        .collect_vec();
+    let Some(&first) = ids.first() else { return Vec::new() };
+
     let mut holders = Vec::new();
     for resource in served.inventory.dra_resources() {
-        let named = entry.ids.iter().filter_map(|id| card_named_by(resource, id));
-        let mut held = named
+        // Many plugins just count their devices.
+        let may_be_ours = |id: &&&String| entry.resource == resource.name || id.contains(char::is_alphabetic);
+        let named = ids.iter().filter(may_be_ours).filter_map(|id| card_named_by(resource, id));
+        let is_given = |node: &DeviceNode| {
+            node.ids().any(|id| entry.nodes.contains(id)) && !is_common(resource, &node.path)
+        };
+        let by_node = resource.all_handed_out().filter(|device| device.nodes.iter().any(is_given));
+        let held = named
             .filter(|device| may_have_got(entry, device))
-            .unique_by(|device| &device.info.id)
-            .collect_vec();
-        if held.is_empty() {
-            let is_given = |node: &DeviceNode| {
-                !is_common(resource, &node.path) && node.ids().any(|id| entry.nodes.contains(id))
-            };
-            held.extend(resource.all_handed_out().filter(|device| device.nodes.iter().any(is_given)));
-        }
-        let held = held.into_iter().map(|device| (device, u32::MAX)).collect_vec();
-        holders.extend(Holder::of_each(&served.plain_resources(), resource, &held));
+            .chain(by_node)
+            .unique_by(|device| &device.physical);
+        let new = held
+            .filter(|device| known.iter().all(|holder| holder.physical.as_ref() != Some(&device.physical)));
+        holders.extend(Holder::of_each(
+            &served.plain_resources(),
+            resource,
+            &new.map(|device| (device, u32::MAX)).collect_vec(),
+        ));
     }
     let of_entry =
-        |holder| Holder { resource: entry.resource.clone(), unit: (u32::MAX, id.clone()), ..holder };
+        |holder| Holder { resource: entry.resource.clone(), unit: (u32::MAX, first.clone()), ..holder };
     holders.into_iter().map(of_entry).collect()
 }
 
