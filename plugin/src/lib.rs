@@ -1,4 +1,4 @@
-//! Implements a Kubernetes device plugin that hands out the best-linked devices, whole or shared.
+//! Implements a Kubernetes device plugin and DRA driver that hands out the best-linked devices, whole or shared.
 //! The crate is internal, and promises no API.
 //!
 //! The [`inventory`] finds the devices, the [`frontend`]s offer them to Kubernetes, and [`prepare`]

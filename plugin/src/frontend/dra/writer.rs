@@ -101,6 +101,7 @@ impl<'a> SliceWriter<'a> {
             None => self.create(spec).await,
         };
         let slice = ResourceSlice::parse(&reply?)?;
+        tracing::debug!("wrote {slice:?}");
         let (stored, is_repeat) = (slice.devices.clone().unwrap_or_default(), repeated.is_some());
         // A patch that changes nothing has no event.
         if self.own().is_none_or(|own| own.version != slice.version) {
