@@ -1,12 +1,18 @@
-/* Keeps the code of crates that only some configs use together, apart from the rest.
+/* Keeps the code that only some configs use together, apart from the rest.
  * The kernel maps a program's pages in large runs, so unused code among used code counts as resident memory.
- * A mangled name has the length of each part before it. */
+ * A mangled name has the length of each part before it, and `$LT$` before the type whose trait method it is.
+ * One symbol here that every config uses costs a whole run. */
 SECTIONS {
   .text.optional : {
+    /* DRA, without the records of prepared claims, which every start looks for */
+    *(.text.*3dra[4-7][a-z]* .text.*3dra9[a-z]* .text.*3dra12registration* .text.*11DraFrontend9run_tasks* .text.*4pick6groups*)
     /* The Kubernetes client */
     *(.text.*11kube_client[0-9]* .text.*13jsonpath_rust[0-9]* .text.*4pest[0-9]* .text.*4jiff[0-9]*)
+    *(.text.*9kube_core[0-9]* .text.*11linkmap_k8s[0-9]* .text.*6client6legacy[0-9]*)
     *(.text.*6rustls[0-9]* .text.*6webpki[0-9]* .text.*N4ring[0-9]*) *libring-*:*(.text .text.*)
+    *(.text.*_$LT$kube_client..* .text.*_$LT$jsonpath_rust..* .text.*_$LT$rustls..* .text.*_$LT$hyper_util..client..*)
     /* Regexes */
+    *(.text.*_$LT$regex_automata..* .text.*_$LT$aho_corasick..*)
     *(.text.*14regex_automata[0-9]* .text.*12regex_syntax[0-9]* .text.*12aho_corasick[0-9]*)
     /* NVIDIA's cards */
     *(.text.*16nvml_wrapper_sys[0-9]* .text.*9roxmltree[0-9]*)

@@ -68,8 +68,7 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
     ] {
         command.arg(flag).arg(root.join(name));
     }
-    // The chart sets this too.
-    let plugin = Process::start(command.env("MALLOC_ARENA_MAX", "1"));
+    let plugin = Process::start_as_in_chart(&mut command);
     kubelet.wait_for_list(NAME);
 
     sleep(Duration::from_secs(2));

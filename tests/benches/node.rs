@@ -17,7 +17,7 @@ fn main() {
     in_cluster(|| {
         let root = scratch("root");
         four_max_1100().iter().for_each(|gpu| gpu.plug(&root));
-        let intel = Process::start(plugin(&["source: intel"]).arg("--root").arg(&root));
+        let intel = Process::start_as_in_chart(plugin(&["source: intel"]).arg("--root").arg(&root));
         wait_for_allocatable(I915, 4);
         at_rest("4 Intel cards", &intel);
         report("new kubelet.sock to registered", |_| {
@@ -33,7 +33,7 @@ fn main() {
 
         let rules =
             [&*cards("example.com/accel", 2, 1), "source: dev, name: example.com/serial, match: ^ttyUSB"];
-        let watching = Process::start(plugin(&rules).arg("--watch-pods"));
+        let watching = Process::start_as_in_chart(plugin(&rules).arg("--watch-pods"));
         wait_for_allocatable("example.com/accel", 2);
         report("hot-plug to the kubelet's checkpoint", |run| {
             sleep(Duration::from_millis(fastrand::u64(500..1000)));
@@ -59,7 +59,7 @@ fn main() {
 
         Relay::start();
         let rule = format!("{}, assigned-by: linkmap", cards("example.com/assigned", 8, 1));
-        let assigned = Process::start(plugin(&[&rule]).env("KUBECONFIG", Relay::kubeconfig()));
+        let assigned = Process::start_as_in_chart(plugin(&[&rule]).env("KUBECONFIG", Relay::kubeconfig()));
         wait_for_allocatable("example.com/assigned", 8);
         Relay::signal("STOP");
         report("admission while the API is silent", |run| {
@@ -76,15 +76,13 @@ fn main() {
 }
 
 fn measure_dra(root: &Path) {
-    let intel = Process::start(
-        plugin(&["source: intel, api: dra"]).arg("--root").arg(root).env("MALLOC_ARENA_MAX", "1"),
-    );
+    let intel = Process::start_as_in_chart(plugin(&["source: intel, api: dra"]).arg("--root").arg(root));
     intel.wait_for_log("is offered through DRA");
     at_rest("4 Intel cards, with DRA", &intel);
     drop(intel);
 
     let rule = format!("{}, api: dra", cards("example.com/claimed", 2, 1));
-    let claimed = Process::start(plugin(&[&rule]).env("MALLOC_ARENA_MAX", "1"));
+    let claimed = Process::start_as_in_chart(&mut plugin(&[&rule]));
     create([dra::class_of("pair", "example.com/claimed"), dra::template("pair", dra::linked("pair", 2))]);
     create([dra::pod_from_template("c0", "pair")]);
     report("cards freed to a waiting pod's start", |run| {

@@ -49,6 +49,11 @@ impl Process {
         Self { child, log }
     }
 
+    /// Starts it with the chart's variables, as far as they bear on its memory. A backtrace maps half a MiB of tables.
+    pub fn start_as_in_chart(command: &mut Command) -> Self {
+        Self::start(command.env("MALLOC_ARENA_MAX", "1").env_remove("RUST_BACKTRACE"))
+    }
+
     pub fn log(&self) -> String {
         read(&self.log)
     }

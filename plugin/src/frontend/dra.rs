@@ -25,6 +25,7 @@ mod writer;
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::FutureExt;
 use tokio::{
     sync::{SetOnce, watch},
     time::sleep,
@@ -72,7 +73,8 @@ impl DraFrontend {
         if !self.prepared.has_files() {
             self.inventory.wait_for(|inventory| inventory.uses_dra).await?;
         }
-        Ok(Box::pin(self.run_tasks()).await)
+        // Behind a trait object, the tasks take no memory and their code is not mapped until they are needed.
+        Ok(self.run_tasks().boxed_local().await)
     }
 
     async fn run_tasks(self) -> Infallible {
