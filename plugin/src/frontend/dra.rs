@@ -1,7 +1,7 @@
 //! Serves the inventory through Dynamic Resource Allocation.
 //!
 //! The [`offer`] names each device and says how far it is taken, by the claims that are `allocated` to the node's pods
-//! and those that are [`prepared`]. The `publisher` keeps its [`slice`] in the API server, and the scheduler chooses
+//! and those that are [`prepared`]. The `publisher` keeps its [`slice`](mod@slice) in the API server, and the scheduler chooses
 //! from that. The kubelet then calls the `service` to have each claim prepared.
 
 mod admit;
@@ -86,7 +86,7 @@ impl DraFrontend {
             prepared: self.prepared.subscribe(),
             allocated,
         };
-        let registrar = Registrar::new(self.registry_dir, registration_sender);
+        let registrar = Registrar::new(self.registry_dir, self.inventory.clone(), registration_sender);
         let service = Service {
             api: self.api.clone(),
             inputs: inputs.clone(),
@@ -102,8 +102,8 @@ impl DraFrontend {
         };
         tokio::select! {
             never = registrar.run(service, self.offer.subscribe()) => never,
-            never = upkeep::run(&self.prepared, inputs.clone()) => never,
-            never = allocated::follow(&self.api, self.pods, allocated_sender) => never,
+            never = upkeep::run(&self.prepared, inputs.clone(), self.pods.clone()) => never,
+            never = allocated::follow(&self.api, self.pods.clone(),  allocated_sender) => never,
             never = keep_offer(inputs, &self.offer) => never,
             never = publisher.run(&self.api) => never,
         }

@@ -12,7 +12,8 @@ use tokio::sync::{SetOnce, watch};
 
 use crate::{api_server::ApiAccess, pods::Pods};
 
-/// Keeps `allocated` up to date, from the time that the pods have been listed.
+/// Keeps `allocated` up to date, from the time that the pods have been listed. A claim that cannot be read is
+/// listed with only its name.
 pub async fn follow(
     api: &SetOnce<ApiAccess>,
     mut pods: watch::Receiver<Arc<Pods>>,
@@ -24,8 +25,8 @@ pub async fn follow(
     // This maps a pod's UID and a claim's name to that claim.
     let mut known = BTreeMap::<(String, String), ResourceClaim>::new();
     loop {
-        let (now, mut before, mut has_failed) =
-            (pods.borrow_and_update().clone(), std::mem::take(&mut known), false);
+        let (now, mut before, mut unread) =
+            (pods.borrow_and_update().clone(), std::mem::take(&mut known), Vec::new());
         let named = now.alive().flat_map(|pod| pod.resource_claims.iter().map(move |name| (pod, name)));
         for (pod, name) in named.collect_vec() {
             let key = (pod.uid.clone(), name.clone());
@@ -40,13 +41,17 @@ pub async fn follow(
                     let message =
                         format!("cannot read the claim {}/{name}: {error:#}; will retry", pod.namespace);
                     retry_log.fail_with(&format!("{code:?}"), &message);
-                    has_failed = true;
+                    unread.push(ResourceClaim {
+                        key: format!("{}/{name}", pod.namespace),
+                        ..ResourceClaim::default()
+                    });
                 }
             }
         }
 
+        let has_failed = !unread.is_empty();
         let ours = known.values().filter(|claim| !claim.devices.is_empty()).unique_by(|claim| &claim.uid);
-        let claims = Some(Arc::new(ours.cloned().collect()));
+        let claims = Some(Arc::new(ours.cloned().chain(unread).collect()));
         if *allocated.borrow() != claims {
             allocated.send_replace(claims);
         }

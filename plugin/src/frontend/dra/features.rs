@@ -32,16 +32,24 @@ pub struct FeatureProbe {
     pub features: Features,
     /// Says when to ask next, if a feature matters then.
     pub due: Option<Instant>,
+    /// Says why the last dry run failed, if it did.
+    pub failure: Option<String>,
     retry_log: RetryLog,
 }
 
 impl FeatureProbe {
     pub fn new() -> Self {
-        Self { features: Features::default(), due: Some(Instant::now()), retry_log: RetryLog::default() }
+        Self {
+            features: Features::default(),
+            due: Some(Instant::now()),
+            failure: None,
+            retry_log: RetryLog::default(),
+        }
     }
 
-    /// Asks the cluster, if that is due and the offer has a share or an unhealthy device.
-    pub async fn update(&mut self, access: &ApiAccess, offer: &Offer) {
+    /// Asks the cluster, if that is due and the offer has a share or an unhealthy device. Without an answer, it
+    /// relies on the fields that the `stored` devices have.
+    pub async fn update(&mut self, access: &ApiAccess, offer: &Offer, stored: &[SliceDevice]) {
         let has_shares = offer.resources.iter().any(|own| own.resource.unit_mib().is_some());
         let has_unhealthy = offer.devices().any(|(_, device)| device.state == DeviceState::Unhealthy);
         if self.due.is_none_or(|due| due > Instant::now()) || !has_shares && !has_unhealthy {
@@ -50,14 +58,16 @@ impl FeatureProbe {
         match Box::pin(ask(access)).await {
             Ok(features) => {
                 self.retry_log.recover("recovered: the cluster's DRA features are known");
-                self.features = features;
+                (self.features, self.failure) = (features, None);
                 self.due =
                     (has_shares && !features.has_consumable_capacity).then(|| Instant::now() + ASK_AGAIN);
             }
             Err(error) => {
-                self.retry_log.fail(format!(
-                    "cannot find out the cluster's DRA features by a dry run: {error:#}; will retry"
-                ));
+                let failure =
+                    format!("cannot find out the cluster's DRA features by a dry run: {error:#}; will retry");
+                self.retry_log.fail(self.failure.insert(failure).clone());
+                self.features.has_consumable_capacity |= used_by(stored).has_consumable_capacity;
+                self.features.has_taints |= used_by(stored).has_taints;
                 self.due = Some(Instant::now() + ASK_AFTER_FAILURE);
             }
         }

@@ -105,9 +105,12 @@ impl Offer {
         let taken =
             claims.flat_map(|claim| &claim.devices).filter(|device| !device.has_admin_access).collect_vec();
 
+        let is_counted = |own: &PreparedClaim, claim: &ResourceClaim| {
+            own.is_of(claim) || own.may_be(claim) && claim.devices.is_empty()
+        };
         let released = prepared
             .iter()
-            .filter(|own| allocated.is_some_and(|all| !all.iter().any(|claim| own.is_of(claim))));
+            .filter(|own| allocated.is_some_and(|all| !all.iter().any(|claim| is_counted(own, claim))));
         let being_released: HashSet<_> = released.flat_map(|own| own.held.keys()).collect();
 
         let resources = inventory

@@ -61,6 +61,11 @@ impl PreparedClaim {
         self.claim.uid == claim.uid && self.claim.devices == claim.devices
     }
 
+    /// Says whether this may be that claim, of which only the name is known if it could not be read.
+    pub fn may_be(&self, claim: &ResourceClaim) -> bool {
+        self.claim.key == claim.key && (claim.uid.is_empty() || claim.uid == self.claim.uid)
+    }
+
     pub fn holders(&self) -> impl Iterator<Item = Holder> {
         self.held.values().map(|holder| self.complete(holder))
     }

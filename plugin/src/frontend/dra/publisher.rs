@@ -103,13 +103,16 @@ impl Publisher<'_> {
                     let cause = format!(
                         "`api: dra` needs Kubernetes 1.{FIRST_MINOR}, and this is 1.{minor}; use `api: device-plugin`"
                     );
-                    self.reporter.report(&offer, Err(cause));
+                    self.reporter.report(&offer, Err(cause), None);
                     drop(timeout(VERSION_POLL, self.offer.changed()).await);
                 }
                 Ok((access, _)) => return access,
                 Err(error) => {
-                    self.reporter
-                        .report(&offer, Err(format!("`api: dra` needs access to the API server: {error:#}")));
+                    self.reporter.report(
+                        &offer,
+                        Err(format!("`api: dra` needs access to the API server: {error:#}")),
+                        None,
+                    );
                     backoff.wait().await;
                 }
             }
@@ -128,7 +131,7 @@ impl Publisher<'_> {
                 Box::pin(self.publish(&mut state, &offer)).await.map_err(|error| format!("{error:#}"));
             let has_failed = outcome.is_err();
             if let Some(outcome) = outcome.transpose() {
-                self.reporter.report(&offer, outcome);
+                self.reporter.report(&offer, outcome, state.probe.failure.as_deref());
             }
             if !has_failed {
                 backoff.reset();
@@ -160,7 +163,7 @@ impl Publisher<'_> {
             (self.registration.borrow_and_update().clone(), state.started.elapsed() < START_PATIENCE);
         let unregistered = match registration {
             Registration::Accepted if offer.is_scanned || !is_starting => None,
-            Registration::Accepted => return Ok(None),
+            Registration::Accepted | Registration::StandingBy => return Ok(None),
             Registration::Pending if is_starting => return Ok(None),
             Registration::Pending => Some(format!(
                 "the kubelet has not found the driver's socket in {}",
@@ -174,7 +177,7 @@ impl Publisher<'_> {
             bail!(cause);
         }
 
-        state.probe.update(state.access, offer).await;
+        state.probe.update(state.access, offer, state.writer.stored()).await;
         loop {
             let devices = state.wanted(offer).await?;
             match self.write_if_due(state, &devices).await? {

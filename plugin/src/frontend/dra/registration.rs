@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use linkmap::history::boot_time;
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::resource_slice::DRIVER;
@@ -25,7 +25,10 @@ use super::{
     },
     service::Service,
 };
-use crate::frontend::socket::{self, GrpcService, Socket};
+use crate::{
+    frontend::socket::{self, GrpcService, Socket},
+    inventory::Inventory,
+};
 
 const SERVICES: [&str; 3] = ["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"];
 /// The kubelet sends the socket's path, percent-encoded, as the authority of its registration calls. The HTTP/2 library
@@ -39,6 +42,8 @@ pub enum Registration {
     Pending,
     Accepted,
     Failed(String),
+    /// This process has no rule with `api: dra`, and another serves the node's claims.
+    StandingBy,
 }
 
 /// Serves the driver's socket, and knows of other drivers' sockets beside it.
@@ -46,12 +51,17 @@ pub struct Registrar {
     pub directory: PathBuf,
     /// Starts the names of this process's sockets. It sorts after that of any earlier process.
     prefix: String,
+    inventory: watch::Receiver<Arc<Inventory>>,
     state: watch::Sender<Registration>,
 }
 
 impl Registrar {
-    pub fn new(directory: PathBuf, state: watch::Sender<Registration>) -> Self {
-        Self { directory, prefix: format!("{}{:012x}-", socket::PREFIX, boot_time()), state }
+    pub fn new(
+        directory: PathBuf,
+        inventory: watch::Receiver<Arc<Inventory>>,
+        state: watch::Sender<Registration>,
+    ) -> Self {
+        Self { directory, prefix: format!("{}{:012x}-", socket::PREFIX, boot_time()), inventory, state }
     }
 
     /// Serves the kubelet's calls, on a new socket whenever the last is lost.
@@ -59,7 +69,11 @@ impl Registrar {
         let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
         loop {
             socket::remove_dead(&self.directory).await;
-            let Err(error) = self.serve(service.clone(), offer.clone()).await;
+            while self.must_stand_by().await {
+                self.state.send_replace(Registration::StandingBy);
+                backoff.wait().await;
+            }
+            let Err(error) = self.serve(service.clone(), offer.clone()).await else { continue };
             if !service.prepared.all().is_empty() {
                 retry_log.fail(format!(
                     "{error:#}. Until that is mended, no pod with a claim can end. If `api: dra` was removed before a drain, bring it back until they have"
@@ -76,21 +90,33 @@ impl Registrar {
         socket::is_any_live(&self.directory, is_newer).await.unwrap_or(false)
     }
 
-    async fn serve(&self, service: Service, offer: watch::Receiver<Arc<Offer>>) -> Result<Infallible> {
+    /// Says whether this process is there only for earlier claims, and would take the kubelet's calls from another driver.
+    async fn must_stand_by(&self) -> bool {
+        let uses_dra = self.inventory.borrow().uses_dra;
+        !uses_dra
+            && socket::is_any_live(&self.directory, |name| !name.starts_with(&self.prefix))
+                .await
+                .unwrap_or(false)
+    }
+
+    /// Serves on one socket, until that is lost or this process must stand by.
+    async fn serve(&self, service: Service, offer: watch::Receiver<Arc<Offer>>) -> Result<()> {
         let name = format!("{}{:04x}{SUFFIX}", self.prefix, fastrand::u16(..));
         let (socket, listener) = Socket::bind(self.directory.join(name))?;
         self.state.send_replace(Registration::Pending);
         let ended = CancellationToken::new();
         let _ends_streams = ended.clone().drop_guard();
         let health = HealthService { api: service.api.clone(), offer, ended };
-        let removed = async {
-            while socket.0.exists() {
+        let given_up = async {
+            while !self.must_stand_by().await {
+                ensure!(socket.0.exists(), "the driver's socket was removed");
                 sleep(POLL).await;
             }
+            Ok(())
         };
         tokio::select! {
             error = socket::serve(route(Info(self.state.clone()), service, health), listener) => Err(error),
-            () = removed => bail!("the driver's socket was removed"),
+            ended = given_up => ended,
         }
     }
 }

@@ -28,14 +28,15 @@ impl<'a> Reporter<'a> {
     }
 
     /// Takes in that the slice stands, on a cluster with these features, or else the reason why it does not.
-    pub fn report(&mut self, offer: &Offer, outcome: Result<Features, String>) {
+    pub fn report(&mut self, offer: &Offer, outcome: Result<Features, String>, probe_failure: Option<&str>) {
         let resources = offer.resources.iter().map(|offered| &offered.resource);
         let (offered, missing): (Vec<_>, Vec<_>) = resources.partition(|resource| {
             outcome.as_ref().is_ok_and(|features| slice::is_supported(resource, *features))
         });
         let (names, cause) = (missing.iter().map(|resource| &resource.name).join(" and "), outcome.err());
-        let problem = (!missing.is_empty())
-            .then(|| format!("cannot offer {names}: {}", cause.as_deref().unwrap_or(NO_SHARES)));
+        let problem = (!missing.is_empty()).then(|| {
+            format!("cannot offer {names}: {}", cause.as_deref().or(probe_failure).unwrap_or(NO_SHARES))
+        });
         self.log.set(problem.clone());
         self.problem.send_replace(problem);
 

@@ -13,20 +13,28 @@ use std::{
 use itertools::Itertools;
 use linkmap::{device_node::DeviceNode, host::Host};
 use linkmap_daemon::log::{RetryLog, WarningLog};
-use tokio::time::sleep;
+use linkmap_k8s::resource_claim::ResourceClaim;
+use tokio::{sync::watch, time::sleep};
 
 use super::{
     offer::OfferInputs,
     prepared::{LockedClaims, PreparedClaim, PreparedClaims},
 };
-use crate::inventory::holders::{Holder, HolderState};
+use crate::{
+    inventory::holders::{Holder, HolderState},
+    pods::Pods,
+};
 
 const POLL: Duration = Duration::from_secs(1);
 /// The kubelet looks for the claims of vanished pods once a minute.
 const OVERDUE: Duration = Duration::from_secs(180);
 
 /// Keeps the specs right, and takes in what another driver changes.
-pub async fn run(claims: &Arc<PreparedClaims>, inputs: OfferInputs) -> Infallible {
+pub async fn run(
+    claims: &Arc<PreparedClaims>,
+    inputs: OfferInputs,
+    pods: watch::Receiver<Arc<Pods>>,
+) -> Infallible {
     let (mut retry_log, mut overdue) = (RetryLog::default(), Overdue::default());
     loop {
         let (files, host, containers) =
@@ -48,7 +56,8 @@ pub async fn run(claims: &Arc<PreparedClaims>, inputs: OfferInputs) -> Infallibl
         loop {
             sleep(POLL).await;
             let (all, containers) = (claims.all(), inputs.container_holders.borrow().clone());
-            overdue.warn(claims, &inputs);
+            let live = inputs.allocated.borrow().clone().filter(|_| pods.borrow().is_synced());
+            overdue.warn(claims, live.as_deref());
             let has_moved = |claim| with_moved_links(claim, &all, &containers, &claims.host).is_some();
             if mended.is_err() || files.changed() || all.iter().any(has_moved) {
                 break;
@@ -101,12 +110,12 @@ struct Overdue {
 impl Overdue {
     /// Warns of each claim that the kubelet should long have had unprepared. Its container may be stuck with the
     /// devices open, so only a person can free them.
-    fn warn(&mut self, claims: &PreparedClaims, inputs: &OfferInputs) {
-        let (all, Some(live)) = (claims.all(), inputs.allocated.borrow().clone()) else { return };
+    fn warn(&mut self, claims: &PreparedClaims, live: Option<&Vec<ResourceClaim>>) {
+        let (all, Some(live)) = (claims.all(), live) else { return self.since.clear() };
         let unused = all
             .iter()
+            .filter(|own| !live.iter().any(|claim| own.may_be(claim)))
             .map(|own| &own.claim)
-            .filter(|claim| live.iter().all(|own| own.uid != claim.uid))
             .collect_vec();
         self.since.retain(|uid, _| unused.iter().any(|claim| claim.uid == *uid));
         let overdue = unused.iter().filter(|claim| {

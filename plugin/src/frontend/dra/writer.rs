@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, Result};
-use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use anyhow::{Context, Result, ensure};
+
 use linkmap_k8s::{
     api::Api,
     client::ApiError,
@@ -20,6 +20,9 @@ use crate::api_server::ApiAccess;
 /// To write the same devices again within this time is to fight with someone else over the slice.
 const REPEAT: Duration = Duration::from_secs(10);
 
+/// In such a fight, each write waits this long.
+const PAUSE: Duration = Duration::from_secs(2);
+
 /// Holds the node's slices as the watch and this process's own writes have shown them.
 pub struct SliceWriter<'a> {
     access: &'a ApiAccess,
@@ -30,7 +33,6 @@ pub struct SliceWriter<'a> {
     /// Holds the version of the last write, until the watch shows it. Earlier events say nothing new.
     awaited: Option<String>,
     last: Option<Write>,
-    repeats: (Backoff, RetryLog),
 }
 
 /// Describes one write. A webhook may have made the stored devices differ from those that were sent.
@@ -44,7 +46,7 @@ struct Write {
 impl<'a> SliceWriter<'a> {
     pub fn new(access: &'a ApiAccess) -> Self {
         let (api, name) = (Api::resource_slices(&access.client), slice_name(&access.node));
-        Self { access, api, name, slices: None, awaited: None, last: None, repeats: Default::default() }
+        Self { access, api, name, slices: None, awaited: None, last: None }
     }
 
     pub fn apply(&mut self, event: WatchEvent<ResourceSlice>) {
@@ -68,6 +70,11 @@ impl<'a> SliceWriter<'a> {
         self.slices.is_some()
     }
 
+    /// Lists the devices that the slice has now.
+    pub fn stored(&self) -> &[SliceDevice] {
+        self.own().and_then(|own| own.devices.as_deref()).unwrap_or_default()
+    }
+
     /// Says whether the scheduler sees other devices than these.
     pub fn is_due(&self, devices: &[SliceDevice]) -> bool {
         let Some(own) = self.own() else { return !devices.is_empty() };
@@ -82,12 +89,11 @@ impl<'a> SliceWriter<'a> {
     pub async fn write(&mut self, devices: &[SliceDevice]) -> Result<Vec<SliceDevice>> {
         let repeated = self.last.as_ref().filter(|last| last.sent == devices && last.time.elapsed() < REPEAT);
         // One repeat is usual, since the kubelet deletes the slice when it starts.
-        if repeated.is_some_and(|last| last.is_repeat) {
-            self.repeats.1.fail(format!("something else keeps changing the ResourceSlice {}", self.name));
-            self.repeats.0.wait().await;
-        } else {
-            self.repeats = Default::default();
-        }
+        ensure!(
+            repeated.is_none_or(|last| !last.is_repeat || last.time.elapsed() > PAUSE),
+            "something else keeps changing {}",
+            self.name
+        );
 
         let generation = self.all().map(|slice| slice.generation).max().unwrap_or(0).saturating_add(1);
         let spec = resource_slice::spec(&self.access.node, generation, devices);

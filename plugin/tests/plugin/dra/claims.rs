@@ -256,7 +256,10 @@ fn a_held_node_that_is_renamed_keeps_its_name_in_the_slice() {
 fn a_card_in_the_checkpoint_is_withheld_when_it_appears_late_or_leaves_a_resource_that_stays() {
     let node = Node::new();
     let entry = |resource: &str, ids: &[&str]| json!({"PodUID": "p", "ContainerName": "main", "ResourceName": resource, "DeviceIDs": ids});
-    let entries = [entry("example.com/serial", &["tty0", "gpu0", "late"]), entry("rdma.example/hca", &["1"])];
+    let entries = [
+        entry("example.com/serial", &["tty0", "gpu0", "gpu0-2", "0000:19:00.0"]),
+        entry("rdma.example/hca", &["1"]),
+    ];
     write(
         node.rig.path("plugins/kubelet_internal_checkpoint"),
         json!({"Data": {"PodDeviceEntries": entries}}).to_string(),
@@ -266,7 +269,10 @@ fn a_card_in_the_checkpoint_is_withheld_when_it_appears_late_or_leaves_a_resourc
     let _driver = node.start(&dra_rule("}, {source: dev, name: example.com/serial, match: ^tty"));
     node.expect("id", "gpu2 gpu3 gpu1");
     node.rig.edit_topology(|topology| {
-        topology["devices"].as_array_mut().unwrap().extend(["late", "1"].map(|id| json!({"id": id})))
+        topology["devices"]
+            .as_array_mut()
+            .unwrap()
+            .extend(["gpu0-2", "0000:19:00.0", "1"].map(|id| json!({"id": id})))
     });
     node.expect("id", "gpu2 gpu3 gpu1 1");
 }
@@ -308,6 +314,26 @@ fn without_the_key_the_claims_of_an_earlier_config_can_still_be_unprepared() {
     write(&record, read(&record).replace(read("/proc/sys/kernel/random/boot_id").trim(), "earlier"));
     assert_eq!(node.start(&file_rule("")).kubelet.unprepare("pair"), "");
     assert_eq!(node.specs(), [""; 0]);
+}
+
+#[test]
+fn a_plugin_without_the_key_leaves_the_claims_to_a_driver_that_has_it() {
+    let node = Node::new();
+    let mut driver = node.start(&dra_rule(""));
+    node.allocate("pair", "gpu2 gpu3");
+    driver.kubelet.prepare("pair").unwrap();
+    node.rig.touch("/dev/tty0");
+    let _other = Process::start(&mut node.command("source: dev, name: example.com/serial, match: ^tty"));
+    node.rig.kubelet.expect("example.com/serial", "tty0");
+    node.allocate("single", "gpu0");
+    node.expect("group1", "gpu1");
+    assert_eq!(std::fs::read_dir(node.rig.path("plugins_registry")).unwrap().count(), 1);
+
+    driver.process.stop(Signal::TERM);
+    assert_eq!(
+        DraKubelet::find(&node.rig.path("plugins_registry"), &node.rig.kubelet.runtime).unprepare("pair"),
+        ""
+    );
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn a_slice_that_is_deleted_edited_or_outranked_is_written_again() {
         node.api.apply(SLICE, change);
         node.expect("id", all);
     }
-    driver.process.wait_for_log("something else keeps changing the ResourceSlice n-linkmap");
+    driver.process.wait_for_log("something else keeps changing n-linkmap");
     node.api.apply("resourceslices/stray", json!({"spec": spec}));
     node.api.apply("resourceslices/stray", json!({"spec": {"pool": {"generation": 40}}}));
     wait_until(|| node.api.get(SLICE)["spec"]["pool"]["generation"] == 41);
@@ -99,6 +99,24 @@ fn neither_a_refused_dry_run_nor_a_silent_watch_keeps_an_unhealthy_card_on_offer
     node.api.apply(SLICE, Value::Null);
     node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
     node.expect("id", "gpu0 gpu1 gpu2 !gpu3");
+}
+
+#[test]
+fn a_restart_changes_no_slice_though_the_dry_run_and_the_claims_are_refused() {
+    let (node, rule) = (Node::new(), dra_rule("share: {memory: 1Gi}"));
+    node.api.set_cluster(34, true);
+    let mut first = node.start(&rule);
+    node.allocate("whole", "gpu0");
+    first.kubelet.prepare("whole").unwrap();
+    node.expect("id", "gpu1 gpu2 gpu3 gpu0");
+    first.process.stop(Signal::TERM);
+
+    let writes = node.writes();
+    ["POST resourceslices", "GET resourceclaims/whole"]
+        .iter()
+        .for_each(|request| node.api.refuse(request, Some(500)));
+    node.start(&rule).process.wait_for_log("is offered through DRA");
+    assert_eq!(node.writes(), writes);
 }
 
 #[test]

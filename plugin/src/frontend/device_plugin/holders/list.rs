@@ -186,8 +186,19 @@ fn adopt_for_dra(
     if served.inventory.dra_resources().next().is_none() || entry.resource.ends_with("monitoring") {
         return Vec::new();
     }
-    let is_recorded =
-        |id: &str| known.iter().any(|holder| holder.physical.is_some() && is_id_of(&holder.device, id));
+    // The id `cam-2` looks like a share of `cam`, unless there is such a device.
+    let is_device = |id: &str| {
+        served
+            .inventory
+            .dra_resources()
+            .flat_map(|resource| resource.all_handed_out())
+            .any(|device| device.offered_id() == id)
+    };
+    let is_recorded = |id: &str| {
+        let mut devices =
+            known.iter().filter(|holder| holder.physical.is_some()).map(|holder| &holder.device);
+        devices.any(|device| device == id || is_id_of(device, id) && !is_device(id))
+    };
     let ids = entry
         .ids
         .iter()
@@ -198,7 +209,7 @@ fn adopt_for_dra(
     let mut holders = Vec::new();
     for resource in served.inventory.dra_resources() {
         // Many plugins just count their devices.
-        let may_be_ours = |id: &&&String| entry.resource == resource.name || id.contains(char::is_alphabetic);
+        let may_be_ours = |id: &&&String| entry.resource == resource.name || id.parse::<u64>().is_err();
         let named = ids.iter().filter(may_be_ours).filter_map(|id| card_named_by(resource, id));
         let is_given = |node: &DeviceNode| {
             node.ids().any(|id| entry.nodes.contains(id)) && !is_common(resource, &node.path)
