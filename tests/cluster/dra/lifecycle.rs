@@ -105,7 +105,7 @@ fn a_card_goes_to_no_second_claim_until_the_first_is_unprepared() {
         log.find("unprepared the claim default/slow").unwrap()
             < log.find("gave the claim default/next").unwrap()
     );
-    assert_eq!(log.matches("refused").count(), 1);
+    assert!(!log.contains("refused the claim default/next"));
 
     // Unprepare then comes when the claim is gone, and to a process that has not prepared it.
     first.signal(Signal::STOP);

@@ -127,13 +127,14 @@ fn two_drivers_share_their_claims_and_only_the_newer_writes_the_slice() {
     node.expect("id", "gpu2 gpu3 gpu0 gpu1 tty0");
 
     ["a", "b"].iter().for_each(|claim| node.allocate(claim, "gpu2"));
+    wait_until(|| node.api.requests("GET resourceclaims/b").len() == 2);
+    node.expect("id", "gpu0 gpu1 gpu3 gpu2 tty0");
     let results = std::thread::scope(|scope| {
         let threads = [(&older, "a"), (&newer, "b")]
             .map(|(driver, claim)| scope.spawn(|| driver.kubelet.prepare(claim)));
         threads.map(|thread| thread.join().unwrap())
     });
     assert_eq!(results.iter().flatten().count(), 1, "{results:?}");
-    node.expect("id", "gpu0 gpu1 gpu3 gpu2 tty0");
     assert_eq!(node.writes(), 3);
 
     newer.process.stop(Signal::KILL);

@@ -53,7 +53,11 @@ fn a_slice_that_is_deleted_edited_or_outranked_is_written_again() {
         node.api.apply(SLICE, change);
         node.expect("id", all);
     }
-    driver.process.wait_for_log("something else keeps changing n-linkmap");
+    wait_until(|| {
+        node.api.apply(SLICE, Value::Null);
+        driver.process.log().contains("something else keeps changing n-linkmap")
+    });
+    node.expect("id", all);
     node.api.apply("resourceslices/stray", json!({"spec": spec}));
     node.api.apply("resourceslices/stray", json!({"spec": {"pool": {"generation": 40}}}));
     wait_until(|| node.api.get(SLICE)["spec"]["pool"]["generation"] == 41);
