@@ -49,7 +49,7 @@ tests:
         alertname: LinkmapContainersRefused
         exp_alerts:
           - exp_labels: {severity: warning, resource: a.b/c}
-            exp_annotations: {summary: Pods that ask for a.b/c fail at admission, or their claims are refused.}
+            exp_annotations: {summary: Pods that ask for a.b/c fail at admission or have their claims refused.}
   - interval: 1m
     input_series:
       - {series: 'linkmap_source_up{source="nvidia"}', values: 0x30}

@@ -36,4 +36,4 @@ groups:
         expr: increase(linkmap_refusals_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: Pods that ask for {{ $labels.resource }} fail at admission, or their claims are refused.
+          summary: Pods that ask for {{ $labels.resource }} fail at admission or have their claims refused.
