@@ -2,6 +2,7 @@
 //! them.
 
 pub mod file;
+pub mod matrix;
 
 use std::ops::Not;
 

@@ -81,7 +81,7 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Pick {
-    /// A topology file, such as the sidecar's snapshot
+    /// A topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
     #[arg(long, value_name = "FILE", alias = "topology")]
     pub from: PathBuf,
     /// How many devices are wanted

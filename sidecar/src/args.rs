@@ -66,7 +66,7 @@ pub struct Input {
     /// Whose cards to describe [default: intel]
     #[arg(long, value_parser = vendor(), ignore_case = true, global = true)]
     pub source: Option<&'static SourceInfo>,
-    /// Read a saved /metrics body or a topology file instead of a live source
+    /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
     /// xpumanager's port on 127.0.0.1

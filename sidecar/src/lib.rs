@@ -4,6 +4,7 @@
 pub mod args;
 pub mod failure;
 mod http;
+mod input_file;
 mod reader;
 pub mod reading;
 mod scan_thread;

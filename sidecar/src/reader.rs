@@ -1,9 +1,6 @@
 //! Takes readings from xpumanager, from a source's scanner, or from the file that `--from` names.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use linkmap::{
@@ -12,17 +9,18 @@ use linkmap::{
     scan::Source as _,
     settings::SourceInfo,
     source::{file, intel},
-    topology::{Link, Topology, file::TopologyFile},
+    topology::{Link, file::TopologyFile},
 };
 
 use crate::{
     args::Args,
     failure::{Cause, Failure},
     http::Exporter,
+    input_file::{Format, InputFile},
     reading::Reading,
     scan_thread::ScanThread,
     xe_links,
-    xpum::{self, LineFilter, ScrapeParser},
+    xpum::{self, ScrapeParser},
 };
 
 /// Intel's links are not in sysfs, so the sidecar scrapes xpumanager and does not use that source's scanner.
@@ -55,14 +53,30 @@ impl Reader {
             None => Histories::in_files(args.features_dir(), "sidecar", access),
         };
         let (name, place, kind) = match input.from.as_deref().map(InputFile::open).transpose()? {
-            Some(file) if file.is_topology => {
-                let name = input.source.unwrap_or(&file::Settings::INFO).name;
-                (name, file.path.display().to_string(), Kind::TopologyFile(file))
-            }
             Some(file) => {
-                let place = file.path.display().to_string();
-                ensure!(source == INTEL, "{place} is not a topology file, as --source {} needs", source.name);
-                (source.name, place, Kind::SavedBody(file))
+                let (place, stated) =
+                    (file.path.display().to_string(), input.source.map(|source| source.name));
+                match file.format {
+                    Format::Topology => {
+                        (stated.unwrap_or(file::Settings::INFO.name), place, Kind::TopologyFile(file))
+                    }
+                    Format::Matrix { source: name } => {
+                        ensure!(
+                            stated.is_none_or(|stated| stated == name),
+                            "{place} is a matrix of {name} cards, and not for --source {}",
+                            source.name
+                        );
+                        (name, place, Kind::TopologyFile(file))
+                    }
+                    Format::Other => {
+                        ensure!(
+                            source == INTEL,
+                            "{place} is text of no known kind for --source {}; expected a topology file or a matrix",
+                            source.name
+                        );
+                        (source.name, place, Kind::SavedBody(file))
+                    }
+                }
             }
             None if source == INTEL => {
                 let exporter = Exporter::new(input)?;
@@ -101,8 +115,8 @@ impl Reader {
             Kind::SavedBody(file) => self.parser.accept(file.filter_lines()),
             Kind::Scanner(thread) => thread.read().await.map(Arc::new),
             Kind::TopologyFile(file) => {
-                let TopologyFile { topology, warnings } = Topology::parse_from(&file.path, &file.text()?)
-                    .map_err(|error| Cause::File.because(error))?;
+                let TopologyFile { topology, warnings } =
+                    file.topology().map_err(|error| Cause::File.because(error))?;
                 let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
                 Ok(Arc::new(Reading { topology, xe_links, warnings }))
             }
@@ -127,35 +141,5 @@ impl Reader {
         } else {
             format!("{}: {failure}", self.place)
         }
-    }
-}
-
-/// Holds the file that `--from` names.
-struct InputFile {
-    path: PathBuf,
-    is_topology: bool,
-    /// Holds the text of a pipe, which can be read only once.
-    piped: Option<String>,
-}
-
-impl InputFile {
-    fn open(path: &Path) -> Result<Self> {
-        let text = linkmap::text::read(path)?;
-        let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-        let is_topology = is_json || text.trim_start().starts_with('{');
-        Ok(Self { path: path.to_owned(), is_topology, piped: (!path.is_file()).then_some(text) })
-    }
-
-    fn text(&self) -> Result<String, Failure> {
-        self.piped
-            .clone()
-            .map_or_else(|| linkmap::text::read(&self.path), Ok)
-            .map_err(|error| Cause::File.because(error))
-    }
-
-    fn filter_lines(&self) -> Result<LineFilter, Failure> {
-        let mut filter = LineFilter::default();
-        filter.push(self.text()?.as_bytes())?;
-        Ok(filter)
     }
 }

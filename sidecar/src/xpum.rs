@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use linkmap::history::History;
 
-pub use self::line_filter::LineFilter;
+pub use self::line_filter::{LineFilter, TOPOLOGY};
 use self::rows::Rows;
 use crate::{
     failure::{Cause, Failure},

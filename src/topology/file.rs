@@ -42,6 +42,12 @@ pub struct TopologyFile {
     pub warnings: Vec<String>,
 }
 
+/// Says whether a file is meant to be a topology file, valid or not.
+pub fn is_topology_file(path: &Path, text: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+        || text.trim_start().starts_with('{')
+}
+
 impl Topology {
     pub fn load(path: &Path) -> Result<TopologyFile> {
         Self::parse_from(path, &crate::text::read(path)?)

@@ -1,22 +1,28 @@
 //! Implements `linkmap-plugin pick`, which explains one choice.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     graph::Graph,
     mesh,
     pick::{Request, pick},
-    topology::{Topology, file::TopologyFile},
+    topology::{
+        Topology,
+        file::{TopologyFile, is_topology_file},
+        matrix::Matrix,
+    },
 };
 
 use crate::args::Pick;
 
 pub fn run(args: &Pick) -> Result<()> {
-    let TopologyFile { topology, warnings } = Topology::load(&args.from)?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let topology = read(&args.from)?;
     let position = |id: &String| {
         let at = topology
             .position(id.trim())
+            .or_else(|| topology.devices.iter().position(|device| device.id.eq_ignore_ascii_case(id.trim())))
             .with_context(|| format!("{} has no device {id:?}", args.from.display()))?;
         ensure!(topology.devices[at].healthy, "{id:?} is unhealthy");
         Ok(at)
@@ -48,6 +54,23 @@ pub fn run(args: &Pick) -> Result<()> {
             ids(&picked).join(","),
             if connected { "yes" } else { "no" },
             if rest.is_empty() { "nothing".into() } else { ids(&rest).join(",") },
+        )
+    })
+}
+
+/// Reads a topology file, or the matrix of a vendor's tool.
+fn read(path: &Path) -> Result<Topology> {
+    let text = linkmap::text::read(path)?;
+    if is_topology_file(path, &text) {
+        let TopologyFile { topology, warnings } = Topology::parse_from(path, &text)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        return Ok(topology);
+    }
+    let matrix = Matrix::find(&text).with_context(|| path.display().to_string())?;
+    matrix.map(|matrix| matrix.topology).with_context(|| {
+        format!(
+            "{}: this is text of no known kind; expected a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints",
+            path.display()
         )
     })
 }

@@ -2,7 +2,6 @@
 //! tool sees.
 
 mod compare;
-pub mod matrix;
 mod nvidia_smi;
 mod tool;
 mod xpu_smi;

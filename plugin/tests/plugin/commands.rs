@@ -75,3 +75,20 @@ fn check_refuses_more_ids_on_a_node_than_fit_in_memory() {
     let error = fails(rig.configured("- {devicematch: ^node, nummaxdevices: 50000}").arg("check"));
     assert_contains(error, "with smarter-devices/node30, the node would be over the limit of 1048576 ids");
 }
+
+#[test]
+fn pick_reads_a_pasted_matrix_and_names_other_text_for_what_it_is() {
+    let rig = Rig::new();
+    let pick = |file: &str| {
+        let mut command = rig.bare();
+        command.args(["pick", "--size=2", "--must=GPU3", "--from"]).arg(testdata(file));
+        command
+    };
+    assert_contains(
+        succeeds(&mut pick("pasted/nvidia-x4-prompt-nics-crlf.txt")),
+        "gpu0,gpu3\nlanes:      4 ",
+    );
+    assert_contains(fails(&mut pick("pasted/nvidia-x4-cut.txt")), "the row of GPU2 is cut");
+    assert_contains(fails(&mut pick("pasted/rocm-x2.txt")), "give no link widths");
+    assert_contains(fails(&mut pick("vendors/smarter/board.yaml")), "text of no known kind");
+}

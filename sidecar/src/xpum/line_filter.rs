@@ -27,6 +27,7 @@ pub struct LineFilter {
     unfinished: Vec<u8>,
     kept: Vec<u8>,
     has_topology: bool,
+    has_xpumanager: bool,
     has_xpumd2: bool,
     has_long_row: bool,
 }
@@ -87,6 +88,7 @@ impl LineFilter {
         let line = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
         let name = memchr2(b'{', b' ', line).map_or(line, |end| &line[..end]);
         self.has_topology |= name == TOPOLOGY.as_bytes();
+        self.has_xpumanager |= name.starts_with(b"xpum_");
         self.has_xpumd2 |= name.starts_with(b"hw_");
         let is_error_count = name.ends_with(b"_errors_total") && name.starts_with(b"xpum_");
         let wanted = name == TOPOLOGY.as_bytes()
@@ -111,8 +113,14 @@ impl LineFilter {
         } else if self.has_xpumd2 {
             Cause::NoTopology
                 .because("this is xpumd 2, which exports no topology; use xpumanager 1.2.1 to 1.3")
+        } else if !self.has_xpumanager && !starts_like_metrics(head) {
+            Cause::NotMetrics.because(
+                "this is text of no known kind: it is not metrics, a topology file or a matrix of GPUs",
+            )
         } else if !is_whole(last) {
             cut()
+        } else if !self.has_xpumanager {
+            Cause::NoTopology.because("the body has none of xpumanager's metrics; check the port, and that xpumanager sees the cards")
         } else {
             Cause::NoTopology.because(format!(
                 "the body has no {TOPOLOGY} rows; xpumanager is older than 1.2.1, or its topology call failed"
@@ -123,6 +131,14 @@ impl LineFilter {
 
 fn cut() -> Failure {
     Cause::Cut.because("the body is cut: its last line is not a whole sample")
+}
+
+/// Says whether the start of a body may be that of any exporter's metrics, even if it is cut.
+fn starts_like_metrics(head: &[u8]) -> bool {
+    let line = head.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let is_sample = line.contains(&b'_') && (line.contains(&b'{') || is_whole(line));
+    [&b"# HELP "[..], b"# TYPE "].iter().any(|start| head.starts_with(start) || start.starts_with(head))
+        || is_sample && !line.starts_with(b"#")
 }
 
 fn is_whole(line: &[u8]) -> bool {

@@ -1,5 +1,9 @@
 use itertools::Itertools;
-use linkmap_tests::{assert_contains, process::succeeds, read, testdata, write};
+use linkmap_tests::{
+    assert_contains,
+    process::{fails, succeeds},
+    read, read_json, testdata, write,
+};
 use serde_json::{Value, json};
 
 use crate::{Rig, sidecar};
@@ -39,4 +43,69 @@ fn names_stay_text_in_the_picture() {
         assert_contains(&svg, text);
     }
     assert!(!svg.contains('\u{1b}'));
+}
+
+#[test]
+fn each_pasted_matrix_gives_its_known_links_or_is_refused() {
+    for directory in linkmap_tests::sample_sets("pasted") {
+        for (name, case) in read_json(directory.join("expected.json")).as_object().unwrap() {
+            let mut show = sidecar();
+            show.args(["show", "--json", "--from"]).arg(directory.join(name));
+            let source = match case["tool"].as_str().unwrap() {
+                "rocm-smi" | "amd-smi" => Err("give no link widths"),
+                _ if case["links"].is_null() => Err("is cut"),
+                "xpu-smi" => Ok("intel"),
+                _ => Ok("nvidia"),
+            };
+            let Ok(source) = source.inspect_err(|cause| assert_contains(fails(&mut show), cause)) else {
+                continue;
+            };
+
+            let shown: Value = serde_json::from_str(&succeeds(&mut show)).unwrap();
+            let all = |key: &str| shown["topology"][key].as_array().unwrap().iter();
+            let number = |id: &Value| all("devices").position(|device| device["id"] == *id).unwrap();
+            let links: Value = all("links")
+                .map(|link| json!([number(&link["a"]), number(&link["b"]), link["lanes"]]))
+                .collect();
+            assert_eq!(
+                [&shown["source"], &json!(all("devices").len()), &links],
+                [&json!(source), &case["devices"], &case["links"]],
+                "{name}"
+            );
+            let numa: Option<Value> = all("devices").map(|device| device.get("numa").cloned()).collect();
+            assert_eq!(numa.unwrap_or_default(), case["numa"], "{name}");
+            let tile_links = all("links").flat_map(|link| {
+                let end = move |tiles: &Value, end: &str| format!("{}/{}", number(&link[end]), tiles[end]);
+                link["tiles"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(move |tiles| json!([end(tiles, "a"), end(tiles, "b"), tiles["lanes"]]))
+            });
+            assert_eq!(
+                tile_links.collect_vec(),
+                case["tile_links"].as_array().cloned().unwrap_or_default(),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn text_of_no_known_kind_is_called_that_and_only_xpumanagers_metrics_are_blamed_on_its_version() {
+    let rig = Rig::new();
+    for (text, cause) in [
+        ("Dear colleague,\nthe cards are slow.\n", "text of no known kind"),
+        ("# Notes\nsee you at 10", "text of no known kind"),
+        ("# HELP node_load1 Load\nnode_load1 0.5\n", "none of xpumanager's metrics"),
+        ("xpum_power_watts{sub_dev=\"0\"} 50\n", "older than 1.2.1"),
+    ] {
+        write(rig.path("text"), text);
+        assert_contains(fails(sidecar().args(["show", "--from"]).arg(rig.path("text"))), cause);
+    }
+    let paste = testdata("pasted/xpu-x2-tiles-bars.txt");
+    assert_contains(
+        fails(sidecar().args(["show", "--source=nvidia", "--from"]).arg(paste)),
+        "a matrix of intel cards",
+    );
 }

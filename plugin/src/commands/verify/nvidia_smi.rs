@@ -1,12 +1,12 @@
 //! Reads what `nvidia-smi` says of NVIDIA's cards.
 
 use anyhow::{Context, Result, ensure};
-use linkmap::source::nvidia::DISPLAY_CARDS;
+use linkmap::{source::nvidia::DISPLAY_CARDS, topology::matrix::Matrix};
 use roxmltree::{Document, Node, ParsingOptions};
 
 use super::{
     compare::{Expected, ExpectedCard, Memory},
-    matrix, tool,
+    tool,
 };
 
 pub const TOOL: &str = "nvidia-smi";
@@ -14,12 +14,12 @@ pub const TOOL: &str = "nvidia-smi";
 pub async fn read() -> Result<Expected> {
     // Unlike --query-gpu, this report has the minor numbers, which name the device nodes.
     let cards = tool::ask(TOOL, &["-q", "-x"], cards).await?;
-    let matrix = tool::ask(TOOL, &["topo", "-m"], matrix::parse).await?;
+    let matrix = tool::ask(TOOL, &["topo", "-m"], Matrix::parse).await?;
     ensure!(
-        cards.iter().map(|card| card.number).eq(matrix.cards),
+        cards.iter().map(|card| card.number).eq(matrix.numbers.iter().copied()),
         "`{TOOL} -q -x` and `{TOOL} topo -m` list different cards"
     );
-    Ok(Expected { tool: TOOL, cards, links: Ok(matrix.links), other_addresses: Vec::new() })
+    Ok(Expected { tool: TOOL, cards, links: Ok(matrix.lanes()), other_addresses: Vec::new() })
 }
 
 /// Reads the XML report, which lists the cards in the order of their numbers.

@@ -6,12 +6,13 @@ use linkmap::{
     host::{Host, list_directory},
     label_file,
     pci::{self, Address},
+    topology::matrix::Matrix,
 };
 use serde_json::Value;
 
 use super::{
     compare::{Expected, ExpectedCard, Memory},
-    matrix, tool,
+    tool,
 };
 
 pub const TOOL: &str = "xpu-smi";
@@ -20,15 +21,15 @@ pub async fn read(host: &Host) -> Result<Expected> {
     let list = tool::ask(TOOL, &["discovery", "-j"], json).await?;
     let listed = list["device_list"].as_array().into_iter().flatten();
     let listed = listed.filter_map(|device| u32::try_from(number(&device["device_id"])?).ok()).collect_vec();
-    let matrix = match tool::ask(TOOL, &["topology", "-m"], matrix::parse).await {
+    let (numbers, lanes) = match tool::ask(TOOL, &["topology", "-m"], Matrix::parse).await {
         // On a node without cards it prints no matrix.
-        Err(_) if listed.is_empty() => matrix::Matrix::default(),
-        matrix => matrix?,
+        Err(_) if listed.is_empty() => Default::default(),
+        matrix => matrix.map(|matrix| (matrix.numbers.clone(), matrix.lanes()))?,
     };
 
     // The list leaves out virtual functions, which may be all that a virtual machine has.
     let mut cards = Vec::new();
-    for number in listed.into_iter().chain(matrix.cards).sorted().dedup() {
+    for number in listed.into_iter().chain(numbers).sorted().dedup() {
         let parse = |text: &str| card(&json(text)?, number, host);
         cards.push(tool::ask(TOOL, &["discovery", "-d", &number.to_string(), "-j"], parse).await?);
     }
@@ -38,12 +39,12 @@ pub async fn read(host: &Host) -> Result<Expected> {
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
     let snapshot = label_file::snapshot_path(&host.features_dir, "intel");
-    let links = if matrix.links.is_empty() || snapshot.exists() {
-        Ok(matrix.links)
+    let links = if lanes.is_empty() || snapshot.exists() {
+        Ok(lanes)
     } else {
         Err(format!(
             "{TOOL} shows {}, but linkmap takes them from {}, which is missing; run `linkmap-sidecar --once` beside xpumanager",
-            matrix.links.len(),
+            lanes.len(),
             snapshot.display()
         ))
     };

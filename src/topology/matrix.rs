@@ -1,0 +1,149 @@
+//! Reads the matrix that `nvidia-smi topo -m` and `xpu-smi topology -m` print, also as people paste it. No I/O.
+
+mod text;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+use self::text::{Cell, Name, Row, Table};
+use super::{DeviceInfo, Link, MAX_DEVICES, TileLink, Topology};
+
+/// Any of these words shows that a text is from `rocm-smi --showtopo` or `amd-smi topology`.
+const AMD_WORDS: [&str; 7] =
+    ["ROCM-SMI", "ROCM SYSTEM", "BETWEEN TWO GPUS", "AMD-SMI", "WEIGHT TABLE", "LINK TYPE TABLE", "XGMI"];
+
+/// Holds what a matrix says of a node.
+#[derive(Debug, PartialEq)]
+pub struct Matrix {
+    /// Names the source that finds these cards.
+    pub source: &'static str,
+    /// Lists the tool's number for each device of the topology.
+    pub numbers: Vec<u32>,
+    pub topology: Topology,
+}
+
+impl Matrix {
+    /// Reads a text that must have a matrix.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::find(text)?.context("it has no matrix of GPUs")
+    }
+
+    /// Reads the matrix in a text, and returns nothing if the text shows no sign of one.
+    pub fn find(text: &str) -> Result<Option<Self>> {
+        let text = text::plain(text)?;
+        let (usable, others): (Vec<_>, Vec<_>) =
+            text::tables(&text)?.into_iter().partition(|table| table.other_command.is_none());
+        let matrices: Vec<_> = usable.iter().map(Self::from_table).try_collect()?;
+        ensure!(matrices.iter().all_equal(), "it has {} matrices that differ; keep one", matrices.len());
+        if matrices.is_empty() {
+            if let Some(command) = others.first().and_then(|table| table.other_command) {
+                bail!(
+                    "this matrix is from `{command}`, which gives no link widths; use `nvidia-smi topo -m`"
+                );
+            }
+            ensure!(
+                !AMD_WORDS.iter().any(|word| text.contains(word)),
+                "these are AMD's topology tables, which give no link widths, so linkmap cannot use them"
+            );
+        }
+        Ok(matrices.into_iter().next())
+    }
+
+    /// Maps the numbers of two cards, the lower first, to the lanes between them.
+    pub fn lanes(&self) -> BTreeMap<(u32, u32), u32> {
+        let number = |id| self.topology.position(id).map(|at| self.numbers[at]);
+        let links = self.topology.links.iter();
+        links.filter_map(|link| Some(((number(&link.a)?, number(&link.b)?), link.lanes))).collect()
+    }
+
+    fn from_table(table: &Table) -> Result<Self> {
+        check_whole(table)?;
+        let Table { columns, rows, .. } = table;
+        let mut links = BTreeMap::new();
+        for ((at, a), (column, b)) in columns.iter().enumerate().tuple_combinations() {
+            let cell = rows[at].cells[column];
+            ensure!(cell == rows[column].cells[at], "the rows of {a} and {b} disagree on their link");
+            if let (Cell::Link(lanes @ 1..), true) = (cell, a.card != b.card) {
+                let link = links.entry((a.card, b.card)).or_insert_with(|| Link::new(id(a), id(b), 0));
+                link.lanes = link.lanes.saturating_add(lanes);
+                link.tiles.extend(a.tile.zip(b.tile).map(|(a, b)| TileLink { a, b, lanes }));
+            }
+        }
+
+        let cards = columns.iter().enumerate().dedup_by_with_count(|(_, a), (_, b)| a.card == b.card);
+        let device = |(tiles, (at, name)): (usize, (usize, &Name))| DeviceInfo {
+            numa: rows[at].numa,
+            pcie: pcie_ancestors(rows, at),
+            tiles: name.tile.map(|_| tiles as u32),
+            ..DeviceInfo::new(id(name))
+        };
+        let topology = Topology {
+            devices: cards.map(device).collect(),
+            links: links.into_values().collect(),
+            degraded: false,
+        };
+        topology.validate()?;
+        let is_intel =
+            columns.iter().any(|name| name.tile.is_some()) || rows[0].cells[0] == Cell::Itself('S');
+        let numbers = columns.iter().map(|name| name.card).dedup().collect();
+        Ok(Self { source: if is_intel { "intel" } else { "nvidia" }, numbers, topology })
+    }
+}
+
+/// Returns the id that the sidecar also gives xpumanager's card of that number.
+fn id(name: &Name) -> String {
+    format!("gpu{}", name.card)
+}
+
+/// Fails unless each column of a GPU has its row, and each row a cell for each of those columns.
+fn check_whole(Table { columns, rows, has_more_columns, .. }: &Table) -> Result<()> {
+    ensure!(!columns.is_empty(), "the matrix is cut: its header is missing");
+    ensure!(columns.len() <= MAX_DEVICES, "it is over the limit of {MAX_DEVICES} cards or tiles");
+    ensure!(columns.is_sorted_by(|a, b| a < b), "the header repeats a GPU, or has them out of order");
+    if let Some(row) = rows.iter().find(|row| !columns.contains(&row.name)) {
+        bail!("the matrix is cut or wrapped: the header lacks {}", row.name);
+    }
+    for (at, name) in columns.iter().enumerate() {
+        // NVIDIA's tool numbers the cards that it sees from 0, also in a container.
+        ensure!(name.tile.is_some() || name.card as usize == at, "the matrix is cut: it lacks GPU{at}");
+        let row = rows.get(at).filter(|row| row.name == *name);
+        let Row { cells, next_word, .. } =
+            row.with_context(|| format!("the matrix is cut: the row of {name} is missing"))?;
+        if cells.len() < columns.len() {
+            match next_word.filter(|word| word.starts_with(char::is_alphabetic) && *word != "N/A") {
+                Some(word) => {
+                    bail!("the row of {name} is cut, or {word:.20?} is no known kind of connection")
+                }
+                None => bail!("the row of {name} is cut or wrapped"),
+            }
+        }
+        ensure!(
+            *has_more_columns || cells.len() == columns.len(),
+            "the matrix is cut: the row of {name} is longer than the header"
+        );
+        ensure!(
+            cells.iter().positions(|cell| matches!(cell, Cell::Itself(_))).eq([at]),
+            "the row of {name} does not mark just its own column; a cell may be missing"
+        );
+    }
+    ensure!(rows.len() == columns.len(), "the matrix repeats a row");
+    Ok(())
+}
+
+/// Names a card's host bridge and switches, each after the first card that shares it.
+fn pcie_ancestors(rows: &[Row], at: usize) -> Vec<String> {
+    let shares = |cell: &Cell, depth| matches!(cell, Cell::Pcie(common) if *common >= depth);
+    if !rows.iter().any(|row| row.cells[..rows.len()].iter().any(|cell| shares(cell, 1))) {
+        return Vec::new();
+    }
+    let ancestor = |(kind, depth)| {
+        let first = rows[at].cells[..at].iter().position(|cell| shares(cell, depth));
+        format!("{kind}{}", first.unwrap_or(at))
+    };
+    ["host-bridge", "upper-switch", "switch"].into_iter().zip(1..).map(ancestor).collect()
+}
+
+#[cfg(test)]
+mod tests;
