@@ -10,7 +10,10 @@ use std::{
 use itertools::Itertools;
 use rustix::fs::{major, minor};
 
-use crate::{host::Host, pci::attribute};
+use crate::{
+    host::Host,
+    pci::{Address, attribute},
+};
 
 const MAX_LINKS: usize = 40;
 /// Devices of this major number, such as /dev/zero, have no hardware that two nodes could share.
@@ -66,6 +69,11 @@ impl DeviceNode {
             return self;
         }
         Self { hardware: hardware(&host.path("sys/dev").join(&self.number)), ..self }
+    }
+
+    /// Returns the address of the PCI device that it belongs to, if sysfs gives one.
+    pub fn pci(&self) -> Option<Address> {
+        self.hardware.iter().find_map(|name| name.strip_prefix("pci ")?.split('/').next()?.parse().ok())
     }
 
     /// Lists all that the node can be recognised by.

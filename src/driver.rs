@@ -2,6 +2,7 @@
 
 mod health;
 mod links;
+mod order;
 
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use itertools::Itertools;
 
 pub use self::health::Recovery;
 use crate::{
+    card_filter::CardFilter,
     history::{BootTime, Finding, History, KnownCard, KnownCards, Port, boot_time},
     host::Host,
     pci,
@@ -25,9 +27,15 @@ pub const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub struct RawScan {
     pub cards: Vec<RawDevice>,
-    /// Counts the cards that should have answered.
-    pub expected: usize,
+    pub silent: Vec<SilentCard>,
     pub warnings: Vec<String>,
+}
+
+/// Describes a card that the library counts, and that does not answer.
+pub struct SilentCard {
+    /// Holds its place in the library's list.
+    pub index: usize,
+    pub pci: Option<pci::Address>,
 }
 
 /// Describes one card as the library does. What a failed query would have said is left out.
@@ -56,6 +64,8 @@ pub struct DriverScan {
 pub struct CardTracker {
     pub recovery: Recovery,
     failing_since: Option<Instant>,
+    /// Lists the cards that were silent when the library last answered.
+    silent: Vec<SilentCard>,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
 }
@@ -70,11 +80,12 @@ impl CardTracker {
         self.next_recovery.is_some_and(|time| time <= boot_time())
     }
 
-    /// Takes in the library's answer, or its failure, and returns all that is known.
+    /// Takes in the library's answer, or its failure, and returns all that is known of the cards that the filter keeps.
     pub fn update(
         &mut self,
         host: &Host,
         history: &History,
+        filter: &CardFilter,
         raw: Result<RawScan>,
         now: Instant,
     ) -> DriverScan {
@@ -90,17 +101,12 @@ impl CardTracker {
 
         let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
         let known = match raw {
-            Ok(RawScan { cards, expected, warnings }) => {
-                let silent = expected.saturating_sub(cards.len());
-                let known = history.update(|known| {
+            Ok(RawScan { cards, silent, warnings }) => {
+                (self.silent, scan.warnings) = (silent, warnings);
+                history.update(|known| {
                     record(known, cards, boot_time());
                     known.clone()
-                });
-                let lost = known.cards.values().filter(|card| card.is_lost);
-                let unused = lost
-                    .filter(|card| card.findings.values().any(|found| matches!(found, Finding::Skipped(_))));
-                (scan.degraded, scan.warnings) = (silent > unused.count(), warnings);
-                known
+                })
             }
             // A driver that fails for a moment says nothing against any one card.
             Err(error) => {
@@ -109,12 +115,32 @@ impl CardTracker {
             }
         };
         scan.warnings.extend(history.warnings());
-        self.describe(host, &known, scan)
+        let kept = self.choose(&known, filter, &mut scan);
+        self.describe(host, kept, scan)
     }
 
-    fn describe(&mut self, host: &Host, known: &KnownCards, mut scan: Scan) -> DriverScan {
+    /// Returns the cards that the filter keeps, in PCI order, and notes whether a silent one is among them.
+    fn choose<'a>(&self, known: &'a KnownCards, filter: &CardFilter, scan: &mut Scan) -> Vec<&'a KnownCard> {
+        let (cards, names) = order::all_cards(known, &self.silent);
+        if cards.is_empty() {
+            return Vec::new();
+        }
+        let warnings = scan.warnings.len();
+        let kept = scan.keep_chosen(filter, cards, &names);
+        // An entry that matches nothing may be meant for a card that gives neither its id nor its address.
+        let may_miss_one = scan.warnings.len() > warnings
+            && names.iter().any(|card| card.ids.is_empty() && card.addresses.is_empty());
+        let is_unused =
+            |card: &KnownCard| card.findings.values().any(|found| matches!(found, Finding::Skipped(_)));
+        let is_silent = |card: &Option<&KnownCard>| card.is_none_or(|card| card.is_lost && !is_unused(card));
+        scan.degraded =
+            scan.outage.is_none() && !self.silent.is_empty() && (may_miss_one || kept.iter().any(is_silent));
+        kept.into_iter().flatten().collect()
+    }
+
+    fn describe(&mut self, host: &Host, kept: Vec<&KnownCard>, mut scan: Scan) -> DriverScan {
         let (now, mut listed) = (boot_time(), Vec::new());
-        for card in known.cards.values().sorted_by_key(|card| (card.info.pci, card.node_number)) {
+        for card in kept {
             match card.findings.values().find(|finding| finding.leaves_out()) {
                 Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
                 Some(Finding::Unsupported(reason)) => {
@@ -204,7 +230,7 @@ mod tests {
             ports: None,
             checks: Vec::new(),
         };
-        Ok(RawScan { cards: cards.iter().map(card).collect(), expected: cards.len(), ..RawScan::default() })
+        Ok(RawScan { cards: cards.iter().map(card).collect(), ..RawScan::default() })
     }
 
     #[test]
@@ -227,6 +253,7 @@ mod tests {
             let result = tracker.update(
                 &Host::new("/".as_ref()).unwrap(),
                 &history,
+                &CardFilter::default(),
                 raw,
                 start + Duration::from_secs(seconds),
             );
@@ -247,8 +274,15 @@ mod tests {
             ([None, Some(1)], [None, Some(1)]),
         ] {
             let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
-            let cards =
-                tracker.update(&Host::new("/".as_ref()).unwrap(), &history, raw, Instant::now()).cards;
+            let cards = tracker
+                .update(
+                    &Host::new("/".as_ref()).unwrap(),
+                    &history,
+                    &CardFilter::default(),
+                    raw,
+                    Instant::now(),
+                )
+                .cards;
             assert_eq!(
                 cards
                     .into_iter()

@@ -4,6 +4,7 @@
 //! Start with [`topology`] and [`pick`]. To add a source, start with `scan`.
 
 pub mod atomic_file;
+pub mod card_filter;
 pub mod device;
 pub mod device_node;
 #[cfg(feature = "sources")]

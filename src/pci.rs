@@ -15,6 +15,13 @@ pub struct Address {
     pub function: u32,
 }
 
+impl Address {
+    /// Reads an address as people type it, who leave out a domain of 0 as `lspci` does.
+    pub fn from_typed(text: &str) -> Option<Self> {
+        text.parse().or_else(|_| format!("0:{text}").parse()).ok()
+    }
+}
+
 impl FromStr for Address {
     type Err = Error;
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::{
+    card_filter::{CardFilter, CardNames},
     history::History,
     host::Host,
     path_watch::PathWatch,
@@ -27,7 +28,7 @@ pub trait Source: Registered + Sized {
     /// Makes a scanner, without any I/O. `history` is for a source that must remember faults.
     fn scanner(&self, history: History) -> Box<dyn Scanner>;
 
-    /// Says whether two rules look at the same devices, so that only `model` can set them apart.
+    /// Says whether two rules look at the same devices, so that only `model`, `only` and `except` can set them apart.
     fn finds_same_devices(&self, _other: &Self) -> bool {
         true
     }
@@ -90,6 +91,21 @@ pub fn restart_error(cause: &str) -> anyhow::Error {
 }
 
 impl Scan {
+    /// Returns the items whose `cards` the filter keeps, and notes the others as skipped. `cards` must name all of
+    /// the source's, one for each item.
+    pub fn keep_chosen<T>(&mut self, filter: &CardFilter, items: Vec<T>, cards: &[CardNames]) -> Vec<T> {
+        let chosen = filter.choose(cards);
+        self.warnings.extend(chosen.warnings);
+        let left_out = cards.iter().zip(&chosen.is_kept).filter(|(_, is_kept)| !**is_kept);
+        left_out.filter_map(|(card, _)| card.ids.first()).for_each(|id| self.leave_out(id));
+        items.into_iter().zip(chosen.is_kept).filter_map(|(item, is_kept)| is_kept.then_some(item)).collect()
+    }
+
+    /// Notes that `only` or `except` leaves a card out.
+    pub fn leave_out(&mut self, id: &str) {
+        self.skipped.push(format!("{id}: `only` or `except` leaves it out"));
+    }
+
     /// Says whether the rule's `model` matches a card's model or its `alias`. If not, it notes the card as skipped.
     pub fn matches_model(&mut self, rule: &CommonSettings, card: &DeviceInfo, alias: Option<&str>) -> bool {
         let Some(pattern) = &rule.model else { return true };

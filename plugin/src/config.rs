@@ -90,12 +90,15 @@ fn conflict(first: usize, a: &Rule, second: usize, b: &Rule) -> Option<String> {
         return Some(format!("resources[{second}]: resources[{first}] has the name {} too", name.as_str()));
     }
     let differ_by_model = a.common.model.as_ref().zip(b.common.model.as_ref()).is_some_and(|(a, b)| a != b);
-    (a.source.finds_same_devices(&b.source) && !differ_by_model).then(|| {
-        format!(
-            "resources[{second}] offers the cards of resources[{first}] twice; \
-             one card belongs to one resource, so give each its own `model`"
-        )
-    })
+    // Which cards two lists have in common shows only in a scan.
+    (a.source.finds_same_devices(&b.source) && !differ_by_model && a.common.cards == b.common.cards).then(
+        || {
+            format!(
+                "resources[{second}] offers the cards of resources[{first}] twice; \
+             one card belongs to one resource, so give each its own `model`, `only` or `except`"
+            )
+        },
+    )
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use clap::{
 };
 use linkmap::{
     atomic_file::directory_of,
+    card_filter::{CardEntry, CardFilter, CardLists},
     label_file::FEATURES_DIR,
     labels,
     settings::SourceInfo,
@@ -69,6 +70,15 @@ pub struct Input {
     /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
+    /// Count only these cards, each by its PCI address, UUID or number in PCI order
+    #[arg(long, value_name = "CARD,...", value_delimiter = ',', value_parser = card_entry, global = true)]
+    only: Option<Vec<CardEntry>>,
+    /// Leave these cards out
+    #[arg(long, value_name = "CARD,...", value_delimiter = ',', value_parser = card_entry, global = true)]
+    except: Vec<CardEntry>,
+    /// Also count the cards that another rule of the plugin keeps, as in {"only": [0, 1]}
+    #[arg(long, value_name = "JSON", value_parser = card_lists, global = true)]
+    also: Vec<CardLists>,
     /// xpumanager's port on 127.0.0.1
     #[arg(long, value_name = "PORT", default_value = "29999", value_parser = port, global = true)]
     pub xpum_port: u16,
@@ -162,6 +172,11 @@ impl Args {
 }
 
 impl Input {
+    pub fn card_filter(&self) -> CardFilter {
+        let own = CardLists { only: self.only.clone(), except: self.except.clone() };
+        CardFilter::any_of([own].into_iter().chain(self.also.clone()))
+    }
+
     pub fn cert(&self) -> Option<&Path> {
         given(&self.cert)
     }
@@ -176,6 +191,14 @@ fn vendor() -> impl TypedValueParser<Value = &'static SourceInfo> {
     let names = SOURCES.iter().filter(|source| source.works_without_keys).map(|source| source.name);
     PossibleValuesParser::new(names)
         .try_map(|name| source::find(&name.to_lowercase()).ok_or("unknown source"))
+}
+
+fn card_entry(text: &str) -> anyhow::Result<CardEntry> {
+    serde_json::Value::from(text).try_into()
+}
+
+fn card_lists(text: &str) -> serde_json::Result<CardLists> {
+    serde_json::from_str(text)
 }
 
 fn any_path() -> impl TypedValueParser<Value = PathBuf> {

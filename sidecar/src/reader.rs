@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use linkmap::{
+    card_filter::{CardFilter, CardNames},
     edits::Access,
     history::{Histories, History},
+    host::Host,
     scan::Source as _,
     settings::SourceInfo,
     source::{file, intel},
@@ -35,6 +38,9 @@ pub struct Reader {
     kind: Kind,
     parser: ScrapeParser,
     history: History,
+    filter: CardFilter,
+    /// Is set if there is a filter, which needs sysfs to number Intel's cards.
+    host: Option<Host>,
 }
 
 enum Kind {
@@ -92,7 +98,12 @@ impl Reader {
             }
         };
         let history = histories.of(name);
-        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history })
+        let filter = input.card_filter();
+        let host = (!filter.keeps_all())
+            .then(|| Host::new(&input.root))
+            .transpose()?
+            .map(|host| Host { histories, ..host });
+        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, filter, host })
     }
 
     /// Returns the widest link that each pair of the reading's cards has had since the boot.
@@ -101,7 +112,7 @@ impl Reader {
         self.history.update(|known| {
             // A scanner notes its links itself, also those of cards that the reading leaves out.
             if !matches!(self.kind, Kind::Scanner(_)) {
-                known.note_links(topology);
+                known.note_links(reading.snapshot());
             }
             let is_listed =
                 |link: &&Link| topology.position(&link.a).and(topology.position(&link.b)).is_some();
@@ -110,6 +121,49 @@ impl Reader {
     }
 
     pub async fn read(&mut self) -> Result<Arc<Reading>, Failure> {
+        let mut reading = self.read_all().await?;
+        // A scanner applies the filter itself.
+        if let Some(host) = self.host.as_ref().filter(|_| !matches!(self.kind, Kind::Scanner(_))) {
+            self.apply_filter(host, Arc::make_mut(&mut reading))
+                .map_err(|error| Cause::File.because(error))?;
+        }
+        Ok(reading)
+    }
+
+    fn apply_filter(&self, host: &Host, reading: &mut Reading) -> Result<()> {
+        let (devices, is_file) = (&reading.topology.devices, matches!(self.kind, Kind::TopologyFile(_)));
+        let addresses: Option<Vec<_>> = devices.iter().map(|device| device.pci).collect();
+        let (is_kept, warnings) = match addresses.filter(|_| !is_file) {
+            Some(listed) => {
+                // These cards are at fault, and no longer in the topology. A fault that names no card has no address.
+                let lost = self.history.update(|known| {
+                    known
+                        .cards
+                        .iter()
+                        .filter(|(_, card)| card.is_lost)
+                        .map(|(key, _)| key.parse().ok())
+                        .collect_vec()
+                });
+                let all = listed.iter().chain(lost.iter().flatten()).copied().collect_vec();
+                let (left_out, warnings) = intel::filter::left_out(host, &self.filter, &all)?;
+                reading.topology.degraded &=
+                    lost.iter().any(|card| card.is_none_or(|card| !left_out.contains(&card)));
+                (listed.iter().map(|card| !left_out.contains(card)).collect(), warnings)
+            }
+            None => {
+                let chosen = self.filter.choose(&CardNames::of_devices(devices));
+                (chosen.is_kept, chosen.warnings)
+            }
+        };
+        let number =
+            |at: usize| xpum::device_number(&devices[at].id).filter(|_| !is_file).unwrap_or(at as u32);
+        let left_out = is_kept.iter().positions(|is_kept| !is_kept).map(|at| (at, number(at))).collect_vec();
+        reading.leave_out(&left_out);
+        reading.warnings.extend(warnings);
+        Ok(())
+    }
+
+    async fn read_all(&mut self) -> Result<Arc<Reading>, Failure> {
         match &mut self.kind {
             Kind::Exporter(exporter) => self.parser.accept(exporter.scrape().await),
             Kind::SavedBody(file) => self.parser.accept(file.filter_lines()),
@@ -118,7 +172,7 @@ impl Reader {
                 let TopologyFile { topology, warnings } =
                     file.topology().map_err(|error| Cause::File.because(error))?;
                 let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
-                Ok(Arc::new(Reading { topology, xe_links, warnings }))
+                Ok(Arc::new(Reading { topology, xe_links, warnings, unfiltered: None }))
             }
         }
     }

@@ -12,15 +12,35 @@ use crate::{
 };
 
 /// Holds what one scrape, scan or file says of the node.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading {
     pub topology: Topology,
     /// Lists the links between tiles, which only Intel's cards have.
     pub xe_links: Option<Vec<XeLink>>,
     pub warnings: Vec<String>,
+    /// Holds the topology with the cards that `--only` and `--except` have taken out of it.
+    pub unfiltered: Option<Topology>,
 }
 
 impl Reading {
+    /// Takes out some devices, each given by its position and its number in `xe_links`.
+    pub fn leave_out(&mut self, devices: &[(usize, u32)]) {
+        let all = self.unfiltered.insert(self.topology.clone());
+        let is_kept = |id: &String| devices.iter().all(|&(at, _)| all.devices[at].id != *id);
+        self.topology.devices.retain(|device| is_kept(&device.id));
+        self.topology.links.retain(|link| is_kept(&link.a) && is_kept(&link.b));
+        if let Some(links) = &mut self.xe_links {
+            links.retain(|XeLink { ends: (a, b), .. }| {
+                devices.iter().all(|(_, number)| ![a.device, b.device].contains(number))
+            });
+        }
+    }
+
+    /// Returns what the plugin is told. That has every card, since the plugin's rules choose for themselves.
+    pub fn snapshot(&self) -> &Topology {
+        self.unfiltered.as_ref().unwrap_or(&self.topology)
+    }
+
     pub fn labels(&self, source: &str, flags: &XeLinkFlags) -> Result<Vec<Label>> {
         let mut all = match &self.xe_links {
             Some(links) => xe_links::labels(links, flags)?,

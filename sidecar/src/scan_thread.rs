@@ -46,7 +46,8 @@ impl ScanThread {
         ]);
         let rule = Rule::of_source(source, &mut keys);
         ensure!(keys.errors.is_empty(), "{}", keys.errors.join("; "));
-        let rule = rule.context("the source has no default settings")?;
+        let mut rule = rule.context("the source has no default settings")?;
+        rule.common.cards = input.card_filter();
 
         let (requests, received) = mpsc::sync_channel::<oneshot::Sender<_>>(1);
         let work = move || {
@@ -78,6 +79,6 @@ impl ScanThread {
         }
         let devices = resources.iter().flat_map(|resource| resource.topology().devices).collect();
         let links = resources.iter().map(|resource| resource.links.clone()).concat();
-        Ok(Reading { topology: Topology { devices, links, degraded }, xe_links: None, warnings })
+        Ok(Reading { topology: Topology { devices, links, degraded }, warnings, ..Reading::default() })
     }
 }

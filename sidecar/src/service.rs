@@ -155,7 +155,7 @@ impl<'a> Publisher<'a> {
                 Rendered {
                     reading: reading.clone(),
                     labels,
-                    snapshot: format!("{:#}\n", reading.topology.to_json()),
+                    snapshot: format!("{:#}\n", reading.snapshot().to_json()),
                 }
             }
         };

@@ -9,8 +9,11 @@ use std::sync::Arc;
 
 use linkmap::history::History;
 
-pub use self::line_filter::{LineFilter, TOPOLOGY};
 use self::rows::Rows;
+pub use self::{
+    line_filter::{LineFilter, TOPOLOGY},
+    rows::device_number,
+};
 use crate::{
     failure::{Cause, Failure},
     reading::Reading,

@@ -6,6 +6,7 @@ use super::{
     allocation::AllocationSettings, keys::Keys, pattern::Pattern, source_info::SourceInfo,
     values::ResourceName,
 };
+use crate::card_filter::CardFilter;
 
 /// Says which of a source's devices a rule offers, under which name, and how they are handed out.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +14,7 @@ pub struct CommonSettings {
     pub source: &'static SourceInfo,
     pub name: Option<ResourceName>,
     pub model: Option<Pattern>,
+    pub cards: CardFilter,
     /// Is true if each tile is offered as a device, in place of its card.
     pub by_tile: bool,
     pub allocation: AllocationSettings,
@@ -28,7 +30,14 @@ enum UnitKey {
 impl CommonSettings {
     /// Offers all of the source's cards, whole and under their default names.
     pub fn new(source: &'static SourceInfo) -> Self {
-        Self { source, name: None, model: None, by_tile: false, allocation: AllocationSettings::default() }
+        Self {
+            source,
+            name: None,
+            model: None,
+            cards: CardFilter::default(),
+            by_tile: false,
+            allocation: AllocationSettings::default(),
+        }
     }
 
     /// Reads the keys. The result is of use only if `keys` has recorded no error.
@@ -40,6 +49,7 @@ impl CommonSettings {
             &format!("the source {} needs a `name`", source.name),
         );
         let model = source.has_cards.then(|| keys.pattern("model")).flatten();
+        let cards = CardFilter::read(keys);
 
         let by_tile = keys.optional("unit") == Some(UnitKey::Tile);
         if by_tile {
@@ -51,7 +61,7 @@ impl CommonSettings {
             keys.check(keys.has("name"), "unit", "`unit: tile` needs a `name`");
             keys.check(!keys.has("share.sriov"), "share.sriov", "`sriov` needs whole cards, not tiles");
         }
-        Self { source, name, model, by_tile, allocation: AllocationSettings::read(keys, source) }
+        Self { source, name, model, cards, by_tile, allocation: AllocationSettings::read(keys, source) }
     }
 
     /// Returns the rule's `name`, or else the vendor's. Memory has its own, since its units are not cards.

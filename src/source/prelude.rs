@@ -3,6 +3,7 @@
 pub use anyhow::Result;
 
 pub use crate::{
+    card_filter::CardNames,
     device::{CardId, Device, Part, PartKind},
     edits::{Access, ContainerEdits},
     history::History,

@@ -1,6 +1,7 @@
 //! The plugin's binary, against a stand-in kubelet on a real socket.
 
 mod api;
+mod card_filter;
 mod commands;
 mod dev;
 mod dra;

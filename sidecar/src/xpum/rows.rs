@@ -60,6 +60,11 @@ pub fn device_id(number: u32) -> String {
     format!("gpu{number}")
 }
 
+/// Returns the number from which `device_id` made an id.
+pub fn device_number(id: &str) -> Option<u32> {
+    id.strip_prefix("gpu")?.parse().ok()
+}
+
 impl Rows {
     pub fn parse(lines: &[u8]) -> Result<Self, Failure> {
         let text = str::from_utf8(lines).map_err(|_| Cause::NotMetrics.because("the body is not UTF-8"))?;

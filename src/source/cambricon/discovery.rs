@@ -12,7 +12,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
 use crate::{
-    driver::{CardTracker, Checks, DriverScan, RawDevice, RawScan, check_id},
+    card_filter::CardFilter,
+    driver::{CardTracker, Checks, DriverScan, RawDevice, RawScan, SilentCard, check_id},
     history::{Finding, History, Port},
     host::Host,
     pci::Address,
@@ -43,9 +44,9 @@ impl Discovery {
         Self { library, history, ..Self::default() }
     }
 
-    pub fn scan(&mut self, host: &Host) -> DriverScan {
+    pub fn scan(&mut self, host: &Host, filter: &CardFilter) -> DriverScan {
         let raw = self.query(host);
-        self.tracker.update(host, &self.history, raw, Instant::now())
+        self.tracker.update(host, &self.history, filter, raw, Instant::now())
     }
 
     /// Says whether any card's checks differ from those of the last scan.
@@ -61,7 +62,7 @@ impl Discovery {
         let cndev = self.cndev.take().map_or_else(|| open(host, self.library.as_deref()), Ok)?;
         let count = cndev.count().context("cndev cannot count the cards")?.min(MAX_DEVICES as u32);
         ensure!(count > 0, "cndev finds no cards; its driver may still be starting");
-        let (mut cards, mut warnings) = (Vec::new(), Vec::new());
+        let mut raw = RawScan::default();
         for slot in 0..count {
             match cndev
                 .handle(slot)
@@ -70,13 +71,16 @@ impl Discovery {
             {
                 Ok((card, described)) => {
                     self.checks.push((card, described.checks.clone()));
-                    cards.push(described);
+                    raw.cards.push(described);
                 }
-                Err(error) => warnings.push(format!("MLU {slot} does not answer: {error:#}")),
+                Err(error) => {
+                    raw.warnings.push(format!("MLU {slot} does not answer: {error:#}"));
+                    raw.silent.push(SilentCard { index: slot as usize, pci: None });
+                }
             }
         }
         self.cndev = Some(cndev);
-        Ok(RawScan { cards, expected: count as usize, warnings })
+        Ok(raw)
     }
 }
 

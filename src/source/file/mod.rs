@@ -51,7 +51,10 @@ impl Scanner for Settings {
         let mut scan = Scan { warnings, ..Scan::default() };
         let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
         resource.links = topology.links;
-        for (info, slot) in topology.devices.into_iter().zip(0..) {
+        let names = CardNames::of_devices(&topology.devices);
+        for (info, slot) in
+            scan.keep_chosen(&rule.cards, topology.devices.into_iter().zip(0..).collect(), &names)
+        {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }

@@ -3,6 +3,7 @@
 //! Cards come from sysfs. Links come from the snapshot that the sidecar makes from xpumanager's metrics.
 
 mod conventions;
+pub mod filter;
 mod links;
 mod monitoring;
 mod sysfs;
@@ -77,9 +78,19 @@ impl Scanner for IntelScanner {
         }
         let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
 
+        let (left_out, warnings) = filter::left_out(host, &rule.cards, &[])?;
+        scan.warnings.extend(warnings);
+        let is_left_out =
+            |device: &Device| device.info.pci.is_some_and(|address| left_out.contains(&address));
+
         let mut resources = BTreeMap::new();
         for card in &cards {
-            let Some(device) = self.device(host, rule, card, &mut scan) else { continue };
+            if is_left_out(&card.device) {
+                scan.leave_out(&card.device.info.id);
+                continue;
+            }
+            let Some(mut device) = self.device(host, rule, card, &mut scan) else { continue };
+            device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));
             let resource =

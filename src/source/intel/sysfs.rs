@@ -48,6 +48,20 @@ pub fn cards(host: &Host, watch: &mut PathWatch, scan: &mut Scan) -> Result<Vec<
     Ok(cards)
 }
 
+/// Lists the address of each card and virtual function, usable or not, with that of its card.
+pub fn addresses(host: &Host) -> Result<Vec<(Address, Address)>> {
+    let class = host.path("sys/class/drm");
+    let directories =
+        list_numbered(&class, "card")?.into_iter().map(|number| class.join(format!("card{number}/device")));
+    let own = directories
+        .filter(|directory| attribute::<String>(directory.join("vendor")).as_deref() == Some(INTEL));
+    let addresses = |directory: PathBuf| {
+        let address = address_of(&directory).ok()?;
+        Some((address, address_of(&directory.join("physfn")).unwrap_or(address)))
+    };
+    Ok(own.filter_map(addresses).collect())
+}
+
 /// Lists those of a card's virtual functions that are ready for use.
 pub fn functions(host: &Host, parent: &DrmCard, scan: &mut Scan) -> Vec<Device> {
     let list = || {

@@ -8,7 +8,8 @@ use nvml_wrapper::{EventSet, Nvml, enums::event::XidError, error::NvmlError};
 
 use super::nvml::{self, MissingLibrary};
 use crate::{
-    driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery},
+    card_filter::CardFilter,
+    driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard},
     history::{Finding, History, boot_time},
     host::Host,
     topology::{DeviceInfo, MAX_DEVICES},
@@ -57,11 +58,11 @@ impl Discovery {
         }
     }
 
-    pub fn scan(&mut self, host: &Host) -> DriverScan {
+    pub fn scan(&mut self, host: &Host, filter: &CardFilter) -> DriverScan {
         self.drain_events();
         let raw = self.query();
         let needs_new_library = self.needs_new_library(host, raw.as_ref().err(), Instant::now());
-        let mut result = self.tracker.update(host, &self.history, raw, Instant::now());
+        let mut result = self.tracker.update(host, &self.history, filter, raw, Instant::now());
         if let Some(outage) = &mut result.scan.outage {
             outage.needs_restart |= needs_new_library;
         }
@@ -88,17 +89,18 @@ impl Discovery {
         let count = library.device_count().context("NVML cannot count the cards")?.min(MAX_DEVICES as u32);
         ensure!(count > 0, "NVML finds no cards; its driver may still be starting");
         let gpus = (0..count).map(|index| library.device_by_index(index)).collect_vec();
-        let present = gpus.iter().flatten().filter_map(|gpu| nvml::address(gpu.pci_info()));
-        let mut local = present.collect_vec();
+        let addresses = gpus.iter().map(|gpu| nvml::address(gpu.as_ref().ok()?.pci_info())).collect_vec();
+        let mut local = addresses.iter().flatten().copied().collect_vec();
         self.history.update(|known| local.extend(known.cards.values().filter_map(|card| card.info.pci)));
 
-        let (mut raw, mut is_any_lost) = (RawScan { expected: gpus.len(), ..RawScan::default() }, false);
+        let (mut raw, mut is_any_lost) = (RawScan::default(), false);
         for (index, gpu) in gpus.into_iter().enumerate() {
             match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((nvml::describe(&gpu, &local)?, gpu))) {
                 Err(error) => {
                     is_any_lost |=
                         matches!(error.downcast_ref(), Some(NvmlError::GpuLost | NvmlError::ResetRequired));
                     raw.warnings.push(format!("GPU {index} does not answer: {error:#}"));
+                    raw.silent.push(SilentCard { index, pci: addresses[index] });
                 }
                 Ok((card, gpu)) => {
                     let id = &card.info.id;

@@ -100,6 +100,28 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/*
+Takes (list RULES RULE), and gives, as JSON, the sidecar's flags that keep the cards of all rules like RULE.
+An entry can name a card in three ways, so only the sidecar can tell which cards two lists have in common.
+*/}}
+{{- define "linkmap.cardFlags" -}}
+{{- $flags := list }}
+{{- $keepsAll := false }}
+{{- range first . }}
+  {{- if and (eq .source (last $).source) (eq (.file | default "") ((last $).file | default "")) }}
+    {{- if not (or .only .except) }}
+      {{- $keepsAll = true }}
+    {{- else if $flags }}
+      {{- $flags = append $flags (print "--also=" (pick . "only" "except" | toJson)) }}
+    {{- else }}
+      {{- with .only }}{{ $flags = append $flags (print "--only=" (join "," .)) }}{{ end }}
+      {{- with .except }}{{ $flags = append $flags (print "--except=" (join "," .)) }}{{ end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- ternary list $flags $keepsAll | toJson }}
+{{- end }}
+
 {{/* The rules and files in force, and everything that follows from them, as JSON. */}}
 {{- define "linkmap.plan" -}}
 {{- $rules := deepCopy .Values.sources }}

@@ -14,10 +14,15 @@ spec:
     spec:
       {{- include "linkmap.nodePod" . | nindent 6 }}
       automountServiceAccountToken: false
+      {{- $needsSys := false }}
       containers:
         {{- range $index, $source := keys $plan.sidecars | sortAlpha }}
         {{- $rule := get $plan.sidecars $source }}
         {{- $port := add 8080 $index }}
+        {{- $cardFlags := include "linkmap.cardFlags" (list $plan.rules $rule) | fromJsonArray }}
+        {{- /* Intel's cards are numbered as the plugin finds them in sysfs. */}}
+        {{- $readsSys := or (eq $source "cambricon") (and (eq $source "intel") $cardFlags) }}
+        {{- $needsSys = or $needsSys $readsSys }}
         - name: {{ $source }}
           {{- include "linkmap.image" $ | nindent 10 }}
           command: [/usr/local/bin/linkmap-sidecar]
@@ -29,8 +34,11 @@ spec:
             {{- else }}
             - --source={{ $source }}
             {{- end }}
-            {{- if eq $source "cambricon" }}
+            {{- if $readsSys }}
             - --root=/host
+            {{- end }}
+            {{- range $cardFlags }}
+            - {{ quote . }}
             {{- end }}
             {{- with $rule.library }}
             - {{ print "--library=" . | quote }}
@@ -63,18 +71,22 @@ spec:
           volumeMounts:
             - {name: features, mountPath: /etc/kubernetes/node-feature-discovery/features.d}
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
+            {{- if $readsSys }}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            {{- end }}
             {{- if eq $source "cambricon" }}
             {{- /* Existing values may name a library under this path. */}}
             - {name: cndev, mountPath: /opt/cndev, readOnly: true}
-            - {name: sys, mountPath: /host/sys, readOnly: true}
             {{- include "linkmap.cndevMounts" $ | nindent 12 }}
             {{- end }}
         {{- end }}
       volumes:
         - {name: features, hostPath: {path: {{ quote .Values.host.featuresDir }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ include "linkmap.name" . }}-config}}
-        {{- if $plan.needs.cambricon }}
+        {{- if $needsSys }}
         - {name: sys, hostPath: {path: {{ print .Values.host.root "/sys" | clean | quote }}, type: Directory}}
+        {{- end }}
+        {{- if $plan.needs.cambricon }}
         {{- include "linkmap.cndevVolumes" . | nindent 8 }}
         {{- end }}
 {{- end }}
