@@ -21,6 +21,10 @@ pub struct Device {
     pub held_id: Option<String>,
     /// Is true if its source no longer finds it.
     pub is_gone: bool,
+    /// Is true if it is unhealthy only so that no pod gets it, as while another holds it under an old name.
+    pub is_withheld: bool,
+    /// Is true if an operator has taken it out of service, which says nothing of its health.
+    pub is_cordoned: bool,
     /// Holds the number by which Cambricon's runtime knows the card, for `limit: split`.
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
@@ -69,8 +73,37 @@ pub enum PartKind {
 impl Device {
     /// Makes a device that is a whole card.
     pub fn new(info: DeviceInfo, card: CardId, edits: ContainerEdits) -> Self {
-        let (nodes, required_nodes, held_id, is_gone, slot, functions) = Default::default();
-        Self { info, physical: card.into(), edits, nodes, required_nodes, held_id, is_gone, slot, functions }
+        let (nodes, required_nodes, held_id, is_gone, is_withheld, is_cordoned, slot, functions) =
+            Default::default();
+        Self {
+            info,
+            physical: card.into(),
+            edits,
+            nodes,
+            required_nodes,
+            held_id,
+            is_gone,
+            is_withheld,
+            is_cordoned,
+            slot,
+            functions,
+        }
+    }
+
+    /// Says whether a new pod may be given it.
+    pub fn is_available(&self) -> bool {
+        self.info.healthy && !self.is_cordoned
+    }
+
+    /// Says whether it is unhealthy through a fault of its own.
+    pub fn has_failed(&self) -> bool {
+        !self.info.healthy && !self.is_withheld
+    }
+
+    /// Lists it as unhealthy, though it may work.
+    pub fn withhold(&mut self, reason: impl Into<String>) {
+        self.is_withheld |= self.info.healthy;
+        self.info.fail(reason);
     }
 
     /// Returns the id from which those of its units are made.

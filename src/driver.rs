@@ -160,8 +160,13 @@ impl CardTracker {
                 false => health::fault(card, &self.recovery, now),
             };
             let degradation = health::degradation(card);
-            let mut info =
-                DeviceInfo { healthy: fault.is_none(), degraded: degradation.is_some(), ..card.info.clone() };
+            let reason = fault.clone().or(degradation.clone());
+            let mut info = DeviceInfo {
+                healthy: fault.is_none(),
+                degraded: degradation.is_some(),
+                reason,
+                ..card.info.clone()
+            };
             scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
             scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
             add_pci_position(host, &mut info);

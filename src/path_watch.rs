@@ -13,7 +13,7 @@ const PATHS_PER_POLL: usize = 320;
 type Stamp = Option<(u64, u64, i64, i64)>;
 
 /// Remembers how some paths looked, in order to tell when one has changed.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PathWatch {
     paths: Vec<(PathBuf, Stamp)>,
     /// Counts the first paths that every poll looks at, if they have been chosen.

@@ -45,6 +45,9 @@ pub struct DeviceInfo {
     /// Is true if it is still usable, but has a failed port or uncorrectable errors.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub degraded: bool,
+    /// Says why it is unhealthy or degraded. No file stores this.
+    #[serde(skip)]
+    pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
 }
@@ -92,7 +95,15 @@ impl DeviceInfo {
             tiles: None,
             healthy: true,
             degraded: false,
+            reason: None,
             paths: Vec::new(),
+        }
+    }
+
+    /// Marks it as unhealthy. If it is already, the earlier reason stays.
+    pub fn fail(&mut self, reason: impl Into<String>) {
+        if std::mem::take(&mut self.healthy) {
+            self.reason = Some(reason.into());
         }
     }
 

@@ -173,6 +173,14 @@ pub struct SpreadConstraint {
 pub struct ResourceRequirements {
     pub requests: Option<Quantities>,
     pub limits: Option<Quantities>,
+    pub claims: Option<Vec<ContainerClaim>>,
+}
+
+/// Says that a container uses one of its pod's claims, or one request of it.
+#[derive(Debug, Deserialize)]
+pub struct ContainerClaim {
+    pub name: Option<String>,
+    pub request: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -193,7 +201,18 @@ pub struct PodStatus {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimReference {
+    /// Holds the name by which the pod's containers ask for it.
+    pub name: Option<String>,
     pub resource_claim_name: Option<String>,
+    /// Lists its users, if Kubernetes has made it for the pod's extended resources.
+    pub request_mappings: Option<Vec<RequestMapping>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RequestMapping {
+    pub container_name: Option<String>,
+    pub request_name: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -8,7 +8,9 @@ use litemap::LiteMap;
 
 use crate::{
     annotations,
-    objects::{ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Quantity, Watched, field},
+    objects::{
+        ClaimReference, ContainerSpec, Metadata, PodObject, PodSpec, PodStatus, Quantity, Watched, field,
+    },
     scheduling::Scheduling,
 };
 
@@ -38,8 +40,8 @@ pub struct Pod {
     pub annotations: LiteMap<String, String>,
     /// Lists the containers that ask for an extended resource, in the order in which the kubelet serves them.
     pub containers: Vec<Container>,
-    /// Lists the names of its ResourceClaims, with those that Kubernetes has made for it.
-    pub resource_claims: Box<[String]>,
+    /// Lists its ResourceClaims, with those that Kubernetes has made for it.
+    pub resource_claims: Box<[PodClaim]>,
     /// Is true if it could not be read, and may hold any device of its node. It then lists no containers.
     pub is_unreadable: bool,
     pub scheduling: Scheduling,
@@ -54,7 +56,25 @@ pub struct Container {
     pub requests: LiteMap<String, u32>,
 }
 
+/// Names one of a pod's ResourceClaims, and the containers that use it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodClaim {
+    pub name: String,
+    /// Lists each container's name, with the request to which it keeps, if any.
+    containers: Vec<(String, Option<String>)>,
+}
+
 impl Pod {
+    /// Lists the containers that get the devices of one request of a claim, which is given by its namespace and name.
+    /// A pod that has the claim and no such container is listed once, with no name.
+    pub fn containers_with(&self, claim: &str, request: &str) -> Vec<Option<&str>> {
+        let is_meant = |own: &&PodClaim| claim.split_once('/') == Some((&self.namespace, &own.name));
+        let claims = self.resource_claims.iter().filter(is_meant).collect_vec();
+        let users = claims.iter().flat_map(|own| &own.containers);
+        let names = users.filter(|(_, own)| own.as_deref().is_none_or(|own| own == request));
+        names.map(|(name, _)| Some(name.as_str())).unique().pad_using(claims.len().min(1), |_| None).collect()
+    }
+
     /// Returns its namespace and name.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
@@ -166,7 +186,7 @@ impl From<PodObject> for Pod {
         containers.shrink_to_fit();
         let claims = spec.resource_claims.iter().chain(&status.resource_claim_statuses).flatten();
         let claims = claims.chain(&status.extended_resource_claim_status);
-        let resource_claims = claims.filter_map(|claim| claim.resource_claim_name.clone()).unique().collect();
+        let resource_claims = claims.filter_map(|claim| PodClaim::new(claim, &spec)).collect();
         let phase = status.phase.as_deref().unwrap_or("Pending");
         Self {
             uid,
@@ -215,6 +235,24 @@ impl Watched for Pod {
             containers: Vec::new(),
             ..pod
         }
+    }
+}
+
+impl PodClaim {
+    fn new(claim: &ClaimReference, spec: &PodSpec) -> Option<Self> {
+        let named = spec.all_containers().flat_map(|(container, _)| {
+            let uses = container.resources.iter().flat_map(|resources| resources.claims.iter().flatten());
+            uses.filter(|own| own.name == claim.name).map(|own| (&container.name, &own.request))
+        });
+        let mapped =
+            claim.request_mappings.iter().flatten().map(|own| (&own.container_name, &own.request_name));
+        let user = |(name, request): (&Option<String>, &Option<String>)| {
+            Some((name.clone()?, request.clone().filter(|own| !own.is_empty())))
+        };
+        Some(Self {
+            name: claim.resource_claim_name.clone()?,
+            containers: named.chain(mapped).filter_map(user).collect(),
+        })
     }
 }
 

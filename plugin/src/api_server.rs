@@ -1,22 +1,49 @@
 //! Connects to the API server and watches this node's pods. Allocation goes on without either.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::Client;
 use linkmap_daemon::{backoff::Backoff, log::RetryLog, process::on_own_thread};
 use linkmap_k8s::{api::Api, watch::WatchEvent};
-use tokio::sync::{SetOnce, watch};
+use tokio::{
+    sync::{SetOnce, watch},
+    time::timeout,
+};
 
-use crate::{inventory::Inventory, pods::Pods};
+use crate::{
+    inventory::Inventory,
+    pods::{Pods, WatchState},
+};
 
 const WITHOUT_WATCH: &str =
     "the device plugin API is still served, but free-mesh-size expires and no scheduler's choice is followed";
+
+const LIST_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Holds a client, and the name of the node that this plugin serves.
 pub struct ApiAccess {
     pub client: Client,
     pub node: String,
+}
+
+impl ApiAccess {
+    /// Returns the pods' API, and the selector for this node's.
+    fn pods(&self) -> (Api, String) {
+        (Api::pods(&self.client), format!("spec.nodeName={}", self.node))
+    }
+}
+
+/// Lists this node's pods once, for a command. The result is not synced if there is no access.
+pub async fn list_pods() -> Pods {
+    let Ok((api, selector)) = connect().await.map(|access| access.pods()) else { return Pods::default() };
+    let pods = watch::Sender::new(Pods::default());
+    let (apply, mut changes) = (|event| pods.send_modify(|pods| pods.apply(event)), pods.subscribe());
+    tokio::select! {
+        never = linkmap_k8s::watch::watch(api, &selector, "pods are known only by their UIDs", apply) => match never {},
+        _ = timeout(LIST_DEADLINE, changes.wait_for(|pods| pods.state != WatchState::Starting)) => {}
+    }
+    pods.borrow().clone()
 }
 
 /// Waits until the flags or the config call for the API server. Then it sets `api`, and keeps `pods` up to date.
@@ -38,7 +65,7 @@ pub async fn run(
         apply(WatchEvent::Disconnected);
         backoff.wait().await;
     };
-    let (all_pods, selector) = (Api::pods(&access.client), format!("spec.nodeName={}", access.node));
+    let (all_pods, selector) = access.pods();
     let _ = api.set(access);
     // Parsing a list of pods takes long enough to hold up the kubelet's calls.
     on_own_thread(

@@ -64,7 +64,26 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Explain which devices of a topology file a request would get
+    /// List each card with its health, links, shares and holders
+    Status {
+        /// Print JSON instead of text
+        #[arg(long)]
+        json: bool,
+    },
+    /// Offer a card to no new pod, until it is uncordoned. The pods that hold it keep running
+    Cordon {
+        /// The card's id, as `status` prints it, or its PCI address
+        id: String,
+        /// What `status` shows beside it
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Offer a cordoned card again
+    Uncordon {
+        /// The card's id, as `status` prints it, or its PCI address
+        id: String,
+    },
+    /// Explain which devices a request would get
     Pick(Pick),
     /// Compare the cards that linkmap sees with those of nvidia-smi and xpu-smi, and change nothing
     Verify {

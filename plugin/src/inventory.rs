@@ -1,9 +1,10 @@
 //! Runs the sources, and decides which resource has which device. It knows no Kubernetes API.
 //!
 //! A [`worker`] scans for each rule, the [`plan`] combines their scans, [`offers`] adapts that to the
-//! devices' [`holders`], and the [`supervisor`] publishes the result as an [`Inventory`].
+//! devices' [`holders`], and the [`supervisor`] adds the [`cordons`] and publishes the result as an [`Inventory`].
 //! Only `provision` ever changes hardware.
 
+pub mod cordons;
 pub mod holders;
 mod node_users;
 mod nodes;

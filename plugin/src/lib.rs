@@ -11,6 +11,7 @@ pub mod config;
 pub mod frontend;
 mod hash;
 pub mod inventory;
+pub mod node_status;
 pub mod pods;
 pub mod prepare;
 mod serve;
@@ -26,9 +27,15 @@ use crate::args::{Args, Command};
 pub fn main() -> std::process::ExitCode {
     let args: Args = flags::parse();
     log::init(args.common.log_format, args.common.verbosity);
+
     process::run(async {
         match &args.command {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,
+            Some(Command::Status { json }) => commands::status::run(&args, *json).await,
+            Some(Command::Cordon { id, reason }) => {
+                commands::cordon::cordon(&args, id, reason.as_deref()).await
+            }
+            Some(Command::Uncordon { id }) => commands::cordon::uncordon(&args, id).await,
             Some(Command::Pick(pick)) => commands::pick::run(pick),
             Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
             Some(Command::Forget { card }) => {

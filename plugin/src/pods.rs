@@ -64,6 +64,15 @@ impl Pods {
         self.all().find(|pod| pod.uid == uid)
     }
 
+    pub fn by_kubelet_uid(&self, uid: &str) -> Option<&Pod> {
+        self.all().filter(|pod| pod.kubelet_uid == uid).last()
+    }
+
+    /// Names a pod for a message, by its namespace and name if they are known.
+    pub fn describe(&self, kubelet_uid: &str) -> String {
+        self.by_kubelet_uid(kubelet_uid).map_or(kubelet_uid.into(), Pod::key)
+    }
+
     pub fn alive(&self) -> impl Iterator<Item = &Pod> {
         self.entries.iter().filter(|(pod, deleted)| !pod.ended && deleted.is_none()).map(|(pod, _)| pod)
     }

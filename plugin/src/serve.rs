@@ -18,9 +18,13 @@ use crate::{
         self,
         device_plugin::{DevicePluginFrontend, checkpoint, holders::Holders},
         dra::{DraFrontend, prepared::PreparedClaims},
-        free_mesh, kubeshare, node, sweep,
+        free_mesh, kubeshare,
+        metrics::Metrics,
+        node, sweep,
+        usage::UsageWatch,
     },
     inventory::supervisor::Supervisor,
+    node_status,
     prepare::Preparer,
     status::Status,
 };
@@ -34,13 +38,12 @@ pub async fn run(args: &Args) -> Result<()> {
 
     let (inventory_sender, inventory) = watch::channel(Arc::default());
     let (pods_sender, pods) = watch::channel(Arc::default());
-    let (served_sender, served) = watch::channel(Arc::default());
+
     let (offer_sender, offer) = watch::channel(Arc::default());
     let (dra_problem_sender, dra_problem) = watch::channel(None);
-    let (api, metrics, registered) = (Arc::new(SetOnce::new()), Arc::default(), Arc::<Notify>::default());
+    let (api, metrics, registered) =
+        (Arc::new(SetOnce::new()), Arc::<Metrics>::default(), Arc::<Notify>::default());
 
-    let status = Status { served, dra_problem, pods: pods.clone(), metrics: Arc::clone(&metrics) };
-    let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     tracing::info!("linkmap-plugin {} is starting", env!("CARGO_PKG_VERSION"));
 
     let holders = Arc::new(Holders::load(host.clone(), Instant::now()));
@@ -71,12 +74,19 @@ pub async fn run(args: &Args) -> Result<()> {
         holders: holders.clone(),
         claims: claims.subscribe_to_holders(),
         pods,
-        served: served_sender,
+        served: watch::Sender::default(),
         checkpoint: watch::Sender::new(checkpoint::read(&args.plugin_dir).await),
-        metrics,
+        metrics: metrics.clone(),
         registered: registered.clone(),
     };
     let (holdings, expiry) = (device_plugin.holdings(), Duration::from_secs(args.expiry));
+    let usage = UsageWatch {
+        holdings: holdings.clone(),
+        containers: holders.subscribe(),
+        claims: claims.subscribe(),
+    };
+    let status = Status { usage: usage.clone(), dra_problem, metrics };
+    let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     let all_holders = [holders.subscribe(), claims.subscribe_to_holders()];
     tokio::select! {
         () = stop => Ok(()),
@@ -87,6 +97,8 @@ pub async fn run(args: &Args) -> Result<()> {
         Err(error) = dra.run() => Err(error),
         never = sweep::run(holdings.clone(), &claims, &preparer) => match never {},
         never = free_mesh::publish(holdings, offer, &args.features_dir, expiry) => match never {},
+        never = node_status::socket::serve(&args.features_dir, usage.clone(), &holders) => match never {},
+
         never = node::run(&api, inventory.clone(), &registered) => match never {},
         never = kubeshare::run(args.manager.as_deref(), inventory, &host) => match never {},
     }

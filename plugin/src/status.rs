@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use linkmap::device::Device;
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
@@ -13,23 +14,23 @@ use prometheus_client::{
 };
 use tokio::sync::watch;
 
-use crate::{
-    frontend::{device_plugin::units::Served, metrics::Metrics},
-    pods::Pods,
+use crate::frontend::{
+    metrics::Metrics,
+    usage::{Usage, UsageWatch},
 };
 
 /// Holds what readiness and metrics are worked out from.
 pub struct Status {
-    pub served: watch::Receiver<Arc<Served>>,
+    pub usage: UsageWatch,
     /// Says why some resources are not offered through DRA, if so.
     pub dra_problem: watch::Receiver<Option<String>>,
-    pub pods: watch::Receiver<Arc<Pods>>,
+
     pub metrics: Arc<Metrics>,
 }
 
 impl Monitored for Status {
     fn ready(&self) -> Result<(), String> {
-        let served = self.served.borrow().clone();
+        let served = self.usage.holdings.served.borrow().clone();
         let outages = served.inventory.outages.iter();
         let down =
             outages.filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?))).join("; ");
@@ -48,15 +49,16 @@ impl Monitored for Status {
     }
 
     fn metrics(&self, registry: &mut Registry) {
-        let served = self.served.borrow().clone();
+        let usage = self.usage.now();
+        let (served, resources) = (&usage.holdings.served, &usage.resources);
         let (source_up, devices) = (Family::<_, Gauge>::default(), Family::<_, Gauge>::default());
         for (&source, cause) in &served.inventory.outages {
             source_up.get_or_create(&[("source", source)]).set(cause.is_none().into());
         }
-        let resources = served.plain_resources();
-        for resource in &resources {
-            for (health, healthy) in [("healthy", true), ("unhealthy", false)] {
-                let count = resource.devices.iter().filter(|device| device.info.healthy == healthy).count();
+        for resource in resources {
+            let counts = resource.devices.iter().counts_by(health);
+            for health in ["healthy", "unhealthy", "cordoned"] {
+                let count = counts.get(health).copied().unwrap_or(0);
                 devices
                     .get_or_create(&[("resource", resource.name.clone()), ("health", health.into())])
                     .set(count as i64);
@@ -68,8 +70,36 @@ impl Monitored for Status {
         let errors = ConstGauge::new(served.inventory.errors as i64);
         registry.register("config_faults", "Bad files and rules that are being worked around", errors);
         if served.inventory.needs_pods {
-            let synced = ConstGauge::new(i64::from(self.pods.borrow().is_synced()));
+            let synced = ConstGauge::new(i64::from(usage.holdings.pods.is_synced()));
             registry.register("pod_watch_up", "1 while the node's pods are being watched", synced);
+            registry.register(
+                "card_holder",
+                "1 for each pod that holds a card, or some of it",
+                card_holders(&usage),
+            );
         }
     }
+}
+
+/// Names a device's state. A cordon is no fault, and hides none.
+fn health(device: &Device) -> &'static str {
+    match (device.info.healthy, device.is_cordoned) {
+        (false, _) => "unhealthy",
+        (true, true) => "cordoned",
+        (true, false) => "healthy",
+    }
+}
+
+fn card_holders(usage: &Usage) -> Family<[(&'static str, String); 4], Gauge> {
+    let holders = Family::<_, Gauge>::default();
+    for (holder, pod) in usage.of_live_pods() {
+        let labels = [
+            ("resource", &holder.resource.name),
+            ("card", &holder.card().info.id),
+            ("namespace", &pod.namespace),
+            ("pod", &pod.name),
+        ];
+        holders.get_or_create(&labels.map(|(name, value)| (name, value.clone()))).set(1);
+    }
+    holders
 }

@@ -2,17 +2,11 @@
 
 mod slice;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
-
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     device::Device,
     graph::Graph,
-    host::Host,
     resource::Resource,
     settings::{Limit, Sharing},
     share::Policy,
@@ -22,42 +16,16 @@ use linkmap_k8s::annotations::LINKMAP;
 use serde_json::{Value, json};
 
 use self::slice::Slice;
+use super::dry_run::DryRun;
 use crate::{
     args::Args,
-    config::{Config, ConfigKind},
-    frontend,
-    frontend::device_plugin::{
-        checkpoint,
-        holders::Holders,
-        holdings::Holdings,
-        stale_ids,
-        units::{Served, UnitTable},
-    },
-    frontend::dra::{
-        offer::Offer,
-        prepared::{PreparedClaim, PreparedClaims},
-    },
-    inventory::{
-        Inventory,
-        offers::Offers,
-        plan::Plan,
-        worker::{self, Worker},
-    },
+    frontend::{device_plugin::units::Served, dra::offer::Offer},
+    inventory::plan::Plan,
 };
-
-const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Prints what would be offered and skipped, and fails if the plugin would refuse the config.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
-    let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
-    let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
-
-    let mut plan = Plan::new(&states, config.kind, &Plan::default(), frontend::LIMITS);
-    let hung = states.iter().filter(|state| !state.is_scanned());
-    plan.errors
-        .extend(hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)));
-    plan.warnings.append(&mut plan.pending);
+    let DryRun { config, mut plan, usage, offer, .. } = DryRun::new(args).await?;
     plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
         format!(
             "resources[{index}]: `links: require` fails a pod when no linked cards are free, and its controller makes a new one at once, \
@@ -65,8 +33,8 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
              use `links: prefer` with a preferred affinity for free-mesh-size"
         )
     }));
-    let (served, offer) = as_offered(args, &options.host, config.kind, &mut plan).await;
-    let listings = Listing::all(&served, &offer);
+
+    let listings = Listing::all(&usage.holdings.served, &offer);
     let slice = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then(|| Slice::new(&offer));
     linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", to_json(&listings, slice, &plan))
@@ -75,41 +43,6 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     })?;
     ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
-}
-
-/// Returns what the plugin would offer beside the pods that are on the node, and adds its warnings.
-async fn as_offered(args: &Args, host: &Host, kind: ConfigKind, plan: &mut Plan) -> (Arc<Served>, Offer) {
-    let (holders, checkpoint) =
-        (Holders::load(host.clone(), Instant::now()), checkpoint::read(&args.plugin_dir).await);
-    let claims = PreparedClaims::load(host.clone(), args.cdi_dir.clone()).all();
-    let serve = |plan: &Plan| {
-        let all_holders =
-            holders.all().iter().cloned().chain(claims.iter().flat_map(PreparedClaim::holders)).collect_vec();
-        let offers = Offers::default().next(plan, &all_holders, frontend::LIMITS, Instant::now());
-        let inventory =
-            Inventory { resources: offers.resources().cloned().collect(), ..Inventory::default() };
-        let mut resources = inventory
-            .device_plugin_resources()
-            .map(|resource| Arc::new(UnitTable::new(resource.clone())))
-            .collect();
-        let check = |checkpoint: &Arc<_>| {
-            stale_ids::check(
-                &mut resources,
-                checkpoint,
-                &holders.all(),
-                |_| kind == ConfigKind::Default,
-                |_| true,
-            )
-        };
-        let warnings = checkpoint.as_ref().map(check).unwrap_or_default();
-        (Arc::new(Served { inventory: Arc::new(inventory), resources }), [offers.warnings, warnings].concat())
-    };
-    let holdings = Holdings { served: serve(plan).0, checkpoint: checkpoint.clone(), pods: Arc::default() };
-    holders.update(&holdings, &holders.read_cgroups().await, Instant::now());
-    let (served, warnings) = serve(plan);
-    plan.warnings.extend(warnings);
-    let offer = Offer::new(&served.inventory, &holders.all(), &claims, None);
-    (served, offer)
 }
 
 /// Says whether the rule refuses unlinked cards, with no manager to keep such pods waiting.
@@ -175,6 +108,9 @@ fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
     let device = |(device, ids): &(&Device, Vec<&str>)| {
         let mut info = json!(device.info);
         (info["ids"], info["paths"]) = (json!(ids), json!(nodes(device)));
+        if device.is_cordoned {
+            info["cordoned"] = true.into();
+        }
         info
     };
     let resource = |listing: &Listing| {
@@ -220,6 +156,7 @@ fn to_text(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> String {
             let fields = [
                 Some([ids[0], ids[ids.len() - 1]].iter().dedup().map(|id| id.escape_debug()).join(" to ")),
                 Some(if device.info.healthy { "healthy" } else { "unhealthy" }.into()),
+                device.is_cordoned.then(|| "cordoned".into()),
                 device.info.pci.map(String::from),
                 device.info.numa.map(|node| format!("NUMA {node}")),
                 device.info.model.as_ref().map(|model| model.escape_debug().to_string()),

@@ -35,7 +35,7 @@ use self::{
     allocator::Allocator,
     checkpoint::CheckpointResult,
     endpoint::Kubelet,
-    holders::Holders,
+    holders::{Holders, liveness},
     holdings::HoldingsWatch,
     units::{Served, UnitTable},
 };
@@ -93,7 +93,7 @@ impl DevicePluginFrontend {
             admissions,
             holders: self.holders.clone(),
             claims: self.claims.clone(),
-            served: self.served.subscribe(),
+            holdings: holdings.clone(),
             preparer: self.preparer.clone(),
             metrics: self.metrics.clone(),
         };
@@ -124,9 +124,16 @@ impl DevicePluginFrontend {
                 .collect_vec();
             if let Ok(checkpoint) = &now.checkpoint {
                 let may_skip = |name: &str| inventory.is_default_config && !endpoints.contains_key(name);
-                log.set(stale_ids::check(&mut resources, checkpoint, &self.holders.all(), may_skip, |pod| {
-                    !now.pods.is_synced() || now.pods.is_alive(pod)
-                }));
+                let check = |resources: &mut _, cgroups| {
+                    let live_pod = |uid: &str| liveness::describe_if_alive(uid, &now.pods, &cgroups);
+                    stale_ids::check(resources, checkpoint, &self.holders.all(), may_skip, live_pod)
+                };
+                // Reading the cgroups takes a while, and matters only if some pod would be named.
+                let is_in_doubt = !check(&mut resources.clone(), None).is_empty();
+                log.set(check(
+                    &mut resources,
+                    if is_in_doubt { self.holders.read_cgroups().await } else { None },
+                ));
             }
             let served = Served { inventory, resources };
 

@@ -100,8 +100,8 @@ fn labels(Holdings { served, checkpoint, pods }: &Holdings, offer: &Offer) -> Re
 /// Returns the size of the largest mesh of free cards. One held tile or share takes its whole card out.
 fn free_mesh_size<'a>(resource: &'a Resource, held: impl Iterator<Item = &'a Device>) -> usize {
     let card = |device: &Device| format!("{:?}", device.physical.without_tile());
-    let unhealthy = resource.devices.iter().filter(|device| !device.info.healthy && !device.is_gone);
-    let taken: HashSet<_> = held.chain(unhealthy).map(card).collect();
+    let unavailable = resource.devices.iter().filter(|device| !device.is_available() && !device.is_gone);
+    let taken: HashSet<_> = held.chain(unavailable).map(card).collect();
     let has_units = |part: &Device| part.info.healthy && resource.shares_of(part) > 0;
     let offered = resource
         .devices

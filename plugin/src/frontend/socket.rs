@@ -51,11 +51,16 @@ pub async fn serve(service: GrpcService, listener: UnixListener) -> Error {
     serve.await.map_or_else(Into::into, |()| anyhow!("the server stopped"))
 }
 
+/// Says whether a file's name is that of one of linkmap's sockets.
+pub fn is_own(name: &str) -> bool {
+    name.starts_with(PREFIX) && name.ends_with(".sock")
+}
+
 /// Says whether a process listens on one of linkmap's sockets in `directory` that `is_wanted`. Those that a killed
 /// process has left are removed on the way.
 pub async fn is_any_live(directory: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<bool> {
     let mut names = list_directory(directory)?;
-    names.retain(|name| name.starts_with(PREFIX) && name.ends_with(".sock") && is_wanted(name));
+    names.retain(|name| is_own(name) && is_wanted(name));
     let mut found = false;
     for name in names {
         match UnixStream::connect(directory.join(&name)).await {

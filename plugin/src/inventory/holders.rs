@@ -40,6 +40,9 @@ pub struct Holder {
     /// Holds the namespace and name of the ResourceClaim, if the device was given through DRA.
     #[serde(skip)]
     pub claim: Option<String>,
+    /// Holds the pod's namespace and name, if the pod watch has shown it.
+    #[serde(skip)]
+    pub pod_name: Option<String>,
     #[serde(skip)]
     pub state: HolderState,
 }
@@ -64,6 +67,12 @@ pub struct Holding<'a> {
     pub holder: &'a Holder,
     pub resource: &'a Resource,
     pub device: &'a Device,
+}
+
+impl HolderState {
+    pub fn may_be_alive(self) -> bool {
+        !matches!(self, Self::Absent | Self::Ended)
+    }
 }
 
 impl Holder {
@@ -166,6 +175,7 @@ impl Holding<'_> {
         } else {
             "which is no longer offered".into()
         };
+        let pod = self.holder.pod_name.as_ref().map_or(pod.clone(), |name| format!("{name} ({pod})"));
         let holder = claim.as_ref().map_or(format!("the pod {pod}"), |claim| format!("the claim {claim}"));
         let until = match self.holder.state {
             _ if claim.is_some() => "the kubelet has had that claim unprepared",
@@ -180,7 +190,7 @@ impl Holding<'_> {
 
 /// Lists each holder with each device that it holds beyond what the kubelet counts.
 pub fn conflicts<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Holding<'a>> {
-    let held = held_devices(resources, holders);
+    let held = held_devices(resources, holders.iter());
     let is_counted = |Holding { holder, resource, device }: &Holding| {
         holder.is_named(resource, device) && holder.fits(resource, device)
     };
@@ -198,7 +208,11 @@ pub fn conflicts<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> V
 }
 
 /// Lists each holder with each device that it holds, whether or not the kubelet counts that.
-pub fn held_devices<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Holding<'a>> {
+pub fn held_devices<'a>(
+    resources: &'a [Arc<Resource>],
+    holders: impl Iterator<Item = &'a Holder>,
+) -> Vec<Holding<'a>> {
+    let holders = holders.collect_vec();
     if holders.is_empty() {
         return Vec::new();
     }

@@ -26,7 +26,7 @@ pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
                     .find(|path| device.nodes.iter().all(|node| node.path != **path))
                 {
                     scan.warnings.push(format!("{id}: {missing} is missing"));
-                    device.info.healthy = false;
+                    device.info.fail(format!("{missing} is missing"));
                 }
             };
             resolve(device);

@@ -74,9 +74,8 @@ impl Offers {
             let since = gone_since.unwrap_or(now);
             if is_same_rule && old.resource.kind == ResourceKind::OneNode {
                 next.waits_for_holders |= !holders.is_empty();
-                let has_left =
-                    |holder: &&Holder| matches!(holder.state, HolderState::Absent | HolderState::Ended);
-                if now - since >= WITHDRAW_AFTER && holders.iter().all(has_left) {
+                if now - since >= WITHDRAW_AFTER && !holders.iter().any(|holder| holder.state.may_be_alive())
+                {
                     continue;
                 }
             }
@@ -117,16 +116,16 @@ impl Offers {
         let withheld = conflicts
             .iter()
             .filter(|conflict| conflict.withholds())
-            .map(|conflict| (key(conflict), ()))
+            .map(|conflict| (key(conflict), conflict.describe()))
             .collect();
-        edit_devices(resources, withheld, |device, ()| device.info.healthy = false);
+        edit_devices(resources, withheld, Device::withhold);
     }
 }
 
 /// Offers each renamed device under the id that its holder has, so that the kubelet counts it as held.
 /// That also frees it when the holder ends, which the plugin cannot always see.
 fn keep_held_ids(resources: &mut [Arc<Resource>], holders: &[Holder]) {
-    let held = holders::held_devices(resources, holders);
+    let held = holders::held_devices(resources, holders.iter());
     let is_named = |held: &&Holding| {
         held.holder.resource == held.resource.name && held.holder.device == held.device.info.id
     };
@@ -209,8 +208,8 @@ fn with_gone_devices(
 
     let mut resource = (!gone.is_empty()).then(|| new.clone())?;
     let as_gone = |device: &Device| {
-        let mut gone = Device { is_gone: true, functions: Vec::new(), ..device.clone() };
-        gone.info.healthy = false;
+        let mut gone = Device { is_gone: true, is_withheld: false, functions: Vec::new(), ..device.clone() };
+        (gone.info.healthy, gone.info.reason) = (false, Some("it is gone".into()));
         gone
     };
     for (card, device) in gone {

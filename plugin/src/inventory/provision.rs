@@ -53,7 +53,9 @@ impl Provisioner {
                     result.pending.push(format!(
                         "{id} has {now} VFs; the plugin would make it {wanted} and offer those"
                     ));
-                    card.functions.iter_mut().for_each(|function| function.info.healthy = false);
+                    card.functions
+                        .iter_mut()
+                        .for_each(|function| function.withhold("it is about to be made anew"));
                 }
             }
         }

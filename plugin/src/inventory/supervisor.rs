@@ -1,7 +1,7 @@
 //! Loads and reloads the config, runs its workers, and publishes the inventory.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     path::PathBuf,
     sync::Arc,
@@ -16,6 +16,7 @@ use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking, time::sleep
 
 use super::{
     Inventory,
+    cordons::{self, store::CordonStore},
     holders::Holder,
     offers::Offers,
     plan::{Limits, Plan},
@@ -71,7 +72,8 @@ impl Supervisor {
         let (mut current, mut reloaded) = (self.load(&[]).await?, None::<LoadedConfig>);
         worker::first_scans(&current.workers, FIRST_SCANS).await;
         let (mut plan, mut is_accepted, mut log) = (Plan::default(), false, WarningLog::default());
-        let mut offers = Offers::default();
+        let (mut offers, mut cordons) =
+            (Offers::default(), CordonStore::load(&self.scanning.host.features_dir));
         loop {
             if let Some(next) = reloaded.take_if(|next| next.is_decidable(RELOAD_TRIAL)) {
                 match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, self.limits)) {
@@ -93,14 +95,17 @@ impl Supervisor {
             let held =
                 [&mut containers, &mut claims].map(|holders| holders.borrow_and_update().to_vec()).concat();
             offers = offers.next(&plan, &held, self.limits, Instant::now());
-            let mut next = self.inventory(&states, current.kind, &plan, &offers)?;
+            let mut next = self.inventory(&states, current.kind, &plan, &offers, &cordons)?;
             // A slice that an earlier config has left must be emptied.
             next.needs_pods |= held.iter().any(|holder| holder.claim.is_some());
             let errors =
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
-            log.set(errors.chain(plan.warnings.iter().chain(&offers.warnings).cloned()));
+            log.set(
+                errors.chain(plan.warnings.iter().chain(&offers.warnings).chain(&cordons.errors).cloned()),
+            );
             if **inventory.borrow() != next {
-                inventory.send_replace(Arc::new(next));
+                let before = inventory.send_replace(Arc::new(next));
+                log_cordons(&before, &inventory.borrow());
             }
 
             let is_waiting = !is_accepted || reloaded.is_some() || offers.has_countdown();
@@ -113,12 +118,13 @@ impl Supervisor {
                 }
             };
             tokio::select! {
-                () = self.scanning.changed.notified() => {}
-                Ok(()) = containers.changed() => {}
-                Ok(()) = claims.changed() => {}
-                () = poll => {}
-                _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
-            }
+                            () = self.scanning.changed.notified() => {}
+                            Ok(()) = containers.changed() => {}
+                            Ok(()) = claims.changed() => {}
+                            read = cordons.changed() => read?,
+            () = poll => {}
+                            _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
+                        }
         }
     }
 
@@ -146,9 +152,10 @@ impl Supervisor {
         kind: ConfigKind,
         plan: &Plan,
         offers: &Offers,
+        cordons: &CordonStore,
     ) -> Result<Inventory> {
         let (resources, is_scanned) =
-            (offers.resources().cloned().collect_vec(), states.iter().all(RuleState::is_scanned));
+            (cordons::apply(offers.resources(), &cordons.all()), states.iter().all(RuleState::is_scanned));
         let mut outages = BTreeMap::new();
         for state in states {
             let (outage, source) = (state.outage(), state.rule.common.source);
@@ -179,7 +186,20 @@ impl Supervisor {
             uses_dra,
             outages,
             waits_for_holders: offers.waits_for_holders,
-            errors: plan.errors.len(),
+            errors: plan.errors.len() + cordons.errors.len(),
         })
     }
+}
+
+fn log_cordons(before: &Inventory, now: &Inventory) {
+    let [before, now] = [before, now].map(|inventory| {
+        let devices =
+            inventory.resources.iter().flat_map(|own| own.devices.iter().map(move |device| (own, device)));
+        let cordoned = devices.filter(|(_, device)| device.is_cordoned);
+        cordoned
+            .map(|(resource, device)| format!("{} of {}", device.info.id, resource.name))
+            .collect::<BTreeSet<_>>()
+    });
+    now.difference(&before).for_each(|device| tracing::info!("{device} is cordoned"));
+    before.difference(&now).for_each(|device| tracing::info!("{device} is no longer cordoned"));
 }

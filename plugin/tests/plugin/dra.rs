@@ -1,6 +1,7 @@
 //! Checks `api: dra` against a stand-in kubelet and a stand-in API server.
 
 mod claims;
+mod operations;
 mod slices;
 mod sources;
 

@@ -3,6 +3,7 @@
 mod api;
 mod card_filter;
 mod commands;
+mod cordon;
 mod dev;
 mod dra;
 mod dra_kubelet;
@@ -15,6 +16,7 @@ mod protocol;
 mod provisioning;
 mod readiness;
 mod sharing;
+mod status;
 mod time_shares;
 mod vendors;
 mod verify;
@@ -22,10 +24,11 @@ mod verify;
 use std::{path::PathBuf, process::Command};
 
 use linkmap_tests::{
+    api_server::ApiServer,
     process::{Process, Signal, succeeds},
     read_json, testdata, wait_until, write,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::kubelet::Kubelet;
@@ -95,6 +98,24 @@ impl Rig {
         Process::start(&mut self.command(rule))
     }
 
+    /// Runs a command that must succeed, with no config.
+    #[track_caller]
+    fn run(&self, words: &str) -> String {
+        succeeds(self.bare().args(words.split(' ')))
+    }
+
+    /// Returns the `cards` of `status --json`.
+    fn cards(&self) -> Value {
+        serde_json::from_str::<Value>(&self.run("status --json")).unwrap()["cards"].take()
+    }
+
+    /// Writes the kubelet's checkpoint. Each entry is a pod's UID, a container, a resource and its ids.
+    fn checkpoint(&self, entries: &[[&str; 4]]) {
+        let entry = |[pod, container, resource, ids]: &[&str; 4]| json!({"PodUID": pod, "ContainerName": container, "ResourceName": resource, "DeviceIDs": {"-1": kubelet::words(ids)}});
+        let data = json!({"PodDeviceEntries": entries.iter().map(entry).collect::<Value>()});
+        write(self.path("plugins/kubelet_internal_checkpoint"), json!({"Data": data}).to_string());
+    }
+
     /// Makes a link under /dev, or points it elsewhere, in one step.
     fn link(&self, name: &str, target: &str) {
         std::os::unix::fs::symlink(target, self.path("link")).unwrap();
@@ -121,6 +142,11 @@ impl Rig {
 
 fn file_rule(settings: &str) -> String {
     format!("source: file, file: topology.json, name: {ACCEL}, {settings}")
+}
+
+/// Adds a running pod to the node n. Its UID is its name.
+fn add_pod(api: &ApiServer, name: &str) {
+    api.apply(&format!("pods/{name}"), json!({"spec": {"nodeName": "n"}, "status": {"phase": "Running"}}));
 }
 
 fn check(command: &mut Command) -> Value {

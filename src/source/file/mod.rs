@@ -52,12 +52,13 @@ impl Scanner for Settings {
         let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
         resource.links = topology.links;
         let names = CardNames::of_devices(&topology.devices);
-        for (info, slot) in
+        for (mut info, slot) in
             scan.keep_chosen(&rule.cards, topology.devices.into_iter().zip(0..).collect(), &names)
         {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }
+            info.reason = (!info.healthy || info.degraded).then(|| "the topology file says so".into());
             let edits = ContainerEdits::of_nodes(&info.paths);
             // The chart shows the plugin only /dev and /sys, so another path may exist though it seems missing.
             let (required_nodes, others): (Vec<_>, Vec<_>) =

@@ -128,6 +128,8 @@ impl IntelScanner {
         let in_snapshot = self.snapshot.devices.iter().find(|info| info.pci == device.info.pci);
         device.info.model = device.info.model.or_else(|| in_snapshot?.model.clone());
         device.info.degraded = in_snapshot.is_some_and(|info| info.degraded);
+        device.info.reason =
+            device.info.degraded.then(|| "xpumanager reports a bad port or uncorrectable errors".into());
         let wanted = rule.allocation.functions();
         if wanted.is_some() && card.is_function
             || !scan.matches_model(rule, &device.info, card.pci_device_id.as_deref())

@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// `check` asks no cluster, so it shows memory shares as offered, and unhealthy devices as left out.
+/// `check` does not probe the cluster, so it shows memory shares as offered, and unhealthy devices as left out.
 const FEATURES: Features = Features { has_consumable_capacity: true, has_taints: false, can_pack: true };
 
 /// Holds the slice of the node NODE_NAME.

@@ -1,6 +1,6 @@
 //! Decides whether a container may have the ids that the kubelet names, and has it prepared.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc, time::Instant};
 
 use anyhow::{Result, bail, ensure};
 use linkmap::edits::ContainerEdits;
@@ -8,8 +8,9 @@ use tokio::sync::watch;
 
 use super::{
     admissions::Admissions,
-    holders::Holders,
-    units::{Served, UnitTable},
+    holders::{Holders, liveness},
+    holdings::{Holdings, HoldingsWatch},
+    units::UnitTable,
 };
 use crate::{
     frontend::metrics::Metrics,
@@ -23,7 +24,7 @@ pub struct Allocator {
     pub holders: Arc<Holders>,
     /// Lists the claims that have devices through DRA.
     pub claims: watch::Receiver<Arc<Vec<Holder>>>,
-    pub served: watch::Receiver<Arc<Served>>,
+    pub holdings: HoldingsWatch,
     pub preparer: Preparer,
     pub metrics: Arc<Metrics>,
 }
@@ -35,7 +36,8 @@ impl Allocator {
         if let Some(id) = ids.iter().find(|id| admission.hints.ids_in_use.contains(*id)) {
             bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
         }
-        let (selection, is_connected) = table.select(ids)?;
+        let (selection, given) = table.select(ids)?;
+        let is_connected = table.graph.is_connected(&given);
         let (units, devices) = (selection.total_units(), selection.device_ids());
         if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
             ensure!(
@@ -50,7 +52,7 @@ impl Allocator {
             "{name} has `links: require`, and links do not connect {devices}"
         );
 
-        let served = self.served.borrow().clone();
+        let served = self.holdings.served.borrow().clone();
         self.holders.check_free(&served, table, ids).await?;
         self.holders.check_unclaimed(&served, table, ids, &self.claims.borrow())?;
 
@@ -66,5 +68,21 @@ impl Allocator {
         tracing::info!("gave {units} of {name}{pod}, on {devices}{links}");
         tracing::debug!("that container gets {edits:?}");
         Ok(edits)
+    }
+
+    /// Lists the ids of cordoned devices that pods hold, unless those are known to have ended.
+    pub async fn held_and_cordoned(&self, table: &UnitTable) -> HashSet<String> {
+        let Holdings { checkpoint: Ok(checkpoint), pods, .. } = self.holdings.now() else {
+            return HashSet::new();
+        };
+        if !table.resource.devices.iter().any(|device| device.is_cordoned) {
+            return HashSet::new();
+        }
+        let cgroups = self.holders.read_cgroups().await;
+        let entries = checkpoint.entries_of(table.name());
+        let ids = entries
+            .filter(|entry| liveness::state_of(&entry.pod, &pods, &cgroups).may_be_alive())
+            .flat_map(|entry| &entry.ids);
+        ids.filter(|id| table.device_of(id).is_some_and(|device| device.is_cordoned)).cloned().collect()
     }
 }

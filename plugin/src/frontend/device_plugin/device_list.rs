@@ -1,6 +1,6 @@
 //! Builds the list that ListAndWatch sends, and checks that the kubelet would take it.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use anyhow::{Result, bail};
 use linkmap::{device::Device, resource::Resource};
@@ -14,9 +14,11 @@ use super::{
 /// The kubelet drops a longer list, and only its own log says why.
 const MAX_BYTES: u64 = 4 << 20;
 
-pub(super) fn build(table: &UnitTable) -> ListAndWatchResponse {
+/// Builds the list. A cordon does not apply to the `spared` ids.
+pub(super) fn build(table: &UnitTable, spared: &HashSet<String>) -> ListAndWatchResponse {
     let entry = |unit: &Unit| {
-        entry(unit.id.clone(), unit.healthy, &table.resource, &table.resource.devices[unit.device])
+        let healthy = unit.healthy || table.is_only_cordoned(unit) && spared.contains(&unit.id);
+        entry(unit.id.clone(), healthy, &table.resource, &table.resource.devices[unit.device])
     };
     ListAndWatchResponse { devices: table.units.iter().map(entry).collect() }
 }

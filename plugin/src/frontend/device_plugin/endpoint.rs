@@ -46,6 +46,9 @@ const STREAM_DEADLINE: Duration = Duration::from_secs(5);
 const STEADY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
+/// A kubelet that starts admits its pods again within this time. It kills some of those whose ids are unhealthy, such
+/// as one whose init container has used them. So until then, a cordon spares the ids that pods hold.
+const READMISSION: Duration = Duration::from_secs(20);
 const MAX_REQUEST: usize = 64 << 20;
 
 /// Holds what every endpoint knows of the kubelet.
@@ -66,8 +69,15 @@ pub async fn run(
     allocator: Arc<Allocator>,
 ) -> Infallible {
     let name = table.borrow().name().to_owned();
-    let mut endpoint =
-        Endpoint { prefix: socket_prefix(&name), name, table, allocator, retry_log: RetryLog::default() };
+    let mut endpoint = Endpoint {
+        prefix: socket_prefix(&name),
+        name,
+        table,
+        allocator,
+        retry_log: RetryLog::default(),
+        last_kubelet: None,
+        readmitted_at: Instant::now(),
+    };
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
         let mut registered = None;
@@ -90,6 +100,9 @@ struct Endpoint {
     table: watch::Receiver<Arc<UnitTable>>,
     allocator: Arc<Allocator>,
     retry_log: RetryLog,
+    /// Watches the socket on which the kubelet was last reached.
+    last_kubelet: Option<PathWatch>,
+    readmitted_at: Instant,
 }
 
 impl Endpoint {
@@ -101,6 +114,15 @@ impl Endpoint {
     ) -> Result<Infallible> {
         let lock = kubelet.registering.lock().await;
         let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
+        if self.last_kubelet.replace(kubelet_socket.clone()).is_some_and(|last| last.changed()) {
+            self.readmitted_at = Instant::now() + READMISSION;
+        }
+        let table = self.table.borrow().clone();
+        let spared = match Instant::now() < self.readmitted_at {
+            true => self.allocator.held_and_cordoned(&table).await,
+            false => Default::default(),
+        };
+        drop(table);
         let file = format!("{}{:08x}.sock", self.prefix, fastrand::u32(..));
         let (socket, listener) = Socket::bind(kubelet.plugin_dir.join(&file))?;
 
@@ -111,6 +133,7 @@ impl Endpoint {
             allocator: self.allocator.clone(),
             streams: streams.clone(),
             ended,
+            spared: (spared, self.readmitted_at.into()),
         };
         let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
         let serve = socket::serve(GrpcService::new(service), listener);

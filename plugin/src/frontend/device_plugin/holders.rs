@@ -1,7 +1,7 @@
 //! Keeps track of which container holds which device, across restarts, and refuses a device that one still holds.
 
 mod list;
-mod liveness;
+pub mod liveness;
 mod store;
 
 use std::{
@@ -88,7 +88,12 @@ impl Holders {
             checkpoint.iter().for_each(|checkpoint| list.follow(checkpoint, served, now));
             list.compare(served);
             list.refresh(
-                |pod| liveness::state_of(pod, pods, with_cgroups),
+                |uid| {
+                    (
+                        liveness::state_of(uid, pods, with_cgroups),
+                        pods.by_kubelet_uid(uid).map(|pod| pod.key()),
+                    )
+                },
                 |path| DeviceNode::resolve(&self.host, path),
             );
         });

@@ -1,13 +1,16 @@
 //! Answers the kubelet's calls for one resource.
 
-use std::{future::ready, sync::Arc};
+use std::{collections::HashSet, future::ready, sync::Arc};
 
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
 use linkmap::edits::{Access, ContainerEdits, NodeEdit};
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -30,6 +33,8 @@ pub struct Service {
     pub streams: watch::Sender<Streams>,
     /// Ends the ListAndWatch streams when the registration is over.
     pub ended: CancellationToken,
+    /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
+    pub spared: (HashSet<String>, Instant),
 }
 
 /// Counts the kubelet's ListAndWatch streams.
@@ -65,12 +70,18 @@ impl DevicePlugin for Service {
         let (open, mut sent) = (OpenStream(self.streams.clone()), None);
         let (table, changes) = (self.table.clone(), WatchStream::new(self.table.clone()).map(|_| None));
         let relists = WatchStream::from_changes(self.allocator.holders.relist.subscribe()).map(Some);
-        let lists = stream::select(changes, relists).filter_map(move |relisted| {
-            let (_, table) = (&open, table.borrow().clone());
-            let list = device_list::build(&table);
-            let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
-            ready(is_due.then(|| Ok(sent.insert(list).clone())))
-        });
+        let (mut spared, until) = self.spared.clone();
+        let end_of_sparing = stream::once(sleep_until(until)).map(|()| None);
+        let lists =
+            stream::select(changes, stream::select(relists, end_of_sparing)).filter_map(move |relisted| {
+                let (_, table) = (&open, table.borrow().clone());
+                if Instant::now() >= until {
+                    spared.clear();
+                }
+                let list = device_list::build(&table, &spared);
+                let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
+                ready(is_due.then(|| Ok(sent.insert(list).clone())))
+            });
         Ok(Response::new(lists.take_until(self.ended.clone().cancelled_owned()).boxed()))
     }
 
@@ -82,9 +93,9 @@ impl DevicePlugin for Service {
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
             let mut hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
-            hints
-                .ids_in_use
-                .extend(self.allocator.holders.doubtful_ids(&self.allocator.served.borrow(), &table));
+            hints.ids_in_use.extend(
+                self.allocator.holders.doubtful_ids(&self.allocator.holdings.served.borrow(), &table),
+            );
             container_responses
                 .push(ContainerPreferredAllocationResponse { device_ids: prefer(&table, &request, &hints) });
         }

@@ -12,17 +12,22 @@ use crate::inventory::holders::Holder;
 
 /// Removes each resource that another plugin seems to serve, if `may_skip` allows it. Returns a warning for those,
 /// and for each whose cards seem to be held as a resource that the plugin has no record of.
+///
+/// `live_pod` names the pod with a UID, unless that has ended.
 pub fn check(
     resources: &mut Vec<Arc<UnitTable>>,
     checkpoint: &Checkpoint,
     holders: &[Holder],
     may_skip: impl Fn(&str) -> bool,
-    is_alive: impl Fn(&str) -> bool,
+    live_pod: impl Fn(&str) -> Option<String>,
 ) -> Vec<String> {
     let offered: HashSet<_> = resources.iter().map(|table| table.name().to_owned()).collect();
     let is_recorded = |entry: &Entry| holders.iter().any(|holder| entry.is_of(holder));
-    let unrecorded: Vec<_> =
-        checkpoint.entries.iter().filter(|entry| is_alive(&entry.pod) && !is_recorded(entry)).collect();
+    let unrecorded: Vec<_> = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| live_pod(&entry.pod).is_some() && !is_recorded(entry))
+        .collect();
     let mut warnings = Vec::new();
     resources.retain(|table| {
         let name = table.name();
@@ -39,11 +44,12 @@ pub fn check(
         }
         // Another plugin's ids may only look like ours, so this is no reason to withhold a card.
         let others = unrecorded.iter().filter(|entry| !offered.contains(&entry.resource));
-        let mut ids = others.flat_map(|entry| entry.ids.iter().map(|id| (id, &entry.resource)));
-        if let Some((id, resource)) = ids.find(|(id, _)| card_named_by(&table.resource, id).is_some()) {
+        let mut ids = others.flat_map(|entry| entry.ids.iter().map(|id| (id, *entry)));
+        if let Some((id, Entry { resource, pod, .. })) = ids.find(|(id, _)| card_named_by(&table.resource, id).is_some()) {
             warnings.push(format!(
                 "the kubelet's checkpoint holds the id {id:?} of {resource}, whose card is now offered as {name}; \
-                 that card can be double-booked until its pod ends, so drain the node before changing how cards are named or shared"
+                 that card can be double-booked until the pod {} ends, so drain the node before changing how cards are named or shared",
+live_pod(pod).unwrap_or_default()
             ));
         }
         true

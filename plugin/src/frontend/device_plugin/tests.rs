@@ -92,7 +92,7 @@ fn required_links_put_three_replicas_on_one_pair() {
     let pairs = resource("links: require, share: {replicas: 4}", 0).unwrap();
     let ids = prefer(&pairs, "", "", 3, PodHints::default());
     assert_eq!(ids, "c::0 c::1 d::0");
-    assert!(pairs.select(&words(&ids)).unwrap().1);
+    assert!(pairs.graph.is_connected(&pairs.select(&words(&ids)).unwrap().1));
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn a_list_over_4_mib_is_refused_naming_exactly_the_smallest_unit() {
     let smallest: u64 = message.rsplit(' ').next().unwrap().trim_end_matches("Mi").parse().unwrap();
     assert!(with_unit(smallest - 1).is_err());
 
-    let mut list = device_list::build(&with_unit(smallest).unwrap());
+    let mut list = device_list::build(&with_unit(smallest).unwrap(), &[].into());
     list.devices.iter_mut().for_each(|device| device.health = "Unhealthy".into());
     assert!((3_700_000..=4 << 20).contains(&list.encoded_len()), "{}", list.encoded_len());
     assert!(resource("share: {replicas: 4000000000}", 0).unwrap_err().to_string().contains("replicas fit"));
@@ -177,7 +177,7 @@ fn numa_nodes_are_sent_except_for_memory_shares_that_a_scheduler_assigns() {
         ("share: {memory: 1Gi}, assigned-by: example.com", false),
         ("share: {memory: 1Gi}, assigned-by: linkmap, numa-hints: true", true),
     ] {
-        let list = device_list::build(&resource(settings, 2048).unwrap());
+        let list = device_list::build(&resource(settings, 2048).unwrap(), &[].into());
         assert_eq!(
             list.devices.iter().map(|device| device.topology.is_some()).all_equal_value(),
             Ok(are_sent),

@@ -40,6 +40,7 @@ pub struct Unit {
     function: Option<usize>,
     /// Holds its position among the units of that device or function.
     pub index: u32,
+    /// Is false if its device is unhealthy or cordoned, which are the same to the kubelet.
     pub healthy: bool,
 }
 
@@ -86,7 +87,7 @@ impl UnitTable {
         for (at, device) in resource.devices.iter().enumerate() {
             for (function, of) in resource.handed_out(device).iter().enumerate() {
                 let function = resource.allocation.functions().map(|_| function);
-                let healthy = device.info.healthy && of.info.healthy;
+                let healthy = device.is_available() && of.info.healthy;
                 let unit = |index| Unit {
                     id: resource.unit_id(of.offered_id(), index),
                     device: at,
@@ -123,8 +124,14 @@ impl UnitTable {
         &self.resource.handed_out(&self.resource.devices[unit.device])[unit.function.unwrap_or(0)]
     }
 
-    /// Returns what these ids stand for, and whether links connect it. It fails if no container can have them.
-    pub fn select(&self, ids: &[String]) -> Result<(Selection, bool)> {
+    /// Says whether only a cordon keeps this unit from being healthy.
+    pub fn is_only_cordoned(&self, unit: &Unit) -> bool {
+        let card = &self.resource.devices[unit.device];
+        card.is_cordoned && card.info.healthy && self.handed_out(unit).info.healthy
+    }
+
+    /// Returns what these ids stand for, with the positions of its devices. It fails if no container can have them.
+    pub fn select(&self, ids: &[String]) -> Result<(Selection, Vec<usize>)> {
         let (name, devices) = (self.name(), &self.resource.devices);
         ensure!(!ids.is_empty(), "no device of {name} was named");
         let position =
@@ -132,7 +139,8 @@ impl UnitTable {
         let positions: Vec<_> = ids.iter().map(position).try_collect()?;
         let units = positions.into_iter().sorted_unstable().dedup().map(|at| &self.units[at]).collect_vec();
         if let Some(unit) = units.iter().find(|unit| !unit.healthy) {
-            bail!("the device {:?} of {name} is unhealthy", unit.id);
+            let state = if devices[unit.device].is_cordoned { "cordoned" } else { "unhealthy" };
+            bail!("the device {:?} of {name} is {state}", unit.id);
         }
 
         let chosen = units.iter().map(|unit| unit.device).dedup().collect_vec();
@@ -152,6 +160,6 @@ impl UnitTable {
             units.len(),
             selection.device_ids()
         );
-        Ok((selection, self.graph.is_connected(&chosen)))
+        Ok((selection, chosen))
     }
 }

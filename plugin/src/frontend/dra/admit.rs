@@ -27,6 +27,8 @@ pub enum Refusal {
     NotOffered(String),
     #[error("{0} is unhealthy. The pod starts if it recovers; delete the pod to have it scheduled again")]
     Unhealthy(String),
+    #[error("{0} is cordoned. The pod starts if it is uncordoned; delete the pod to have it scheduled again")]
+    Cordoned(String),
     #[error("{0}")]
     Withheld(String),
     #[error(
@@ -64,6 +66,7 @@ pub fn admit<'a>(
         match &device.state {
             DeviceState::Gone => return Err(not_offered()),
             _ if allocated.has_admin_access => continue,
+            _ if resource.is_cordoned(device) => return Err(Refusal::Cordoned(id())),
             DeviceState::Withheld(reason) => return Err(Refusal::Withheld(reason.clone())),
             DeviceState::Unhealthy if !allocated.tolerates_unhealthy => return Err(Refusal::Unhealthy(id())),
             DeviceState::Healthy | DeviceState::Unhealthy => {}

@@ -27,7 +27,9 @@ pub async fn follow(
     loop {
         let (now, mut before, mut unread) =
             (pods.borrow_and_update().clone(), std::mem::take(&mut known), Vec::new());
-        let named = now.alive().flat_map(|pod| pod.resource_claims.iter().map(move |name| (pod, name)));
+        let named = now.alive().flat_map(|pod| {
+            pod.resource_claims.iter().map(|claim| &claim.name).unique().map(move |name| (pod, name))
+        });
         for (pod, name) in named.collect_vec() {
             let key = (pod.uid.clone(), name.clone());
             let claim = match before.remove(&key) {

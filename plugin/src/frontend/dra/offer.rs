@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::{names, prepared::PreparedClaim};
 use crate::inventory::{
     Inventory,
-    holders::{self, Holder, HolderState, Holding},
+    holders::{self, Holder, Holding},
 };
 
 /// Holds the resources that have `api: dra`.
@@ -98,7 +98,7 @@ impl Offer {
             container_holders.iter().cloned().chain(prepared.iter().flat_map(PreparedClaim::holders));
         let holders = holders.collect_vec();
         let mut conflicts = holders::conflicts(&inventory.resources, &holders);
-        conflicts.retain(|held| !matches!(held.holder.state, HolderState::Absent | HolderState::Ended));
+        conflicts.retain(|held| held.holder.state.may_be_alive());
         let unprepared =
             allocated.into_iter().flatten().filter(|claim| !prepared.iter().any(|own| own.is_of(claim)));
         let claims = prepared.iter().map(|own| &own.claim).chain(unprepared);
@@ -177,6 +177,10 @@ impl OfferedResource {
     /// Returns what a container with this device is given.
     pub fn handed_out(&self, device: &OfferedDevice) -> &Device {
         &self.resource.handed_out(&self.resource.devices[device.card])[device.part]
+    }
+
+    pub fn is_cordoned(&self, device: &OfferedDevice) -> bool {
+        self.resource.devices[device.card].is_cordoned
     }
 
     /// Counts the device's units that no claim has.

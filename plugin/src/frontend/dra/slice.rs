@@ -80,8 +80,8 @@ pub fn is_supported(resource: &Resource, features: Features) -> bool {
 
 /// Lists the slice's devices, in the order in which the scheduler is to try them.
 pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
-    let is_listed = |(_, device): &(_, &OfferedDevice)| {
-        matches!(device.state, DeviceState::Healthy | DeviceState::Unhealthy)
+    let is_listed = |(offered, device): &(&OfferedResource, &OfferedDevice)| {
+        matches!(device.state, DeviceState::Healthy | DeviceState::Unhealthy) && !offered.is_cordoned(device)
     };
     let has_taints =
         features.has_taints && offer.devices().filter(is_listed).count() <= MAX_DEVICES_WITH_TAINTS;
@@ -94,7 +94,8 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
 
     let (mut listed, mut last_group) = (Vec::new(), 0);
     for offered in resources {
-        let healthy = offered.devices.iter().filter(|device| device.state == DeviceState::Healthy);
+        let in_service = || offered.devices.iter().filter(|device| !offered.is_cordoned(device));
+        let healthy = in_service().filter(|device| device.state == DeviceState::Healthy);
         let (free, full): (Vec<_>, Vec<_>) = healthy.partition(|device| offered.free_units(device) > 0);
         listed.extend(match offered.resource.allocation.sharing() {
             Sharing::Whole => whole_devices(offered, &free, &mut last_group),
@@ -104,8 +105,7 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
         // The scheduler would take these for free, and give them to a pod that could not start.
         let full = full.into_iter().filter(|device| !device.is_being_released);
         listed.extend(full.map(|device| describe(offered, device)));
-        let tainted =
-            offered.devices.iter().filter(|device| has_taints && device.state == DeviceState::Unhealthy);
+        let tainted = in_service().filter(|device| has_taints && device.state == DeviceState::Unhealthy);
         listed.extend(
             tainted
                 .map(|device| SliceDevice { taints: vec![Taint::unhealthy()], ..describe(offered, device) }),

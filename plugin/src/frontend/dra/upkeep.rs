@@ -20,10 +20,7 @@ use super::{
     offer::OfferInputs,
     prepared::{LockedClaims, PreparedClaim, PreparedClaims},
 };
-use crate::{
-    inventory::holders::{Holder, HolderState},
-    pods::Pods,
-};
+use crate::{inventory::holders::Holder, pods::Pods};
 
 const POLL: Duration = Duration::from_secs(1);
 /// The kubelet looks for the claims of vanished pods once a minute.
@@ -75,9 +72,7 @@ fn with_moved_links(
 ) -> Option<PreparedClaim> {
     let others =
         all.iter().filter(|other| other.claim.uid != claim.claim.uid).flat_map(|other| other.held.values());
-    let others = others.chain(
-        containers.iter().filter(|holder| !matches!(holder.state, HolderState::Absent | HolderState::Ended)),
-    );
+    let others = others.chain(containers.iter().filter(|holder| holder.state.may_be_alive()));
     let mut moved = None::<PreparedClaim>;
     for (name, holder) in &claim.held {
         // Only /dev is sure to answer at once.

@@ -22,7 +22,7 @@ const ALL_ANNOTATIONS: usize = 256 << 10;
 /// Describes a resource to the manager, if the manager assigns it.
 pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
     let card = |device: &Device| {
-        let DeviceInfo { id, numa, pcie, healthy, .. } = device.info.clone();
+        let (DeviceInfo { id, numa, pcie, .. }, healthy) = (device.info.clone(), device.is_available());
         let unhealthy_functions =
             device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
         let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };

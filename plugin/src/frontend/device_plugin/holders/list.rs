@@ -100,14 +100,14 @@ impl HolderList {
         }
     }
 
-    /// Takes in how each pod stands, and where each holder's paths lead now.
+    /// Takes in how each pod stands and is named, and where each holder's paths lead now.
     pub fn refresh(
         &mut self,
-        state_of: impl Fn(&str) -> HolderState,
+        pod: impl Fn(&str) -> (HolderState, Option<String>),
         resolve: impl Fn(&str) -> Option<DeviceNode>,
     ) {
         for holder in &mut self.recorded {
-            holder.state = state_of(&holder.pod);
+            (holder.state, holder.pod_name) = pod(&holder.pod);
         }
         for holder in self.recorded.iter_mut().chain(self.admitting.iter_mut().map(|(holder, _)| holder)) {
             // Only /dev is sure to answer at once.

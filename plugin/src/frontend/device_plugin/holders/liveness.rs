@@ -40,6 +40,11 @@ pub fn pods_with_cgroups(host: &Host) -> PodCgroups {
     pods
 }
 
+/// Names a pod for a warning, unless it is known to have ended.
+pub fn describe_if_alive(uid: &str, pods: &Pods, with_cgroups: &PodCgroups) -> Option<String> {
+    state_of(uid, pods, with_cgroups).may_be_alive().then(|| pods.describe(uid))
+}
+
 /// Says how a pod stands, by the watch or else by the cgroups. Either can lag behind a new pod.
 pub fn state_of(uid: &str, pods: &Pods, with_cgroups: &PodCgroups) -> HolderState {
     let has_cgroup = with_cgroups.as_ref().is_some_and(|all| all.contains(uid));

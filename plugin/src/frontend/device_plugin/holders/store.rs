@@ -53,7 +53,11 @@ impl Store {
 
     /// Writes the files that have changed, and then removes those of containers that hold nothing any more.
     pub fn save(&mut self, holders: &[Holder]) -> Result<()> {
-        let stored = holders.iter().map(|holder| Holder { state: HolderState::default(), ..holder.clone() });
+        let stored = holders.iter().map(|holder| Holder {
+            state: HolderState::default(),
+            pod_name: None,
+            ..holder.clone()
+        });
         let by_file = stored.into_group_map_by(|Holder { pod, container, resource, .. }| {
             format!("{}.json", short_name(&format!("{pod} {container} {resource}")))
         });

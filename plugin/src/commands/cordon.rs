@@ -1,0 +1,166 @@
+//! Implements `linkmap-plugin cordon` and `uncordon`.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use linkmap::pci::Address;
+use linkmap_daemon::process::print;
+
+use super::dry_run::node_status;
+use crate::{
+    args::Args,
+    inventory::cordons::{Cordon, Target, store::CordonStore},
+    node_status::{CardStatus, NodeStatus, socket},
+};
+
+const MAX_REASON_BYTES: usize = 1024;
+/// An error lists this many of the known ids.
+const MAX_LISTED: usize = 256;
+const PATIENCE: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(100);
+
+pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
+    ensure!(
+        reason.map_or(0, str::len) <= MAX_REASON_BYTES,
+        "--reason is over the limit of {MAX_REASON_BYTES} bytes"
+    );
+    let (status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
+    let found = find(&status, id)?;
+    ensure!(!found.is_empty(), unknown(&status, id, &[]));
+    for (target, card) in &found {
+        let earlier = store.all().into_iter().find(|cordon| cordon.target == *target);
+        let (earlier_reason, since) = earlier.map(|cordon| (cordon.reason, cordon.since)).unzip();
+        store.add(&Cordon {
+            target: target.clone(),
+            id: card.id.clone(),
+            pci: card.pci,
+            reason: reason.map(String::from).or(earlier_reason.flatten()),
+            since: since.unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
+        })?;
+    }
+    report(args, &covered(&status, &found), true).await
+}
+
+pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
+    let (status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
+    let cards = covered(&status, &find(&status, id)?);
+    let covers = |cordon: &Cordon, card: &CardStatus| cordon.target.covers(&card.identity);
+    let (in_force, without_card): (Vec<_>, Vec<_>) =
+        store.all().into_iter().partition(|cordon| status.cards.iter().any(|card| covers(cordon, card)));
+    let own = in_force.iter().filter(|cordon| cards.iter().any(|card| covers(cordon, card))).collect_vec();
+
+    // A cordon whose card is gone goes by the names that the card had, which another may have now.
+    let address = Address::from_typed(id.trim());
+    let is_named = |cordon: &&Cordon| {
+        cordon.id.eq_ignore_ascii_case(id.trim()) || address.is_some() && cordon.pci == address
+    };
+    if own.is_empty() && without_card.iter().any(|cordon| is_named(&cordon)) {
+        without_card.iter().filter(is_named).try_for_each(|cordon| store.remove(cordon))?;
+        return print(&format!(
+            "removed the cordon of {}, which this node does not offer now\n",
+            id.trim().escape_debug()
+        ));
+    }
+    ensure!(!cards.is_empty(), unknown(&status, id, &without_card));
+
+    let is_other = |card: &&CardStatus| !cards.iter().any(|own| std::ptr::eq(*own, *card));
+    for cordon in &own {
+        if let Some(other) = status.cards.iter().filter(is_other).find(|card| covers(cordon, card)) {
+            let remedy = match &cordon.target {
+                Target::Physical(physical) => format!("uncordon {} by its address", physical.card),
+                Target::Hardware(_) => {
+                    "unplug one of the two, which have one serial number, and try again".into()
+                }
+            };
+            bail!("{id} has one cordon with {}; {remedy}", other.id);
+        }
+    }
+    own.into_iter().try_for_each(|cordon| store.remove(cordon))?;
+    report(args, &cards, false).await
+}
+
+/// Returns what an id or a PCI address stands for, each with the first of its cards.
+fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardStatus)>> {
+    let (text, all) = (text.trim(), status.cards.iter().map(|card| &card.identity).collect_vec());
+    let named = |is_same: fn(&str, &str) -> bool| {
+        status
+            .cards
+            .iter()
+            .filter(move |card| is_same(&card.id, text) || is_same(&full_name(card), text))
+            .collect_vec()
+    };
+    let named = Some(named(str::eq))
+        .filter(|cards| !cards.is_empty())
+        .unwrap_or_else(|| named(str::eq_ignore_ascii_case));
+    match named[..] {
+        [card] => return Ok(vec![(card.identity.target(&all), card)]),
+        [_, _, ..] => bail!(
+            "several cards have the id {text:?}; name one of {}",
+            named.into_iter().map(full_name).join(", ")
+        ),
+        [] => {}
+    }
+    let Some(address) = Address::from_typed(text) else { return Ok(Vec::new()) };
+    let at_address = status.cards.iter().filter_map(|card| Some((card.identity.target_at(address)?, card)));
+    Ok(at_address.unique_by(|(target, _)| target.clone()).collect())
+}
+
+fn covered<'a>(status: &'a NodeStatus, found: &[(Target, &CardStatus)]) -> Vec<&'a CardStatus> {
+    status.cards.iter().filter(|card| found.iter().any(|(target, _)| target.covers(&card.identity))).collect()
+}
+
+fn full_name(card: &CardStatus) -> String {
+    format!("{}/{}", card.resource, card.id)
+}
+
+fn unknown(status: &NodeStatus, id: &str, without_card: &[Cordon]) -> String {
+    let cards = status.cards.iter().map(|card| (&card.id, card.pci));
+    let known = cards.chain(without_card.iter().map(|cordon| (&cordon.id, cordon.pci))).collect_vec();
+    let name =
+        |(id, pci): &(&String, Option<Address>)| pci.map_or(id.to_string(), |pci| format!("{id} ({pci})"));
+    match known.len() {
+        0 => format!("this node has no card {id:?}, and no other: {}", status.warnings.join("; ")),
+        count => {
+            let more = if count > MAX_LISTED { ", and more that `status` lists" } else { "" };
+            format!(
+                "this node has no card {id:?}; it has {}{more}",
+                known.iter().take(MAX_LISTED).map(name).join(", ")
+            )
+        }
+    }
+}
+
+/// Waits until the running plugins show the change, and then prints it.
+async fn report(args: &Args, cards: &[&CardStatus], is_cordoned: bool) -> Result<()> {
+    let started = Instant::now();
+    let is_behind = |now: &CardStatus| {
+        now.cordoned != is_cordoned && cards.iter().any(|card| card.identity == now.identity)
+    };
+    let note = loop {
+        let Some(status) = socket::ask(&args.features_dir).await else {
+            break format!(
+                "No running plugin answered. One with the --features-dir {} follows this.\n",
+                args.features_dir.display()
+            );
+        };
+        if !status.cards.iter().any(is_behind) {
+            break String::new();
+        }
+        ensure!(
+            started.elapsed() < PATIENCE,
+            "the change is stored, but the running plugin has not followed it; see its log"
+        );
+        tokio::time::sleep(POLL).await;
+    };
+    let line = |card: &&CardStatus| {
+        let state = match (is_cordoned, card.cordoned) {
+            (true, _) if card.holders.is_empty() => "is cordoned",
+            (true, _) => "is cordoned; the pods that hold it keep running",
+            (false, true) => "is uncordoned",
+            (false, false) => "was not cordoned",
+        };
+        format!("{} of {} {state}\n", card.id, card.resource)
+    };
+    print(&(cards.iter().map(line).join("") + &note))
+}

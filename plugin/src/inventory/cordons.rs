@@ -1,0 +1,156 @@
+//! Decides which devices a cordon takes out of service, whatever they are called now. No I/O.
+
+pub mod store;
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use linkmap::{
+    device::{CardId, Device, PhysicalId},
+    pci::Address,
+    resource::{Resource, ResourceKind},
+};
+use serde::{Deserialize, Serialize};
+
+/// Keeps new pods from some hardware. This is also the stored format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cordon {
+    pub target: Target,
+    /// Holds the id that the device had at the time. Like `pci`, it only names a cordon whose device is gone.
+    pub id: String,
+    pub pci: Option<Address>,
+    pub reason: Option<String>,
+    /// Holds the time, as in RFC 3339.
+    pub since: String,
+}
+
+/// Names hardware in a way that a reboot does not change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Physical(PhysicalId),
+    /// Holds what sysfs says is behind a device node, such as a USB product and its serial number.
+    Hardware(String),
+}
+
+/// Holds all that a cordon can know a device by.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceIdentity {
+    physical: PhysicalId,
+    pub pci: Option<Address>,
+    hardware: Vec<String>,
+}
+
+impl From<&Device> for DeviceIdentity {
+    fn from(Device { physical, info, nodes, .. }: &Device) -> Self {
+        Self {
+            physical: physical.clone(),
+            pci: info.pci.or_else(|| nodes.iter().flat_map(|node| node.pci()).all_equal_value().ok()),
+            hardware: nodes.iter().flat_map(|node| node.hardware.clone()).collect(),
+        }
+    }
+}
+
+impl DeviceIdentity {
+    /// Returns the most lasting target that covers this device and no other of `all`.
+    pub fn target(&self, all: &[&Self]) -> Target {
+        let is_own = |target: &Target| {
+            all.iter().all(|other| other.physical == self.physical || !target.covers(other))
+        };
+        let by_address = self.pci.map(|address| Target::Physical(CardId::Pci(address).into()));
+        let mut others = by_address.into_iter().chain(self.hardware.iter().cloned().map(Target::Hardware));
+        others
+            .find(|target| target.covers(self) && is_own(target))
+            .unwrap_or(Target::Physical(self.physical.clone()))
+    }
+
+    /// Returns the target for all that is at a PCI address, if this device is there or is a part of what is.
+    pub fn target_at(&self, address: Address) -> Option<Target> {
+        let card = Target::Physical(CardId::Pci(address).into());
+        if card.covers(self) {
+            return Some(card);
+        }
+        (self.pci == Some(address)).then(|| Target::Physical(self.physical.without_tile()))
+    }
+}
+
+impl Target {
+    /// Says whether the device has any of this hardware.
+    pub fn covers(&self, device: &DeviceIdentity) -> bool {
+        // A path or a file's id says nothing of the hardware. A card with a UUID is another once it is replaced.
+        let is_only_named = matches!(device.physical.card, CardId::Path(_) | CardId::InFile { .. });
+        let is_at = |own: &PhysicalId| device.pci.is_some_and(|address| own.card == CardId::Pci(address));
+        match self {
+            Self::Physical(own) => own.overlaps(&device.physical) || is_only_named && is_at(own),
+            Self::Hardware(name) => is_only_named && device.hardware.contains(name),
+        }
+    }
+}
+
+/// Marks the devices that are cordoned, and copies only their resources. Monitoring still opens every card.
+pub fn apply<'a>(
+    resources: impl Iterator<Item = &'a Arc<Resource>>,
+    cordons: &[Cordon],
+) -> Vec<Arc<Resource>> {
+    let mut resources = resources.cloned().collect_vec();
+    let is_cordoned = |device: &Device| {
+        let identity = DeviceIdentity::from(device);
+        cordons.iter().any(|cordon| cordon.target.covers(&identity))
+    };
+    for resource in
+        resources.iter_mut().filter(|own| !cordons.is_empty() && own.kind != ResourceKind::Monitoring)
+    {
+        for at in resource.devices.iter().positions(is_cordoned).collect_vec() {
+            Arc::make_mut(resource).devices[at].is_cordoned = true;
+        }
+    }
+    resources
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn adapter(node: &str, serial: &str, port: &str) -> DeviceIdentity {
+        let hardware = [format!("usb 0403:6001 {serial}"), format!("usb 0403:6001 {serial} {port}")];
+        let hardware = hardware.map(|name| name + "/0/tty/ttyUSB").into();
+        DeviceIdentity { physical: CardId::Path(format!("/dev/{node}")).into(), pci: None, hardware }
+    }
+
+    #[test]
+    fn an_adapter_is_known_by_its_serial_number_in_any_port_and_under_any_name() {
+        let (own, other) = (adapter("ttyUSB0", "A1", "1-1"), adapter("ttyUSB1", "B2", "1-2"));
+        let target = own.target(&[&own, &other]);
+        assert!(
+            target.covers(&adapter("ttyUSB1", "A1", "1-2"))
+                && !target.covers(&adapter("ttyUSB0", "B2", "1-1"))
+        );
+
+        let pinned = linkmap_tests::read_json(linkmap_tests::testdata("formats/cordon-v1-hardware.json"));
+        assert_eq!(Cordon::deserialize(&pinned["cordon"]).unwrap().target, target);
+    }
+
+    #[test]
+    fn of_two_adapters_with_one_serial_number_it_is_the_one_in_that_port() {
+        let (own, twin) = (adapter("ttyUSB0", "0", "1-1"), adapter("ttyUSB1", "0", "1-2"));
+        let target = own.target(&[&own, &twin]);
+        assert!(target.covers(&adapter("ttyUSB1", "0", "1-1")) && !target.covers(&twin));
+    }
+
+    #[test]
+    fn a_files_device_is_known_by_its_address_and_a_replaced_card_is_another() {
+        let at = |card: CardId| DeviceIdentity {
+            physical: card.into(),
+            pci: "0:1a:00.0".parse().ok(),
+            hardware: Vec::new(),
+        };
+        let in_file = |id: &str| at(CardId::InFile { file: "f".into(), id: id.into() });
+        assert!(in_file("a").target(&[&in_file("a")]).covers(&in_file("b")));
+        assert!(!in_file("a").target(&[&in_file("a"), &in_file("b")]).covers(&in_file("b")));
+
+        let [old, new] = ["GPU-a", "GPU-b"].map(|uuid| at(CardId::Uuid(uuid.into())));
+        for target in [old.target(&[&old]), old.target_at(old.pci.unwrap()).unwrap()] {
+            assert!(target.covers(&old) && !target.covers(&new));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Keeps each cordon in a file of its own, so that two commands at once need no lock. The files outlive a reboot.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use linkmap::{
+    atomic_file::{self, hidden_directory},
+    host::list_directory,
+    path_watch::PathWatch,
+};
+use serde::{Deserialize, Serialize};
+use tokio::{task::spawn_blocking, time::sleep};
+
+use super::Cordon;
+use crate::hash::short_name;
+
+const DIRECTORY: &str = "cordons";
+const VERSION: u64 = 1;
+const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Serialize, Deserialize)]
+struct Document<T> {
+    version: u64,
+    cordon: T,
+}
+
+/// Holds the node's cordons as they were last read.
+#[derive(Clone)]
+pub struct CordonStore {
+    directory: PathBuf,
+    by_file: BTreeMap<String, Cordon>,
+    /// Describes each file that cannot be read.
+    pub errors: Vec<String>,
+    paths: PathWatch,
+    /// Is true if the last read found a change. File times are coarse, so a second one can hide behind it.
+    is_settling: bool,
+}
+
+impl CordonStore {
+    pub fn load(features_dir: &Path) -> Self {
+        let directory = hidden_directory(features_dir).join(DIRECTORY);
+        let (by_file, errors, paths) = Default::default();
+        Self { directory, by_file, errors, paths, is_settling: false }.read(true)
+    }
+
+    pub fn all(&self) -> Vec<Cordon> {
+        self.by_file.values().cloned().collect()
+    }
+
+    /// Waits until the files may have changed, and reads them again.
+    pub async fn changed(&mut self) -> Result<()> {
+        let has_changed = loop {
+            sleep(POLL).await;
+            let has_changed = self.paths.changed();
+            if has_changed || self.is_settling {
+                break has_changed;
+            }
+        };
+        let before = self.clone();
+        *self = spawn_blocking(move || before.read(has_changed)).await?;
+        Ok(())
+    }
+
+    /// Stores a cordon, in place of an earlier one of the same target.
+    pub fn add(&self, cordon: &Cordon) -> Result<()> {
+        let earlier =
+            self.by_file.iter().find(|(_, own)| own.target == cordon.target).map(|(name, _)| name.clone());
+        let name = earlier.unwrap_or(format!("{}.json", short_name(&serde_json::to_string(&cordon.target)?)));
+        let text = serde_json::to_string(&Document { version: VERSION, cordon })? + "\n";
+        atomic_file::replace(&self.directory.join(name), &self.directory, text.as_bytes())?;
+        self.sync()
+    }
+
+    pub fn remove(&self, cordon: &Cordon) -> Result<()> {
+        for (name, _) in self.by_file.iter().filter(|(_, own)| own.target == cordon.target) {
+            let path = self.directory.join(name);
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        self.sync()
+    }
+
+    /// Writes the directories to disk, since a node with a bad card is often switched off next.
+    fn sync(&self) -> Result<()> {
+        let sync = |path: &Path| File::open(path)?.sync_all();
+        let directories = self.directory.ancestors().take(2);
+        directories
+            .map(sync)
+            .collect::<Result<(), _>>()
+            .with_context(|| format!("cannot sync {}", self.directory.display()))
+    }
+
+    /// Reads the files. One that cannot be read stays as it was last seen.
+    fn read(mut self, is_settling: bool) -> Self {
+        (self.paths, self.errors, self.is_settling) =
+            (PathWatch::of(&self.directory), Vec::new(), is_settling);
+        let names = match list_directory(&self.directory) {
+            Ok(names) => names,
+            Err(error) => {
+                self.errors.push(format!("{error}; the cordons in it may not be in force"));
+                return self;
+            }
+        };
+        self.by_file.retain(|name, _| names.contains(name));
+        for name in names.into_iter().filter(|name| name.ends_with(".json") && !name.starts_with('.')) {
+            let path = self.directory.join(&name);
+            self.paths.add(&path);
+            match read_file(&path) {
+                Ok(cordon) => drop(self.by_file.insert(name, cordon)),
+                Err(error) => self.errors.push(format!(
+                    "{error:#}; its cordon may not be in force, so remove the file and cordon the card again"
+                )),
+            }
+        }
+        self
+    }
+}
+
+fn read_file(path: &Path) -> Result<Cordon> {
+    let text = linkmap::text::read(path)?;
+    let parse = || {
+        let Document::<&serde_json::value::RawValue> { version, cordon } = serde_json::from_str(&text)?;
+        ensure!(version == VERSION, "it has version {version}, and this program reads {VERSION}");
+        Ok(serde_json::from_str(cordon.get())?)
+    };
+    parse().with_context(|| format!("cannot read {}", path.display()))
+}

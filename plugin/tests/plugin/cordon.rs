@@ -1,0 +1,177 @@
+//! Checks that a cordon keeps new pods from one physical thing, and changes nothing else.
+
+use std::fs;
+
+use linkmap_tests::{
+    api_server::ApiServer,
+    assert_contains,
+    http::{free_address, get},
+    intel::{Gpu, four_max_1100},
+    process::{Process, Signal, fails, succeeds},
+    read, read_json, testdata,
+    vendor::{BRIDGED_PAIRS, Driver},
+    wait_for, wait_for_text, wait_until, write,
+};
+
+use crate::{ACCEL, Rig, check, file_rule};
+
+const I915: &str = "gpu.intel.com/i915";
+
+fn stored(rig: &Rig) -> Vec<std::path::PathBuf> {
+    fs::read_dir(rig.path("features/.linkmap/cordons")).unwrap().map(|file| file.unwrap().path()).collect()
+}
+
+#[test]
+fn a_cordoned_card_goes_to_no_new_pod_and_is_no_fault() {
+    let (rig, address) = (Rig::new(), free_address());
+    let mut command = rig.command(&file_rule("share: {replicas: 2}"));
+    let plugin = Process::start(command.args(["--listen", &address]));
+    let all = "gpu0::0 gpu0::1 gpu1::0 gpu1::1 gpu2::0 gpu2::1 gpu3::0 gpu3::1";
+    rig.kubelet.expect(ACCEL, all);
+
+    assert_eq!(rig.run("cordon GPU2 --reason fan"), format!("gpu2 of {ACCEL} is cordoned\n"));
+    rig.kubelet.expect(ACCEL, &all.replace("gpu2", "!gpu2"));
+    assert_eq!(rig.kubelet.prefer(ACCEL, "", "", 2), "gpu0::0 gpu1::0");
+    assert_contains(rig.kubelet.allocate(ACCEL, "gpu2::1").unwrap_err(), "is cordoned");
+    for series in ["healthy\"} 3", "unhealthy\"} 0", "cordoned\"} 1"] {
+        assert_contains(get(&address, "/metrics").1, &format!("health=\"{series}\n"));
+    }
+    assert_eq!(get(&address, "/readyz").0, 200);
+    assert!(!plugin.log().contains("unhealthy"));
+    assert_eq!(check(&mut command)["resources"][0]["devices"][2]["cordoned"], true);
+
+    rig.run("cordon gpu2");
+    let card = rig.cards()[2].take();
+    assert_eq!([&card["health"], &card["cordon"]["reason"]], ["healthy", "fan"]);
+    assert_eq!(card["shares"]["free"], 0);
+
+    assert_contains(rig.run("uncordon gpu2"), "is uncordoned");
+    rig.kubelet.expect(ACCEL, all);
+    assert_contains(rig.run("uncordon gpu2"), "was not cordoned");
+    for verb in ["cordon", "uncordon"] {
+        assert_contains(
+            fails(rig.bare().args([verb, "gpu9"])),
+            "no card \"gpu9\"; it has gpu0, gpu1, gpu2, gpu3",
+        );
+    }
+}
+
+#[test]
+fn it_leaves_free_mesh_size_and_the_managers_view() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    api.apply("nodes/n", serde_json::json!({}));
+    rig.checkpoint(&[]);
+    let rule = file_rule("assigned-by: linkmap, except: [0]");
+    let _plugin = Process::start(rig.command(&rule).env("NODE_NAME", "n").envs(api.env()));
+    wait_for_text(rig.path("features/linkmap-plugin.txt"), "free-mesh-size=2");
+    rig.run("cordon gpu3");
+    wait_for_text(rig.path("features/linkmap-plugin.txt"), "free-mesh-size=1");
+    wait_for(
+        || api.get("nodes/n")["metadata"]["annotations"]["linkmap/topology"].as_str().map(String::from),
+        |text| {
+            text.as_ref()
+                .is_some_and(|text| text.contains(r#"{"healthy":false,"id":"gpu3","numa":1,"units":0}"#))
+        },
+    );
+}
+
+#[test]
+fn it_follows_the_card_through_a_reboot_a_new_number_and_another_rule() {
+    let (rig, gpus) = (Rig::new(), four_max_1100());
+    gpus.iter().for_each(|gpu| gpu.plug(&rig.root()));
+    let said = succeeds(rig.bare().args(["cordon", "card10", "--reason", "bad fan"]));
+    assert_contains(said, "No running plugin answered");
+    let (mut written, pinned) = (read_json(&stored(&rig)[0]), read_json(testdata("formats/cordon-v1.json")));
+    written["cordon"]["since"] = pinned["cordon"]["since"].clone();
+    assert_eq!(written, pinned);
+
+    // The pinned file has no boot id, so it is what any earlier boot would have left.
+    fs::remove_dir_all(rig.path("features")).unwrap();
+    write(rig.path("features/.linkmap/cordons/any.json"), read(testdata("formats/cordon-v1.json")));
+    [&gpus[2], &gpus[3]].iter().for_each(|gpu| gpu.unplug(&rig.root()));
+    [Gpu { tiles: 2, ..Gpu::new(2, 1) }, Gpu::new(3, 10)].iter().for_each(|gpu| gpu.plug(&rig.root()));
+    let plugin = rig.start("source: intel, monitoring: single");
+    assert_eq!(rig.kubelet.wait_for_list(I915).devices[2].health, "Unhealthy");
+    rig.kubelet.expect(I915, "!card1-0 card10-0 card3-0 card4-0");
+    rig.kubelet.expect("gpu.intel.com/monitoring", "all");
+    assert_contains(rig.run("uncordon card10"), "was not cordoned");
+
+    rig.reload(&plugin, "{source: intel, name: a.b/tile, unit: tile, only: [2]}");
+    rig.kubelet.expect("a.b/tile", "!card1-tile0 !card1-tile1");
+    assert_contains(fails(rig.bare().args(["uncordon", "card1-tile1"])), "the card at 0000:39:00.0");
+    rig.run("uncordon 39:00.0");
+    rig.run("cordon card1-tile1");
+    rig.kubelet.expect("a.b/tile", "card1-tile0 !card1-tile1");
+}
+
+#[test]
+fn a_card_that_has_vanished_can_be_cordoned_and_its_cordon_removed() {
+    let (rig, gpus) = (Rig::new(), [Gpu::new(0, 0), Gpu::new(1, 1)]);
+    gpus.iter().for_each(|gpu| gpu.plug(&rig.root()));
+    let mut plugin = rig.start("source: intel");
+    rig.kubelet.expect(I915, "card0-0 card1-0");
+    gpus[1].unplug(&rig.root());
+    rig.kubelet.expect(I915, "card0-0 !card1-0");
+    rig.run("cordon card1");
+    assert_eq!(rig.cards()[1]["reason"], "it is gone");
+
+    plugin.stop(Signal::KILL);
+    assert_contains(rig.run("status"), "note: card1 at 0000:29:00.0 is not offered, and stays cordoned");
+    assert_contains(rig.run("uncordon card1"), "removed the cordon of card1");
+    assert_eq!(stored(&rig).len(), 0);
+}
+
+#[test]
+fn a_drivers_card_is_cordoned_by_its_address_also_while_the_driver_hangs() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", BRIDGED_PAIRS));
+    let _plugin = Process::start(rig.command("source: nvidia").envs(driver.env()));
+    rig.kubelet.expect("nvidia.com/gpu", "GPU-0 GPU-1 GPU-2 GPU-3");
+    driver.set("hang");
+    rig.run("cordon 00000000:2A:00.0");
+    rig.kubelet.expect("nvidia.com/gpu", "GPU-0 !GPU-1 GPU-2 GPU-3");
+    assert_eq!(read_json(&stored(&rig)[0])["cordon"]["target"]["physical"]["card"]["uuid"], "GPU-1");
+}
+
+#[test]
+fn an_id_that_two_resources_have_needs_its_resource() {
+    let rig = Rig::new();
+    fs::copy(rig.path("topology.json"), rig.path("other.json")).unwrap();
+    let _plugin = rig.start(&format!("{}}}, {{source: file, file: other.json, name: a.b/c", file_rule("")));
+    rig.kubelet.expect("a.b/c", "gpu0 gpu1 gpu2 gpu3");
+    assert_contains(fails(rig.bare().args(["cordon", "gpu0"])), "example.com/accel/gpu0, a.b/c/gpu0");
+    rig.run("cordon a.b/c/gpu0");
+    rig.kubelet.expect("a.b/c", "!gpu0 gpu1 gpu2 gpu3");
+    rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
+}
+
+#[test]
+fn a_damaged_file_ends_no_cordon_and_costs_no_other() {
+    let rig = Rig::new();
+    rig.touch("/dev/cam0 /dev/cam1 /dev/cam2");
+    let plugin = rig.start(&format!("source: dev, match: cam, name: {ACCEL}"));
+    rig.kubelet.expect(ACCEL, "cam0 cam1 cam2");
+    rig.run("cordon cam0");
+    write(&stored(&rig)[0], "{");
+    plugin.wait_for_log("its cordon may not be in force");
+    rig.run("cordon cam1");
+    rig.kubelet.expect(ACCEL, "!cam0 !cam1 cam2");
+    assert_contains(rig.run("status"), "remove the file and cordon the card again");
+    rig.run("cordon cam0");
+    assert!(!rig.run("status").contains("remove the file"));
+}
+
+#[test]
+fn a_new_kubelet_is_told_for_a_while_that_held_ids_are_healthy_so_that_it_kills_no_holder() {
+    let rig = Rig::new();
+    rig.checkpoint(&[["p", "main", ACCEL, "gpu0"]]);
+    let _plugin = rig.start(&file_rule(""));
+    rig.kubelet.wait_for_list(ACCEL);
+    rig.run("cordon gpu0");
+    rig.run("cordon gpu1");
+    rig.kubelet.expect(ACCEL, "!gpu0 !gpu1 gpu2 gpu3");
+
+    rig.kubelet.restart();
+    wait_until(|| rig.kubelet.devices(ACCEL) == "gpu0 !gpu1 gpu2 gpu3");
+    assert_contains(rig.kubelet.allocate(ACCEL, "gpu0").unwrap_err(), "is cordoned");
+    rig.kubelet.expect(ACCEL, "!gpu0 !gpu1 gpu2 gpu3");
+}

@@ -1,0 +1,63 @@
+//! Checks cordons, `status`, the log of grants and Events under DRA.
+
+use super::*;
+
+#[test]
+fn a_cordoned_card_leaves_the_slice_and_only_its_holder_keeps_it() {
+    let node = Node::new();
+    node.api.set_cluster(36, true);
+    let driver = node.start(&dra_rule(""));
+    node.expect("id", "gpu2 gpu3 gpu0 gpu1");
+    node.allocate("holder", "gpu2");
+    let given = driver.kubelet.prepare("holder").unwrap();
+    node.allocate("late", "gpu0");
+
+    assert_contains(node.rig.run("cordon gpu2"), "the pods that hold it keep running");
+    node.rig.run("cordon gpu0");
+    node.expect("id", "gpu1 gpu3");
+    assert_eq!(driver.kubelet.prepare("holder").unwrap(), given);
+    assert_contains(driver.kubelet.prepare("late").unwrap_err(), "gpu0 of example.com/accel is cordoned");
+    assert_eq!(
+        driver.kubelet.watch_health("v1alpha1")(),
+        "gpu0=Healthy gpu1=Healthy gpu2=Healthy gpu3=Healthy"
+    );
+
+    node.rig.run("uncordon gpu0");
+    driver.kubelet.prepare("late").unwrap();
+}
+
+#[test]
+fn status_names_each_claim_with_its_pod_its_container_and_its_shares() {
+    let node = Node::new();
+    node.api.set_cluster(36, true);
+    let driver = node.start(&dra_rule("share: {memory: 1Gi}"));
+    let share = |request, id, size| {
+        let mut result = node.result(request, id);
+        (result["shareID"], result["consumedCapacity"]) = (json!(request), json!({"memory": size}));
+        result
+    };
+    node.allocate_results("p", json!([share("large", "gpu0", "3Gi"), share("small", "gpu1", "1Gi")]));
+    let container = |name, claim| json!({"name": name, "resources": {"claims": [claim]}});
+    let containers = [
+        container("all", json!({"name": "cards"})),
+        container("one", json!({"name": "cards", "request": "small"})),
+    ];
+    node.api.apply("pods/p", json!({"spec": {"containers": containers}}));
+    driver.kubelet.prepare("p").unwrap();
+
+    let expected = "example.com/accel (in units of 1024 MiB)\n\
+                    \x20 gpu0  healthy  3 used, 5 free  4 lanes to gpu1\n\
+                    \x20   held by pod default/p, container all, claim default/p, 3 of 8 shares\n\
+                    \x20 gpu1  healthy  1 used, 7 free  4 lanes to gpu0\n\
+                    \x20   held by pod default/p, container all, claim default/p, 1 of 8 shares\n\
+                    \x20   held by pod default/p, container one, claim default/p, 1 of 8 shares\n";
+    wait_for(|| node.rig.run("status"), |status| status.starts_with(expected));
+
+    drop(driver);
+    let alone =
+        linkmap_tests::process::succeeds(node.rig.command(&dra_rule("share: {memory: 1Gi}")).arg("status"));
+    assert_contains(
+        alone,
+        "3 used, 5 free  4 lanes to gpu1\n    held by pod p, claim default/p, 3 of 8 shares\n",
+    );
+}
