@@ -100,9 +100,12 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Pick {
-    /// A topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
+    /// A topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints [default: this node's cards]
     #[arg(long, value_name = "FILE", alias = "topology")]
-    pub from: PathBuf,
+    pub from: Option<PathBuf>,
+    /// Which of this node's resources, if it has several. --from ignores it
+    #[arg(long, value_name = "NAME")]
+    pub resource: Option<String>,
     /// How many devices are wanted
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
     pub size: u16,

@@ -36,7 +36,7 @@ pub fn main() -> std::process::ExitCode {
                 commands::cordon::cordon(&args, id, reason.as_deref()).await
             }
             Some(Command::Uncordon { id }) => commands::cordon::uncordon(&args, id).await,
-            Some(Command::Pick(pick)) => commands::pick::run(pick),
+            Some(Command::Pick(pick)) => commands::pick::run(&args, pick).await,
             Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
             Some(Command::Forget { card }) => {
                 process::print(&linkmap::history::forget(&args.features_dir, card)?)

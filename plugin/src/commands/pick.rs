@@ -15,16 +15,21 @@ use linkmap::{
     },
 };
 
-use crate::args::Pick;
+use super::dry_run::node_status;
+use crate::args::{Args, Pick};
 
-pub fn run(args: &Pick) -> Result<()> {
-    let topology = read(&args.from)?;
+pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
+    let (place, topology) = match &args.from {
+        Some(path) => (path.display().to_string(), read(path)?),
+        None => of_this_node(flags, args.resource.as_deref()).await?,
+    };
     let position = |id: &String| {
         let at = topology
             .position(id.trim())
             .or_else(|| topology.devices.iter().position(|device| device.id.eq_ignore_ascii_case(id.trim())))
-            .with_context(|| format!("{} has no device {id:?}", args.from.display()))?;
-        ensure!(topology.devices[at].healthy, "{id:?} is unhealthy");
+            .with_context(|| format!("{place} has no device {id:?}"))?;
+        // A card of this node may have failed or been cordoned since the pick that is replayed.
+        ensure!(topology.devices[at].healthy || args.from.is_none(), "{id:?} is unhealthy");
         Ok(at)
     };
     let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
@@ -56,6 +61,16 @@ pub fn run(args: &Pick) -> Result<()> {
             if rest.is_empty() { "nothing".into() } else { ids(&rest).join(",") },
         )
     })
+}
+
+/// Returns the name and the topology of one of this node's resources.
+async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<(String, Topology)> {
+    let status = node_status(flags).await?;
+    let names = status.cards.iter().map(|card| card.resource.as_str()).dedup().collect_vec();
+    ensure!(!names.is_empty(), "this node offers nothing; give a topology file or a matrix with --from");
+    let name = resource.or(names.iter().copied().exactly_one().ok()).filter(|name| names.contains(name));
+    let name = name.with_context(|| format!("give --resource one of this node's: {}", names.join(", ")))?;
+    Ok((name.to_owned(), status.topology(name)))
 }
 
 /// Reads a topology file, or the matrix of a vendor's tool.

@@ -5,6 +5,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use super::grant::{Grant, LinkQuality};
+
 type ByResource<T> = Family<[(&'static str, String); 1], T>;
 
 /// Holds the metrics of the device plugin API and of DRA, by resource.
@@ -15,6 +17,7 @@ pub struct Metrics {
     allocations: ByResource<Counter>,
     unconnected: ByResource<Counter>,
     refusals: ByResource<Counter>,
+    multi_card: Family<[(&'static str, String); 2], Counter>,
 }
 
 /// Keeps a resource counted as registered until it is dropped.
@@ -30,12 +33,21 @@ fn of<T: Default + Clone>(family: &ByResource<T>, resource: &str) -> T {
     family.get_or_create_owned(&[("resource", resource.to_owned())])
 }
 
+/// Lists the labels of a resource's series of allocations of several cards.
+fn by_quality(resource: &str) -> [(LinkQuality, [(&'static str, String); 2]); 3] {
+    LinkQuality::ALL
+        .map(|(quality, name)| (quality, [("resource", resource.to_owned()), ("links", name.to_owned())]))
+}
+
 impl Metrics {
     pub fn count_registration(&self, resource: &str) -> RegisteredGuard {
         of(&self.registrations, resource).inc();
         // The series start at 0, so that the first event shows as an increase.
         for family in [&self.allocations, &self.unconnected, &self.refusals] {
             of(family, resource);
+        }
+        for (_, labels) in by_quality(resource) {
+            self.multi_card.get_or_create_owned(&labels);
         }
         let gauge = of(&self.registered, resource);
         gauge.inc();
@@ -45,6 +57,12 @@ impl Metrics {
     pub fn count_allocation(&self, resource: &str, is_connected: bool) {
         of(&self.allocations, resource).inc();
         of(&self.unconnected, resource).inc_by((!is_connected).into());
+    }
+
+    pub fn count_grant(&self, grant: &Grant) {
+        for (quality, labels) in by_quality(&grant.resource.name) {
+            self.multi_card.get_or_create(&labels).inc_by((grant.quality() == Some(quality)).into());
+        }
     }
 
     pub fn count_refusal(&self, resource: &str) {
@@ -57,6 +75,9 @@ impl Metrics {
         self.registered.remove(&labels);
         for family in [&self.registrations, &self.allocations, &self.unconnected, &self.refusals] {
             family.remove(&labels);
+        }
+        for (_, labels) in by_quality(resource) {
+            self.multi_card.remove(&labels);
         }
     }
 
@@ -81,6 +102,11 @@ impl Metrics {
             "unconnected_picks",
             "Those of them that links did not connect",
             self.unconnected.clone(),
+        );
+        registry.register(
+            "multi_card_allocations",
+            "Sets of several cards that were given out, by how well they are linked",
+            self.multi_card.clone(),
         );
         registry.register("refusals", "Containers and claims that were refused", self.refusals.clone());
     }

@@ -7,6 +7,7 @@ mod cordon;
 mod dev;
 mod dra;
 mod dra_kubelet;
+mod grants;
 mod history;
 mod holders;
 mod intel;

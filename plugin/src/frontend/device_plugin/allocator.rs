@@ -13,7 +13,10 @@ use super::{
     units::UnitTable,
 };
 use crate::{
-    frontend::metrics::Metrics,
+    frontend::{
+        grant::{Choice, Grant},
+        metrics::Metrics,
+    },
     inventory::holders::Holder,
     prepare::{ContainerIdentity, Preparer},
 };
@@ -30,8 +33,13 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    /// Returns what the container gets, or the reason why it is refused.
-    pub async fn allocate(&self, table: &UnitTable, ids: &[String]) -> Result<ContainerEdits> {
+    /// Returns what the container gets, or the reason why it is refused. `choice` is what the kubelet last asked about.
+    pub async fn allocate(
+        &self,
+        table: &UnitTable,
+        ids: &[String],
+        choice: Option<Choice>,
+    ) -> Result<ContainerEdits> {
         let (name, admission) = (table.name(), self.admissions.on_allocate(&table.resource, ids));
         if let Some(id) = ids.iter().find(|id| admission.hints.ids_in_use.contains(*id)) {
             bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
@@ -63,9 +71,19 @@ impl Allocator {
             .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
             .await?;
         self.holders.admit(&served, table, ids, Instant::now());
-        let links =
-            if is_connected || table.resource.links.is_empty() { "" } else { ", which links do not connect" };
-        tracing::info!("gave {units} of {name}{pod}, on {devices}{links}");
+        // The kubelet does not ask when it has no choice.
+        let choice = choice.filter(|choice| {
+            given.iter().all(|at| choice.free.contains(at) || choice.must_include.contains(at))
+        });
+        let requires_links = table.resource.allocation.requires_links();
+        let grant = Grant::new(
+            &table.resource,
+            &table.graph,
+            given,
+            choice.unwrap_or(Choice { requires_links, ..Choice::default() }),
+        );
+        self.metrics.count_grant(&grant);
+        tracing::info!("gave {units} of {name}{pod}, on {devices}{}", grant.explain());
         tracing::debug!("that container gets {edits:?}");
         Ok(edits)
     }

@@ -134,6 +134,7 @@ impl Endpoint {
             streams: streams.clone(),
             ended,
             spared: (spared, self.readmitted_at.into()),
+            last_choice: Default::default(),
         };
         let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
         let serve = socket::serve(GrpcService::new(service), listener);

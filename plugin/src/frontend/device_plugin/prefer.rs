@@ -8,7 +8,11 @@ use linkmap::share::{
     pod::{ContainerRequest, ResourceRequest},
 };
 
-use super::{proto::v1beta1::ContainerPreferredAllocationRequest, units::UnitTable};
+use super::{
+    proto::v1beta1::ContainerPreferredAllocationRequest,
+    units::{Unit, UnitTable},
+};
+use crate::frontend::grant::Choice;
 
 /// Holds what is known about the pod being admitted. It steers among available ids, and can do no more.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +27,21 @@ pub struct PodHints {
     /// Lists the requests of this container and of the pod's later ones.
     pub containers: Vec<ContainerRequest>,
     pub requires_links: bool,
+}
+
+/// Returns what [`prefer`] chooses from, for the log.
+pub fn choice(table: &UnitTable, request: &ContainerPreferredAllocationRequest, hints: &PodHints) -> Choice {
+    let devices = |ids: &[String], is_usable: &dyn Fn(&Unit) -> bool| {
+        let units = ids.iter().filter_map(|id| table.unit(id)).filter(|unit| is_usable(unit));
+        units.map(|unit| unit.device).sorted_unstable().dedup().collect()
+    };
+    Choice {
+        free: devices(&request.available_device_ids, &|unit| {
+            unit.healthy && !hints.ids_in_use.contains(&unit.id)
+        }),
+        must_include: devices(&request.must_include_device_ids, &|_| true),
+        requires_links: table.resource.allocation.requires_links() || hints.requires_links,
+    }
 }
 
 /// Returns the preferred ids. It never fails, since that would fail the pod; the kubelet fills up a short answer.

@@ -1,6 +1,10 @@
 //! Answers the kubelet's calls for one resource.
 
-use std::{collections::HashSet, future::ready, sync::Arc};
+use std::{
+    collections::HashSet,
+    future::ready,
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
 use futures::{
     StreamExt,
@@ -18,10 +22,11 @@ use tonic::{Request, Response, Status};
 use super::{
     allocator::Allocator,
     device_list,
-    prefer::prefer,
+    prefer::{self, prefer},
     proto::v1beta1::{device_plugin_server::DevicePlugin, *},
     units::UnitTable,
 };
+use crate::frontend::grant::Choice;
 
 pub const OPTIONS: DevicePluginOptions =
     DevicePluginOptions { pre_start_required: false, get_preferred_allocation_available: true };
@@ -35,6 +40,8 @@ pub struct Service {
     pub ended: CancellationToken,
     /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
     pub spared: (HashSet<String>, Instant),
+    /// Holds what the last preferred ids were chosen from, and the table that its positions are in.
+    pub last_choice: Mutex<Option<(Weak<UnitTable>, Choice)>>,
 }
 
 /// Counts the kubelet's ListAndWatch streams.
@@ -96,6 +103,8 @@ impl DevicePlugin for Service {
             hints.ids_in_use.extend(
                 self.allocator.holders.doubtful_ids(&self.allocator.holdings.served.borrow(), &table),
             );
+            *self.last_choice.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some((Arc::downgrade(&table), prefer::choice(&table, &request, &hints)));
             container_responses
                 .push(ContainerPreferredAllocationResponse { device_ids: prefer(&table, &request, &hints) });
         }
@@ -109,11 +118,15 @@ impl DevicePlugin for Service {
         let table = self.table.borrow().clone();
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
-            let edits = self.allocator.allocate(&table, &request.devices_ids).await.map_err(|error| {
-                tracing::warn!("refused a container: {error:#}");
-                self.allocator.metrics.count_refusal(table.name());
-                Status::failed_precondition(format!("{error:#}"))
-            })?;
+            let last = self.last_choice.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let choice =
+                last.filter(|(own, _)| own.ptr_eq(&Arc::downgrade(&table))).map(|(_, choice)| choice);
+            let edits =
+                self.allocator.allocate(&table, &request.devices_ids, choice).await.map_err(|error| {
+                    tracing::warn!("refused a container: {error:#}");
+                    self.allocator.metrics.count_refusal(table.name());
+                    Status::failed_precondition(format!("{error:#}"))
+                })?;
             container_responses.push(to_response(edits));
         }
         Ok(Response::new(AllocateResponse { container_responses }))

@@ -105,7 +105,7 @@ pub fn admit<'a>(
 }
 
 /// Says whether links connect the cards of these devices. None joins two resources.
-pub fn is_connected(devices: &[AdmittedDevice]) -> bool {
+fn is_connected(devices: &[AdmittedDevice]) -> bool {
     let Some(first) = devices.first() else { return true };
     let cards = devices.iter().map(|own| own.device.card).unique().collect_vec();
     devices.iter().all(|own| std::ptr::eq(own.resource, first.resource))

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
 
+use linkmap::graph::Graph;
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::{
     sync::SetOnce,
@@ -15,14 +16,17 @@ use tonic::{Request, Response, Status};
 
 use super::{
     admit::{self, AdmittedDevice, Refusal},
-    offer::{Offer, OfferInputs},
+    offer::{DeviceState, Offer, OfferInputs},
     prepare,
     prepared::{self, KubeletDevice, LockedClaims, PreparedClaim, PreparedClaims},
     proto::v1::{dra_plugin_server::DraPlugin, *},
 };
 use crate::{
     api_server::ApiAccess,
-    frontend::metrics::Metrics,
+    frontend::{
+        grant::{Choice, Grant},
+        metrics::Metrics,
+    },
     inventory::{Inventory, holders::Holder},
 };
 
@@ -168,28 +172,42 @@ impl Service {
         let held = devices.iter().filter(|own| !own.allocated.has_admin_access);
         let held = held.filter_map(|own| Some((own.device.name.clone(), holder(&inventory, claim, own)?)));
         // What is not stored must not make the record differ from itself when it is read again.
-        let claim = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
-        let mut prepared = PreparedClaim { held: held.collect(), claim, ..PreparedClaim::default() };
+        let stored = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
+        let mut prepared = PreparedClaim { held: held.collect(), claim: stored, ..PreparedClaim::default() };
         claims.reserve(&prepared);
         prepare::prepare(&mut prepared, &devices, host)?;
         claims.save(&prepared)?;
-        self.report(&prepared, &devices);
+        self.report(claim, &devices);
+        tracing::debug!("that claim gets {:?}", prepared.spec);
         Ok(prepared)
     }
 
     /// Logs and counts what each request was given.
-    fn report(&self, PreparedClaim { claim, spec, .. }: &PreparedClaim, devices: &[AdmittedDevice]) {
-        for set in devices.chunk_by(|a, b| {
+    fn report(&self, claim: &ResourceClaim, devices: &[AdmittedDevice]) {
+        let is_one_set = |a: &AdmittedDevice, b: &AdmittedDevice| {
             a.allocated.request == b.allocated.request && std::ptr::eq(a.resource, b.resource)
-        }) {
-            let (resource, is_connected) = (&set[0].resource.resource, admit::is_connected(set));
-            self.metrics.count_allocation(&resource.name, is_connected);
-            let ids = set.iter().map(|own| &own.resource.handed_out(own.device).info.id).join(",");
-            let links =
-                if is_connected || resource.links.is_empty() { "" } else { ", which links do not connect" };
-            tracing::info!("gave the claim {} {ids} of {}{links}", claim.key, resource.name);
+        };
+        for (at, set) in devices.chunk_by(is_one_set).enumerate() {
+            let (offered, resource) = (set[0].resource, &set[0].resource.resource);
+            let earlier =
+                devices.chunk_by(is_one_set).take(at).flatten().map(|own| &own.device.name).collect_vec();
+            // The scheduler does not say what it chose from, so this goes by the claims that are prepared.
+            let free = offered.devices.iter().filter(|own| {
+                own.state == DeviceState::Healthy
+                    && !offered.is_cordoned(own)
+                    && offered.free_units(own) > 0
+                    && !earlier.contains(&&own.name)
+            });
+            let requires_links = claim.linked_sets.iter().flatten().contains(&set[0].device.name);
+            let choice =
+                Choice { free: free.map(|own| own.card).collect(), requires_links, ..Choice::default() };
+            let given = set.iter().map(|own| own.device.card).unique().collect();
+            let grant = Grant::new(resource, &Graph::new(&resource.topology()), given, choice);
+            self.metrics.count_allocation(&resource.name, grant.is_connected);
+            self.metrics.count_grant(&grant);
+            let ids = set.iter().map(|own| &offered.handed_out(own.device).info.id).join(",");
+            tracing::info!("gave the claim {} {ids} of {}{}", claim.key, resource.name, grant.explain());
         }
-        tracing::debug!("that claim gets {spec:?}");
     }
 }
 
