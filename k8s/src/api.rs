@@ -37,6 +37,10 @@ impl Api {
         Self::at(client, &format!("/api/v1/namespaces/{namespace}/pods"))
     }
 
+    pub fn events_in(client: &Client, namespace: &str) -> Self {
+        Self::at(client, &format!("/api/v1/namespaces/{namespace}/events"))
+    }
+
     pub fn disruption_budgets(client: &Client) -> Self {
         Self::at(client, "/apis/policy/v1/poddisruptionbudgets")
     }

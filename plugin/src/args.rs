@@ -33,7 +33,7 @@ pub struct Args {
     /// NFD's directory, whose .linkmap/ holds the sidecar's snapshots and what must outlive a restart
     #[arg(long, value_name = "DIR", default_value = linkmap::label_file::FEATURES_DIR, global = true)]
     pub features_dir: PathBuf,
-    /// Watch the pods of the node NODE_NAME, and publish free-mesh-size
+    /// Watch the pods of the node NODE_NAME, publish free-mesh-size, and send Events
     #[arg(long)]
     pub watch_pods: bool,
     /// The longest that free-mesh-size outlives the pod watch

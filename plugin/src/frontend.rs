@@ -1,10 +1,11 @@
 //! Holds the front ends: the device plugin API, DRA, the writer of the Node, and the client of KubeShare's
 //! protocol. Each reads the inventory, and owns its state and its wire types.
 //!
-//! The first two hand out devices. `free_mesh`, `sweep`, and `usage` go by what both have handed out.
+//! The first two hand out devices. `free_mesh`, `sweep`, `usage` and `events` go by what both have handed out.
 
 pub mod device_plugin;
 pub mod dra;
+pub mod events;
 pub mod free_mesh;
 pub mod grant;
 pub mod kubeshare;

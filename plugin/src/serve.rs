@@ -18,7 +18,7 @@ use crate::{
         self,
         device_plugin::{DevicePluginFrontend, checkpoint, holders::Holders},
         dra::{DraFrontend, prepared::PreparedClaims},
-        free_mesh, kubeshare,
+        events, free_mesh, kubeshare,
         metrics::Metrics,
         node, sweep,
         usage::UsageWatch,
@@ -98,7 +98,7 @@ pub async fn run(args: &Args) -> Result<()> {
         never = sweep::run(holdings.clone(), &claims, &preparer) => match never {},
         never = free_mesh::publish(holdings, offer, &args.features_dir, expiry) => match never {},
         never = node_status::socket::serve(&args.features_dir, usage.clone(), &holders) => match never {},
-
+        never = events::run(&api, usage) => match never {},
         never = node::run(&api, inventory.clone(), &registered) => match never {},
         never = kubeshare::run(args.manager.as_deref(), inventory, &host) => match never {},
     }

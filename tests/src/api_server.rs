@@ -1,4 +1,4 @@
-//! Stands in for the API server, with the calls on pods, nodes, disruption budgets, claims and slices that linkmap makes. It can also misbehave.
+//! Stands in for the API server, with the calls on pods, nodes, disruption budgets, claims, slices and events that linkmap makes. It can also misbehave.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -213,7 +213,7 @@ impl State {
         {
             json_patch::merge(device, &json!({"taints": null, "allowMultipleAllocations": null}));
         }
-        if request == "POST resourceslices" {
+        if ["POST resourceslices", "POST events"].contains(&&*request) {
             // Only dry runs leave the name to the server.
             let Some(name) = body["metadata"]["name"].as_str() else { return (201, body) };
             let path = format!("{path}/{name}");

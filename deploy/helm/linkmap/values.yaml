@@ -50,7 +50,7 @@ host:
 
 plugin:
   enabled: true
-  # Publish free-mesh-size. Adds the right to list and watch pods.
+  # Publish free-mesh-size, name each card's holders, and send Events. Adds the rights to list and watch pods, and to create Events.
   watchPods: false
   # Where a rule has `assigned-by` or `api: dra`, confine what the plugin may write. Needs Kubernetes 1.30.
   admissionPolicy: true

@@ -7,6 +7,7 @@ mod cordon;
 mod dev;
 mod dra;
 mod dra_kubelet;
+mod events;
 mod grants;
 mod history;
 mod holders;

@@ -11,6 +11,7 @@ metadata:
   name: {{ $role }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if $plan.prefixes }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- if has "linkmap" $plan.prefixes }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}

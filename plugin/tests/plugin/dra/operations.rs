@@ -1,6 +1,7 @@
 //! Checks cordons, `status`, the log of grants and Events under DRA.
 
 use super::*;
+use crate::events::wait_for_events;
 
 #[test]
 fn a_cordoned_card_leaves_the_slice_and_only_its_holder_keeps_it() {
@@ -60,4 +61,24 @@ fn status_names_each_claim_with_its_pod_its_container_and_its_shares() {
         alone,
         "3 used, 5 free  4 lanes to gpu1\n    held by pod p, claim default/p, 3 of 8 shares\n",
     );
+}
+
+#[test]
+fn a_claims_cards_are_explained_and_its_pod_is_told_of_their_faults() {
+    let node = Node::new();
+    let driver = node.start(&dra_rule(""));
+    for (name, ids) in [("single", "gpu3"), ("pair", "gpu1 gpu2")] {
+        node.allocate(name, ids);
+        driver.kubelet.prepare(name).unwrap();
+    }
+    driver.process.wait_for_log(&format!(
+        "gpu1,gpu2 of {ACCEL}, which links do not connect, with 0 lanes (24 on an idle node); \
+         to replay it: pick --resource {ACCEL} --size 2 --free gpu0,gpu1,gpu2\n"
+    ));
+    assert_contains(
+        &wait_for_events(&node.api, 1)[0],
+        "Pod pair UnlinkedCards the container main has gpu1,gpu2",
+    );
+    node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
+    assert_contains(&wait_for_events(&node.api, 2)[1], "Pod single CardFailed gpu3");
 }

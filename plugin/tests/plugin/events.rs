@@ -1,0 +1,90 @@
+//! Checks the Events that the plugin creates.
+
+use itertools::Itertools;
+use linkmap_tests::{api_server::ApiServer, process::Process, vendor::Driver, wait_for, wait_until};
+use serde_json::Value;
+
+use crate::{ACCEL, Rig, add_pod, file_rule};
+
+fn start(rig: &Rig, api: &ApiServer, rule: &str) -> Process {
+    Process::start(rig.command(rule).arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()))
+}
+
+/// Waits for this many requests to create an Event, and returns each as a line.
+#[track_caller]
+pub fn wait_for_events(api: &ApiServer, count: usize) -> Vec<String> {
+    let line = |event: &Value| {
+        let object = &event["involvedObject"];
+        [&object["kind"], &object["uid"], &event["reason"], &event["message"]]
+            .map(|text| text.as_str().unwrap())
+            .join(" ")
+    };
+    wait_for(|| api.requests("POST events").iter().map(line).collect_vec(), |events| events.len() >= count)
+}
+
+#[test]
+fn unlinked_cards_a_failed_card_and_a_narrowed_link_are_each_told_once() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    ["linked", "unlinked"].iter().for_each(|name| add_pod(&api, name));
+    rig.checkpoint(&[
+        ["linked", "main", ACCEL, "gpu2::0 gpu3::0"],
+        ["unlinked", "main", ACCEL, "gpu1::0 gpu2::1"],
+        ["ended", "main", ACCEL, "gpu0::0 gpu3::1"],
+    ]);
+    let rule = file_rule("share: {replicas: 2}");
+    let plugin = start(&rig, &api, &rule);
+    wait_for_events(&api, 1);
+    rig.run("cordon gpu2");
+    for _ in 0..2 {
+        rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
+        wait_until(|| rig.cards()[3]["health"] == "unhealthy");
+        rig.edit_topology(|_| {});
+        wait_until(|| rig.cards()[3]["health"] == "healthy");
+    }
+    rig.edit_topology(|topology| topology["links"][1]["lanes"] = 8.into());
+    let expected = [
+        "Pod unlinked UnlinkedCards the container main has gpu1,gpu2 of example.com/accel, which links do not connect, so they exchange data over PCIe",
+        "Pod linked CardFailed gpu3 of example.com/accel, which this pod holds, has failed: the topology file says so",
+        "Node n LinkNarrowed a link of example.com/accel has narrowed: gpu2 to gpu3 has 8 lanes, down from 24",
+    ];
+    assert_eq!(wait_for_events(&api, 3), expected);
+
+    drop(plugin);
+    let _restarted = start(&rig, &api, &rule);
+    wait_for_events(&api, 4);
+    let names = api.requests("POST events").into_iter().map(|event| event["metadata"]["name"].to_string());
+    assert_eq!(names.unique().count(), 3);
+}
+
+#[test]
+fn a_lost_card_narrows_no_link_and_a_withheld_one_has_not_failed() {
+    let (rig, api, driver) =
+        (Rig::new(), ApiServer::start(), Driver::with("nvml", "", "ok 1\nok 0\nok 3 3\nok 2 2"));
+    add_pod(&api, "p");
+    rig.checkpoint(&[["p", "main", "nvidia.com/gpu", "GPU-2::7"]]);
+    let mut command = rig.command("source: nvidia");
+    let _plugin =
+        Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()));
+    rig.kubelet.expect("nvidia.com/gpu", "GPU-0 GPU-1 !GPU-2 GPU-3");
+    driver.set("lost\nok -\nok 3 -\nok 2 -");
+    let narrowed =
+        "Node n LinkNarrowed a link of nvidia.com/gpu has narrowed: GPU-2 to GPU-3 has 1 lane, down from 2";
+    assert_eq!(wait_for_events(&api, 1), [narrowed]);
+}
+
+#[test]
+fn an_event_is_sent_again_after_an_outage_and_a_missing_right_is_logged() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    add_pod(&api, "p");
+    rig.checkpoint(&[["p", "main", ACCEL, "gpu0 gpu3"]]);
+    api.refuse("POST events", Some(500));
+    let plugin = start(&rig, &api, &file_rule(""));
+    wait_for_events(&api, 1);
+    api.refuse("POST events", None);
+    plugin.wait_for_log("Events are created again");
+
+    api.refuse("POST events", Some(403));
+    rig.edit_topology(|topology| topology["links"][0]["lanes"] = 0.into());
+    wait_until(|| plugin.log().matches("cannot create an Event").count() == 2);
+    rig.kubelet.allocate(ACCEL, "gpu1").unwrap();
+}
