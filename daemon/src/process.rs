@@ -43,6 +43,10 @@ fn runtime() -> Result<Runtime> {
 
 /// Leaves the reason for a failed run where `kubectl describe pod` shows it.
 pub(crate) fn record_fatal(message: &str) {
+    // The file is the service's, and a command beside it must not speak for it.
+    if crate::flags::service_args().is_some() {
+        return;
+    }
     // Outside a pod the file does not exist, and is not made.
     if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(TERMINATION_LOG) {
         let _ = writeln!(file, "{message}");

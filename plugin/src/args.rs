@@ -124,6 +124,13 @@ pub struct Pick {
 }
 
 impl Args {
+    /// Says whether the command, in the plugin's pod, takes the running plugin's flags as its defaults.
+    ///
+    /// `verify` does not. Where NVIDIA's driver runs in a container, the cards' nodes are not under `--root`.
+    pub fn uses_service_flags(&self) -> bool {
+        !matches!(self.command, None | Some(Command::Verify { .. }))
+    }
+
     pub fn scan_options(&self) -> anyhow::Result<ScanOptions> {
         let (features_dir, pass_device_specs) = (self.features_dir.clone(), self.pass_device_specs);
         let access = if self.command.is_none() { Access::ReadWrite } else { Access::ReadOnly };

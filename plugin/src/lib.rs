@@ -27,7 +27,7 @@ use crate::args::{Args, Command};
 pub fn main() -> std::process::ExitCode {
     let args: Args = flags::parse();
     log::init(args.common.log_format, args.common.verbosity);
-
+    let args = args.uses_service_flags().then(flags::parse_after_service_flags).flatten().unwrap_or(args);
     process::run(async {
         match &args.command {
             Some(Command::Check { json }) => commands::check::run(&args, *json).await,

@@ -20,6 +20,7 @@ use linkmap::{
 use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;
 
+const XPUM_PORT: u16 = 29999;
 const TEN_YEARS: u64 = 10 * 366 * 86_400;
 
 /// Turns a node's accelerator links into Node Feature Discovery labels.
@@ -80,7 +81,7 @@ pub struct Input {
     #[arg(long, value_name = "JSON", value_parser = card_lists, global = true)]
     also: Vec<CardLists>,
     /// xpumanager's port on 127.0.0.1
-    #[arg(long, value_name = "PORT", default_value = "29999", value_parser = port, global = true)]
+    #[arg(long, value_name = "PORT", default_value_t = XPUM_PORT, value_parser = port, global = true)]
     pub xpum_port: u16,
     /// Scrape this address instead of 127.0.0.1
     #[arg(long, value_parser = url, global = true)]
@@ -153,6 +154,17 @@ pub enum OnExit {
 }
 
 impl Args {
+    /// Says whether the command, in the sidecar's pod, takes the running sidecar's flags as its defaults. One that
+    /// names a source of its own does not.
+    pub fn uses_service_flags(&self) -> bool {
+        let Input { source, from, url, xpum_port, .. } = &self.input;
+        self.command.is_some()
+            && source.is_none()
+            && from.is_none()
+            && url.is_none()
+            && *xpum_port == XPUM_PORT
+    }
+
     /// Says whether the labels are printed, and no file is written.
     pub fn prints_labels(&self) -> bool {
         self.dst_file_path.as_ref().is_some_and(|path| path == "-")

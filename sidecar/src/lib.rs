@@ -25,6 +25,7 @@ use crate::args::{Args, Command};
 pub fn main() -> ExitCode {
     let args: Args = flags::parse();
     log::init(args.common.log_format, args.common.verbosity);
+    let args = args.uses_service_flags().then(flags::parse_after_service_flags).flatten().unwrap_or(args);
     linkmap_daemon::process::run(async {
         match &args.command {
             Some(Command::Show(show)) => show::run(&args, show).await,
