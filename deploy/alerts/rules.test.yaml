@@ -22,7 +22,18 @@ tests:
             exp_annotations: {summary: The link between gpu0 and gpu1 has lost lanes.}
   - interval: 1m
     input_series:
+      - {series: 'linkmap_degraded', values: 0 0 0 1x30}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: LinkmapNodeDegraded}
+      - eval_time: 15m
+        alertname: LinkmapNodeDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A port or a card is at fault. `linkmap-plugin status` on the node says which."}
+  - interval: 1m
+    input_series:
       - {series: 'linkmap_devices{resource="a.b/c",health="unhealthy"}', values: 0 0 0 1x30}
+      - {series: 'linkmap_devices{resource="a.b/c",health="cordoned"}', values: 1x33}
     alert_rule_test:
       - {eval_time: 2m, alertname: LinkmapDeviceUnhealthy}
       - eval_time: 15m

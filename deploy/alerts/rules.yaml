@@ -13,6 +13,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The link between {{ $labels.a }} and {{ $labels.b }} has lost lanes.
+      - alert: LinkmapNodeDegraded
+        expr: linkmap_degraded == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A port or a card is at fault. `linkmap-plugin status` on the node says which.
       - alert: LinkmapDeviceUnhealthy
         expr: linkmap_devices{health="unhealthy"} > 0
         for: 5m
