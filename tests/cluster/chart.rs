@@ -3,6 +3,7 @@ mod intel;
 mod replicas;
 mod vendors;
 mod walk;
+mod week;
 
 use std::process::Command;
 
