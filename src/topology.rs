@@ -12,6 +12,8 @@ use crate::pci::Address;
 
 pub const MAX_DEVICES: usize = 256;
 pub const MAX_LANES: u32 = 1_000_000;
+/// A first PCIe ancestor whose name starts with this stands for a NUMA node whose number is unknown.
+pub const NUMA_GROUP: &str = "numa-group";
 
 /// Holds a node's devices and the links between them.
 #[derive(Clone, Debug, Default, PartialEq)]

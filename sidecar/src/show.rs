@@ -9,7 +9,7 @@ use linkmap::{
     edits::Access,
     graph::Graph,
     labels,
-    topology::{DeviceInfo, Topology},
+    topology::{DeviceInfo, NUMA_GROUP, Topology},
 };
 
 use self::text::{printable, state};
@@ -81,10 +81,18 @@ fn matrix(topology: &Topology) -> String {
 }
 
 fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {
-    match a.numa.zip(b.numa) {
-        Some((a, b)) if a != b => "SYS",
-        _ if a.pcie.len() > 1 && a.pcie.get(..2) == b.pcie.get(..2) => "PCI",
-        Some(_) => "NODE",
+    let [group_a, group_b] =
+        [a, b].map(|device| device.pcie.first().filter(|name| name.starts_with(NUMA_GROUP)));
+    let below_bridge = 2 + usize::from(group_a.is_some());
+    let shares_node = a.numa.zip(b.numa).map(|(a, b)| a == b);
+    match shares_node {
+        Some(false) => "SYS",
+        _ if a.pcie.len() >= below_bridge && a.pcie.get(..below_bridge) == b.pcie.get(..below_bridge) => {
+            "PCI"
+        }
+        Some(true) => "NODE",
+        None if group_a.is_some() && group_a == group_b => "NODE",
+        None if group_a.is_some() => "SYS",
         None => "-",
     }
 }

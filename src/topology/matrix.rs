@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use self::text::{Cell, Name, Row, Table};
-use super::{DeviceInfo, Link, MAX_DEVICES, TileLink, Topology};
+use super::{DeviceInfo, Link, MAX_DEVICES, NUMA_GROUP, TileLink, Topology};
 
 /// Any of these words shows that a text is from `rocm-smi --showtopo` or `amd-smi topology`.
 const AMD_WORDS: [&str; 7] =
@@ -35,7 +35,18 @@ impl Matrix {
         let text = text::plain(text)?;
         let (usable, others): (Vec<_>, Vec<_>) =
             text::tables(&text)?.into_iter().partition(|table| table.other_command.is_none());
-        let matrices: Vec<_> = usable.iter().map(Self::from_table).try_collect()?;
+        let (matrices, errors): (Vec<_>, Vec<_>) = usable
+            .iter()
+            .map(|table| Self::from_table(table).map_err(|error| (table.own_cells(), error)))
+            .partition_result();
+        // Beside a whole matrix, what has at most one row is a remark.
+        if let Some((_, error)) = errors
+            .into_iter()
+            .max_by_key(|(rows, _)| *rows)
+            .filter(|(rows, _)| *rows > 1 || matrices.is_empty())
+        {
+            return Err(error);
+        }
         ensure!(matrices.iter().all_equal(), "it has {} matrices that differ; keep one", matrices.len());
         if matrices.is_empty() {
             if let Some(command) = others.first().and_then(|table| table.other_command) {
@@ -72,10 +83,11 @@ impl Matrix {
             }
         }
 
+        let ancestors = pcie_ancestors(rows);
         let cards = columns.iter().enumerate().dedup_by_with_count(|(_, a), (_, b)| a.card == b.card);
         let device = |(tiles, (at, name)): (usize, (usize, &Name))| DeviceInfo {
             numa: rows[at].numa,
-            pcie: pcie_ancestors(rows, at),
+            pcie: ancestors[at].clone(),
             tiles: name.tile.map(|_| tiles as u32),
             ..DeviceInfo::new(id(name))
         };
@@ -98,9 +110,14 @@ fn id(name: &Name) -> String {
 }
 
 /// Fails unless each column of a GPU has its row, and each row a cell for each of those columns.
-fn check_whole(Table { columns, rows, has_more_columns, .. }: &Table) -> Result<()> {
+fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
     ensure!(!columns.is_empty(), "the matrix is cut: its header is missing");
     ensure!(columns.len() <= MAX_DEVICES, "it is over the limit of {MAX_DEVICES} cards or tiles");
+    let tiles = columns.iter().dedup_by_with_count(|a, b| a.card == b.card).map(|(tiles, _)| tiles);
+    ensure!(
+        !table.has_gap() && (table.has_more_columns() || tiles.into_iter().all_equal()),
+        "the matrix is cut: its header lacks some GPUs"
+    );
     ensure!(columns.is_sorted_by(|a, b| a < b), "the header repeats a GPU, or has them out of order");
     if let Some(row) = rows.iter().find(|row| !columns.contains(&row.name)) {
         bail!("the matrix is cut or wrapped: the header lacks {}", row.name);
@@ -119,8 +136,10 @@ fn check_whole(Table { columns, rows, has_more_columns, .. }: &Table) -> Result<
                 None => bail!("the row of {name} is cut or wrapped"),
             }
         }
+        let (others, has_link) = (&cells[columns.len()..], |cell: &Cell| matches!(cell, Cell::Link(_)));
         ensure!(
-            *has_more_columns || cells.len() == columns.len(),
+            !others.iter().any(has_link)
+                && (table.has_more_columns() || others.is_empty() && next_word.is_none()),
             "the matrix is cut: the row of {name} is longer than the header"
         );
         ensure!(
@@ -128,21 +147,34 @@ fn check_whole(Table { columns, rows, has_more_columns, .. }: &Table) -> Result<
             "the row of {name} does not mark just its own column; a cell may be missing"
         );
     }
-    ensure!(rows.len() == columns.len(), "the matrix repeats a row");
+
     Ok(())
 }
 
-/// Names a card's host bridge and switches, each after the first card that shares it.
-fn pcie_ancestors(rows: &[Row], at: usize) -> Vec<String> {
-    let shares = |cell: &Cell, depth| matches!(cell, Cell::Pcie(common) if *common >= depth);
-    if !rows.iter().any(|row| row.cells[..rows.len()].iter().any(|cell| shares(cell, 1))) {
-        return Vec::new();
-    }
-    let ancestor = |(kind, depth)| {
-        let first = rows[at].cells[..at].iter().position(|cell| shares(cell, depth));
-        format!("{kind}{}", first.unwrap_or(at))
+/// Lists each row's host bridge and switches, each named after the first card that shares it. Where the matrix
+/// numbers no NUMA nodes, the cards that share one get an ancestor for that too.
+fn pcie_ancestors(rows: &[Row]) -> Vec<Vec<String>> {
+    let skipped = usize::from(rows.iter().all(|row| row.numa.is_some()));
+    let kinds = [NUMA_GROUP, "host-bridge", "upper-switch", "switch"].into_iter().zip(1..).skip(skipped);
+    let levels = kinds.map(|(kind, depth)| (kind, first_sharers(rows, depth))).collect_vec();
+    let is_shared = levels.iter().any(|(_, firsts)| !firsts.iter().all_unique());
+    let ancestors = |at: usize| {
+        levels.iter().filter(|_| is_shared).map(|(kind, firsts)| format!("{kind}{}", firsts[at])).collect()
     };
-    ["host-bridge", "upper-switch", "switch"].into_iter().zip(1..).map(ancestor).collect()
+    (0..rows.len()).map(ancestors).collect()
+}
+
+/// Returns, for each row, the first that has this much in common with it. A link hides what its two ends share, so
+/// that is followed through other rows.
+fn first_sharers(rows: &[Row], depth: u8) -> Vec<usize> {
+    let mut firsts = (0..rows.len()).collect_vec();
+    for (a, b) in (0..rows.len()).tuple_combinations() {
+        let (low, high) = (firsts[a].min(firsts[b]), firsts[a].max(firsts[b]));
+        if low != high && matches!(rows[a].cells[b], Cell::Shares(common) if common >= depth) {
+            firsts.iter_mut().filter(|first| **first == high).for_each(|first| *first = low);
+        }
+    }
+    firsts
 }
 
 #[cfg(test)]

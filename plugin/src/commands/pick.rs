@@ -9,7 +9,7 @@ use linkmap::{
     mesh,
     pick::{Request, pick},
     topology::{
-        Topology,
+        MAX_DEVICES, Topology,
         file::{TopologyFile, is_topology_file},
         matrix::Matrix,
     },
@@ -27,7 +27,12 @@ pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
         let at = topology
             .position(id.trim())
             .or_else(|| topology.devices.iter().position(|device| device.id.eq_ignore_ascii_case(id.trim())))
-            .with_context(|| format!("{place} has no device {id:?}"))?;
+            .with_context(|| {
+                format!(
+                    "{place} has no device {id:?}; it has {}",
+                    topology.devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ")
+                )
+            })?;
         // A card of this node may have failed or been cordoned since the pick that is replayed.
         ensure!(topology.devices[at].healthy || args.from.is_none(), "{id:?} is unhealthy");
         Ok(at)

@@ -40,6 +40,13 @@ fn a_matrix_reads_the_same_however_it_was_pasted() {
             each_line("> ", "\r\n"),
             each_line("2026-01-02T03:04:05Z GPU worker | ", "\n\n"),
             each_line("", "\r"),
+            each_line("gpu01: ", "\n"),
+            whole.replace("GPU0", "**GPU0**").replace('\t', " \u{2502} "),
+            whole.replace("GPU2\tNIC0", "GPU2\nNIC0"),
+            format!(
+                "GPU0 has no CPU affinity\nGPU0 CPU affinity is odd\nGPU1 x 2\n{whole}GPU1 x 2\nGPU0 PIX NIC0\n"
+            ),
+            format!("{whole}\tNVMe0\nGPU0\tPIX\nGPU1\tSYS\nGPU2\tSYS\n"),
             whole.to_lowercase(),
             whole.replace('\t', "\u{a0}"),
             whole.replace('\t', " | "),
@@ -96,6 +103,16 @@ fn each_refusal_names_its_cause() {
     assert_eq!(cause(NVIDIA.split_once('\n').unwrap().1), "the matrix is cut: its header is missing");
     assert_eq!(cause(&NVIDIA.replace("GPU2", "GPU3")), "the matrix is cut: it lacks GPU2");
     assert_eq!(cause(&format!("{NVIDIA}{INTEL}")), "it has 2 matrices that differ; keep one");
+    for header in ["GPU0 GPU1 ... GPU7 CPU Affinity", "GPU0 GPU1 GP"] {
+        assert_eq!(
+            cause(&format!("{header}\nGPU0 X NV2\nGPU1 NV2 X\n")),
+            "the matrix is cut: its header lacks some GPUs"
+        );
+    }
+    assert!(cause("GPU0 GPU1 NIC0\nGPU0 X NV2 NV2\nGPU1 NV2 X NV2").ends_with("is longer than the header"));
+    let both =
+        format!("$ nvidia-smi topo -m; nvidia-smi topo -mp\n{NVIDIA}{}", NVIDIA.replace("NV12", "PHB"));
+    assert_eq!(cause(&both), "it has 2 matrices that differ; keep one");
     assert!(cause(PEER_ACCESS).starts_with("this matrix is from `nvidia-smi topo -p2p`"));
     assert!(cause(&format!("$ nvidia-smi topo -mp\n{NVIDIA}")).contains("`nvidia-smi topo -mp`"));
     assert!(cause("  GPU0 GPU1\nGPU0 0 XGMI\nGPU1 XGMI 0\n").starts_with("these are AMD's"));
@@ -109,11 +126,23 @@ fn cards_behind_one_switch_are_closer_than_those_behind_one_host_bridge() {
                 GPU0 X PHB PHB PHB SYS\nGPU1 PHB X PXB PXB SYS\nGPU2 PHB PXB X PIX SYS\n\
                 GPU3 PHB PXB PIX X SYS\nGPU4 SYS SYS SYS SYS X\n";
     let graph = Graph::new(&Matrix::parse(text).unwrap().topology);
-    assert_eq!([2, 1, 0, 4].map(|other| graph.closeness(3, other)), [3, 2, 1, 0]);
+    assert_eq!([2, 1, 0, 4].map(|other| graph.closeness(3, other)), [4, 3, 2, 0]);
 }
 
 #[test]
 fn a_blank_affinity_leaves_the_numa_node_unknown() {
     let matrix = Matrix::parse(&NVIDIA.replace("0-3\t0\t\tN/A", "\t0\t\t7")).unwrap();
     assert_eq!(matrix.topology.devices[0].numa, None);
+}
+
+#[test]
+fn cards_of_one_numa_node_are_close_even_if_the_matrix_does_not_number_the_nodes() {
+    let text =
+        "GPU 0/0 GPU 1/0 GPU 2/0 CPU Affinity\nGPU 0/0 S SYS SYS\nGPU 1/0 SYS S NODE\nGPU 2/0 SYS NODE S\n";
+    let topology = Matrix::parse(text).unwrap().topology;
+    assert_eq!([0, 2].map(|other| Graph::new(&topology).closeness(1, other)), [0, 1]);
+    assert_eq!(topology.devices[1].numa, None);
+
+    let linked = Matrix::parse("GPU0 GPU1 GPU2\nGPU0 X NV2 NODE\nGPU1 NV2 X NODE\nGPU2 NODE NODE X").unwrap();
+    assert_eq!(Graph::new(&linked.topology).closeness(1, 2), 1);
 }

@@ -5,20 +5,21 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use regex::Regex;
 
-/// This is many times what the largest matrix takes.
+/// This and the next are several times what the largest matrix takes. A longer line is no part of one.
 const MAX_ROWS: usize = 4096;
+const MAX_LINE_BYTES: usize = 16 << 10;
 
 /// A paste keeps a colour code whole, loses its escape character, or spells that out.
 const COLOUR_CODE: &str = r"(\x1b|\^\[|\\(x1b|033|e|u001b)|[\u{fffd}\u{241b}\u{2190}])?\[[0-9;]*m";
 
 /// Each of these comes before any other that it starts with. `XL*` goes through another tile, and `MDF` stays on the card.
 const CELLS: [(&str, Cell); 11] = [
-    ("PIX", Cell::Pcie(3)),
-    ("PXB", Cell::Pcie(2)),
-    ("PHB", Cell::Pcie(1)),
-    ("NODE", Cell::Other("NODE")),
-    ("SYS", Cell::Other("SYS")),
-    ("SOC", Cell::Other("SYS")),
+    ("PIX", Cell::Shares(4)),
+    ("PXB", Cell::Shares(3)),
+    ("PHB", Cell::Shares(2)),
+    ("NODE", Cell::Shares(1)),
+    ("SYS", Cell::Shares(0)),
+    ("SOC", Cell::Shares(0)),
     ("MDF", Cell::Other("MDF")),
     ("XL*", Cell::Other("XL*")),
     ("UNKNOWN", Cell::Other("UNKNOWN")),
@@ -41,8 +42,8 @@ pub enum Cell {
     Itself(char),
     /// Counts the lanes of a direct link.
     Link(u32),
-    /// Counts their common PCIe ancestors: the host bridge, a switch above theirs, and their own switch.
-    Pcie(u8),
+    /// Counts how many of these they have in common: the NUMA node, the host bridge, a switch above theirs, and their own switch.
+    Shares(u8),
     Other(&'static str),
 }
 
@@ -50,8 +51,7 @@ pub enum Cell {
 #[derive(Default)]
 pub struct Table<'a> {
     pub columns: Vec<Name>,
-    /// Is true if the header goes on after the GPUs, with network cards or affinities.
-    pub has_more_columns: bool,
+
     pub rows: Vec<Row<'a>>,
     /// Names the command that printed it, if that is not one whose matrix has the links.
     pub other_command: Option<&'static str>,
@@ -67,38 +67,59 @@ pub struct Row<'a> {
     pub numa: Option<u32>,
 }
 
-/// Returns the text in upper case, with no colour codes, and with spaces for the bars between cells.
+/// Returns the text in upper case, with no colour codes, and with spaces for the bars and marks around cells.
 pub fn plain(text: &str) -> Result<String> {
-    Ok(Regex::new(COLOUR_CODE)?.replace_all(text, "").replace('|', " ").to_ascii_uppercase())
+    let text = Regex::new(COLOUR_CODE)?.replace_all(text, "").replace("**", " ");
+    Ok(text.replace(['|', '`', '\u{2502}', '\u{2503}'], " ").to_ascii_uppercase())
 }
 
-/// Lists the tables of a [`plain`] text.
+/// Lists the tables of a [`plain`] text. A remark can look like a header or a row, so some may be none.
 pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
-    let (mut tables, mut command, mut lines) = (vec![Table::default()], None, 0);
-    for line in text.split(['\n', '\r']) {
-        if line.contains("NVIDIA-SMI TOPO") {
-            command = line.contains("TOPO -MP").then_some("nvidia-smi topo -mp");
+    let (mut tables, mut table, mut command, mut lines) = (Vec::new(), Table::default(), None, 0);
+    for line in text.split(['\n', '\r']).filter(|line| line.len() <= MAX_LINE_BYTES) {
+        let has_word = |words: [&str; 2]| line.split([' ', '\t', ';', '&']).any(|word| words.contains(&word));
+        if line.contains("NVIDIA-SMI") {
+            let is_pcie_only = has_word(["-MP", "--MATRIX_PCI"]) && !has_word(["-M", "--MATRIX"]);
+            command = is_pcie_only.then_some("nvidia-smi topo -mp");
         }
         // Whatever comes before the first name is a prompt, a quotation mark or a log's prefix.
-        let Some((name, rest)) = line.match_indices("GPU").find_map(|(at, _)| take_name(&line[at..])) else {
+        let mut names = line.match_indices("GPU").filter_map(|(at, _)| take_name(&line[at..]));
+        let goes_on = |rest: &str| {
+            take_name(rest).is_some()
+                || starts_other_columns(rest)
+                || rest.split_whitespace().next().and_then(cells_of).is_some()
+        };
+        let Some((name, rest)) = names.find(|(_, rest)| goes_on(rest)) else {
+            // A terminal may wrap the header right after its last GPU.
+            if table.rows.is_empty() && table.rest.trim().is_empty() && starts_other_columns(line) {
+                table.rest = line;
+            }
             continue;
         };
         let (cells, words) = take_cells(rest);
-        let is_peer_access = words.first().is_some_and(|word| PEER_ACCESS.contains(word));
-        if let Some(table) = tables.last_mut().filter(|_| !cells.is_empty()) {
+        if cells.is_empty() {
+            tables.push(std::mem::replace(&mut table, Table::new(name, rest, command.take())));
+        } else {
+            // A row for which the header has no column shows that the header is cut. A shorter one is a remark.
+            let count = table.columns.len();
+            if table.rows.len() >= count && (table.columns.contains(&name) || cells.len() < count) {
+                tables.push(std::mem::take(&mut table));
+            }
+            let is_peer_access = words.first().is_some_and(|word| PEER_ACCESS.contains(word));
             table.other_command = table.other_command.or(is_peer_access.then_some("nvidia-smi topo -p2p"));
             table.rows.push(Row { name, cells, next_word: words.first().copied(), numa: table.numa(&words) });
-        } else if take_name(rest).is_some() || rest.contains("AFFINITY") && !rest.contains(':') {
-            tables.push(Table::new(name, rest, command.take()));
-        } else {
-            continue;
         }
         lines += 1;
         ensure!(lines <= MAX_ROWS, "it is over the limit of {MAX_ROWS} rows");
     }
-    // A remark can start like a header, and so can AMD's tables.
-    tables.retain(|table| !table.rows.is_empty() || table.rest.contains("AFFINITY"));
+    tables.push(table);
+    tables.retain(|table| table.own_cells() > 0 || table.rest.contains("AFFINITY"));
     Ok(tables)
+}
+
+/// Says whether a text starts like the columns that follow those of the GPUs.
+fn starts_other_columns(text: &str) -> bool {
+    ["CPU", "NIC", "MLX"].iter().any(|start| text.trim_start().starts_with(start))
 }
 
 impl<'a> Table<'a> {
@@ -108,13 +129,30 @@ impl<'a> Table<'a> {
             columns.push(name);
             rest = after;
         }
-        Self { columns, has_more_columns: !rest.trim().is_empty(), rows: Vec::new(), other_command, rest }
+        Self { columns, rows: Vec::new(), other_command, rest }
+    }
+
+    /// Counts the rows that mark their own column, as those of other tables and most remarks do not.
+    pub fn own_cells(&self) -> usize {
+        self.rows.iter().filter(|row| row.cells.iter().any(|cell| matches!(cell, Cell::Itself(_)))).count()
+    }
+
+    /// Says whether the header goes on after the GPUs, with network cards or affinities.
+    pub fn has_more_columns(&self) -> bool {
+        starts_other_columns(self.rest) || self.rest.contains("AFFINITY")
+    }
+
+    /// Says whether the header shows that it had more GPUs, by an ellipsis or a part of a name.
+    pub fn has_gap(&self) -> bool {
+        let rest = self.rest.trim();
+        let has_name = rest.match_indices("GPU").any(|(at, _)| take_name(&rest[at..]).is_some());
+        has_name || rest.starts_with(['.', '\u{2026}']) || !rest.is_empty() && !self.has_more_columns()
     }
 
     /// Reads the NUMA node from the words after a row's cells, unless a blank or missing one leaves it in doubt.
     fn numa(&self, words: &[&str]) -> Option<u32> {
-        let (_, after) = self.rest.split_once("NUMA AFFINITY")?;
-        let expected = 2 + usize::from(after.contains("GPU NUMA ID"));
+        let (_, after) = self.rest.rsplit_once("NUMA AFFINITY")?;
+        let expected = 2 + usize::from(after.trim_start().starts_with("GPU NUMA ID"));
         words.get(1).filter(|_| words.len() == expected)?.parse::<u16>().ok().map(u32::from)
     }
 }

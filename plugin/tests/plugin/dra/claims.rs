@@ -226,13 +226,18 @@ fn a_card_in_the_kubelets_checkpoint_is_withheld_under_any_resource_name_until_i
     let driver = node.start(&dra_rule(""));
     node.expect("id", "gpu1 gpu3");
     assert_eq!(node.writes(), 1);
-    driver.process.wait_for_log("the pod share holds the id \"gpu2::7\" of other.example/memory");
+    driver
+        .process
+        .wait_for_log("the pod default/share (share) holds the id \"gpu2::7\" of other.example/memory");
 
     let mut result = node.result("cards", "gpu1");
     result["device"] = check(&mut node.command(&dra_rule("")))["resources"][0]["devices"][0]["ids"][0].take();
     result["tolerations"] = json!([{"operator": "Exists"}]);
     node.allocate_results("stale", json!([result]));
-    assert_contains(driver.kubelet.prepare("stale").unwrap_err(), "the pod default/same (same) holds the id \"gpu0\"");
+    assert_contains(
+        driver.kubelet.prepare("stale").unwrap_err(),
+        "the pod default/same (same) holds the id \"gpu0\"",
+    );
     ["same", "share"].iter().for_each(|pod| node.delete(pod));
     node.expect("id", "gpu2 gpu3 gpu1 gpu0");
     driver.kubelet.prepare("stale").unwrap();
