@@ -38,6 +38,8 @@ pub struct CardNames {
     pub addresses: Vec<Address>,
     /// Holds its place among all of the source's cards, also those that no rule can offer.
     pub number: usize,
+    /// Is true if it has never answered, so that an id in `only` which matches no other card may be its own.
+    pub is_id_unknown: bool,
 }
 
 /// Says which of some cards a filter keeps.
@@ -72,6 +74,11 @@ impl CardFilter {
         self.0.is_empty()
     }
 
+    pub fn has_numbers(&self) -> bool {
+        let mut entries = self.0.iter().flat_map(|lists| lists.only.iter().flatten().chain(&lists.except));
+        entries.any(|entry| entry.0.parse::<usize>().is_ok())
+    }
+
     /// Chooses among all of a source's cards.
     pub fn choose(&self, cards: &[CardNames]) -> Chosen {
         let (mut is_kept, mut unmatched) = (vec![self.keeps_all(); cards.len()], Vec::new());
@@ -81,8 +88,11 @@ impl CardFilter {
                 [("only", only.as_deref().unwrap_or_default(), true), ("except", except, false)]
             {
                 for entry in entries {
-                    let matches = entry.find(cards);
-                    unmatched.extend(matches.is_empty().then_some((key, &entry.0)));
+                    let mut matches = entry.find(cards);
+                    if matches.is_empty() {
+                        unmatched.push((key, &entry.0));
+                        matches.extend(cards.iter().positions(|card| keeps && entry.may_be(card)));
+                    }
                     matches.into_iter().for_each(|at| is_own[at] = keeps);
                 }
             }
@@ -97,7 +107,13 @@ impl CardFilter {
 }
 
 impl CardEntry {
-    /// Returns the positions of the cards that it names. An id may look like a number, and then comes first.
+    /// Says whether it may name a card of which too little is known to tell.
+    fn may_be(&self, card: &CardNames) -> bool {
+        let is_address = Address::from_typed(&self.0).is_some();
+        card.is_id_unknown && self.0.parse::<usize>().is_err() && (!is_address || card.addresses.is_empty())
+    }
+
+    /// Returns the positions of the cards that it names. If a card has the id `2`, that entry means it, and not the third card.
     fn find(&self, cards: &[CardNames]) -> Vec<usize> {
         let (text, address, number) = (&self.0, Address::from_typed(&self.0), self.0.parse().ok());
         let ways: [&dyn Fn(&CardNames) -> bool; 3] = [
@@ -142,7 +158,7 @@ impl CardNames {
 
 impl From<&DeviceInfo> for CardNames {
     fn from(info: &DeviceInfo) -> Self {
-        Self { ids: vec![info.id.clone()], addresses: info.pci.into_iter().collect(), number: 0 }
+        Self { ids: vec![info.id.clone()], addresses: info.pci.into_iter().collect(), ..Self::default() }
     }
 }
 

@@ -10,12 +10,13 @@ use anyhow::Result;
 use itertools::Itertools;
 
 pub use self::health::Recovery;
+use self::order::LibraryOrder;
 use crate::{
-    card_filter::CardFilter,
     history::{BootTime, Finding, History, KnownCard, KnownCards, Port, boot_time},
     host::Host,
     pci,
     scan::{DriverOutage, Scan},
+    settings::CommonSettings,
     topology::{DeviceInfo, Link, Topology},
 };
 
@@ -32,6 +33,7 @@ pub struct RawScan {
 }
 
 /// Describes a card that the library counts, and that does not answer.
+#[derive(Clone, Copy)]
 pub struct SilentCard {
     /// Holds its place in the library's list.
     pub index: usize,
@@ -64,8 +66,7 @@ pub struct DriverScan {
 pub struct CardTracker {
     pub recovery: Recovery,
     failing_since: Option<Instant>,
-    /// Lists the cards that were silent when the library last answered.
-    silent: Vec<SilentCard>,
+    order: LibraryOrder,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
 }
@@ -80,12 +81,12 @@ impl CardTracker {
         self.next_recovery.is_some_and(|time| time <= boot_time())
     }
 
-    /// Takes in the library's answer, or its failure, and returns all that is known of the cards that the filter keeps.
+    /// Takes in the library's answer, or its failure, and returns all that is known of the cards that the rule keeps.
     pub fn update(
         &mut self,
         host: &Host,
         history: &History,
-        filter: &CardFilter,
+        rule: &CommonSettings,
         raw: Result<RawScan>,
         now: Instant,
     ) -> DriverScan {
@@ -101,10 +102,11 @@ impl CardTracker {
 
         let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
         let known = match raw {
-            Ok(RawScan { cards, silent, warnings }) => {
-                (self.silent, scan.warnings) = (silent, warnings);
+            Ok(raw) => {
+                self.order.update(&raw);
+                scan.warnings = raw.warnings;
                 history.update(|known| {
-                    record(known, cards, boot_time());
+                    record(known, raw.cards, boot_time());
                     known.clone()
                 })
             }
@@ -115,27 +117,36 @@ impl CardTracker {
             }
         };
         scan.warnings.extend(history.warnings());
-        let kept = self.choose(&known, filter, &mut scan);
+        let kept = self.choose(host, rule, &known, &mut scan);
         self.describe(host, kept, scan)
     }
 
-    /// Returns the cards that the filter keeps, in PCI order, and notes whether a silent one is among them.
-    fn choose<'a>(&self, known: &'a KnownCards, filter: &CardFilter, scan: &mut Scan) -> Vec<&'a KnownCard> {
-        let (cards, names) = order::all_cards(known, &self.silent);
-        if cards.is_empty() {
+    /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
+    fn choose<'a>(
+        &self,
+        host: &Host,
+        rule: &CommonSettings,
+        known: &'a KnownCards,
+        scan: &mut Scan,
+    ) -> Vec<&'a KnownCard> {
+        let addresses = known
+            .cards
+            .values()
+            .map(|card| card.info.pci)
+            .chain(self.order.silent.iter().map(|card| card.pci));
+        let places = self
+            .order
+            .places(known, &host.histories.remember_addresses(rule.source.name, addresses.flatten()));
+        if known.cards.is_empty() {
             return Vec::new();
         }
-        let warnings = scan.warnings.len();
-        let kept = scan.keep_chosen(filter, cards, &names);
-        // An entry that matches nothing may be meant for a card that gives neither its id nor its address.
-        let may_miss_one = scan.warnings.len() > warnings
-            && names.iter().any(|card| card.ids.is_empty() && card.addresses.is_empty());
+        let names = order::names(&places);
+        let kept = scan.keep_chosen(&rule.cards, places, &names);
         let is_unused =
             |card: &KnownCard| card.findings.values().any(|found| matches!(found, Finding::Skipped(_)));
-        let is_silent = |card: &Option<&KnownCard>| card.is_none_or(|card| card.is_lost && !is_unused(card));
-        scan.degraded =
-            scan.outage.is_none() && !self.silent.is_empty() && (may_miss_one || kept.iter().any(is_silent));
-        kept.into_iter().flatten().collect()
+        scan.degraded = scan.outage.is_none()
+            && kept.iter().any(|place| place.is_silent && !place.card.is_some_and(is_unused));
+        kept.into_iter().filter_map(|place| place.card).collect()
     }
 
     fn describe(&mut self, host: &Host, kept: Vec<&KnownCard>, mut scan: Scan) -> DriverScan {
@@ -228,6 +239,10 @@ pub fn check_id(id: String) -> Result<String> {
 mod tests {
     use super::*;
 
+    fn rule() -> CommonSettings {
+        CommonSettings::new(crate::source::SOURCES[0])
+    }
+
     fn answer(cards: &[(&str, Option<u32>)]) -> Result<RawScan> {
         let card = |&(id, node_number)| RawDevice {
             info: DeviceInfo::new(id),
@@ -258,7 +273,7 @@ mod tests {
             let result = tracker.update(
                 &Host::new("/".as_ref()).unwrap(),
                 &history,
-                &CardFilter::default(),
+                &rule(),
                 raw,
                 start + Duration::from_secs(seconds),
             );
@@ -280,13 +295,7 @@ mod tests {
         ] {
             let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
             let cards = tracker
-                .update(
-                    &Host::new("/".as_ref()).unwrap(),
-                    &history,
-                    &CardFilter::default(),
-                    raw,
-                    Instant::now(),
-                )
+                .update(&Host::new("/".as_ref()).unwrap(), &history, &rule(), raw, Instant::now())
                 .cards;
             assert_eq!(
                 cards

@@ -15,16 +15,20 @@ use itertools::Itertools;
 
 pub use self::cards::*;
 use crate::{
-    atomic_file::hidden_directory, edits::Access, host::list_directory, path_watch::PathWatch, state_file,
+    atomic_file::hidden_directory, edits::Access, host::list_directory, path_watch::PathWatch, pci::Address,
+    state_file, topology::DeviceInfo,
 };
 
 const SUFFIX: &str = "-history.json";
+const ORDER_SUFFIX: &str = "-order.json";
+/// Nodes under /dev can keep coming under new names, so the order of only this many is remembered.
+const MAX_ORDERED: usize = 1024;
 
 /// Holds a program's histories. By default they are kept in memory only.
 #[derive(Clone, Debug, Default)]
 pub struct Histories {
     files: Option<(PathBuf, &'static str, Access)>,
-    by_source: Arc<Mutex<HashMap<&'static str, History>>>,
+    by_name: Arc<Mutex<HashMap<String, History>>>,
 }
 
 /// Holds one source's history. Clones share it.
@@ -49,12 +53,49 @@ impl Histories {
         Self { files: Some((hidden_directory(features_dir), program, access)), ..Self::default() }
     }
 
-    pub fn of(&self, source: &'static str) -> History {
-        let file = self.files.as_ref().map(|(directory, program, access)| {
-            (directory.join(format!("{program}-{source}{SUFFIX}")), *access)
-        });
+    pub fn of(&self, source: &str) -> History {
+        let program = self.files.as_ref().map_or("", |(_, program, _)| program);
+        self.named(format!("{program}-{source}{SUFFIX}"))
+    }
+
+    /// Adds to the cards of a source that either program has seen since the boot, and returns them all.
+    ///
+    /// `only` and `except` count these. So a card that is lost or forgotten moves no other to a new number, and both
+    /// programs agree. Each card's `id` must be its address, or its node's path.
+    pub fn remember_order(
+        &self,
+        source: &str,
+        present: impl IntoIterator<Item = DeviceInfo>,
+    ) -> Vec<DeviceInfo> {
+        self.named(format!("{source}{ORDER_SUFFIX}")).update(|known| {
+            for info in present {
+                if known.cards.len() < MAX_ORDERED {
+                    let card = known.card(&info.id);
+                    card.info = info;
+                }
+            }
+            known.cards.values().map(|card| card.info.clone()).collect()
+        })
+    }
+
+    /// Does the same for cards that have PCI addresses, and returns those in order.
+    pub fn remember_addresses(
+        &self,
+        source: &str,
+        present: impl IntoIterator<Item = Address>,
+    ) -> Vec<Address> {
+        let card = |address: Address| DeviceInfo { pci: Some(address), ..DeviceInfo::new(address) };
+        self.remember_order(source, present.into_iter().map(card))
+            .iter()
+            .filter_map(|card| card.pci)
+            .sorted()
+            .collect()
+    }
+
+    fn named(&self, name: String) -> History {
+        let file = self.files.as_ref().map(|(directory, _, access)| (directory.join(&name), *access));
         let new = || History(Arc::new(Mutex::new(Shared { file, ..Shared::default() })));
-        lock(&self.by_source).entry(source).or_insert_with(new).clone()
+        lock(&self.by_name).entry(name).or_insert_with(new).clone()
     }
 }
 

@@ -71,7 +71,7 @@ pub struct Input {
     /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
-    /// Count only these cards, each by its PCI address, UUID or number in PCI order
+    /// Count only these cards, each by its PCI address, its number in PCI order, or its UUID (not Intel's)
     #[arg(long, value_name = "CARD,...", value_delimiter = ',', value_parser = card_entry, global = true)]
     only: Option<Vec<CardEntry>>,
     /// Leave these cards out
@@ -186,7 +186,9 @@ impl Args {
 impl Input {
     pub fn card_filter(&self) -> CardFilter {
         let own = CardLists { only: self.only.clone(), except: self.except.clone() };
-        CardFilter::any_of([own].into_iter().chain(self.also.clone()))
+        CardFilter::any_of(
+            Some(own).filter(|own| *own != CardLists::default()).into_iter().chain(self.also.clone()),
+        )
     }
 
     pub fn cert(&self) -> Option<&Path> {

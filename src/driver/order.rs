@@ -1,35 +1,85 @@
 //! Numbers a driver's cards for `only` and `except`, so that one that does not answer moves no other. No I/O.
 
+use std::collections::HashMap;
+
 use itertools::Itertools;
 
-use super::SilentCard;
+use super::{RawScan, SilentCard};
 use crate::{
     card_filter::CardNames,
     history::{KnownCard, KnownCards},
+    pci::Address,
 };
 
-/// Lists the cards in PCI order. Those that have never answered have only their names.
-pub fn all_cards<'a>(
-    known: &'a KnownCards,
-    silent: &[SilentCard],
-) -> (Vec<Option<&'a KnownCard>>, Vec<CardNames>) {
-    let sorted = known.cards.values().sorted_by_key(|card| (card.info.pci, card.node_number));
-    let mut cards = sorted.map(|card| (Some(card), CardNames::from(&card.info))).collect_vec();
-    let counted = known.cards.values().filter(|card| !card.is_lost).count() + silent.len();
-    for SilentCard { index, pci } in silent {
-        // Libraries list their cards in PCI order, so the index stands in for an address that they do not give.
-        let at = pci.map_or(cards.len().min(*index), |pci| {
-            cards.iter().position(|(_, names)| names.addresses.first() >= Some(&pci)).unwrap_or(cards.len())
-        });
-        let there = cards.get(at).and_then(|(card, _)| *card);
-        let is_known =
-            there.is_some_and(|card| card.is_lost && pci.is_none_or(|pci| card.info.pci == Some(pci)));
-        if !is_known && cards.len() < counted {
-            cards.insert(
-                at,
-                (None, CardNames { addresses: pci.iter().copied().collect(), ..CardNames::default() }),
-            );
-        }
+/// Remembers how the library has listed the cards.
+#[derive(Default)]
+pub struct LibraryOrder {
+    /// Lists the cards that were silent when it last answered.
+    pub silent: Vec<SilentCard>,
+    /// Maps each card's id to its place in the library's list, as of its last answer.
+    indexes: HashMap<String, usize>,
+}
+
+/// Represents a card, which may never have answered this program.
+pub struct Place<'a> {
+    pub card: Option<&'a KnownCard>,
+    pci: Option<Address>,
+    /// Is true if the library counts it, and it does not answer.
+    pub is_silent: bool,
+}
+
+impl LibraryOrder {
+    pub fn update(&mut self, RawScan { cards, silent, .. }: &RawScan) {
+        let answering = (0..).filter(|index| silent.iter().all(|card| card.index != *index));
+        self.indexes.extend(cards.iter().map(|card| card.info.id.clone()).zip(answering));
+        self.silent.clone_from(silent);
     }
-    cards.into_iter().enumerate().map(|(number, (card, names))| (card, CardNames { number, ..names })).unzip()
+
+    /// Lists the cards in PCI order. `seen` has the addresses at which there has been one since the boot.
+    pub fn places<'a>(&self, known: &'a KnownCards, seen: &[Address]) -> Vec<Place<'a>> {
+        let cards =
+            known.cards.values().map(|card| Place { card: Some(card), pci: card.info.pci, is_silent: false });
+        let others = seen.iter().filter(|&&pci| known.cards.values().all(|card| card.info.pci != Some(pci)));
+        let all = cards.chain(others.map(|&pci| Place { card: None, pci: Some(pci), is_silent: false }));
+        let mut places = all
+            .sorted_by_key(|place| (place.pci, place.card.and_then(|card| card.node_number)))
+            .collect_vec();
+
+        let counted = known.cards.values().filter(|card| !card.is_lost).count() + self.silent.len();
+        for &SilentCard { index, pci } in &self.silent {
+            // Libraries list their cards in PCI order, so the index stands in for an address that they do not give.
+            let at = places
+                .iter()
+                .position(|place| pci.is_some() && place.pci == pci)
+                .unwrap_or(index.min(places.len()));
+            let was_here = |card: &KnownCard| {
+                pci.is_some() || self.indexes.get(&card.info.id).is_none_or(|own| *own == index)
+            };
+            if places
+                .get(at)
+                .is_some_and(|place| place.card.is_none_or(|card| card.is_lost && was_here(card)))
+            {
+                places[at].is_silent = true;
+            } else {
+                // Where there are more places than cards, indexes say little, and it must not move the others.
+                places.insert(
+                    if places.len() < counted { at } else { places.len() },
+                    Place { card: None, pci, is_silent: true },
+                );
+            }
+        }
+        places
+    }
+}
+
+/// Names the places. A card that has replaced another has its number.
+pub fn names(places: &[Place]) -> Vec<CardNames> {
+    let by_address = places.chunk_by(|a, b| a.pci.is_some() && a.pci == b.pci).enumerate();
+    let name = |number, place: &Place| CardNames {
+        ids: place.card.iter().map(|card| card.info.id.clone()).collect(),
+        addresses: place.pci.into_iter().collect(),
+        number,
+        is_id_unknown: place.card.is_none(),
+    };
+    by_address.flat_map(|(number, places)| places.iter().map(move |place| name(number, place))).collect()
 }

@@ -166,7 +166,7 @@ impl Plan {
                 Ownership::Taken { what, owner } => {
                     if taken.len() < MAX_NAMED {
                         self.errors.push(format!(
-                            "{place}: {what} would be offered twice, as {owner} and as {name}"
+                            "{place}: {what} would be offered twice, as {owner} and as {name}; `except` leaves it out of one rule"
                         ));
                     }
                     taken.insert(&device.info.id);

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use linkmap_tests::{
     assert_contains,
     intel::{Gpu, four_max_1100},
-    process::fails,
+    process::{Process, fails},
     vendor::Driver,
     write,
 };
@@ -58,10 +58,10 @@ fn an_intel_card_keeps_its_number_when_another_is_unusable_or_lost_or_has_functi
     assert_eq!(offered(&mut rig.command("source: intel, only: [1, 2], except: ['29:00.2']")), "card7 card10");
 
     rig.touch("/dev/dri/renderD157");
-    let plugin = rig.start("source: intel, only: [0, 2]");
-    rig.kubelet.expect(I915, "card10-0 card3-0");
+    let plugin = rig.start("source: intel");
+    rig.kubelet.expect(I915, "card1-0 card10-0 card3-0 card7-0 card8-0");
     gpus[0].unplug(&rig.root());
-    rig.kubelet.expect(I915, "card10-0 !card3-0");
+    rig.kubelet.expect(I915, "card1-0 card10-0 !card3-0 card7-0 card8-0");
     drop(plugin);
     assert_eq!(offered(&mut rig.command("source: intel, only: [0, 2]")), "card10");
 }
@@ -103,4 +103,46 @@ fn a_files_devices_and_nodes_go_by_id_or_by_number() {
         |keys: &str| offered(&mut rig.command(&format!("source: dev, name: a.b/c, match: accel, {keys}")));
     assert_eq!(dev("only: [0, accel9]"), "accel2 accel9");
     assert_eq!(dev("except: [accel-a]"), "accel10 accel2");
+}
+
+#[test]
+fn a_node_that_goes_moves_no_other_to_its_number() {
+    let rig = Rig::new();
+    rig.touch("/dev/accel0 /dev/accel1 /dev/accel2");
+    let rule = "source: dev, name: a.b/c, match: accel, except: [1]";
+    let _plugin = rig.start(rule);
+    rig.kubelet.expect("a.b/c", "accel0 accel2");
+    rig.unplug("accel0");
+    rig.kubelet.expect("a.b/c", "!accel0 accel2");
+    assert_eq!(offered(&mut rig.command(rule)), "accel2");
+}
+
+#[test]
+fn a_card_keeps_its_number_when_it_falls_silent_beside_another_and_after_a_forget() {
+    let (rig, driver) = (Rig::new(), Driver::with("cndev", "", "ok\nlost\nok\nok"));
+    rig.touch("/dev/cambricon_dev2 /dev/cambricon_dev3");
+    let _plugin = Process::start(rig.command("source: cambricon, only: [2, 3]").envs(driver.env()));
+    let list = || rig.kubelet.devices("cambricon.com/mlu");
+    let before = linkmap_tests::wait_for(list, |ids| !ids.is_empty());
+    driver.set("ok\nlost\nlost\nok");
+    rig.kubelet.expect("cambricon.com/mlu", &format!("!{before}"));
+
+    let driver = Driver::with("nvml", "", "ok\nok\nok");
+    let plugin = Process::start(rig.command("source: nvidia").envs(driver.env()));
+    rig.kubelet.wait_for_list("nvidia.com/gpu");
+    drop(plugin);
+    rig.run("forget GPU-0");
+    assert_contains(linkmap_tests::read(rig.path("features/.linkmap/nvidia-order.json")), "0000:1a:00.0");
+}
+
+#[test]
+fn the_first_version_of_the_stored_order_still_opens_and_counts_for_one_boot() {
+    let (rig, pinned) = (Rig::new(), linkmap_tests::read(linkmap_tests::testdata("formats/order-v1.json")));
+    [Gpu::new(1, 1), Gpu::new(2, 2)].iter().for_each(|gpu| gpu.plug(&rig.root()));
+    for (boot, kept) in
+        [(linkmap_tests::read("/proc/sys/kernel/random/boot_id").trim(), "card1"), ("earlier", "card2")]
+    {
+        write(rig.path("features/.linkmap/intel-order.json"), pinned.replace("BOOT", boot));
+        assert_eq!(offered(&mut rig.command("source: intel, only: [1]")), kept);
+    }
 }

@@ -54,10 +54,14 @@ fn the_labels_leave_a_card_out_and_the_plugins_snapshot_does_not() {
 fn a_broken_card_that_is_left_out_does_not_degrade_the_node() {
     let driver = Driver::with("nvml", "", "ok\nlost\nok");
     let nvidia = |flags| counted(sidecar().arg("--source=nvidia").envs(driver.env()), flags);
-    for flags in ["--except=1", "--except=2a:00.0", "--only=GPU-0,2"] {
+    for flags in
+        ["--except=1", "--except=2a:00.0", "--except=1,GPU-9", "--only=0,2", r#"--also={"only":[0,2]}"#]
+    {
         assert_eq!(nvidia(flags), "GPU-0 GPU-2 false");
     }
     assert_eq!(nvidia("--except=2"), "GPU-0 true");
+    assert_eq!(nvidia("--only=GPU-0,GPU-1"), "GPU-0 true");
+    assert_eq!(nvidia("--only=GPU-0,GPU-2"), "GPU-0 GPU-2 false");
 }
 
 #[test]

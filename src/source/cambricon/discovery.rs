@@ -12,11 +12,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
 use crate::{
-    card_filter::CardFilter,
     driver::{CardTracker, Checks, DriverScan, RawDevice, RawScan, SilentCard, check_id},
     history::{Finding, History, Port},
     host::Host,
     pci::Address,
+    settings::CommonSettings,
     topology::{DeviceInfo, MAX_DEVICES},
 };
 
@@ -44,9 +44,9 @@ impl Discovery {
         Self { library, history, ..Self::default() }
     }
 
-    pub fn scan(&mut self, host: &Host, filter: &CardFilter) -> DriverScan {
+    pub fn scan(&mut self, host: &Host, rule: &CommonSettings) -> DriverScan {
         let raw = self.query(host);
-        self.tracker.update(host, &self.history, filter, raw, Instant::now())
+        self.tracker.update(host, &self.history, rule, raw, Instant::now())
     }
 
     /// Says whether any card's checks differ from those of the last scan.

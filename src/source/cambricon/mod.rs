@@ -85,7 +85,7 @@ struct CambriconScanner {
 
 impl Scanner for CambriconScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, &rule.cards);
+        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, rule);
         // Without a driver, a change in /dev is no reason to load the library again.
         if cards.is_empty() {
             return Ok(scan);

@@ -1,5 +1,6 @@
 //! Offers any node under /dev.
 
+mod filter;
 mod smarter;
 pub mod smarter_config;
 mod walk;
@@ -64,8 +65,7 @@ impl Scanner for MatchScanner {
         let mut scan = Scan::default();
         let mut matches = walk::find(host, |name| self.pattern.is_match(name), watch, &mut scan)?;
         if !rule.cards.keeps_all() {
-            let (nodes, names) = by_node(matches);
-            matches = scan.keep_chosen(&rule.cards, nodes, &names).concat();
+            matches = filter::keep_chosen(host, rule, &self.pattern, matches, &mut scan);
         }
         // A node keeps the id that it has. A new one gets its own name rather than that of a link.
         let rank = |found: &Match| (self.ids.get(&found.node.target) != Some(&found.name), found.is_link);
@@ -93,22 +93,4 @@ impl Scanner for MatchScanner {
         scan.resources.push(resource.into());
         Ok(scan)
     }
-}
-
-/// Groups the paths that lead to one node, and names each node for `only` and `except`.
-fn by_node(matches: Vec<Match>) -> (Vec<Vec<Match>>, Vec<CardNames>) {
-    let mut nodes =
-        matches.into_iter().into_group_map_by(|found| found.node.number.clone()).into_values().collect_vec();
-    // Two nodes of one card are numbered by their own names, and accel2 comes before accel10.
-    nodes.sort_by_cached_key(|paths| {
-        let target = &paths[0].node.target;
-        (target.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(), target.len(), target.clone())
-    });
-    let names = |paths: &Vec<Match>| CardNames {
-        ids: paths.iter().map(|found| found.name.clone()).collect(),
-        addresses: paths[0].node.pci().into_iter().collect(),
-        number: 0,
-    };
-    let names = CardNames::numbered(nodes.iter().map(names).collect());
-    (nodes, names)
 }

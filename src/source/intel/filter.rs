@@ -6,32 +6,25 @@ use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
 
-use super::sysfs;
+use super::{Settings, sysfs};
 use crate::{
     card_filter::{CardFilter, CardNames},
     pci::Address,
     source::prelude::*,
 };
 
-/// Names the history that has each card that sysfs has listed since the boot, so that a lost one keeps its number.
-const HISTORY: &str = "intel-sysfs";
-
 /// Returns the addresses of the cards and virtual functions that the filter leaves out, and its warnings.
 ///
-/// `others` lists the cards that xpumanager knows. If sysfs has none of them, they are another node's, and only they count.
+/// `others` lists the cards that xpumanager knows. If sysfs has none of those, the reading is from another node,
+/// and they are numbered among themselves.
 pub fn left_out(
     host: &Host,
     filter: &CardFilter,
     others: &[Address],
 ) -> Result<(HashSet<Address>, Vec<String>)> {
-    if filter.keeps_all() {
-        return Ok(Default::default());
-    }
     let mut card_of: BTreeMap<_, _> = sysfs::addresses(host)?.into_iter().collect();
-    let seen = host.histories.of(HISTORY).update(|known| {
-        card_of.values().for_each(|&card| known.card(&card.to_string()).info.pci = Some(card));
-        known.cards.values().filter_map(|card| card.info.pci).collect_vec()
-    });
+    // This is done without a filter too, since one is often added after a card has failed.
+    let seen = host.histories.remember_addresses(Settings::INFO.name, card_of.values().copied());
     card_of.extend(seen.into_iter().map(|card| (card, card)));
     if !others.is_empty() && !others.iter().any(|address| card_of.contains_key(address)) {
         card_of.clear();
@@ -40,9 +33,9 @@ pub fn left_out(
 
     let cards = card_of.values().sorted().dedup().collect_vec();
     let names = |(&own, card): (&Address, &Address)| CardNames {
-        ids: Vec::new(),
         addresses: vec![own, *card],
         number: cards.partition_point(|other| *other < card),
+        ..CardNames::default()
     };
     let chosen = filter.choose(&card_of.iter().map(names).collect_vec());
     let left_out = card_of.keys().zip(chosen.is_kept).filter(|(_, is_kept)| !is_kept);

@@ -8,10 +8,10 @@ use nvml_wrapper::{EventSet, Nvml, enums::event::XidError, error::NvmlError};
 
 use super::nvml::{self, MissingLibrary};
 use crate::{
-    card_filter::CardFilter,
     driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard},
     history::{Finding, History, boot_time},
     host::Host,
+    settings::CommonSettings,
     topology::{DeviceInfo, MAX_DEVICES},
 };
 
@@ -58,11 +58,11 @@ impl Discovery {
         }
     }
 
-    pub fn scan(&mut self, host: &Host, filter: &CardFilter) -> DriverScan {
+    pub fn scan(&mut self, host: &Host, rule: &CommonSettings) -> DriverScan {
         self.drain_events();
         let raw = self.query();
         let needs_new_library = self.needs_new_library(host, raw.as_ref().err(), Instant::now());
-        let mut result = self.tracker.update(host, &self.history, filter, raw, Instant::now());
+        let mut result = self.tracker.update(host, &self.history, rule, raw, Instant::now());
         if let Some(outage) = &mut result.scan.outage {
             outage.needs_restart |= needs_new_library;
         }

@@ -90,7 +90,7 @@ struct NvidiaScanner {
 
 impl Scanner for NvidiaScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, &rule.cards);
+        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, rule);
         let (conventions, cdi_kind): (&dyn Conventions, _) = match &self.device_list {
             DeviceListStrategy::Variable => (&VisibleDevices, None),
             DeviceListStrategy::VariableAndCdi => (&VisibleDevices, Some("nvidia.com/gpu")),

@@ -101,7 +101,7 @@ securityContext:
 {{- end }}
 
 {{/*
-Takes (list RULES RULE), and gives, as JSON, the sidecar's flags that keep the cards of all rules like RULE.
+Takes (list RULES RULE), and gives, as JSON, the sidecar's flags that keep the cards of every rule with RULE's source and file.
 An entry can name a card in three ways, so only the sidecar can tell which cards two lists have in common.
 */}}
 {{- define "linkmap.cardFlags" -}}
