@@ -5,6 +5,7 @@ pub mod pod;
 use std::cmp::Reverse;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     graph::Graph,
@@ -13,7 +14,8 @@ use crate::{
 };
 
 /// Says from which cards a request's units come. Whole cards are `Spread` with one unit each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Policy {
     /// Takes distinct cards, the least used first, and among those the best linked.
     #[default]

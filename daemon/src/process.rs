@@ -43,7 +43,7 @@ fn runtime() -> Result<Runtime> {
 
 /// Leaves the reason for a failed run where `kubectl describe pod` shows it.
 pub(crate) fn record_fatal(message: &str) {
-    // The file is the service's, and a command beside it must not speak for it.
+    // A command that fails under `kubectl exec` is not why the container has ended.
     if crate::flags::service_args().is_some() {
         return;
     }

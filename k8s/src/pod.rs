@@ -60,7 +60,7 @@ pub struct Container {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodClaim {
     pub name: String,
-    /// Lists each container's name, with the request to which it keeps, if any.
+    /// Lists each container's name, with the one request that it uses, unless it uses all.
     containers: Vec<(String, Option<String>)>,
 }
 

@@ -74,7 +74,7 @@ pub enum Command {
     Cordon {
         /// The card's id, as `status` prints it, or its PCI address
         id: String,
-        /// What `status` shows beside it
+        /// Why the card is out of service, for `status` to show
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },

@@ -37,6 +37,8 @@ pub struct Inventory {
     pub waits_for_holders: bool,
     /// Counts the bad files and rules that are being worked around.
     pub errors: usize,
+    /// Describes those, and all else that is amiss apart from the outages.
+    pub warnings: Vec<String>,
 }
 
 impl Inventory {

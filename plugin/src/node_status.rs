@@ -11,13 +11,14 @@ use linkmap::{
     device::Device,
     pci::Address,
     resource::{Resource, ResourceKind},
+    share::Policy,
     topology::{DeviceInfo, Link, Topology},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     frontend::{
-        device_plugin::holders::liveness::PodCgroups,
+        device_plugin::holders::liveness::{self, PodCgroups},
         usage::{CardHolder, Usage},
     },
     inventory::cordons::DeviceIdentity,
@@ -50,7 +51,17 @@ pub struct CardStatus {
     pub links: Vec<LinkStatus>,
     pub shares: Shares,
     pub holders: Vec<HolderStatus>,
+    /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
+    pub functions: Vec<FunctionStatus>,
+    /// This and `policy` are for the other commands, and are not printed.
     pub identity: DeviceIdentity,
+    pub policy: Policy,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FunctionStatus {
+    pub id: String,
+    pub pci: Option<Address>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +97,8 @@ pub struct HolderStatus {
     pub container: Option<String>,
     pub claim: Option<String>,
     pub shares: u32,
+    /// Lists the ids of the virtual functions that it has.
+    pub functions: Vec<String>,
 }
 
 impl NodeStatus {
@@ -124,7 +137,11 @@ impl NodeStatus {
         Self {
             cards,
             knows_pods: pods.is_synced(),
-            warnings: outages.chain(checkpoint).chain(without_card).collect(),
+            warnings: outages
+                .chain(inventory.warnings.clone())
+                .chain(checkpoint)
+                .chain(without_card)
+                .collect(),
         }
     }
 
@@ -137,10 +154,12 @@ impl NodeStatus {
     }
 
     /// Names the pods and drops those that have ended, for a plugin that has no API access of its own.
-    pub fn add_pods(&mut self, pods: &Pods) {
+    pub fn add_pods(&mut self, pods: &Pods, cgroups: &PodCgroups) {
         self.knows_pods = true;
         for CardStatus { holders, shares, health, cordoned, .. } in &mut self.cards {
-            holders.retain(|holder| holder.claim.is_some() || pods.is_alive(&holder.pod_uid));
+            holders.retain(|holder| {
+                holder.claim.is_some() || liveness::state_of(&holder.pod_uid, pods, cgroups).may_be_alive()
+            });
             for holder in holders.iter_mut() {
                 let pod = pods.by_kubelet_uid(&holder.pod_uid);
                 (holder.namespace, holder.pod) =
@@ -196,8 +215,19 @@ impl CardStatus {
         let describe = |first: &CardHolder| {
             let (pod_uid, container, claim) = key(first);
             let (namespace, pod) = first.pod.map(|pod| (pod.namespace.clone(), pod.name.clone())).unzip();
-            let shares = count(&mut holders.iter().filter(|holder| key(holder) == key(first)));
-            HolderStatus { pod_uid, namespace, pod, container, claim, shares }
+            let own = || holders.iter().filter(|holder| key(holder) == key(first));
+            let functions = own()
+                .filter(|holder| !ptr::eq(holder.device, card))
+                .map(|holder| holder.device.info.id.clone());
+            HolderStatus {
+                pod_uid,
+                namespace,
+                pod,
+                container,
+                claim,
+                shares: count(&mut own()),
+                functions: functions.collect(),
+            }
         };
         let identity = DeviceIdentity::from(card);
         let health = match (healthy, degraded) {
@@ -228,7 +258,13 @@ impl CardStatus {
             links,
             shares,
             holders: holders.iter().unique_by(|holder| key(holder)).map(describe).collect(),
+            functions: card
+                .functions
+                .iter()
+                .map(|own| FunctionStatus { id: own.info.id.clone(), pci: own.info.pci })
+                .collect(),
             identity,
+            policy: resource.allocation.policy(),
         }
     }
 }

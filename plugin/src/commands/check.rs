@@ -26,6 +26,7 @@ use crate::{
 /// Prints what would be offered and skipped, and fails if the plugin would refuse the config.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let DryRun { config, mut plan, usage, offer, .. } = DryRun::new(args).await?;
+    plan.warnings.splice(..0, std::mem::take(&mut plan.outages));
     plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
         format!(
             "resources[{index}]: `links: require` fails a pod when no linked cards are free, and its controller makes a new one at once, \

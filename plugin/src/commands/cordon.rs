@@ -18,7 +18,7 @@ const MAX_REASON_BYTES: usize = 1024;
 /// An error lists this many of the known ids.
 const MAX_LISTED: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(300);
 
 pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
     ensure!(
@@ -43,51 +43,61 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
 }
 
 pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
-    let (status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
-    let cards = covered(&status, &find(&status, id)?);
-    let covers = |cordon: &Cordon, card: &CardStatus| cordon.target.covers(&card.identity);
-    let (in_force, without_card): (Vec<_>, Vec<_>) =
-        store.all().into_iter().partition(|cordon| status.cards.iter().any(|card| covers(cordon, card)));
-    let own = in_force.iter().filter(|cordon| cards.iter().any(|card| covers(cordon, card))).collect_vec();
-
-    // A cordon whose card is gone goes by the names that the card had, which another may have now.
-    let address = Address::from_typed(id.trim());
-    let is_named = |cordon: &&Cordon| {
-        cordon.id.eq_ignore_ascii_case(id.trim()) || address.is_some() && cordon.pci == address
+    let (status, store, id) = (node_status(args).await?, CordonStore::load(&args.features_dir), id.trim());
+    let found = find(&status, id)?;
+    let (cards, others): (Vec<_>, Vec<_>) =
+        status.cards.iter().partition(|card| found.iter().any(|(target, _)| target.covers(&card.identity)));
+    let covers_any = |cordon: &Cordon, cards: &[&CardStatus]| {
+        cards.iter().any(|card| cordon.target.covers(&card.identity))
     };
-    if own.is_empty() && without_card.iter().any(|cordon| is_named(&cordon)) {
-        without_card.iter().filter(is_named).try_for_each(|cordon| store.remove(cordon))?;
-        return print(&format!(
-            "removed the cordon of {}, which this node does not offer now\n",
-            id.trim().escape_debug()
-        ));
-    }
-    ensure!(!cards.is_empty(), unknown(&status, id, &without_card));
+    let (own, rest): (Vec<_>, Vec<_>) =
+        store.all().into_iter().partition(|cordon| covers_any(cordon, &cards));
+    let of_absent_cards = rest.into_iter().filter(|cordon| !covers_any(cordon, &others)).collect_vec();
 
-    let is_other = |card: &&CardStatus| !cards.iter().any(|own| std::ptr::eq(*own, *card));
-    for cordon in &own {
-        if let Some(other) = status.cards.iter().filter(is_other).find(|card| covers(cordon, card)) {
-            let remedy = match &cordon.target {
-                Target::Physical(physical) => format!("uncordon {} by its address", physical.card),
-                Target::Hardware(_) => {
-                    "unplug one of the two, which have one serial number, and try again".into()
-                }
-            };
-            bail!("{id} has one cordon with {}; {remedy}", other.id);
-        }
+    // The id that an absent card had may be another's now, and then only its address names it.
+    let is_named = |cordon: &&Cordon| {
+        cards.is_empty() && cordon.id.eq_ignore_ascii_case(id)
+            || cordon.pci.is_some() && cordon.pci == Address::from_typed(id)
+    };
+    if own.is_empty() && of_absent_cards.iter().any(|cordon| is_named(&cordon)) {
+        of_absent_cards.iter().filter(is_named).try_for_each(|cordon| store.remove(cordon))?;
+        return print(&format!("removed the cordon of {}, whose card is not offered\n", id.escape_debug()));
     }
-    own.into_iter().try_for_each(|cordon| store.remove(cordon))?;
+    ensure!(!cards.is_empty(), unknown(&status, id, &of_absent_cards));
+    ensure!(
+        !own.is_empty() || store.errors.is_empty() || !cards.iter().any(|card| card.cordoned),
+        store.errors.join("; ")
+    );
+
+    // A cordon can cover more, such as the other tile of a card. Each of those gets one of its own.
+    let all = status.cards.iter().map(|card| &card.identity).collect_vec();
+    for cordon in &own {
+        for other in others.iter().filter(|card| cordon.target.covers(&card.identity)) {
+            store.add(&Cordon {
+                target: other.identity.target(&all),
+                id: other.id.clone(),
+                pci: other.pci,
+                ..cordon.clone()
+            })?;
+        }
+        store.remove(cordon)?;
+    }
     report(args, &cards, false).await
 }
 
-/// Returns what an id or a PCI address stands for, each with the first of its cards.
+/// Returns what an id or a PCI address stands for, each with the first of its cards. Under `share.sriov`, a
+/// virtual function stands for its card.
 fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardStatus)>> {
     let (text, all) = (text.trim(), status.cards.iter().map(|card| &card.identity).collect_vec());
     let named = |is_same: fn(&str, &str) -> bool| {
         status
             .cards
             .iter()
-            .filter(move |card| is_same(&card.id, text) || is_same(&full_name(card), text))
+            .filter(move |card| {
+                is_same(&card.id, text)
+                    || is_same(&full_name(card), text)
+                    || card.functions.iter().any(|own| is_same(&own.id, text))
+            })
             .collect_vec()
     };
     let named = Some(named(str::eq))
@@ -102,7 +112,12 @@ fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardS
         [] => {}
     }
     let Some(address) = Address::from_typed(text) else { return Ok(Vec::new()) };
-    let at_address = status.cards.iter().filter_map(|card| Some((card.identity.target_at(address)?, card)));
+    let at_address = status.cards.iter().filter_map(|card| {
+        let has_function = card.functions.iter().any(|own| own.pci == Some(address));
+        let target =
+            card.identity.target_at(address).or_else(|| has_function.then(|| card.identity.target(&all)));
+        Some((target?, card))
+    });
     Ok(at_address.unique_by(|(target, _)| target.clone()).collect())
 }
 
@@ -114,13 +129,13 @@ fn full_name(card: &CardStatus) -> String {
     format!("{}/{}", card.resource, card.id)
 }
 
-fn unknown(status: &NodeStatus, id: &str, without_card: &[Cordon]) -> String {
+fn unknown(status: &NodeStatus, id: &str, of_absent_cards: &[Cordon]) -> String {
     let cards = status.cards.iter().map(|card| (&card.id, card.pci));
-    let known = cards.chain(without_card.iter().map(|cordon| (&cordon.id, cordon.pci))).collect_vec();
+    let known = cards.chain(of_absent_cards.iter().map(|cordon| (&cordon.id, cordon.pci))).collect_vec();
     let name =
         |(id, pci): &(&String, Option<Address>)| pci.map_or(id.to_string(), |pci| format!("{id} ({pci})"));
     match known.len() {
-        0 => format!("this node has no card {id:?}, and no other: {}", status.warnings.join("; ")),
+        0 => format!("cannot find {id:?}, since no card is offered: {}", status.warnings.join("; ")),
         count => {
             let more = if count > MAX_LISTED { ", and more that `status` lists" } else { "" };
             format!(
@@ -138,9 +153,11 @@ async fn report(args: &Args, cards: &[&CardStatus], is_cordoned: bool) -> Result
         now.cordoned != is_cordoned && cards.iter().any(|card| card.identity == now.identity)
     };
     let note = loop {
+        // A plugin takes a moment to notice, and each answer describes all of its devices.
+        tokio::time::sleep(POLL).await;
         let Some(status) = socket::ask(&args.features_dir).await else {
             break format!(
-                "No running plugin answered. One with the --features-dir {} follows this.\n",
+                "No running plugin answered. The change is saved, and a plugin with --features-dir {} will apply it.\n",
                 args.features_dir.display()
             );
         };
@@ -151,7 +168,6 @@ async fn report(args: &Args, cards: &[&CardStatus], is_cordoned: bool) -> Result
             started.elapsed() < PATIENCE,
             "the change is stored, but the running plugin has not followed it; see its log"
         );
-        tokio::time::sleep(POLL).await;
     };
     let line = |card: &&CardStatus| {
         let state = match (is_cordoned, card.cordoned) {

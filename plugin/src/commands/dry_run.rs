@@ -58,12 +58,14 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
     }
     let DryRun { plan, usage, cgroups, .. } = DryRun::new(args).await?;
     let mut status = NodeStatus::new(&usage, &cgroups);
-    status.warnings.insert(0, "no running plugin answered, so this is from a scan of its own".into());
-    status.warnings.extend(plan.errors);
-    // These say why a source has no cards. Without a config, most sources have none.
     status
         .warnings
-        .extend(plan.warnings.into_iter().filter(|_| args.config.is_some() || status.cards.is_empty()));
+        .insert(0, "no running plugin answered, so this command has scanned the node itself".into());
+    status.warnings.extend(plan.errors.into_iter().chain(plan.warnings));
+    // Without a config, most sources have no driver on the node.
+    status
+        .warnings
+        .extend(plan.outages.into_iter().filter(|_| args.config.is_some() || status.cards.is_empty()));
     Ok(status)
 }
 
@@ -120,7 +122,14 @@ impl DryRun {
         // The checkpoint's ids mean something only beside the devices, and the holders then change what is offered.
         holders.update(&serve().0, &cgroups, Instant::now());
         let (holdings, warnings) = serve();
-        plan.warnings.extend(warnings.into_iter().chain(cordons.errors.clone()));
+        plan.warnings.extend(
+            [
+                warnings,
+                cordons.errors.clone(),
+                cordons::warnings(&holdings.served.inventory.resources, &cordons),
+            ]
+            .concat(),
+        );
         let offer = Offer::new(&holdings.served.inventory, &holders.all(), &claims, None);
         Ok(Self { config, plan, usage: Usage::new(holdings, holders.all(), claims), offer, cgroups })
     }

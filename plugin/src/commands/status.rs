@@ -1,14 +1,17 @@
 //! Implements `linkmap-plugin status`, which says who holds what.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use itertools::Itertools;
-use serde_json::{Value, json};
+use serde::{Serialize, Serializer};
+use serde_json::json;
 
 use super::dry_run::node_status;
 use crate::{
     api_server,
     args::Args,
-    frontend::grant::count_lanes,
+    frontend::{device_plugin::holders::liveness, grant::count_lanes},
     inventory::cordons::{Cordon, store::CordonStore},
     node_status::{CardStatus, Health, HolderStatus, NodeStatus, Shares},
 };
@@ -20,21 +23,30 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let (mut status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
     if !status.knows_pods {
         match api_server::list_pods().await {
-            pods if pods.is_synced() => status.add_pods(&pods),
+            pods if pods.is_synced() => {
+                status.add_pods(&pods, &liveness::pods_with_cgroups(&args.scan_options()?.host))
+            }
             _ => status.warnings.push(WITHOUT_PODS.into()),
         }
     }
     let cordons = store.all();
-    let without_card =
+    let of_absent_cards =
         cordons.iter().filter(|cordon| !status.cards.iter().any(|card| cordon.target.covers(&card.identity)));
-    let without_card = without_card.map(|cordon| {
+    let of_absent_cards = of_absent_cards.map(|cordon| {
         let address = cordon.pci.map(|address| format!(" at {address}")).unwrap_or_default();
-        format!("{}{address} is not offered, and stays cordoned {}", cordon.id, describe(cordon))
+        format!(
+            "the card that was {}{address} is not offered, and stays cordoned {} ({})",
+            cordon.id,
+            describe(cordon),
+            store.path(cordon).display()
+        )
     });
-    status.warnings =
-        status.warnings.iter().cloned().chain(without_card).chain(store.errors).unique().collect();
+    let reasons: HashSet<_> = status.cards.iter().flat_map(|card| &card.reason).collect();
+    let warnings =
+        status.warnings.iter().filter(|warning| !reasons.iter().any(|reason| warning.ends_with(*reason)));
+    status.warnings = warnings.cloned().chain(of_absent_cards).chain(store.errors.clone()).unique().collect();
     linkmap_daemon::process::print(&if as_json {
-        format!("{:#}\n", to_json(&status, &cordons))
+        to_json(&status, &cordons)?
     } else {
         to_text(&status, &cordons)
     })
@@ -48,15 +60,36 @@ fn describe(Cordon { since, reason, .. }: &Cordon) -> String {
     format!("since {since}{}", reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default())
 }
 
-fn to_json(status: &NodeStatus, cordons: &[Cordon]) -> Value {
-    let card = |card: &CardStatus| {
-        let mut described = json!(card);
-        described.as_object_mut().and_then(|keys| keys.remove("identity"));
-        described["cordon"] =
-            json!(cordon_of(card, cordons).map(|own| json!({"reason": own.reason, "since": own.since})));
-        described
+fn to_json(status: &NodeStatus, cordons: &[Cordon]) -> Result<String> {
+    #[derive(Serialize)]
+    struct Output<'a> {
+        cards: Cards<'a>,
+        knows_pods: bool,
+        warnings: &'a [String],
+    }
+    let output = Output {
+        cards: Cards(&status.cards, cordons),
+        knows_pods: status.knows_pods,
+        warnings: &status.warnings,
     };
-    json!({"cards": status.cards.iter().map(card).collect_vec(), "knows_pods": status.knows_pods, "warnings": status.warnings})
+    Ok(serde_json::to_string_pretty(&output)? + "\n")
+}
+
+/// Writes the cards one at a time. As one JSON value, those of a large /dev would not fit in the pod's memory.
+struct Cards<'a>(&'a [CardStatus], &'a [Cordon]);
+
+impl Serialize for Cards<'_> {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_seq(self.0.iter().map(|card| {
+            let mut described = json!(card);
+            described["cordon"] =
+                json!(cordon_of(card, self.1).map(|own| json!({"reason": own.reason, "since": own.since})));
+            if let Some(keys) = described.as_object_mut() {
+                keys.retain(|key, _| !["identity", "policy"].contains(&key.as_str()));
+            }
+            described
+        }))
+    }
 }
 
 fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
@@ -109,6 +142,7 @@ fn held_by(holder: &HolderStatus, shares: &Shares) -> String {
         Some(format!("held by pod {pod}")),
         holder.container.as_ref().map(|container| format!("container {container}")),
         holder.claim.as_ref().map(|claim| format!("claim {claim}")),
+        (!holder.functions.is_empty()).then(|| format!("as {}", holder.functions.join(","))),
         (shares.total > 1).then(|| format!("{} of {} shares", holder.shares, shares.total)),
     ];
     parts.iter().flatten().join(", ")

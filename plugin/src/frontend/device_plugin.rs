@@ -129,10 +129,10 @@ impl DevicePluginFrontend {
                     stale_ids::check(resources, checkpoint, &self.holders.all(), may_skip, live_pod)
                 };
                 // Reading the cgroups takes a while, and matters only if some pod would be named.
-                let is_in_doubt = !check(&mut resources.clone(), None).is_empty();
+                let names_a_pod = !check(&mut resources.clone(), None).is_empty();
                 log.set(check(
                     &mut resources,
-                    if is_in_doubt { self.holders.read_cgroups().await } else { None },
+                    if names_a_pod { self.holders.read_cgroups().await } else { None },
                 ));
             }
             let served = Served { inventory, resources };

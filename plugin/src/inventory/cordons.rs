@@ -58,7 +58,8 @@ impl DeviceIdentity {
             all.iter().all(|other| other.physical == self.physical || !target.covers(other))
         };
         let by_address = self.pci.map(|address| Target::Physical(CardId::Pci(address).into()));
-        let mut others = by_address.into_iter().chain(self.hardware.iter().cloned().map(Target::Hardware));
+        // The address comes last, since that of a disk is its controller's.
+        let mut others = self.hardware.iter().cloned().map(Target::Hardware).chain(by_address);
         others
             .find(|target| target.covers(self) && is_own(target))
             .unwrap_or(Target::Physical(self.physical.clone()))
@@ -77,17 +78,34 @@ impl DeviceIdentity {
 impl Target {
     /// Says whether the device has any of this hardware.
     pub fn covers(&self, device: &DeviceIdentity) -> bool {
-        // A path or a file's id says nothing of the hardware. A card with a UUID is another once it is replaced.
-        let is_only_named = matches!(device.physical.card, CardId::Path(_) | CardId::InFile { .. });
+        // Only these go by address and by sysfs. A card with a UUID does not, so that its replacement is not cordoned.
+        let has_no_vendor_id = matches!(device.physical.card, CardId::Path(_) | CardId::InFile { .. });
         let is_at = |own: &PhysicalId| device.pci.is_some_and(|address| own.card == CardId::Pci(address));
         match self {
-            Self::Physical(own) => own.overlaps(&device.physical) || is_only_named && is_at(own),
-            Self::Hardware(name) => is_only_named && device.hardware.contains(name),
+            Self::Physical(own) => own.overlaps(&device.physical) || has_no_vendor_id && is_at(own),
+            Self::Hardware(name) => has_no_vendor_id && device.hardware.contains(name),
         }
     }
 }
 
-/// Marks the devices that are cordoned, and copies only their resources. Monitoring still opens every card.
+/// Warns of each cordon that covers no device, while one with its id is offered, as after a topology file was renamed.
+pub fn warnings(resources: &[Arc<Resource>], store: &store::CordonStore) -> Vec<String> {
+    let devices = || resources.iter().flat_map(|resource| &resource.devices);
+    let is_missed = |cordon: &Cordon| {
+        devices().any(|device| device.info.id == cordon.id && !device.is_cordoned)
+            && !devices().any(|device| device.is_cordoned && cordon.target.covers(&device.into()))
+    };
+    let warning = |cordon: Cordon| {
+        format!(
+            "{} is offered, since the cordon in {} is for other hardware that had this id",
+            cordon.id,
+            store.path(&cordon).display()
+        )
+    };
+    store.all().into_iter().filter(is_missed).map(warning).collect()
+}
+
+/// Marks the devices that are cordoned, and copies only their resources.  Intel's monitoring resource is never cordoned.
 pub fn apply<'a>(
     resources: impl Iterator<Item = &'a Arc<Resource>>,
     cordons: &[Cordon],
@@ -128,6 +146,16 @@ mod tests {
 
         let pinned = linkmap_tests::read_json(linkmap_tests::testdata("formats/cordon-v1-hardware.json"));
         assert_eq!(Cordon::deserialize(&pinned["cordon"]).unwrap().target, target);
+    }
+
+    #[test]
+    fn a_disk_is_known_by_its_wwid_and_not_by_its_controller() {
+        let disk = |wwid: &str| DeviceIdentity {
+            physical: CardId::Path("/dev/sda".into()).into(),
+            pci: "0:00:17.0".parse().ok(),
+            hardware: vec![format!("disk {wwid}/0")],
+        };
+        assert!(!disk("bad").target(&[&disk("bad")]).covers(&disk("good")));
     }
 
     #[test]

@@ -42,6 +42,8 @@ pub struct Plan {
     /// Lists the reasons to refuse the config. Once it is in force, each costs only what it names.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+    /// Says which drivers do not answer. Without a config, that is usually because the node has no such cards.
+    pub outages: Vec<String>,
     pub skipped: Vec<String>,
     /// Describes the changes to hardware that wait for the config to be accepted.
     pub pending: Vec<String>,
@@ -81,7 +83,7 @@ impl Plan {
             plan.warnings.extend(scan.warnings.iter().map(placed));
             plan.skipped.extend(scan.skipped.iter().map(placed));
             if let Some(outage) = &scan.outage {
-                plan.warnings.push(format!("{place}: {}; will keep trying", outage.cause));
+                plan.outages.push(format!("{place}: {}; will keep trying", outage.cause));
             } else if scan.resources.is_empty() && scan.warnings.is_empty() && kind != ConfigKind::Default {
                 plan.warnings.push(format!("{place} matches nothing"));
             }

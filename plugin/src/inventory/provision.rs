@@ -55,7 +55,7 @@ impl Provisioner {
                     ));
                     card.functions
                         .iter_mut()
-                        .for_each(|function| function.withhold("it is about to be made anew"));
+                        .for_each(|function| function.withhold("its card's VFs are about to be recreated"));
                 }
             }
         }

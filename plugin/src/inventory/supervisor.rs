@@ -100,9 +100,15 @@ impl Supervisor {
             next.needs_pods |= held.iter().any(|holder| holder.claim.is_some());
             let errors =
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
-            log.set(
-                errors.chain(plan.warnings.iter().chain(&offers.warnings).chain(&cordons.errors).cloned()),
+            let missed_cordons = cordons::warnings(&next.resources, &cordons);
+            let warnings = errors.chain(
+                [&plan.warnings, &offers.warnings, &cordons.errors, &missed_cordons]
+                    .into_iter()
+                    .flatten()
+                    .cloned(),
             );
+            next.warnings = warnings.collect();
+            log.set(next.warnings.iter().chain(&plan.outages).cloned());
             if **inventory.borrow() != next {
                 let before = inventory.send_replace(Arc::new(next));
                 log_cordons(&before, &inventory.borrow());
@@ -118,13 +124,13 @@ impl Supervisor {
                 }
             };
             tokio::select! {
-                            () = self.scanning.changed.notified() => {}
-                            Ok(()) = containers.changed() => {}
-                            Ok(()) = claims.changed() => {}
-                            read = cordons.changed() => read?,
-            () = poll => {}
-                            _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
-                        }
+                () = self.scanning.changed.notified() => {}
+                Ok(()) = containers.changed() => {}
+                Ok(()) = claims.changed() => {}
+                read = cordons.changed() => read?,
+                () = poll => {}
+                _ = reload.recv(), if reloaded.is_none() => reloaded = self.load(&current.workers).await.map_err(refused).ok(),
+            }
         }
     }
 
@@ -187,6 +193,7 @@ impl Supervisor {
             outages,
             waits_for_holders: offers.waits_for_holders,
             errors: plan.errors.len() + cordons.errors.len(),
+            warnings: Vec::new(),
         })
     }
 }

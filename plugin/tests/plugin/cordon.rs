@@ -98,7 +98,8 @@ fn it_follows_the_card_through_a_reboot_a_new_number_and_another_rule() {
 
     rig.reload(&plugin, "{source: intel, name: a.b/tile, unit: tile, only: [2]}");
     rig.kubelet.expect("a.b/tile", "!card1-tile0 !card1-tile1");
-    assert_contains(fails(rig.bare().args(["uncordon", "card1-tile1"])), "the card at 0000:39:00.0");
+    rig.run("uncordon card1-tile1");
+    rig.kubelet.expect("a.b/tile", "!card1-tile0 card1-tile1");
     rig.run("uncordon 39:00.0");
     rig.run("cordon card1-tile1");
     rig.kubelet.expect("a.b/tile", "card1-tile0 !card1-tile1");
@@ -116,8 +117,14 @@ fn a_card_that_has_vanished_can_be_cordoned_and_its_cordon_removed() {
     assert_eq!(rig.cards()[1]["reason"], "it is gone");
 
     plugin.stop(Signal::KILL);
-    assert_contains(rig.run("status"), "note: card1 at 0000:29:00.0 is not offered, and stays cordoned");
-    assert_contains(rig.run("uncordon card1"), "removed the cordon of card1");
+    assert_contains(
+        rig.run("status"),
+        "note: the card that was card1 at 0000:29:00.0 is not offered, and stays cordoned",
+    );
+    Gpu::new(2, 1).plug(&rig.root());
+    assert_contains(rig.run("status"), "card1 is offered, since the cordon in");
+    assert_contains(rig.run("uncordon card1"), "was not cordoned");
+    assert_contains(rig.run("uncordon 29:00.0"), "removed the cordon of 29:00.0");
     assert_eq!(stored(&rig).len(), 0);
 }
 
@@ -156,8 +163,9 @@ fn a_damaged_file_ends_no_cordon_and_costs_no_other() {
     rig.run("cordon cam1");
     rig.kubelet.expect(ACCEL, "!cam0 !cam1 cam2");
     assert_contains(rig.run("status"), "remove the file and cordon the card again");
+    assert_contains(fails(rig.bare().args(["uncordon", "cam0"])), "remove the file");
     rig.run("cordon cam0");
-    assert!(!rig.run("status").contains("remove the file"));
+    wait_until(|| !rig.run("status").contains("remove the file"));
 }
 
 #[test]
@@ -174,4 +182,23 @@ fn a_new_kubelet_is_told_for_a_while_that_held_ids_are_healthy_so_that_it_kills_
     wait_until(|| rig.kubelet.devices(ACCEL) == "gpu0 !gpu1 gpu2 gpu3");
     assert_contains(rig.kubelet.allocate(ACCEL, "gpu0").unwrap_err(), "is cordoned");
     rig.kubelet.expect(ACCEL, "!gpu0 !gpu1 gpu2 gpu3");
+}
+
+#[test]
+fn a_device_that_keeps_coming_and_going_does_not_put_a_cordon_off() {
+    let rig = Rig::new();
+    rig.touch("/dev/cam0");
+    let _plugin = rig.start(&format!("source: dev, match: cam, name: {ACCEL}"));
+    rig.kubelet.expect(ACCEL, "cam0");
+    std::thread::scope(|scope| {
+        let command = scope.spawn(|| {
+            wait_until(|| rig.kubelet.lists(ACCEL).len() > 3);
+            rig.run("cordon cam0")
+        });
+        for number in (1..).take_while(|_| !command.is_finished()) {
+            rig.touch(&format!("/dev/cam{number}"));
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    });
+    assert_contains(rig.run("status"), "cam0  healthy, cordoned");
 }

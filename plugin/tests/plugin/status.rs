@@ -46,7 +46,7 @@ fn without_api_access_it_gives_uids_and_the_same_with_and_without_a_running_plug
          \x20   held by pod ended, container main, 1 of 3 shares\n"
     );
     let note = "note: without API access, pods are given by UID, and the kubelet's checkpoint may list pods that have ended\n";
-    let alone = "note: no running plugin answered, so this is from a scan of its own\n";
+    let alone = "note: no running plugin answered, so this command has scanned the node itself\n";
     assert_eq!(succeeds(rig.command(&file_rule(SHARED)).arg("status")), format!("{cards}{alone}{note}"));
     assert!(!rig.path("features").exists());
 
@@ -83,7 +83,7 @@ fn api_access_of_the_plugin_or_of_the_command_names_the_live_pods() {
     let address = free_address();
     let _plugin = Process::start(with_access().args(["--watch-pods", "--listen", &address]));
     wait_for(|| rig.run("status"), is_named);
-    let holder = json!({"pod_uid": LIVE, "namespace": "default", "pod": LIVE, "container": "main", "claim": null, "shares": 1});
+    let holder = json!({"pod_uid": LIVE, "namespace": "default", "pod": LIVE, "container": "main", "claim": null, "shares": 1, "functions": []});
     assert_eq!(rig.cards()[3]["holders"], json!([holder]));
 
     let series = || {
@@ -106,7 +106,7 @@ fn api_access_of_the_plugin_or_of_the_command_names_the_live_pods() {
 
 #[test]
 fn it_gives_the_drivers_reason_and_the_cards_of_every_plugin_on_the_node() {
-    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\ngone"));
     let _nvidia = Process::start(rig.bare().envs(driver.env()));
     rig.kubelet.wait_for_list("nvidia.com/gpu");
     let _files = [(); 2].map(|()| rig.start(&file_rule("only: [0]")));
@@ -118,6 +118,9 @@ fn it_gives_the_drivers_reason_and_the_cards_of_every_plugin_on_the_node() {
         || rig.cards(),
         |cards| ids(cards) == "GPU-0 GPU-1 gpu0" && cards.to_string().contains("it reported XID 79"),
     );
+    let status = rig.run("status");
+    assert_contains(&status, "note: nvidia: GPU 2 does not answer");
+    assert!(!status.contains("cndev") && status.matches("XID 79").count() == 1, "{status}");
 }
 
 #[test]
@@ -133,8 +136,10 @@ fn a_holder_is_shown_under_the_card_of_its_function_and_also_once_that_is_gone_o
     let plugin = rig.start(&format!("{functions}}}, {{source: intel, name: a.b/card, only: [1]"));
     let expect = |text: &str| wait_for(|| rig.run("status"), |status| status.contains(text));
     expect(
-        "card0  0000:19:00.0  healthy  1 used, 1 free\n    held by pod p, container main, 1 of 2 shares\n",
+        "card0  0000:19:00.0  healthy  1 used, 1 free\n    held by pod p, container main, as card6, 1 of 2 shares\n",
     );
+    assert_contains(rig.run("cordon 0000:19:00.2"), "card0 of a.b/vf is cordoned");
+    assert_contains(rig.run("uncordon card5"), "card0 of a.b/vf is uncordoned");
     expect("held by pod q");
 
     Gpu::new(1, 1).unplug(&rig.root());

@@ -46,10 +46,10 @@ pub fn check(
         let others = unrecorded.iter().filter(|entry| !offered.contains(&entry.resource));
         let mut ids = others.flat_map(|entry| entry.ids.iter().map(|id| (id, *entry)));
         if let Some((id, Entry { resource, pod, .. })) = ids.find(|(id, _)| card_named_by(&table.resource, id).is_some()) {
+            let pod = live_pod(pod).unwrap_or_default();
             warnings.push(format!(
                 "the kubelet's checkpoint holds the id {id:?} of {resource}, whose card is now offered as {name}; \
-                 that card can be double-booked until the pod {} ends, so drain the node before changing how cards are named or shared",
-live_pod(pod).unwrap_or_default()
+                 that card can be double-booked until the pod {pod} ends, so drain the node before changing how cards are named or shared"
             ));
         }
         true

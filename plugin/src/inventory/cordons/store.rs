@@ -14,7 +14,10 @@ use linkmap::{
     path_watch::PathWatch,
 };
 use serde::{Deserialize, Serialize};
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep_until},
+};
 
 use super::Cordon;
 use crate::hash::short_name;
@@ -39,40 +42,48 @@ pub struct CordonStore {
     paths: PathWatch,
     /// Is true if the last read found a change. File times are coarse, so a second one can hide behind it.
     is_settling: bool,
+    next_poll: Instant,
 }
 
 impl CordonStore {
     pub fn load(features_dir: &Path) -> Self {
         let directory = hidden_directory(features_dir).join(DIRECTORY);
         let (by_file, errors, paths) = Default::default();
-        Self { directory, by_file, errors, paths, is_settling: false }.read(true)
+        Self { directory, by_file, errors, paths, is_settling: false, next_poll: Instant::now() }.read(true)
     }
 
     pub fn all(&self) -> Vec<Cordon> {
         self.by_file.values().cloned().collect()
     }
 
-    /// Waits until the files may have changed, and reads them again.
+    /// Returns the file that has, or would have, a cordon of this target.
+    pub fn path(&self, cordon: &Cordon) -> PathBuf {
+        let stored =
+            self.by_file.iter().find(|(_, own)| own.target == cordon.target).map(|(name, _)| name.clone());
+        let name = || format!("{}.json", short_name(&serde_json::json!(cordon.target).to_string()));
+        self.directory.join(stored.unwrap_or_else(name))
+    }
+
+    /// Waits until the files may have changed, and reads them again. Calls that are cancelled do not put that off.
     pub async fn changed(&mut self) -> Result<()> {
         let has_changed = loop {
-            sleep(POLL).await;
+            sleep_until(self.next_poll).await;
             let has_changed = self.paths.changed();
             if has_changed || self.is_settling {
                 break has_changed;
             }
+            self.next_poll = Instant::now() + POLL;
         };
         let before = self.clone();
         *self = spawn_blocking(move || before.read(has_changed)).await?;
+        self.next_poll = Instant::now() + POLL;
         Ok(())
     }
 
     /// Stores a cordon, in place of an earlier one of the same target.
     pub fn add(&self, cordon: &Cordon) -> Result<()> {
-        let earlier =
-            self.by_file.iter().find(|(_, own)| own.target == cordon.target).map(|(name, _)| name.clone());
-        let name = earlier.unwrap_or(format!("{}.json", short_name(&serde_json::to_string(&cordon.target)?)));
         let text = serde_json::to_string(&Document { version: VERSION, cordon })? + "\n";
-        atomic_file::replace(&self.directory.join(name), &self.directory, text.as_bytes())?;
+        atomic_file::replace(&self.path(cordon), &self.directory, text.as_bytes())?;
         self.sync()
     }
 
