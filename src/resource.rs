@@ -20,6 +20,8 @@ pub struct Resource {
     pub kind: ResourceKind,
     pub devices: Vec<Device>,
     pub links: Vec<Link>,
+    /// Is true while its source has no reading of the links, so that their absence says nothing.
+    pub are_links_unknown: bool,
     /// Holds what every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
     pub conventions: &'static dyn Conventions,
@@ -92,6 +94,7 @@ impl Resource {
             kind: ResourceKind::Exclusive,
             devices,
             links,
+            are_links_unknown: false,
             common_edits,
             conventions,
         }
@@ -133,6 +136,16 @@ impl Resource {
     /// Returns the size of a unit, if the resource is shared by memory.
     pub fn unit_mib(&self) -> Option<u64> {
         Some(self.allocation.memory()?.unit.get())
+    }
+
+    /// Says whether any two of its cards are linked. The tiles of one card always are.
+    pub fn has_linked_cards(&self) -> bool {
+        let card = |id: &String| {
+            self.devices.iter().find(|device| device.info.id == *id).map(|device| &device.physical.card)
+        };
+        self.links
+            .iter()
+            .any(|link| link.lanes > 0 && card(&link.a).zip(card(&link.b)).is_some_and(|(a, b)| a != b))
     }
 
     pub fn topology(&self) -> Topology {

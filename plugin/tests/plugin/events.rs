@@ -1,8 +1,10 @@
 //! Checks the Events that the plugin creates.
 
 use itertools::Itertools;
-use linkmap_tests::{api_server::ApiServer, process::Process, vendor::Driver, wait_for, wait_until};
-use serde_json::Value;
+use linkmap_tests::{
+    api_server::ApiServer, intel::Gpu, process::Process, vendor::Driver, wait_for, wait_until, write,
+};
+use serde_json::{Value, json};
 
 use crate::{ACCEL, Rig, add_pod, file_rule};
 
@@ -87,4 +89,35 @@ fn an_event_is_sent_again_after_an_outage_and_a_missing_right_is_logged() {
     rig.edit_topology(|topology| topology["links"][0]["lanes"] = 0.into());
     wait_until(|| plugin.log().matches("cannot create an Event").count() == 2);
     rig.kubelet.allocate(ACCEL, "gpu1").unwrap();
+}
+
+#[test]
+fn neither_a_silent_driver_nor_a_missing_snapshot_is_blamed_on_a_card_or_a_link() {
+    let (rig, api, driver) = (Rig::new(), ApiServer::start(), Driver::with("nvml", "", "ok"));
+    let gpus = [0, 1].map(|at| Gpu { tiles: 2, ..Gpu::new(at, at) });
+    gpus.iter().for_each(|gpu| gpu.plug(&rig.root()));
+    let devices = gpus.map(|gpu| json!({"id": gpu.number.to_string(), "pci": gpu.address}));
+    let snapshot = rig.path("features/.linkmap/intel.json");
+    write(&snapshot, json!({"version": 1, "devices": devices, "links": [{"a": "0", "b": "1"}]}).to_string());
+    add_pod(&api, "p");
+    rig.checkpoint(&[
+        ["p", "main", "nvidia.com/gpu", "GPU-0"],
+        ["p", "main", "a.b/tile", "card0-tile0 card1-tile0"],
+    ]);
+    let mut command = rig.command("source: nvidia}, {source: intel, name: a.b/tile, unit: tile");
+    let _plugin =
+        Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()));
+    let wait_for_status = |text: &str, is_there| wait_until(|| rig.run("status").contains(text) == is_there);
+    wait_for_status("held by pod default/p", true);
+
+    std::fs::remove_file(snapshot).unwrap();
+    driver.set("down");
+    wait_for_status("1 lane to card1-tile0", false);
+    wait_for_status("it does not answer", true);
+    driver.set("ok");
+    wait_for_status("it does not answer", false);
+    driver.xid(0, 79);
+    let failed =
+        "Pod p CardFailed GPU-0 of nvidia.com/gpu, which this pod holds, has failed: it reported XID 79";
+    assert_eq!(wait_for_events(&api, 1), [failed]);
 }

@@ -99,6 +99,7 @@ impl Scanner for IntelScanner {
         }
         for resource in resources.values_mut() {
             resource.links = links::between(&resource.devices, &self.snapshot, rule.by_tile);
+            resource.are_links_unknown = self.snapshot.devices.is_empty();
         }
         scan.resources.extend(
             resources.into_values().chain(self.settings.monitoring.resources(&cards, rule)).map(Into::into),

@@ -14,31 +14,31 @@ const REPEAT_AFTER: Duration = Duration::from_secs(600);
 /// Remembers what has been sent.
 pub struct Limiter {
     /// Says when the node will have its whole burst again.
-    rested_at: Instant,
-    /// Maps a problem to when it was sent, and whether it has stood ever since.
+    refilled_at: Instant,
+    /// Maps a problem to when it was sent, and whether it has lasted ever since.
     sent: HashMap<String, (Instant, bool)>,
 }
 
 impl Limiter {
     pub fn new(now: Instant) -> Self {
-        Self { rested_at: now, sent: HashMap::new() }
+        Self { refilled_at: now, sent: HashMap::new() }
     }
 
     /// Takes in which problems there are now.
     pub fn set_standing<'a>(&mut self, keys: impl Iterator<Item = &'a String>, now: Instant) {
         let standing: HashSet<_> = keys.collect();
-        self.sent.retain(|key, (time, has_stood)| {
-            *has_stood &= standing.contains(key);
-            *has_stood || now - *time < REPEAT_AFTER
+        self.sent.retain(|key, (time, has_lasted)| {
+            *has_lasted &= standing.contains(key);
+            *has_lasted || now - *time < REPEAT_AFTER
         });
     }
 
     /// Says whether to send this problem now, and if so counts it as sent.
     pub fn try_send(&mut self, key: &str, now: Instant) -> bool {
-        let rested_at = self.rested_at.max(now) + PERIOD;
-        let may_send = !self.sent.contains_key(key) && rested_at - now <= PERIOD * BURST;
+        let refilled_at = self.refilled_at.max(now) + PERIOD;
+        let may_send = !self.sent.contains_key(key) && refilled_at - now <= PERIOD * BURST;
         if may_send {
-            self.rested_at = rested_at;
+            self.refilled_at = refilled_at;
             self.sent.insert(key.to_owned(), (now, true));
         }
         may_send

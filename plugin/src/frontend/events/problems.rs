@@ -26,24 +26,22 @@ impl Problem {
         self.pod.as_ref().map_or("default", |pod| &pod.namespace)
     }
 
-    fn of_pod(pod: &Pod, reason: &'static str, about: &str, message: String) -> Self {
-        Self { key: format!("{reason} {} {about}", pod.uid), pod: Some(pod.clone()), reason, message }
+    fn of_pod(pod: &Pod, reason: &'static str, message: String) -> Self {
+        Self { key: format!("{} {message}", pod.uid), pod: Some(pod.clone()), reason, message }
     }
 }
 
 /// Lists the failed cards that pods hold, and then the containers whose cards are not linked.
 pub fn of_pods(usage: &Usage) -> Vec<Problem> {
     let holders = usage.of_live_pods();
-    let failed = holders.iter().filter_map(|(holder, pod)| {
+    // A driver that does not answer says nothing against any one card.
+    let outages = &usage.holdings.served.inventory.outages;
+    let answers = |resource: &Resource| outages.get(resource.source.name).is_none_or(Option::is_none);
+    let failed = holders.iter().filter(|(holder, _)| answers(holder.resource)).filter_map(|(holder, pod)| {
         let device = [holder.card(), holder.device].into_iter().find(|device| device.has_failed())?;
         let (id, reason) = (&device.info.id, device.info.reason.as_deref().unwrap_or("it is unhealthy"));
-        let card = format!("{id} of {}", holder.resource.name);
-        Some(Problem::of_pod(
-            pod,
-            "CardFailed",
-            &card,
-            format!("{card}, which this pod holds, has failed: {reason}"),
-        ))
+        let message = format!("{id} of {}, which this pod holds, has failed: {reason}", holder.resource.name);
+        Some(Problem::of_pod(pod, "CardFailed", message))
     });
     let by_container = holders
         .iter()
@@ -59,7 +57,7 @@ fn unlinked(holders: &[&(CardHolder, &Pod)]) -> Option<Problem> {
     let cards = holders.iter().map(|(holder, _)| holder.card).sorted_unstable().dedup().collect_vec();
     // A node without links has nothing better to give, and a failed card has an Event of its own.
     if cards.len() < 2
-        || resource.links.is_empty()
+        || !resource.has_linked_cards()
         || holders.iter().any(|(holder, _)| holder.card().has_failed())
         || Graph::new(&resource.topology()).is_connected(&cards)
     {
@@ -71,7 +69,7 @@ fn unlinked(holders: &[&(CardHolder, &Pod)]) -> Option<Problem> {
         "{who} has {ids} of {}, which links do not connect, so they exchange data over PCIe",
         resource.name
     );
-    Some(Problem::of_pod(pod, "UnlinkedCards", &format!("{ids} {}", resource.name), message))
+    Some(Problem::of_pod(pod, "UnlinkedCards", message))
 }
 
 /// Remembers the most lanes that this process has seen between each two cards.
@@ -81,7 +79,8 @@ pub struct WidestLinks(HashMap<[PhysicalId; 2], u32>);
 impl WidestLinks {
     /// Takes in the links, and returns a problem for each resource that has any narrower than before.
     pub fn narrowed(&mut self, resources: &[Arc<Resource>]) -> Vec<Problem> {
-        resources.iter().filter(|own| own.source.has_cards).filter_map(|own| self.narrowed_of(own)).collect()
+        let with_links = resources.iter().filter(|own| own.source.has_cards && !own.are_links_unknown);
+        with_links.filter_map(|own| self.narrowed_of(own)).collect()
     }
 
     fn narrowed_of(&mut self, resource: &Resource) -> Option<Problem> {
