@@ -45,7 +45,7 @@ fn main() {
         let request = request.encode_to_vec();
         let once = |_| {
             let start = Instant::now();
-            let device_ids = prefer(&table, &Message::decode(&*request).unwrap(), &PodHints::default());
+            let device_ids = prefer(&table, &Message::decode(&*request).unwrap(), &PodHints::default()).0;
             black_box(ContainerPreferredAllocationResponse { device_ids }.encode_to_vec());
             start.elapsed()
         };

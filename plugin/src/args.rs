@@ -106,10 +106,10 @@ pub struct Pick {
     /// Which of this node's resources, if it has several. --from ignores it
     #[arg(long, value_name = "NAME")]
     pub resource: Option<String>,
-    /// How many devices are wanted
-    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
-    pub size: u16,
-    /// The free devices [default: all healthy ones]
+    /// How many devices are wanted, or how many units of a shared resource
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..))]
+    pub size: u32,
+    /// The free devices, or ID=UNITS for one that is partly free [default: all healthy ones]
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     pub free: Option<Vec<String>>,
     /// Devices that the set must include

@@ -8,6 +8,7 @@ use linkmap::{
     graph::Graph,
     mesh,
     pick::{Request, pick},
+    share::{self, Policy, UnitCounts},
     topology::{
         MAX_DEVICES, Topology,
         file::{TopologyFile, is_topology_file},
@@ -18,40 +19,97 @@ use linkmap::{
 use super::dry_run::node_status;
 use crate::args::{Args, Pick};
 
-pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
-    let (place, topology) = match &args.from {
-        Some(path) => (path.display().to_string(), read(path)?),
-        None => of_this_node(flags, args.resource.as_deref()).await?,
-    };
-    let position = |id: &String| {
-        let at = topology
-            .position(id.trim())
-            .or_else(|| topology.devices.iter().position(|device| device.id.eq_ignore_ascii_case(id.trim())))
-            .with_context(|| {
+/// Holds the devices to pick from.
+struct Devices {
+    /// Names their file or their resource.
+    place: String,
+    topology: Topology,
+    /// Counts each device's units.
+    units: Vec<u32>,
+    policy: Policy,
+    /// Is true for this node's own, of which one may have failed or been cordoned since the pick that is replayed.
+    may_be_unhealthy: bool,
+}
+
+impl Devices {
+    /// Reads an id, which stands for `default` units, or `ID=UNITS`. It returns the device's position and the units.
+    fn find(&self, text: &str, default: u32) -> Result<(usize, u32)> {
+        let devices = &self.topology.devices;
+        let position = |id: &str| {
+            self.topology
+                .position(id)
+                .or_else(|| devices.iter().position(|device| device.id.eq_ignore_ascii_case(id)))
+        };
+        let with_units = || {
+            text.trim().rsplit_once('=').and_then(|(id, units)| Some((position(id)?, units.parse().ok()?)))
+        };
+        let (at, units) =
+            position(text.trim()).map(|at| (at, default)).or_else(with_units).with_context(|| {
                 format!(
-                    "{place} has no device {id:?}; it has {}",
-                    topology.devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ")
+                    "{} has no device {text:?}; it has {}",
+                    self.place,
+                    devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ")
                 )
             })?;
-        // A card of this node may have failed or been cordoned since the pick that is replayed.
-        ensure!(topology.devices[at].healthy || args.from.is_none(), "{id:?} is unhealthy");
-        Ok(at)
+        ensure!(devices[at].healthy || self.may_be_unhealthy, "{text:?} is unhealthy");
+        Ok((at, self.units[at].min(units)))
+    }
+
+    /// Counts each device's units as the flags state them.
+    fn counts(&self, args: &Pick) -> Result<Vec<UnitCounts>> {
+        let is_free = self.topology.devices.iter().map(|device| device.healthy && args.free.is_none());
+        let counts = is_free.zip(&self.units).map(|(is_free, &units)| UnitCounts {
+            free: if is_free { units } else { 0 },
+            ..UnitCounts::default()
+        });
+        let mut counts = counts.collect_vec();
+        for text in args.free.iter().flatten() {
+            let (at, units) = self.find(text, u32::MAX)?;
+            counts[at].free = units;
+        }
+        for text in &args.must {
+            let (at, units) = self.find(text, 1)?;
+            counts[at].taken = units;
+        }
+        for (card, units) in counts.iter_mut().zip(&self.units) {
+            card.free = card.free.saturating_sub(card.taken);
+            card.used = units - card.free - card.taken;
+        }
+        Ok(counts)
+    }
+}
+
+pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
+    let devices = match &args.from {
+        Some(path) => {
+            let topology = read(path)?;
+            Devices {
+                place: path.display().to_string(),
+                units: vec![1; topology.devices.len()],
+                topology,
+                policy: Policy::Spread,
+                may_be_unhealthy: false,
+            }
+        }
+        None => of_this_node(flags, args.resource.as_deref()).await?,
     };
+    let (topology, graph, size) = (&devices.topology, Graph::new(&devices.topology), args.size);
+    let mut counts = devices.counts(args)?;
+    let taken = |counts: &[UnitCounts]| counts.iter().map(|card| card.taken).sum::<u32>();
+    let need =
+        size.checked_sub(taken(&counts)).with_context(|| format!("--must names more than {size} devices"))?;
+    share::take(&graph, devices.policy, &mut counts, need, args.require_links);
+    ensure!(taken(&counts) == size || !devices.policy.is_one_card(), "no one card has {size} units free");
+    ensure!(taken(&counts) == size, "{size} devices are wanted, but only {} are free", taken(&counts));
+
+    let (picked, rest) =
+        (share::taken_cards(&counts), counts.iter().positions(|card| card.free > 0).collect_vec());
     let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
-    let must: Vec<_> = args.must.iter().map(position).try_collect()?;
-    let free =
-        args.free.as_ref().map_or(Ok(healthy.clone()), |ids| ids.iter().map(position).try_collect())?;
-
-    let (graph, size) = (Graph::new(&topology), usize::from(args.size));
-    let request = Request { free: &free, must_include: &must, size, require_links: args.require_links };
-    let picked = pick(&graph, request);
-    ensure!(picked.len() >= size, "{size} devices are wanted, but only {} are free", picked.len());
-    ensure!(picked.len() == size, "--must names more than {size} devices");
-
-    let rest = free.iter().copied().filter(|at| !picked.contains(at)).sorted().dedup().collect_vec();
+    let on_idle_node =
+        Request { free: &healthy, must_include: &[], size: picked.len(), require_links: args.require_links };
     let ids = |set: &[usize]| set.iter().map(|&at| topology.devices[at].id.as_str()).collect_vec();
     let (lanes, connected) = (graph.lanes_within(&picked), graph.is_connected(&picked));
-    let best = graph.lanes_within(&pick(&graph, Request { free: &healthy, must_include: &[], ..request }));
+    let best = graph.lanes_within(&pick(&graph, on_idle_node));
     let (rest_lanes, rest_mesh) = (graph.lanes_within(&rest), mesh::largest(&graph, &rest).size);
     linkmap_daemon::process::print(&if args.json {
         let free = serde_json::json!({"devices": ids(&rest), "lanes": rest_lanes, "mesh_size": rest_mesh});
@@ -68,14 +126,22 @@ pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
     })
 }
 
-/// Returns the name and the topology of one of this node's resources.
-async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<(String, Topology)> {
+/// Returns the devices of one of this node's resources.
+async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
     let status = node_status(flags).await?;
     let names = status.cards.iter().map(|card| card.resource.as_str()).dedup().collect_vec();
     ensure!(!names.is_empty(), "this node offers nothing; give a topology file or a matrix with --from");
     let name = resource.or(names.iter().copied().exactly_one().ok()).filter(|name| names.contains(name));
     let name = name.with_context(|| format!("give --resource one of this node's: {}", names.join(", ")))?;
-    Ok((name.to_owned(), status.topology(name)))
+    let cards = status.cards.iter().filter(|card| card.resource == name).collect_vec();
+    let (units, policy) = (cards.iter().map(|card| card.shares.total).collect(), cards[0].policy);
+    Ok(Devices {
+        place: name.to_owned(),
+        topology: status.topology(name),
+        units,
+        policy,
+        may_be_unhealthy: true,
+    })
 }
 
 /// Reads a topology file, or the matrix of a vendor's tool.

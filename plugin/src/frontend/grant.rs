@@ -2,25 +2,30 @@
 
 use itertools::Itertools;
 use linkmap::{
+    device::Device,
     graph::Graph,
     pick::{Request, pick},
     resource::Resource,
+    settings::Sharing,
+    share::UnitCounts,
     topology::MAX_DEVICES,
 };
 
-/// Holds what a set of devices was chosen from. Devices are positions in their resource.
-#[derive(Clone, Debug, Default)]
+/// Holds what a set of devices was chosen from.
+#[derive(Clone, Debug)]
 pub struct Choice {
-    /// Lists the devices that had a free unit.
-    pub free: Vec<usize>,
-    pub must_include: Vec<usize>,
+    /// Counts, for each of the resource's devices, the units that were free and those that the set had to include.
+    pub units: Vec<UnitCounts>,
     pub requires_links: bool,
+    /// Is true if a scheduler's annotation or the pod's other containers had a say, of which `pick` knows nothing.
+    pub is_steered: bool,
 }
 
 /// Describes one set of devices that was given out.
 pub struct Grant<'a> {
     pub resource: &'a Resource,
-    given: Vec<usize>,
+    /// Lists each device's position, with the units of it.
+    given: Vec<(usize, u32)>,
     choice: Choice,
     pub is_connected: bool,
     lanes: u64,
@@ -45,20 +50,34 @@ impl LinkQuality {
 }
 
 impl<'a> Grant<'a> {
-    pub fn new(resource: &'a Resource, graph: &Graph, given: Vec<usize>, mut choice: Choice) -> Self {
-        choice.free = choice.free.into_iter().chain(given.clone()).sorted_unstable().dedup().collect();
+    /// Describes a grant. Without a `choice` that it can have come from, only what was given counts as free.
+    pub fn new(
+        resource: &'a Resource,
+        graph: &Graph,
+        given: Vec<(usize, u32)>,
+        choice: Option<Choice>,
+    ) -> Self {
+        let had_room = |choice: &Choice| {
+            given.iter().all(|&(at, units)| choice.units[at].free + choice.units[at].taken >= units)
+        };
+        let choice = choice.filter(had_room).unwrap_or_else(|| {
+            let mut units = vec![UnitCounts::default(); resource.devices.len()];
+            given.iter().for_each(|&(at, count)| units[at].free = count);
+            Choice { units, requires_links: resource.allocation.requires_links(), is_steered: false }
+        });
+        let devices = given.iter().map(|(at, _)| *at).collect_vec();
         let idle = resource.devices.iter().positions(|device| device.is_available()).collect_vec();
         let request = Request {
             free: &idle,
-            size: given.len(),
+            size: devices.len(),
             require_links: choice.requires_links,
             ..Request::default()
         };
-        let best_lanes = if given.len() > 1 { graph.lanes_within(&pick(graph, request)) } else { 0 };
+        let best_lanes = if devices.len() > 1 { graph.lanes_within(&pick(graph, request)) } else { 0 };
         Self {
             resource,
-            is_connected: graph.is_connected(&given),
-            lanes: graph.lanes_within(&given),
+            is_connected: graph.is_connected(&devices),
+            lanes: graph.lanes_within(&devices),
             best_lanes,
             given,
             choice,
@@ -76,22 +95,42 @@ impl<'a> Grant<'a> {
 
     /// Words the end of the log line that names the devices, with the flags that make `pick` choose again.
     pub fn explain(&self) -> String {
-        let Self { resource, given, choice: Choice { free, must_include, requires_links }, .. } = self;
+        let Self { resource, given, choice: Choice { units, requires_links, is_steered }, .. } = self;
         let links =
             if self.is_connected || resource.links.is_empty() { "" } else { ", which links do not connect" };
-        let start =
+        let lanes =
             format!("{links}, with {} ({} on an idle node)", count_lanes(self.lanes), self.best_lanes);
-        if free.len() > MAX_DEVICES {
-            return format!("{start}; {} devices were free", free.len());
+        let start = if resource.source.has_cards { lanes } else { String::new() };
+        let free = units.iter().filter(|counts| counts.free + counts.taken > 0).count();
+        if free > MAX_DEVICES {
+            return format!("{start}; {free} devices were free");
         }
-        let ids =
-            |devices: &[usize]| quoted(devices.iter().map(|&at| &resource.devices[at].info.id).join(","));
+
+        let list = |count: fn(&UnitCounts) -> u32| {
+            let devices =
+                resource.devices.iter().zip(units.iter().map(count)).filter(|(_, count)| *count > 0);
+            let is_whole = resource.allocation.sharing() == Sharing::Whole;
+            let name = |(device, count): (&Device, u32)| {
+                if is_whole { device.info.id.clone() } else { format!("{}={count}", device.info.id) }
+            };
+            Some(devices.map(name).join(",")).filter(|list| !list.is_empty()).map(quoted)
+        };
         let flags = [
-            Some(format!("--resource {} --size {} --free {}", resource.name, given.len(), ids(free))),
-            (!must_include.is_empty()).then(|| format!("--must {}", ids(must_include))),
+            Some(format!(
+                "--resource {} --size {}",
+                resource.name,
+                given.iter().map(|(_, units)| units).sum::<u32>()
+            )),
+            list(|counts| counts.free + counts.taken).map(|free| format!("--free {free}")),
+            list(|counts| counts.taken).map(|must| format!("--must {must}")),
             requires_links.then(|| "--require-links".into()),
         ];
-        format!("{start}; to replay it: pick {}", flags.iter().flatten().join(" "))
+        let offer = if *is_steered {
+            "for the choice without the pod's annotation and other containers"
+        } else {
+            "to replay it"
+        };
+        format!("{start}; {offer}: pick {}", flags.iter().flatten().join(" "))
     }
 }
 
@@ -101,6 +140,6 @@ pub fn count_lanes(lanes: u64) -> String {
 
 /// Quotes a word for a shell, unless that needs none.
 fn quoted(word: String) -> String {
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || ",-./:_".contains(c));
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || ",-./:=_".contains(c));
     if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

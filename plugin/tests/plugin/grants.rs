@@ -73,3 +73,20 @@ fn the_logged_flags_replay_any_pick_under_the_plugins_own_ids() {
     }
     assert_contains(fails(rig.bare().args(["pick", "--size=1"])), "gpu.intel.com/i915, example.com/accel");
 }
+
+#[test]
+fn the_logged_flags_replay_any_pick_of_shares() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for share in ["replicas: 3", "replicas: 3, policy: pack", "memory: 2Gi"] {
+        let rig = Rig::new();
+        let plugin = rig.start(&file_rule(&format!("share: {{{share}}}")));
+        let ids: Vec<_> =
+            rig.kubelet.wait_for_list(ACCEL).devices.into_iter().map(|device| device.id).collect();
+        for _ in 0..8 {
+            let line =
+                admit(&rig, &plugin, ACCEL, &rng.choose_multiple(ids.clone(), 9).join(" "), rng.i32(1..=3));
+            let replayed = rig.run(line.split_once("to replay it: ").unwrap().1);
+            assert_contains(&line, &format!("on {}, ", replayed.split_whitespace().nth(1).unwrap()));
+        }
+    }
+}

@@ -33,7 +33,8 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    /// Returns what the container gets, or the reason why it is refused. `choice` is what the kubelet last asked about.
+    /// Returns what the container gets, or the reason why it is refused. `choice` is what the kubelet last
+    /// asked about. It does not ask when it has no choice.
     pub async fn allocate(
         &self,
         table: &UnitTable,
@@ -46,6 +47,7 @@ impl Allocator {
         }
         let (selection, given) = table.select(ids)?;
         let is_connected = table.graph.is_connected(&given);
+        let given = given.into_iter().zip(selection.units.clone()).collect();
         let (units, devices) = (selection.total_units(), selection.device_ids());
         if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
             ensure!(
@@ -71,17 +73,7 @@ impl Allocator {
             .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
             .await?;
         self.holders.admit(&served, table, ids, Instant::now());
-        // The kubelet does not ask when it has no choice.
-        let choice = choice.filter(|choice| {
-            given.iter().all(|at| choice.free.contains(at) || choice.must_include.contains(at))
-        });
-        let requires_links = table.resource.allocation.requires_links();
-        let grant = Grant::new(
-            &table.resource,
-            &table.graph,
-            given,
-            choice.unwrap_or(Choice { requires_links, ..Choice::default() }),
-        );
+        let grant = Grant::new(&table.resource, &table.graph, given, choice);
         self.metrics.count_grant(&grant);
         tracing::info!("gave {units} of {name}{pod}, on {devices}{}", grant.explain());
         tracing::debug!("that container gets {edits:?}");

@@ -8,10 +8,7 @@ use linkmap::share::{
     pod::{ContainerRequest, ResourceRequest},
 };
 
-use super::{
-    proto::v1beta1::ContainerPreferredAllocationRequest,
-    units::{Unit, UnitTable},
-};
+use super::{proto::v1beta1::ContainerPreferredAllocationRequest, units::UnitTable};
 use crate::frontend::grant::Choice;
 
 /// Holds what is known about the pod being admitted. It steers among available ids, and can do no more.
@@ -29,27 +26,13 @@ pub struct PodHints {
     pub requires_links: bool,
 }
 
-/// Returns what [`prefer`] chooses from, for the log.
-pub fn choice(table: &UnitTable, request: &ContainerPreferredAllocationRequest, hints: &PodHints) -> Choice {
-    let devices = |ids: &[String], is_usable: &dyn Fn(&Unit) -> bool| {
-        let units = ids.iter().filter_map(|id| table.unit(id)).filter(|unit| is_usable(unit));
-        units.map(|unit| unit.device).sorted_unstable().dedup().collect()
-    };
-    Choice {
-        free: devices(&request.available_device_ids, &|unit| {
-            unit.healthy && !hints.ids_in_use.contains(&unit.id)
-        }),
-        must_include: devices(&request.must_include_device_ids, &|_| true),
-        requires_links: table.resource.allocation.requires_links() || hints.requires_links,
-    }
-}
-
-/// Returns the preferred ids. It never fails, since that would fail the pod; the kubelet fills up a short answer.
+/// Returns the preferred ids, and what they were chosen from. It never fails, since that would fail the pod; the
+/// kubelet fills up a short answer.
 pub fn prefer(
     table: &UnitTable,
     request: &ContainerPreferredAllocationRequest,
     hints: &PodHints,
-) -> Vec<String> {
+) -> (Vec<String>, Choice) {
     let (units, allocation) = (&table.units, &table.resource.allocation);
     let (mut is_free, mut is_taken) = (vec![false; units.len()], vec![false; units.len()]);
     let available = request.available_device_ids.iter().filter(|id| !hints.ids_in_use.contains(*id));
@@ -73,6 +56,8 @@ pub fn prefer(
     let need = size.saturating_sub(before.iter().map(|counts| counts.taken).sum());
     let require_links = allocation.requires_links() || hints.requires_links;
     let planned = follow_hints(table, &before, need, hints).or_else(|| plan_pod(table, &before, hints));
+    let is_steered = planned.is_some()
+        && (!hints.annotated_cards.is_empty() || hints.containers.len() > 1 || !hints.earlier_ids.is_empty());
     let mut after = planned.unwrap_or_else(|| {
         let mut counts = before.clone();
         share::take(&table.graph, allocation.policy(), &mut counts, need, require_links);
@@ -102,7 +87,7 @@ pub fn prefer(
             ids.push(unit.id.clone());
         }
     }
-    ids
+    (ids, Choice { units: before, requires_links: require_links, is_steered })
 }
 
 /// Returns each card's counts after doing as the hints say, if that can be done in full.

@@ -22,7 +22,7 @@ use tonic::{Request, Response, Status};
 use super::{
     allocator::Allocator,
     device_list,
-    prefer::{self, prefer},
+    prefer::prefer,
     proto::v1beta1::{device_plugin_server::DevicePlugin, *},
     units::UnitTable,
 };
@@ -103,10 +103,10 @@ impl DevicePlugin for Service {
             hints.ids_in_use.extend(
                 self.allocator.holders.doubtful_ids(&self.allocator.holdings.served.borrow(), &table),
             );
+            let (device_ids, choice) = prefer(&table, &request, &hints);
             *self.last_choice.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some((Arc::downgrade(&table), prefer::choice(&table, &request, &hints)));
-            container_responses
-                .push(ContainerPreferredAllocationResponse { device_ids: prefer(&table, &request, &hints) });
+                Some((Arc::downgrade(&table), choice));
+            container_responses.push(ContainerPreferredAllocationResponse { device_ids });
         }
         Ok(Response::new(PreferredAllocationResponse { container_responses }))
     }

@@ -40,6 +40,7 @@ fn prefer(resource: &UnitTable, busy: &str, must: &str, size: i32, hints: PodHin
         },
         &hints,
     )
+    .0
     .join(" ")
 }
 
@@ -134,7 +135,7 @@ fn any_request_gets_distinct_offered_ids_whatever_its_order() {
             };
             request.allocation_size = rng.choice([i32::MIN, 0, 1, 2, 3, 5, i32::MAX]).unwrap();
 
-            let ids = prefer::prefer(&resource, &request, &hints);
+            let (ids, _) = prefer::prefer(&resource, &request, &hints);
             assert!(ids.iter().all_unique());
             assert!(ids.iter().all(|id| request.available_device_ids.contains(id)
                 || request.must_include_device_ids.contains(id)));
@@ -149,7 +150,7 @@ fn any_request_gets_distinct_offered_ids_whatever_its_order() {
                     <= request.must_include_device_ids.len().max(request.allocation_size.max(0) as usize)
             );
             rng.shuffle(&mut request.available_device_ids);
-            assert_eq!(prefer::prefer(&resource, &request, &hints), ids);
+            assert_eq!(prefer::prefer(&resource, &request, &hints).0, ids);
         }
     }
 }

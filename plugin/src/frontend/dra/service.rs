@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
 
-use linkmap::graph::Graph;
+use linkmap::{graph::Graph, share::UnitCounts};
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::{
     sync::SetOnce,
@@ -189,20 +189,32 @@ impl Service {
         };
         for (at, set) in devices.chunk_by(is_one_set).enumerate() {
             let (offered, resource) = (set[0].resource, &set[0].resource.resource);
-            let earlier =
-                devices.chunk_by(is_one_set).take(at).flatten().map(|own| &own.device.name).collect_vec();
             // The scheduler does not say what it chose from, so this goes by the claims that are prepared.
-            let free = offered.devices.iter().filter(|own| {
-                own.state == DeviceState::Healthy
-                    && !offered.is_cordoned(own)
-                    && offered.free_units(own) > 0
-                    && !earlier.contains(&&own.name)
-            });
+            let mut units = vec![UnitCounts::default(); resource.devices.len()];
+            for own in offered
+                .devices
+                .iter()
+                .filter(|own| own.state == DeviceState::Healthy && !offered.is_cordoned(own))
+            {
+                let earlier = devices
+                    .chunk_by(is_one_set)
+                    .take(at)
+                    .flatten()
+                    .filter(|other| other.device.name == own.name);
+                units[own.card].free +=
+                    offered.free_units(own).saturating_sub(earlier.map(|other| other.units).sum());
+            }
             let requires_links = claim.linked_sets.iter().flatten().contains(&set[0].device.name);
-            let choice =
-                Choice { free: free.map(|own| own.card).collect(), requires_links, ..Choice::default() };
-            let given = set.iter().map(|own| own.device.card).unique().collect();
-            let grant = Grant::new(resource, &Graph::new(&resource.topology()), given, choice);
+            let choice = Choice { units, requires_links, is_steered: false };
+            let given = set
+                .iter()
+                .map(|own| (own.device.card, own.units))
+                .into_grouping_map()
+                .sum()
+                .into_iter()
+                .sorted();
+            let grant =
+                Grant::new(resource, &Graph::new(&resource.topology()), given.collect(), Some(choice));
             self.metrics.count_allocation(&resource.name, grant.is_connected);
             self.metrics.count_grant(&grant);
             let ids = set.iter().map(|own| &offered.handed_out(own.device).info.id).join(",");
