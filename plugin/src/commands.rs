@@ -1,8 +1,26 @@
-//! Implements the subcommands. Only `cordon` changes anything.
+//! Implements the subcommands. Only `cordon`, `uncordon` and `forget` change anything.
 
-pub mod check;
-pub mod cordon;
+mod check;
+mod cordon;
 mod dry_run;
-pub mod pick;
-pub mod status;
-pub mod verify;
+mod pick;
+mod status;
+mod verify;
+
+use anyhow::Result;
+
+use crate::args::{Args, Command};
+
+pub async fn run(args: &Args, command: &Command) -> Result<()> {
+    match command {
+        Command::Check { json } => check::run(args, *json).await,
+        Command::Status { json } => status::run(args, *json).await,
+        Command::Cordon { id, reason } => cordon::cordon(args, id, reason.as_deref()).await,
+        Command::Uncordon { id } => cordon::uncordon(args, id).await,
+        Command::Pick(pick) => pick::run(args, pick).await,
+        Command::Verify { json } => verify::run(args, *json).await,
+        Command::Forget { card } => {
+            linkmap_daemon::process::print(&linkmap::history::forget(&args.features_dir, card)?)
+        }
+    }
+}

@@ -6,7 +6,7 @@
 
 pub mod api_server;
 pub mod args;
-pub mod commands;
+mod commands;
 pub mod config;
 pub mod frontend;
 mod hash;
@@ -19,9 +19,10 @@ mod status;
 #[cfg(test)]
 mod testing;
 
+use futures::FutureExt;
 use linkmap_daemon::{flags, log, process};
 
-use crate::args::{Args, Command};
+use crate::args::Args;
 
 /// Runs the program.
 pub fn main() -> std::process::ExitCode {
@@ -30,17 +31,8 @@ pub fn main() -> std::process::ExitCode {
     let args = args.uses_service_flags().then(flags::parse_after_service_flags).flatten().unwrap_or(args);
     process::run(async {
         match &args.command {
-            Some(Command::Check { json }) => commands::check::run(&args, *json).await,
-            Some(Command::Status { json }) => commands::status::run(&args, *json).await,
-            Some(Command::Cordon { id, reason }) => {
-                commands::cordon::cordon(&args, id, reason.as_deref()).await
-            }
-            Some(Command::Uncordon { id }) => commands::cordon::uncordon(&args, id).await,
-            Some(Command::Pick(pick)) => commands::pick::run(&args, pick).await,
-            Some(Command::Verify { json }) => commands::verify::run(&args, *json).await,
-            Some(Command::Forget { card }) => {
-                process::print(&linkmap::history::forget(&args.features_dir, card)?)
-            }
+            // Behind a trait object, the commands' code stays out of the service's memory.
+            Some(command) => commands::run(&args, command).boxed_local().await,
             None => serve::run(&args).await,
         }
     })
