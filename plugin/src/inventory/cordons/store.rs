@@ -98,11 +98,8 @@ impl CordonStore {
     /// Writes the directories to disk, since a node with a bad card is often switched off next.
     fn sync(&self) -> Result<()> {
         let sync = |path: &Path| File::open(path)?.sync_all();
-        let directories = self.directory.ancestors().take(2);
-        directories
-            .map(sync)
-            .collect::<Result<(), _>>()
-            .with_context(|| format!("cannot sync {}", self.directory.display()))
+        let mut directories = self.directory.ancestors().take(2);
+        directories.try_for_each(sync).with_context(|| format!("cannot sync {}", self.directory.display()))
     }
 
     /// Reads the files. One that cannot be read stays as it was last seen.
