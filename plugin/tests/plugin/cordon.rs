@@ -140,6 +140,26 @@ fn a_drivers_card_is_cordoned_by_its_address_also_while_the_driver_hangs() {
 }
 
 #[test]
+fn every_share_of_an_mlu_is_cordoned() {
+    let (rig, driver) = (Rig::new(), Driver::with("cndev", "", "ok\nok"));
+    rig.touch("/dev/cambricon_dev0 /dev/cambricon_dev1");
+    let _plugin = Process::start(rig.command("source: cambricon, share: {replicas: 2}").envs(driver.env()));
+    rig.kubelet.wait_for_list("cambricon.com/mlu");
+    rig.run("cordon MLU-u1");
+    rig.kubelet.expect("cambricon.com/mlu", "MLU-u0-_-1 MLU-u0-_-2 !MLU-u1-_-1 !MLU-u1-_-2");
+}
+
+#[test]
+fn a_device_of_smarters_config_is_cordoned_too() {
+    let rig = Rig::new();
+    rig.touch("/dev/video0");
+    let _plugin = Process::start(&mut rig.configured("- {devicematch: ^video0$, nummaxdevices: 2}"));
+    rig.kubelet.expect("smarter-devices/video0", "\0 \u{1}");
+    rig.run("cordon video0");
+    rig.kubelet.expect("smarter-devices/video0", "!\0 !\u{1}");
+}
+
+#[test]
 fn an_id_that_two_resources_have_needs_its_resource() {
     let rig = Rig::new();
     fs::copy(rig.path("topology.json"), rig.path("other.json")).unwrap();
