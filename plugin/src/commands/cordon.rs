@@ -54,14 +54,17 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
         store.all().into_iter().partition(|cordon| covers_any(cordon, &cards));
     let of_absent_cards = rest.into_iter().filter(|cordon| !covers_any(cordon, &others)).collect_vec();
 
-    // The id that an absent card had may be another's now, and then only its address names it.
+    // The id that an absent card had may be another's now, and then its address names it, if it has one.
     let is_named = |cordon: &&Cordon| {
-        cards.is_empty() && cordon.id.eq_ignore_ascii_case(id)
+        (cards.is_empty() || cordon.pci.is_none()) && cordon.id.eq_ignore_ascii_case(id)
             || cordon.pci.is_some() && cordon.pci == Address::from_typed(id)
     };
     if own.is_empty() && of_absent_cards.iter().any(|cordon| is_named(&cordon)) {
         of_absent_cards.iter().filter(is_named).try_for_each(|cordon| store.remove(cordon))?;
-        return print(&format!("removed the cordon of {}, whose card is not offered\n", id.escape_debug()));
+        return print(&format!(
+            "removed the cordon of {}, which was for hardware that is not offered\n",
+            id.escape_debug()
+        ));
     }
     ensure!(!cards.is_empty(), unknown(&status, id, &of_absent_cards));
     ensure!(
@@ -71,17 +74,21 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
 
     // A cordon can cover more, such as the other tile of a card. Each of those gets one of its own.
     let all = status.cards.iter().map(|card| &card.identity).collect_vec();
+    let mut kept = Vec::new();
     for cordon in &own {
         for other in others.iter().filter(|card| cordon.target.covers(&card.identity)) {
-            store.add(&Cordon {
-                target: other.identity.target(&all),
-                id: other.id.clone(),
-                pci: other.pci,
-                ..cordon.clone()
-            })?;
+            let target = other.identity.target(&all);
+            let narrower = Cordon { target, id: other.id.clone(), pci: other.pci, ..cordon.clone() };
+            ensure!(
+                !covers_any(&narrower, &cards),
+                "{id:?} is a part of {}, which is cordoned; uncordon that",
+                full_name(other)
+            );
+            kept.push(narrower);
         }
-        store.remove(cordon)?;
     }
+    kept.iter().try_for_each(|cordon| store.add(cordon))?;
+    own.iter().try_for_each(|cordon| store.remove(cordon))?;
     report(args, &cards, false).await
 }
 

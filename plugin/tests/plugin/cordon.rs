@@ -172,6 +172,29 @@ fn an_id_that_two_resources_have_needs_its_resource() {
 }
 
 #[test]
+fn a_device_on_a_cordoned_card_is_not_uncordoned_alone() {
+    let rig = Rig::new();
+    Gpu::new(0, 0).plug(&rig.root());
+    rig.edit_topology(|topology| topology["devices"][0]["pci"] = "0000:19:00.0".into());
+    let _plugin = rig.start(&format!("{}}}, {{source: intel", file_rule("")));
+    rig.kubelet.expect(I915, "card0-0");
+    rig.run("cordon card0");
+    assert_contains(fails(rig.bare().args(["uncordon", "gpu0"])), "part of gpu.intel.com/i915/card0");
+    assert_eq!(read_json(&stored(&rig)[0])["cordon"]["id"], "card0");
+}
+
+#[test]
+fn a_cordon_without_an_address_is_removed_by_its_id_even_if_that_is_anothers_now() {
+    let rig = Rig::new();
+    write(rig.path("features/.linkmap/cordons/any.json"), read(testdata("formats/cordon-v1-hardware.json")));
+    rig.touch("/dev/ttyUSB0");
+    let _plugin = rig.start(&format!("source: dev, match: ttyUSB, name: {ACCEL}"));
+    rig.kubelet.expect(ACCEL, "ttyUSB0");
+    assert_contains(rig.run("uncordon ttyUSB0"), "removed the cordon of ttyUSB0");
+    assert_eq!(stored(&rig).len(), 0);
+}
+
+#[test]
 fn a_damaged_file_ends_no_cordon_and_costs_no_other() {
     let rig = Rig::new();
     rig.touch("/dev/cam0 /dev/cam1 /dev/cam2");
