@@ -54,6 +54,9 @@ impl From<&Device> for DeviceIdentity {
 impl DeviceIdentity {
     /// Returns the most lasting target that covers this device and no other of `all`.
     pub fn target(&self, all: &[&Self]) -> Target {
+        if self.has_vendor_id() {
+            return Target::Physical(self.physical.clone());
+        }
         let is_own = |target: &Target| {
             all.iter().all(|other| other.physical == self.physical || !target.covers(other))
         };
@@ -63,6 +66,11 @@ impl DeviceIdentity {
         others
             .find(|target| target.covers(self) && is_own(target))
             .unwrap_or(Target::Physical(self.physical.clone()))
+    }
+
+    /// Says whether it is a vendor's card, which has a lasting id of its own.
+    fn has_vendor_id(&self) -> bool {
+        !matches!(self.physical.card, CardId::Path(_) | CardId::InFile { .. })
     }
 
     /// Returns the target for all that is at a PCI address, if this device is there or is a part of what is.
@@ -78,12 +86,12 @@ impl DeviceIdentity {
 impl Target {
     /// Says whether the device has any of this hardware.
     pub fn covers(&self, device: &DeviceIdentity) -> bool {
-        // Only these go by address and by sysfs. A card with a UUID does not, so that its replacement is not cordoned.
-        let has_no_vendor_id = matches!(device.physical.card, CardId::Path(_) | CardId::InFile { .. });
+        // A card with a UUID goes neither by address nor by sysfs, so that its replacement is not cordoned.
+        let has_uuid = matches!(device.physical.card, CardId::Uuid(_));
         let is_at = |own: &PhysicalId| device.pci.is_some_and(|address| own.card == CardId::Pci(address));
         match self {
-            Self::Physical(own) => own.overlaps(&device.physical) || has_no_vendor_id && is_at(own),
-            Self::Hardware(name) => has_no_vendor_id && device.hardware.contains(name),
+            Self::Physical(own) => own.overlaps(&device.physical) || !device.has_vendor_id() && is_at(own),
+            Self::Hardware(name) => !has_uuid && device.hardware.contains(name),
         }
     }
 }
@@ -105,7 +113,7 @@ pub fn warnings(resources: &[Arc<Resource>], store: &store::CordonStore) -> Vec<
     store.all().into_iter().filter(is_missed).map(warning).collect()
 }
 
-/// Marks the devices that are cordoned, and copies only their resources.  Intel's monitoring resource is never cordoned.
+/// Marks the devices that are cordoned, and copies only their resources. Intel's monitoring resource is never cordoned.
 pub fn apply<'a>(
     resources: impl Iterator<Item = &'a Arc<Resource>>,
     cordons: &[Cordon],
@@ -156,6 +164,20 @@ mod tests {
             hardware: vec![format!("disk {wwid}/0")],
         };
         assert!(!disk("bad").target(&[&disk("bad")]).covers(&disk("good")));
+    }
+
+    #[test]
+    fn a_cordon_on_a_cards_node_holds_once_the_card_is_offered_by_its_vendors_source() {
+        let address = "0:19:00.0".parse().unwrap();
+        let with_node = |card: CardId| DeviceIdentity {
+            physical: card.into(),
+            pci: Some(address),
+            hardware: vec!["pci 0000:19:00.0/drm/renderD".into()],
+        };
+        let (node, card) =
+            (with_node(CardId::Path("/dev/dri/renderD128".into())), with_node(CardId::Pci(address)));
+        assert!(node.target(&[&node]).covers(&card));
+        assert_eq!(card.target(&[&card]), Target::Physical(CardId::Pci(address).into()));
     }
 
     #[test]
