@@ -67,6 +67,18 @@ fn an_intel_card_keeps_its_number_when_another_is_unusable_or_lost_or_has_functi
 }
 
 #[test]
+fn a_function_that_is_being_removed_takes_no_number() {
+    let (rig, gpus) = (Rig::new(), four_max_1100());
+    gpus.iter().for_each(|gpu| gpu.plug(&rig.root()));
+    gpus[0].plug_function(&rig.root(), 0, 7);
+    let directory = gpus[0].directory(&rig.root());
+    write(directory.join("sriov_totalvfs"), "4");
+    std::fs::remove_file(directory.join("virtfn0/physfn")).unwrap();
+    std::fs::remove_file(directory.join("virtfn0")).unwrap();
+    assert_eq!(offered(&mut rig.command("source: intel, only: [2]")), "card10");
+}
+
+#[test]
 fn a_card_that_is_left_out_gets_no_functions() {
     let (rig, gpus) = (Rig::new(), [Gpu::new(0, 0), Gpu::new(1, 1)]);
     for gpu in &gpus {

@@ -55,11 +55,18 @@ pub fn addresses(host: &Host) -> Result<Vec<(Address, Address)>> {
         list_numbered(&class, "card")?.into_iter().map(|number| class.join(format!("card{number}/device")));
     let own = directories
         .filter(|directory| attribute::<String>(directory.join("vendor")).as_deref() == Some(INTEL));
-    let addresses = |directory: PathBuf| {
-        let address = address_of(&directory).ok()?;
-        Some((address, address_of(&directory.join("physfn")).unwrap_or(address)))
+    let own = own.filter_map(|directory| Some((address_of(&directory).ok()?, directory))).collect_vec();
+    let with_card = |(address, directory): &(Address, PathBuf)| {
+        // The kernel takes `physfn` from a function before it removes the function, which is on its card's bus.
+        let is_its_card = |(other, directory): &&(Address, PathBuf)| {
+            (other.domain, other.bus) == (address.domain, address.bus)
+                && other < address
+                && directory.join("sriov_totalvfs").exists()
+        };
+        let by_bus = || own.iter().find(is_its_card).map_or(*address, |(card, _)| *card);
+        (*address, address_of(&directory.join("physfn")).unwrap_or_else(|_| by_bus()))
     };
-    Ok(own.filter_map(addresses).collect())
+    Ok(own.iter().map(with_card).collect())
 }
 
 /// Lists those of a card's virtual functions that are ready for use.
