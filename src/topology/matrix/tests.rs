@@ -114,7 +114,14 @@ fn each_refusal_names_its_cause() {
         format!("$ nvidia-smi topo -m; nvidia-smi topo -mp\n{NVIDIA}{}", NVIDIA.replace("NV12", "PHB"));
     assert_eq!(cause(&both), "it has 2 matrices that differ; keep one");
     assert!(cause(PEER_ACCESS).starts_with("this matrix is from `nvidia-smi topo -p2p`"));
-    assert!(cause(&format!("$ nvidia-smi topo -mp\n{NVIDIA}")).contains("`nvidia-smi topo -mp`"));
+    for command in [
+        "$ nvidia-smi topo -mp",
+        "ssh node1 'nvidia-smi topo -mp'",
+        "Output of nvidia-smi topo -mp:",
+        "nvidia-smi topo -mp>out\n# nvidia-smi is from driver 550",
+    ] {
+        assert!(cause(&format!("{command}\n{NVIDIA}")).contains("`nvidia-smi topo -mp`"), "{command}");
+    }
     assert!(cause("  GPU0 GPU1\nGPU0 0 XGMI\nGPU1 XGMI 0\n").starts_with("these are AMD's"));
     assert_eq!(cause(&"GPU0 X\n".repeat(5000)), "it is over the limit of 4096 rows");
     assert_eq!(Matrix::find("a shopping list").unwrap(), None);

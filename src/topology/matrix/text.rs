@@ -77,8 +77,9 @@ pub fn plain(text: &str) -> Result<String> {
 pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
     let (mut tables, mut table, mut command, mut lines) = (Vec::new(), Table::default(), None, 0);
     for line in text.split(['\n', '\r']).filter(|line| line.len() <= MAX_LINE_BYTES) {
-        let has_word = |words: [&str; 2]| line.split([' ', '\t', ';', '&']).any(|word| words.contains(&word));
-        if line.contains("NVIDIA-SMI") {
+        let ends_word = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
+        let has_word = |words: [&str; 2]| line.split(ends_word).any(|word| words.contains(&word));
+        if line.contains("NVIDIA-SMI") && line.contains("TOPO") {
             let is_pcie_only = has_word(["-MP", "--MATRIX_PCI"]) && !has_word(["-M", "--MATRIX"]);
             command = is_pcie_only.then_some("nvidia-smi topo -mp");
         }
