@@ -48,7 +48,7 @@ fn a_matrix_reads_the_same_however_it_was_pasted() {
             ),
             format!("{whole}\tNVMe0\nGPU0\tPIX\nGPU1\tSYS\nGPU2\tSYS\n"),
             whole.to_lowercase(),
-            whole.replace('\t', "\u{a0}"),
+            whole.replace(['\t', ' '], "\u{a0}"),
             whole.replace('\t', " | "),
             whole.replace('\x1b', ""),
             whole.replace('\x1b', "\u{fffd}"),

@@ -67,10 +67,10 @@ pub struct Row<'a> {
     pub numa: Option<u32>,
 }
 
-/// Returns the text in upper case, with no colour codes, and with spaces for the bars and marks around cells.
+/// Returns the text in upper case, with no colour codes, and with plain spaces for all that stands around cells.
 pub fn plain(text: &str) -> Result<String> {
     let text = Regex::new(COLOUR_CODE)?.replace_all(text, "").replace("**", " ");
-    Ok(text.replace(['|', '`', '\u{2502}', '\u{2503}'], " ").to_ascii_uppercase())
+    Ok(text.replace(['|', '`', '\u{a0}', '\u{2502}', '\u{2503}'], " ").to_ascii_uppercase())
 }
 
 /// Lists the tables of a [`plain`] text. A remark can look like a header or a row, so some may be none.
