@@ -40,7 +40,12 @@ fn a_card_stays_with_the_resource_that_had_it_whatever_the_order_of_the_rules() 
     let states = |of_a| [found(&a, testing::resource(&a, of_a)), found(&b, testing::resource(&b, &["1"]))];
     let second = plan(&states(&["0", "1"]), &plan(&states(&["0"]), &Plan::default()));
     assert_eq!(offered(&second), "x.y/a=0 x.y/b=1");
-    assert_eq!(second.errors, ["resources[0] (file): 1 would be offered twice, as x.y/b and as x.y/a"]);
+    assert_eq!(
+        second.errors,
+        [
+            "resources[0] (file): 1 would be offered twice, as x.y/b and as x.y/a; `except` leaves it out of one rule"
+        ]
+    );
 }
 
 #[test]
