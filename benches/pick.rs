@@ -1,6 +1,7 @@
 //! Times the slowest request on each graph, with every device free, and the time for `mesh-size`.
 
 use std::{
+    collections::HashMap,
     hint::black_box,
     time::{Duration, Instant},
 };
@@ -31,12 +32,46 @@ fn main() {
     measure("16, switch, one link down", 16, |a, b| if (a, b) == (0, 1) { 0 } else { 6 });
     measure("16, no links", 16, |_, _| 0);
     measure("64, torus", 64, torus(8));
-    measure("64, 8 x 8 partitions", 64, |a, b| if a / 8 == b / 8 { 8 } else { 1 });
     measure("64, random", 64, |_, _| rng.u32(..4));
     measure("256, random, 90% linked", 256, |_, _| if rng.u8(..10) == 0 { 0 } else { rng.u32(1..1000) });
+    measure_partitions("8 x 8 partitions, mesh", 8, |_, _| 1, 16);
+    measure_partitions("8 x 8 partitions, two meshes", 8, |a, b| u32::from(a / 4 == b / 4), 16);
+    measure_partitions("8 x 8 partitions, no links", 8, |_, _| 0, 0);
+    measure_partitions("16 x 4 partitions, torus", 4, torus(4), 16);
+    measure_partitions("16 x 4 partitions, no links", 4, |_, _| 0, 0);
+    measure_partitions("32 x 2 partitions, random", 2, |_, _| rng.u32(..4), 16);
 }
 
-fn measure(name: &str, size: usize, mut lanes: impl FnMut(usize, usize) -> u32) {
+/// Times picks among 64 partitions, on an idle node and with random ones taken, with and without `links: require`.
+fn measure_partitions(
+    name: &str,
+    each: usize,
+    mut lanes: impl FnMut(usize, usize) -> u32,
+    sibling_lanes: u32,
+) {
+    let cards = (0..64 / each).tuple_combinations().map(|(a, b)| ((a, b), lanes(a, b)));
+    let cards: HashMap<_, _> = cards.collect();
+    let mut topology =
+        topology(64, |a, b| cards.get(&(a / each, b / each)).copied().unwrap_or(sibling_lanes));
+    let places = topology.devices.clone();
+    for (at, device) in topology.devices.iter_mut().enumerate() {
+        let card = &places[at / each * each];
+        *device = DeviceInfo { id: device.id.clone(), partition_of: Some(card.id.clone()), ..card.clone() };
+    }
+    let (graph, mut rng) = (Graph::new(&topology), fastrand::Rng::with_seed(1));
+    let mut slowest = (Duration::ZERO, 0);
+    for (percent_taken, require_links) in [0, 5, 10, 20, 30, 50].into_iter().cartesian_product([false, true])
+    {
+        let free = (0..64).filter(|_| rng.u8(..100) >= percent_taken).collect_vec();
+        for size in 1..=free.len() {
+            let request = Request { free: &free, size, require_links, ..Request::default() };
+            slowest = slowest.max((median(|| pick(&graph, request)), size));
+        }
+    }
+    println!("{name:<28} {:>5} {:>12.2?}", slowest.1, slowest.0);
+}
+
+fn topology(size: usize, mut lanes: impl FnMut(usize, usize) -> u32) -> Topology {
     let place = |at: usize| DeviceInfo {
         numa: Some((2 * at / size) as u32),
         pcie: vec![(at / 4).to_string(), (at / 2).to_string()],
@@ -44,9 +79,11 @@ fn measure(name: &str, size: usize, mut lanes: impl FnMut(usize, usize) -> u32) 
     };
     let links =
         (0..size).tuple_combinations().map(|(a, b)| Link::new(a.to_string(), b.to_string(), lanes(a, b)));
-    let topology =
-        Topology { devices: (0..size).map(place).collect(), links: links.collect(), degraded: false };
-    let (graph, free) = (Graph::new(&topology), (0..size).collect_vec());
+    Topology { devices: (0..size).map(place).collect(), links: links.collect(), degraded: false }
+}
+
+fn measure(name: &str, size: usize, lanes: impl FnMut(usize, usize) -> u32) {
+    let (graph, free) = (Graph::new(&topology(size, lanes)), (0..size).collect_vec());
 
     let time = |size| (median(|| pick(&graph, Request { free: &free, size, ..Request::default() })), size);
     let (slowest, at) = (1..=size).map(time).max().unwrap();

@@ -14,6 +14,8 @@ pub struct Graph {
     /// nothing.
     lanes: Vec<u32>,
     closeness: Vec<u32>,
+    /// Holds, for each device, the position of the first on its card. It is empty if none is a partition.
+    cards: Vec<usize>,
 }
 
 impl Graph {
@@ -21,8 +23,10 @@ impl Graph {
     pub fn new(topology: &Topology) -> Self {
         let Topology { devices, links, .. } = topology;
         let size = devices.len();
-        if links.is_empty() && devices.iter().all(|device| device.numa.is_none() && device.pcie.is_empty()) {
-            return Self { size, lanes: Vec::new(), closeness: Vec::new() };
+        let cards = cards_of(devices);
+        let has_place = |device: &DeviceInfo| device.numa.is_some() || !device.pcie.is_empty();
+        if links.is_empty() && cards.is_empty() && !devices.iter().any(has_place) {
+            return Self { size, lanes: Vec::new(), closeness: Vec::new(), cards };
         }
 
         let positions: HashMap<_, _> = devices.iter().map(|device| &device.id).zip(0..size).collect();
@@ -38,7 +42,7 @@ impl Graph {
         let pairs = (0..size).flat_map(|a| (0..size).map(move |b| (a, b)));
         let closeness =
             pairs.map(|(a, b)| if a == b { 0 } else { closeness_of(&devices[a], &devices[b]) }).collect();
-        Self { size, lanes, closeness }
+        Self { size, lanes, closeness, cards }
     }
 
     pub fn size(&self) -> usize {
@@ -50,11 +54,20 @@ impl Graph {
         self.lanes.is_empty()
     }
 
+    pub fn has_partitions(&self) -> bool {
+        !self.cards.is_empty()
+    }
+
+    /// Returns a number that the partitions of one card have in common, and no other device.
+    pub fn card(&self, device: usize) -> usize {
+        self.cards.get(device).copied().unwrap_or(device)
+    }
+
     pub fn lanes(&self, a: usize, b: usize) -> u32 {
         self.lanes.get(a * self.size + b).copied().unwrap_or(0)
     }
 
-    /// Counts the PCIe ancestors that two devices share, plus one for a common NUMA node.
+    /// Counts the PCIe ancestors that two devices share, plus one each for a common NUMA node and a common card.
     pub fn closeness(&self, a: usize, b: usize) -> u32 {
         self.closeness.get(a * self.size + b).copied().unwrap_or(0)
     }
@@ -96,7 +109,17 @@ impl Graph {
     }
 }
 
+fn cards_of(devices: &[DeviceInfo]) -> Vec<usize> {
+    if devices.iter().all(|device| device.partition_of.is_none()) {
+        return Vec::new();
+    }
+    let mut first = HashMap::new();
+    let cards = devices.iter().map(|device| device.partition_of.as_ref()).enumerate();
+    cards.map(|(at, card)| card.map_or(at, |card| *first.entry(card).or_insert(at))).collect()
+}
+
 fn closeness_of(a: &DeviceInfo, b: &DeviceInfo) -> u32 {
     let common = a.pcie.iter().zip(&b.pcie).take_while(|(a, b)| a == b).count() as u32;
-    common + u32::from(a.numa.is_some() && a.numa == b.numa)
+    let shares_card = a.partition_of.is_some() && a.partition_of == b.partition_of;
+    common + u32::from(a.numa.is_some() && a.numa == b.numa) + u32::from(shares_card)
 }

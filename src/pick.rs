@@ -6,6 +6,7 @@ mod candidate;
 mod exact;
 pub mod groups;
 mod objective;
+mod partitions;
 
 use itertools::Itertools;
 
@@ -25,23 +26,44 @@ pub struct Request<'a> {
     pub require_links: bool,
 }
 
+impl Request<'_> {
+    /// Returns the free devices and those to include, both ascending, and how many others the pick is to have.
+    fn in_order(&self, graph: &Graph) -> (Vec<usize>, Vec<usize>, usize) {
+        let ordered = |devices: &mut dyn Iterator<Item = &usize>| {
+            devices.copied().filter(|&device| device < graph.size()).sorted_unstable().dedup().collect_vec()
+        };
+        let must_include = ordered(&mut self.must_include.iter());
+        let free = ordered(&mut self.free.iter().chain(self.must_include));
+        let wanted = self.size.min(free.len()).saturating_sub(must_include.len());
+        (free, must_include, wanted)
+    }
+}
+
 /// Returns the chosen devices in ascending order: all of `must_include`, and no more than are free.
 pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
-    let ordered = |devices: &mut dyn Iterator<Item = &usize>| {
-        devices.copied().filter(|&device| device < graph.size()).sorted_unstable().dedup().collect_vec()
-    };
-    let must_include = ordered(&mut request.must_include.iter());
-    let free = ordered(&mut request.free.iter().chain(request.must_include));
+    if !graph.has_partitions() {
+        return pick_devices(graph, request);
+    }
+    let on_fewest_cards = partitions::pick(graph, request);
+    if !request.require_links || graph.is_connected(&on_fewest_cards) {
+        return on_fewest_cards;
+    }
+    // Links may connect a set on more cards.
+    Some(pick_devices(graph, request)).filter(|set| graph.is_connected(set)).unwrap_or(on_fewest_cards)
+}
+
+/// Picks by links and closeness alone, whichever cards the devices are on.
+fn pick_devices(graph: &Graph, request: Request) -> Vec<usize> {
+    let (free, must_include, wanted) = request.in_order(graph);
     let (fixed, optional): (Vec<_>, Vec<_>) =
         (0..free.len()).partition(|&at| must_include.binary_search(&free[at]).is_ok());
-    let wanted = request.size.saturating_sub(must_include.len()).min(optional.len());
     if graph.is_flat() || wanted == 0 || wanted == optional.len() {
         return fixed.iter().chain(&optional[..wanted]).map(|&at| free[at]).sorted_unstable().collect();
     }
 
     let mut candidate = Candidate::new(graph, &free);
     fixed.iter().for_each(|&device| candidate.toggle(device));
-    let mut best = Best::new(request.require_links);
+    let mut best = Best::new(request.require_links, None);
     if exact::is_affordable(free.len(), optional.len(), wanted) {
         exact::search(&mut candidate, &optional, wanted, &mut best);
     } else {

@@ -42,6 +42,9 @@ pub struct DeviceInfo {
     pub memory_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tiles: Option<u32>,
+    /// Holds the id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
+    #[serde(skip)]
+    pub partition_of: Option<String>,
     #[serde(default = "yes")]
     pub healthy: bool,
     /// Is true if it is still usable, but has a failed port or uncorrectable errors.
@@ -95,6 +98,7 @@ impl DeviceInfo {
             pcie: Vec::new(),
             memory_mib: None,
             tiles: None,
+            partition_of: None,
             healthy: true,
             degraded: false,
             reason: None,

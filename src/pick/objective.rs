@@ -1,8 +1,13 @@
 //! Ranks candidates, and keeps the best. docs/picking.md gives the reason for each criterion.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 
-use super::candidate::Candidate;
+use super::{
+    candidate::Candidate,
+    partitions::{Room, Waste},
+};
 
 /// Rates a candidate. The fields are compared in their order, and more is better.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -11,6 +16,8 @@ struct Objective {
     is_acceptable: bool,
     lanes: i64,
     is_connected: bool,
+    /// Is set when the candidates are cards, of whose partitions the pick is made.
+    waste: Option<Reverse<Waste>>,
     lanes_left_free: i64,
     lanes_after_next_picks: i64,
     closeness: i64,
@@ -21,22 +28,28 @@ struct Objective {
 #[derive(Default)]
 pub struct Best {
     require_links: bool,
+    room: Option<Room>,
     objective: Objective,
     picked: Vec<bool>,
 }
 
 impl Best {
-    pub fn new(require_links: bool) -> Self {
-        Self { require_links, ..Self::default() }
+    pub fn new(require_links: bool, room: Option<Room>) -> Self {
+        Self { require_links, room, ..Self::default() }
     }
 
     /// Keeps the candidate if it beats the best so far.
     pub fn consider(&mut self, candidate: &mut Candidate) {
+        let waste = self.room.as_ref().map(|room| room.waste(&candidate.picked));
+        if waste == Some(None) {
+            return;
+        }
         // The costly criteria start at their best, and are worked out only while the candidate can still win.
         let mut objective = Objective {
             is_acceptable: true,
             lanes: candidate.lanes.in_pick,
             is_connected: true,
+            waste: waste.flatten().map(Reverse),
             lanes_left_free: candidate.lanes.in_rest,
             lanes_after_next_picks: i64::MAX,
             closeness: candidate.closeness.in_pick,

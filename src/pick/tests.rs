@@ -237,3 +237,56 @@ fn churn_scores_match_their_reference() {
         }
     }
 }
+
+/// Cuts each card into this many partitions, or leaves it whole for 0. It also returns each device's card.
+fn partitioned(cards: &Topology, counts: &[usize]) -> (Graph, Vec<usize>) {
+    let card_of = (0..counts.len()).flat_map(|card| vec![card; counts[card].max(1)]).collect_vec();
+    let between = Graph::new(cards);
+    let lanes = |a: usize, b: usize| {
+        if card_of[a] == card_of[b] { 16 } else { between.lanes(card_of[a], card_of[b]) }
+    };
+    let mut topology = topology_of(card_of.len(), lanes);
+    for (device, &card) in topology.devices.iter_mut().zip(&card_of) {
+        device.partition_of = (counts[card] > 0).then(|| card.to_string());
+    }
+    (Graph::new(&topology), card_of)
+}
+
+#[test]
+fn partitions_come_from_the_fewest_cards_then_the_best_linked_then_those_already_in_use() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..1500 {
+        let count = rng.usize(1..6);
+        let cards = random_topology(&mut rng, count);
+        let counts = (0..count).map(|card| rng.usize(usize::from(card == 0)..4)).collect_vec();
+        let ((graph, card_of), between) = (partitioned(&cards, &counts), Graph::new(&cards));
+        let free = (0..graph.size()).filter(|_| rng.u8(..4) > 0).collect_vec();
+        let must_include = free.iter().copied().filter(|_| rng.u8(..8) == 0).collect_vec();
+        let size = rng.usize(must_include.len()..=free.len());
+        let rank = |set: &Vec<usize>| {
+            let own = set.iter().map(|&device| card_of[device]).dedup().collect_vec();
+            let room = |card: &usize| free.iter().filter(|&&device| card_of[device] == *card).count();
+            let unused = own.iter().filter(|card| room(card) == counts[**card].max(1)).count();
+            let links = (between.lanes_within(&own), between.is_connected(&own));
+            (own.len(), Reverse(links), unused, own.iter().map(room).sum::<usize>())
+        };
+        let request = Request { free: &free, must_include: &must_include, size, require_links: false };
+        let sets = free.iter().copied().combinations(size);
+        let sets = sets.filter(|set| must_include.iter().all(|at| set.contains(at))).collect_vec();
+        let picked = pick(&graph, request);
+        assert!(sets.contains(&picked), "{picked:?} for {request:?}");
+        assert_eq!(Some(rank(&picked)), sets.iter().map(rank).min(), "{request:?} on {counts:?} {cards:?}");
+
+        let linked = pick(&graph, Request { require_links: true, ..request });
+        assert_eq!(graph.is_connected(&linked), sets.iter().any(|set| graph.is_connected(set)));
+    }
+}
+
+#[test]
+fn among_too_many_cards_to_try_all_sets_partitions_still_come_from_the_fewest() {
+    let counts = (0..40).map(|card| if card % 10 == 9 { 4 } else { 2 }).collect_vec();
+    let (graph, card_of) = partitioned(&topology_of(40, |a, b| u32::from(a / 10 == b / 10)), &counts);
+    let picked =
+        pick(&graph, Request { free: &(0..graph.size()).collect_vec(), size: 25, ..Request::default() });
+    assert_eq!((picked.len(), picked.iter().map(|&device| card_of[device]).dedup().count()), (25, 9));
+}
