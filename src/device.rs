@@ -53,7 +53,8 @@ pub enum CardId {
     },
 }
 
-/// Identifies one of `count` equal parts. `index` tells it from the others.
+/// Identifies one of `count` equal parts. `index` tells it from the others. Where parts can differ in size, as MIG
+/// instances do, `count` is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Part {
     pub kind: PartKind,
@@ -61,7 +62,7 @@ pub struct Part {
     pub count: u32,
 }
 
-/// Lists the ways in which hardware divides a card. No source reports partitions yet.
+/// Lists the ways in which hardware divides a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PartKind {
@@ -140,7 +141,10 @@ impl PhysicalId {
     pub fn overlaps(&self, other: &Self) -> bool {
         let first_difference =
             self.parts.iter().zip(&other.parts).find(|(a, b)| (a.kind, a.index) != (b.kind, b.index));
-        self.card == other.card && first_difference.is_none_or(|(a, b)| a.kind != b.kind)
+        // The partitions of two layouts are cut across each other.
+        let cut_across =
+            |a: &Part, b: &Part| a.kind != b.kind || a.kind == PartKind::Partition && a.count != b.count;
+        self.card == other.card && first_difference.is_none_or(|(a, b)| cut_across(a, b))
     }
 
     /// Says whether it names hardware. A path does not, since another device can come to have it.
@@ -158,9 +162,23 @@ impl PhysicalId {
         self.parts.last().filter(|part| part.kind == PartKind::Tile).map(|part| part.index)
     }
 
+    /// Says which partition of its card it is, if it is one.
+    pub fn partition(&self) -> Option<Part> {
+        self.parts.last().copied().filter(|part| part.kind == PartKind::Partition)
+    }
+
     /// Identifies what a tile belongs to. Anything else stays as it is.
     pub fn without_tile(&self) -> Self {
-        let parts = self.parts.iter().copied().filter(|part| part.kind != PartKind::Tile);
+        self.with_only(|kind| kind != PartKind::Tile)
+    }
+
+    /// Identifies what a tile or a partition belongs to. A virtual function counts as a card of its own.
+    pub fn whole(&self) -> Self {
+        self.with_only(|kind| kind == PartKind::Function)
+    }
+
+    fn with_only(&self, keeps: impl Fn(PartKind) -> bool) -> Self {
+        let parts = self.parts.iter().copied().filter(|part| keeps(part.kind));
         Self { card: self.card.clone(), parts: parts.collect() }
     }
 }

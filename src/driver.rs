@@ -1,23 +1,28 @@
-//! Turns what a vendor's library answers into cards and links, for the sources that load one.
+//! Turns what a vendor's driver answers, through a library or sysfs, into cards and links that outlast a failed query.
 
 mod health;
 mod links;
 mod order;
+mod record;
+pub mod resources;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use itertools::Itertools;
 
 pub use self::health::Recovery;
-use self::order::LibraryOrder;
+use self::{order::LibraryOrder, record::record};
 use crate::{
-    history::{BootTime, Finding, History, KnownCard, KnownCards, Port, boot_time},
+    history::{BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, boot_time},
     host::Host,
     pci,
     scan::{DriverOutage, Scan},
-    settings::CommonSettings,
-    topology::{DeviceInfo, Link, Topology},
+    settings::{CommonSettings, PartitionStrategy},
+    topology::{DeviceInfo, Link},
 };
 
 /// A driver that is known to be there is given this long to answer. It is less than half of the
@@ -47,18 +52,42 @@ pub struct RawDevice {
     pub node_number: Option<u32>,
     pub ports: Option<Vec<Port>>,
     pub checks: Checks,
+    /// Lists the queries of the source's own that were answered, each by its name and with its value, if any.
+    pub facts: Vec<(&'static str, Option<String>)>,
+    pub partitions: Option<Vec<KnownPartition>>,
+    /// Names the right without which this program cannot list the card's partitions, and how to grant it.
+    pub missing_right: Option<String>,
+}
+
+impl RawDevice {
+    /// Describes a card of which no other query has been answered.
+    pub fn new(info: DeviceInfo) -> Self {
+        let (node_number, ports, checks, facts, partitions, missing_right) = Default::default();
+        Self { info, node_number, ports, checks, facts, partitions, missing_right }
+    }
 }
 
 /// Lists the checks that were answered, each by its name and with what it found, if anything.
-pub type Checks = Vec<(&'static str, Option<Finding>)>;
+pub type Checks = Vec<(String, Option<Finding>)>;
 
 /// Holds every card that has been seen since the boot. One that does not answer now is unhealthy.
 pub struct DriverScan {
-    /// Lists each card with the number in the names of its nodes, if that is known.
-    pub cards: Vec<(DeviceInfo, Option<u32>)>,
+    pub cards: Vec<DriverCard>,
     pub links: Vec<Link>,
     /// Holds the warnings and the outage, and no resources yet.
     pub scan: Scan,
+}
+
+/// Describes one card by all that is known of it.
+pub struct DriverCard {
+    pub info: DeviceInfo,
+    /// Holds the number in the names of its nodes, if that is known.
+    pub node_number: Option<u32>,
+    pub facts: BTreeMap<String, String>,
+    pub is_lost: bool,
+    /// Lists its partitions, each with its health, unless it is whole.
+    pub partitions: Option<Vec<(KnownPartition, DeviceInfo)>>,
+    pub missing_right: Option<String>,
 }
 
 /// Combines the library's answers with the source's history.
@@ -67,6 +96,8 @@ pub struct CardTracker {
     pub recovery: Recovery,
     failing_since: Option<Instant>,
     order: LibraryOrder,
+    /// Maps a card's id to the right that was missing when it last answered.
+    missing_rights: HashMap<String, String>,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
 }
@@ -104,6 +135,11 @@ impl CardTracker {
         let known = match raw {
             Ok(raw) => {
                 self.order.update(&raw);
+                let missing = raw
+                    .cards
+                    .iter()
+                    .filter_map(|card| Some((card.info.id.clone(), card.missing_right.clone()?)));
+                self.missing_rights = missing.collect();
                 scan.warnings = raw.warnings;
                 history.update(|known| {
                     record(known, raw.cards, boot_time());
@@ -118,7 +154,7 @@ impl CardTracker {
         };
         scan.warnings.extend(history.warnings());
         let kept = self.choose(host, rule, &known, &mut scan);
-        self.describe(host, kept, scan)
+        self.describe(host, rule, kept, scan)
     }
 
     /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
@@ -149,74 +185,75 @@ impl CardTracker {
         kept.into_iter().filter_map(|place| place.card).collect()
     }
 
-    fn describe(&mut self, host: &Host, kept: Vec<&KnownCard>, mut scan: Scan) -> DriverScan {
+    /// Leaves out the cards that are not to be listed, and judges the health of the others.
+    fn describe(
+        &mut self,
+        host: &Host,
+        rule: &CommonSettings,
+        kept: Vec<&KnownCard>,
+        mut scan: Scan,
+    ) -> DriverScan {
         let (now, mut listed) = (boot_time(), Vec::new());
         for card in kept {
-            match card.findings.values().find(|finding| finding.leaves_out()) {
+            match card.findings.values().find(|finding| leaves_out(finding, rule)) {
                 Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
-                Some(Finding::Unsupported(reason)) => {
-                    scan.warnings.push(format!("{} is skipped: {reason}", card.info.id))
-                }
+                Some(Finding::Partitioned(mode)) => scan.warnings.push(format!(
+                    "{} is skipped: {mode}; `partitions: single` or `mixed` offers its partitions",
+                    card.info.id
+                )),
                 _ => listed.push(card),
             }
         }
         let answering =
             listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
-        self.next_recovery = answering.iter().filter_map(|card| Some(self.recovery.wait(card, now)?.0)).min();
-
-        let mut cards = Vec::new();
-        for card in listed {
-            let fault = match card.is_lost || scan.outage.is_some() {
-                true => Some("it does not answer".into()),
-                false => health::fault(card, &self.recovery, now),
-            };
-            let degradation = health::degradation(card);
-            let reason = fault.clone().or(degradation.clone());
-            let mut info = DeviceInfo {
-                healthy: fault.is_none(),
-                degraded: degradation.is_some(),
-                reason,
-                ..card.info.clone()
-            };
-            scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
-            scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
-            add_pci_position(host, &mut info);
-            cards.push((info, card.node_number));
-        }
+        self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, now)).min();
+        let cards = listed.into_iter().map(|card| self.describe_card(host, card, now, &mut scan)).collect();
         DriverScan { cards, links: links::between(&answering), scan }
+    }
+
+    fn describe_card(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
+        let fault = match card.is_lost || scan.outage.is_some() {
+            true => Some("it does not answer".into()),
+            false => health::fault(card, &self.recovery, now),
+        };
+        let degradation = health::degradation(card);
+        let reason = fault.clone().or(degradation.clone());
+        let mut info = DeviceInfo {
+            healthy: fault.is_none(),
+            degraded: degradation.is_some(),
+            reason,
+            ..card.info.clone()
+        };
+        scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
+        scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
+        add_pci_position(host, &mut info);
+
+        let partition = |known: &KnownPartition| {
+            let (id, partition_of) = (known.id.clone(), Some(info.id.clone()));
+            let mut own = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
+            if let Some(fault) = health::partition_fault(card, known, &self.recovery, now) {
+                scan.warnings.push(format!("{} is unhealthy: {fault}", own.id));
+                own.fail(fault);
+            }
+            (known.clone(), own)
+        };
+        DriverCard {
+            partitions: card.partition_mode().map(|_| card.partitions.iter().map(partition).collect()),
+            missing_right: self.missing_rights.get(&info.id).cloned(),
+            node_number: card.node_number,
+            facts: card.facts.clone(),
+            is_lost: card.is_lost,
+            info,
+        }
     }
 }
 
-/// Adds the library's answer to what is known. A query that failed leaves its earlier answer in force.
-fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
-    for card in known.cards.values_mut() {
-        card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
-        // A reloaded driver can give the number to another card.
-        card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
-    }
-    for RawDevice { mut info, node_number, ports, checks } in answering {
-        let card = known.card(&info.id);
-        info.fill_gaps(&card.info);
-        (card.info, card.node_number) = (info, node_number.or(card.node_number));
-        if let Some(mut ports) = ports {
-            for (port, earlier) in
-                ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown)
-            {
-                port.clone_from(earlier);
-            }
-            card.ports = ports;
-        }
-        checks.into_iter().for_each(|(check, finding)| card.note(check, finding));
-        if std::mem::take(&mut card.is_lost) {
-            card.returned = Some(now);
-        }
-    }
-    let cards: Vec<&KnownCard> = known.cards.values().collect();
-    let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
-    let devices = cards.iter().map(|card| card.info.clone()).collect();
-    known.note_links(&Topology { devices, links: links::between(&cards), degraded: false });
-    for (card, expected) in known.cards.values_mut().zip(expected) {
-        card.most_ports = card.most_ports.max(expected);
+/// Says whether the rule does not list a card with this finding at all.
+pub fn leaves_out(finding: &Finding, rule: &CommonSettings) -> bool {
+    match finding {
+        Finding::Skipped(_) => true,
+        Finding::Partitioned(_) => rule.partitions == PartitionStrategy::Skip,
+        Finding::Degraded(_) | Finding::Unhealthy(_) => false,
     }
 }
 
@@ -244,12 +281,7 @@ mod tests {
     }
 
     fn answer(cards: &[(&str, Option<u32>)]) -> Result<RawScan> {
-        let card = |&(id, node_number)| RawDevice {
-            info: DeviceInfo::new(id),
-            node_number,
-            ports: None,
-            checks: Vec::new(),
-        };
+        let card = |&(id, node_number)| RawDevice { node_number, ..RawDevice::new(DeviceInfo::new(id)) };
         Ok(RawScan { cards: cards.iter().map(card).collect(), ..RawScan::default() })
     }
 
@@ -300,8 +332,8 @@ mod tests {
             assert_eq!(
                 cards
                     .into_iter()
-                    .sorted_by_key(|(info, _)| info.id.clone())
-                    .map(|(_, number)| number)
+                    .sorted_by_key(|card| card.info.id.clone())
+                    .map(|card| card.node_number)
                     .collect_vec(),
                 known
             );

@@ -192,6 +192,7 @@ mod tests {
     use super::*;
 
     const STORED: &str = include_str!("../testdata/formats/history-v1.json");
+    const WITH_PARTITIONS: &str = include_str!("../testdata/formats/history-v1-partitions.json");
 
     fn of_this_boot(text: &str) -> String {
         text.replace(
@@ -210,14 +211,16 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_file_opens_whole_and_is_written_again_when_it_is_gone() {
-        let (directory, text) = (tempfile::tempdir().unwrap(), of_this_boot(STORED));
-        let (history, path) = open(directory.path(), &text);
-        assert_eq!(history.update(|known| known.cards["GPU-0"].xids[&79]), 5_000_000);
+        for stored in [STORED, WITH_PARTITIONS] {
+            let (directory, text) = (tempfile::tempdir().unwrap(), of_this_boot(stored));
+            let (history, path) = open(directory.path(), &text);
+            assert_eq!(history.update(|known| known.cards["GPU-0"].xids[&79]), 5_000_000);
 
-        fs::remove_file(&path).unwrap();
-        history.update(|_| ());
-        let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        assert_eq!(parse(&fs::read_to_string(path).unwrap()), parse(&text));
+            fs::remove_file(&path).unwrap();
+            history.update(|_| ());
+            let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+            assert_eq!(parse(&fs::read_to_string(path).unwrap()), parse(&text));
+        }
     }
 
     #[test]

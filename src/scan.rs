@@ -14,7 +14,7 @@ use crate::{
     path_watch::PathWatch,
     resource::Resource,
     settings::{CommonSettings, Keys, SourceInfo},
-    topology::DeviceInfo,
+    topology::{DeviceInfo, Topology},
 };
 
 /// Describes a source and starts its scanner. It is implemented by the type that holds the source's own keys.
@@ -65,6 +65,10 @@ pub struct Scan {
     pub lists_gone_devices: bool,
     /// Is set while the driver does not answer. It may yet start, so that is no error.
     pub outage: Option<DriverOutage>,
+    /// Names a right that this program lacks, and without which some devices cannot be listed.
+    pub missing_right: Option<String>,
+    /// Describes the physical cards, for a source whose resources may hold their partitions in their place.
+    pub whole_cards: Option<Topology>,
 }
 
 /// Says why a source's driver gives no answer.
@@ -91,6 +95,16 @@ pub fn restart_error(cause: &str) -> anyhow::Error {
 }
 
 impl Scan {
+    /// Returns the cards and their links, as the labels count them.
+    pub fn topology(&self) -> Topology {
+        let of_resources = || Topology {
+            devices: self.resources.iter().flat_map(|resource| resource.topology().devices).collect(),
+            links: self.resources.iter().flat_map(|resource| resource.links.clone()).collect(),
+            degraded: false,
+        };
+        Topology { degraded: self.degraded, ..self.whole_cards.clone().unwrap_or_else(of_resources) }
+    }
+
     /// Returns the items whose `cards` the filter keeps, and notes the others as skipped. `cards` must name all of
     /// the source's, one for each item.
     pub fn keep_chosen<T>(&mut self, filter: &CardFilter, items: Vec<T>, cards: &[CardNames]) -> Vec<T> {

@@ -42,6 +42,9 @@ pub struct DeviceInfo {
     pub memory_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tiles: Option<u32>,
+    /// Counts its healthy partitions, if it is a card that is set up for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<u32>,
     /// Holds the id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
     #[serde(skip)]
     pub partition_of: Option<String>,
@@ -98,6 +101,7 @@ impl DeviceInfo {
             pcie: Vec::new(),
             memory_mib: None,
             tiles: None,
+            partitions: None,
             partition_of: None,
             healthy: true,
             degraded: false,

@@ -51,6 +51,9 @@ pub struct AnnotatedResource {
 pub struct AnnotatedDevice {
     #[serde(flatten)]
     pub info: DeviceInfo,
+    /// Holds the id of its card, if it is a partition.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_of: Option<String>,
     /// Counts its healthy units.
     pub units: u32,
 }
@@ -153,7 +156,11 @@ impl AnnotatedResource {
         let id =
             |at: usize| self.devices.get(at).map(|device| &device.info.id).context("a link leads to no card");
         let links = self.links.iter().map(|&(a, b, lanes)| Ok(Link::new(id(a)?, id(b)?, lanes)));
-        let devices = self.devices.iter().map(|device| device.info.clone()).collect();
+        let info = |device: &AnnotatedDevice| DeviceInfo {
+            partition_of: device.partition_of.clone(),
+            ..device.info.clone()
+        };
+        let devices = self.devices.iter().map(info).collect();
         let topology = Topology { devices, links: links.collect::<Result<_>>()?, degraded: false };
         topology.validate()?;
         Ok(Graph::new(&topology))
@@ -168,10 +175,11 @@ mod tests {
 
     const STORED: &str = include_str!("../../testdata/formats/node-annotation-v1.json");
     const WITH_EXPIRY: &str = include_str!("../../testdata/formats/node-annotation-v1-expires.json");
+    const WITH_PARTITIONS: &str = include_str!("../../testdata/formats/node-annotation-v1-partitions.json");
 
     #[test]
     fn a_stored_version_1_annotation_opens_whole() {
-        for stored in [STORED, WITH_EXPIRY] {
+        for stored in [STORED, WITH_EXPIRY, WITH_PARTITIONS] {
             let Decoded { expires, resources, .. } = decode(stored).unwrap();
             let resources = resources.into_iter().map(|(resource, _)| resource).collect_vec();
             let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
@@ -179,6 +187,8 @@ mod tests {
         }
         assert_eq!(decode(STORED).unwrap().resources[0].1.lanes(1, 0), 24);
         assert_eq!(decode(WITH_EXPIRY).unwrap().resources[0].0.policy, Policy::EmptiestCard);
+        let graph = &decode(WITH_PARTITIONS).unwrap().resources[0].1;
+        assert_eq!([0, 1, 2].map(|device| graph.card(device)), [0, 1, 1]);
     }
 
     #[test]

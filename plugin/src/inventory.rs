@@ -33,6 +33,8 @@ pub struct Inventory {
     pub uses_dra: bool,
     /// Maps each source that should work to the reason why its driver does not answer, if so.
     pub outages: BTreeMap<&'static str, Option<String>>,
+    /// Names the rights without which some devices cannot be listed.
+    pub missing_rights: Vec<String>,
     /// Is true if what is offered depends on whether some holder has ended.
     pub waits_for_holders: bool,
     /// Counts the bad files and rules that are being worked around.

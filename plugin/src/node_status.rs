@@ -41,6 +41,9 @@ pub struct CardStatus {
     pub resource: String,
     pub source: String,
     pub model: Option<String>,
+    /// Holds the id of its card, if it is a partition.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_of: Option<String>,
     pub pci: Option<Address>,
     pub numa: Option<u32>,
     pub pcie: Vec<String>,
@@ -177,6 +180,7 @@ impl NodeStatus {
         let device = |card: &CardStatus| DeviceInfo {
             numa: card.numa,
             pcie: card.pcie.clone(),
+            partition_of: card.partition_of.clone(),
             healthy: card.health != Health::Unhealthy && !card.cordoned,
             ..DeviceInfo::new(&card.id)
         };
@@ -192,7 +196,8 @@ impl NodeStatus {
 
 impl CardStatus {
     fn new(resource: &Resource, card: &Device, links: Vec<LinkStatus>, holders: &[CardHolder]) -> Self {
-        let DeviceInfo { id, model, numa, pcie, healthy, degraded, reason, .. } = card.info.clone();
+        let DeviceInfo { id, model, partition_of, numa, pcie, healthy, degraded, reason, .. } =
+            card.info.clone();
         let count = |holders: &mut dyn Iterator<Item = &CardHolder>| -> u32 {
             holders.flat_map(|holder| &holder.shares).unique().map(|(_, units)| units).sum()
         };
@@ -240,6 +245,7 @@ impl CardStatus {
             resource: resource.name.clone(),
             source: resource.source.name.into(),
             model,
+            partition_of,
             pci: identity.pci,
             numa,
             pcie,

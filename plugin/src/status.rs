@@ -38,6 +38,9 @@ impl Monitored for Status {
         let names = resources.iter().map(|resource| &resource.name);
         match names.filter(|name| !self.metrics.is_registered(name)).join(", ") {
             _ if !down.is_empty() => Err(format!("a source's driver does not answer: {down}")),
+            _ if !served.inventory.missing_rights.is_empty() => {
+                Err(served.inventory.missing_rights.join("; "))
+            }
             _ if !served.inventory.is_complete => Err("still looking for devices".into()),
             waiting if waiting.is_empty() => Ok(()),
             waiting => Err(self
@@ -65,7 +68,7 @@ impl Monitored for Status {
             }
         }
         registry.register("source_up", "1 while the source's driver answers", source_up);
-        registry.register("devices", "Cards, tiles or nodes, by health", devices);
+        registry.register("devices", "Cards, their parts, or nodes, by health", devices);
         self.metrics.register(registry, resources.iter().map(|resource| resource.name.as_str()));
         let errors = ConstGauge::new(served.inventory.errors as i64);
         registry.register("config_faults", "Bad files and rules that are being worked around", errors);

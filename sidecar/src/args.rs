@@ -80,6 +80,9 @@ pub struct Input {
     /// Also count the cards that another rule of the plugin keeps, as in {"only": [0, 1]}
     #[arg(long, value_name = "JSON", value_parser = card_lists, global = true)]
     also: Vec<CardLists>,
+    /// Whether a card with partitions is left out or counted, as the plugin's key says [default: skip for nvidia]
+    #[arg(long, value_name = "STRATEGY", value_parser = ["skip", "single", "mixed"], ignore_case = true, global = true)]
+    pub partitions: Option<String>,
     /// xpumanager's port on 127.0.0.1
     #[arg(long, value_name = "PORT", default_value_t = XPUM_PORT, value_parser = port, global = true)]
     pub xpum_port: u16,

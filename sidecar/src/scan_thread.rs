@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
+
 use linkmap::{
     history::Histories,
     host::Host,
@@ -15,7 +15,6 @@ use linkmap::{
     scan::{DriverOutage, Scan},
     settings::{Keys, SourceInfo},
     source::Rule,
-    topology::Topology,
 };
 use serde_json::json;
 use tokio::{sync::oneshot, time::timeout};
@@ -41,6 +40,7 @@ impl ScanThread {
         // These flags mean what the keys of the same names do in the plugin's config.
         let mut keys = Keys::from([
             ("library", serde_json::to_value(&input.library)?),
+            ("partitions", json!(input.partitions.as_deref().map(str::to_lowercase))),
             ("ignore-xids", json!(input.ignore_xids)),
             ("recover-after-seconds", json!(input.recover_after_seconds.as_secs())),
         ]);
@@ -71,14 +71,14 @@ impl ScanThread {
         let Ok(Ok(scan)) = timeout(self.deadline, answer).await else {
             return Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs())));
         };
-        let Scan { resources, warnings, degraded, outage, .. } =
-            scan.map_err(|error| Cause::Driver.because(error))?;
+        let scan = scan.map_err(|error| Cause::Driver.because(error))?;
         // The plugin must withdraw such cards. To the labels, a driver that does not answer is a bad reading.
-        if let Some(DriverOutage { cause, needs_restart, .. }) = outage {
+        if let Some(DriverOutage { cause, needs_restart, .. }) = scan.outage {
             return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
         }
-        let devices = resources.iter().flat_map(|resource| resource.topology().devices).collect();
-        let links = resources.iter().map(|resource| resource.links.clone()).concat();
-        Ok(Reading { topology: Topology { devices, links, degraded }, warnings, ..Reading::default() })
+        if let Some(right) = scan.missing_right {
+            return Err(Cause::Driver.because(right));
+        }
+        Ok(Reading { topology: scan.topology(), warnings: scan.warnings, ..Reading::default() })
     }
 }

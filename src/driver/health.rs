@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::links::switch_ports;
-use crate::history::{BootTime, Finding, KnownCard, Port};
+use crate::history::{BootTime, Finding, KnownCard, KnownPartition, Port, Xids};
 
 /// Says how a card recovers from the faults whose end no driver reports. By default it does so at once.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,12 +14,18 @@ pub struct Recovery {
 }
 
 impl Recovery {
-    /// Returns until when the card must wait and why, if it still must.
-    pub(super) fn wait(&self, card: &KnownCard, now: BootTime) -> Option<(BootTime, String)> {
-        let xids = card.xids.iter().filter(|(xid, _)| !self.ignored_xids.contains(xid));
+    /// Returns when the card, or any of its partitions, will next have waited for long enough.
+    pub(super) fn next(&self, card: &KnownCard, now: BootTime) -> Option<BootTime> {
+        let partitions = card.partition_xids.values().filter_map(|xids| self.wait(xids, None, now));
+        partitions.chain(self.wait(&card.xids, card.returned, now)).map(|(until, _)| until).min()
+    }
+
+    /// Returns until when a device with these faults must wait and why, if it still must.
+    fn wait(&self, xids: &Xids, returned: Option<BootTime>, now: BootTime) -> Option<(BootTime, String)> {
+        let xids = xids.iter().filter(|(xid, _)| !self.ignored_xids.contains(xid));
         let xids = xids.map(|(xid, &time)| (time, format!("it reported XID {xid}")));
         let (time, cause) =
-            xids.chain(card.returned.map(|time| (time, "it was lost a moment ago".into()))).max()?;
+            xids.chain(returned.map(|time| (time, "it was lost a moment ago".into()))).max()?;
         Some((time.saturating_add(self.quiet_time.as_millis() as u64), cause))
             .filter(|(until, _)| now < *until)
     }
@@ -31,7 +37,17 @@ pub fn fault(card: &KnownCard, recovery: &Recovery, now: BootTime) -> Option<Str
         Finding::Unhealthy(cause) => Some(cause.clone()),
         _ => None,
     });
-    reported.or_else(|| Some(recovery.wait(card, now)?.1))
+    reported.or_else(|| Some(recovery.wait(&card.xids, card.returned, now)?.1))
+}
+
+/// Says why a partition is unhealthy through a fault that is not its card's, if it is.
+pub fn partition_fault(
+    card: &KnownCard,
+    partition: &KnownPartition,
+    recovery: &Recovery,
+    now: BootTime,
+) -> Option<String> {
+    Some(recovery.wait(card.partition_xids.get(&partition.part.index)?, None, now)?.1)
 }
 
 /// Says why a card is degraded, if it is.
@@ -41,7 +57,8 @@ pub fn degradation(card: &KnownCard) -> Option<String> {
         _ => None,
     });
     let (working, most) = (working_ports(card), card.most_ports);
-    let narrowed = (working < most).then(|| {
+    // MIG mode turns a card's links off.
+    let narrowed = (working < most && card.partition_mode().is_none()).then(|| {
         format!("{working} of its ports work, and {most} should. If it was rewired on purpose, run `forget` with its id")
     });
     reported.or(narrowed)

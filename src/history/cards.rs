@@ -6,6 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    device::Part,
     pci::Address,
     topology::{DeviceInfo, Link, Topology},
 };
@@ -30,12 +31,35 @@ pub struct KnownCard {
     pub most_ports: usize,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
-    /// Maps each XID to when it was last reported.
-    pub xids: BTreeMap<u64, BootTime>,
+    /// Holds what only its source understands, such as its clique. Only a later answer changes one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub facts: BTreeMap<String, String>,
+    /// Lists its partitions as last seen, while it is [`Finding::Partitioned`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<KnownPartition>,
+    pub xids: Xids,
+    /// Holds the XIDs that concern only one partition, by its index.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub partition_xids: BTreeMap<u32, Xids>,
     /// Is true if it was missing when the other cards answered.
     pub is_lost: bool,
     /// Says when it last came back from being lost.
     pub returned: Option<BootTime>,
+}
+
+/// Maps each XID to when it was last reported.
+pub type Xids = BTreeMap<u64, BootTime>;
+
+/// Describes one partition of a card.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KnownPartition {
+    pub id: String,
+    pub part: Part,
+    /// Holds the vendor's name for its size, such as `1g.10gb` or `cpx_nps4`.
+    pub profile: Option<String>,
+    pub memory_mib: Option<u64>,
+    /// Lists the host paths of its own device nodes.
+    pub nodes: Vec<String>,
 }
 
 /// Says where a port leads.
@@ -61,8 +85,9 @@ pub enum Finding {
     Unhealthy(String),
     /// It is left out as a matter of course.
     Skipped(String),
-    /// It is left out with a warning.
-    Unsupported(String),
+    /// It is set up for partitions, and so cannot be used whole. The text names the mode.
+    #[serde(rename = "unsupported")]
+    Partitioned(String),
 }
 
 /// Counts milliseconds since the boot, which no change to the clock affects.
@@ -81,7 +106,10 @@ impl KnownCards {
             ports: Vec::new(),
             most_ports: 0,
             findings: BTreeMap::new(),
-            xids: BTreeMap::new(),
+            facts: BTreeMap::new(),
+            partitions: Vec::new(),
+            xids: Xids::new(),
+            partition_xids: BTreeMap::new(),
             is_lost: false,
             returned: None,
         })
@@ -138,14 +166,15 @@ impl Port {
     }
 }
 
-impl Finding {
-    /// Says whether the card is not listed at all.
-    pub fn leaves_out(&self) -> bool {
-        matches!(self, Self::Skipped(_) | Self::Unsupported(_))
-    }
-}
-
 impl KnownCard {
+    /// Says how the card is set up for partitions, if it is.
+    pub fn partition_mode(&self) -> Option<&str> {
+        self.findings.values().find_map(|finding| match finding {
+            Finding::Partitioned(mode) => Some(mode.as_str()),
+            _ => None,
+        })
+    }
+
     /// Takes in the answer to one check.
     pub fn note(&mut self, check: &str, finding: Option<Finding>) {
         match finding {

@@ -3,7 +3,10 @@
 use serde::Deserialize;
 
 use super::{
-    allocation::AllocationSettings, keys::Keys, pattern::Pattern, source_info::SourceInfo,
+    allocation::AllocationSettings,
+    keys::Keys,
+    pattern::Pattern,
+    source_info::{PartitionStrategy, SourceInfo},
     values::ResourceName,
 };
 use crate::card_filter::CardFilter;
@@ -17,6 +20,7 @@ pub struct CommonSettings {
     pub cards: CardFilter,
     /// Is true if each tile is offered as a device, in place of its card.
     pub by_tile: bool,
+    pub partitions: PartitionStrategy,
     pub allocation: AllocationSettings,
 }
 
@@ -36,6 +40,7 @@ impl CommonSettings {
             model: None,
             cards: CardFilter::default(),
             by_tile: false,
+            partitions: source.partitions.unwrap_or(PartitionStrategy::Skip),
             allocation: AllocationSettings::default(),
         }
     }
@@ -61,7 +66,15 @@ impl CommonSettings {
             keys.check(keys.has("name"), "unit", "`unit: tile` needs a `name`");
             keys.check(!keys.has("share.sriov"), "share.sriov", "`sriov` needs whole cards, not tiles");
         }
-        Self { source, name, model, cards, by_tile, allocation: AllocationSettings::read(keys, source) }
+        let partitions = source.partitions.map(|default| keys.optional("partitions").unwrap_or(default));
+        let partitions = partitions.unwrap_or(PartitionStrategy::Skip);
+        let allocation = AllocationSettings::read(keys, source);
+        keys.check(
+            partitions == PartitionStrategy::Skip || allocation.limit().is_none(),
+            "share.limit",
+            "`limit` needs whole cards, and so `partitions: skip`",
+        );
+        Self { source, name, model, cards, by_tile, partitions, allocation }
     }
 
     /// Returns the rule's `name`, or else the vendor's. Memory has its own, since its units are not cards.

@@ -18,8 +18,22 @@ pub struct SourceInfo {
     pub has_tiles: bool,
     /// Is true if it takes `share.sriov`.
     pub has_sriov: bool,
+    /// Holds the default of `partitions`, if it takes that key.
+    pub partitions: Option<PartitionStrategy>,
     /// Lists the values of `share.limit` that work with its devices, beside `none`.
     pub limits: &'static [LimitName],
+}
+
+/// Says how a rule offers a card that is set up for partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PartitionStrategy {
+    /// It leaves the card out.
+    Skip,
+    /// It offers the partitions as if they were cards.
+    Single,
+    /// It offers each size of partition as a resource of its own.
+    Mixed,
 }
 
 /// Lists the values of `share.limit`.

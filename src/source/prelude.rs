@@ -11,6 +11,6 @@ pub use crate::{
     path_watch::PathWatch,
     resource::{Conventions, LinkmapVariable, NoVariable, Resource, ResourceKind, Selection},
     scan::{Scan, Scanner, Source},
-    settings::{CommonSettings, Keys, LimitName, SourceInfo},
+    settings::{CommonSettings, Keys, LimitName, PartitionStrategy, SourceInfo},
     topology::{DeviceInfo, Link},
 };

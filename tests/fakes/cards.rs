@@ -3,6 +3,8 @@
 //! Each line is a card: its state, and where each port leads: to a card's number, to a switch
 //! (`s`), off the node (`x`), or nowhere (`-`); `?` makes NVML fail to say. The file `down` is a driver that is not ready,
 //! `mismatch` one of another version than the library, and `hang` one that never answers.
+//!
+//! A word such as `fabric=7` on a card's line is a setting, which the library's own file explains.
 
 /// Exports C functions that give a status code.
 macro_rules! export {
@@ -14,6 +16,14 @@ macro_rules! export {
 pub struct Card {
     pub state: String,
     pub ports: Vec<String>,
+    settings: Vec<String>,
+}
+
+impl Card {
+    #[allow(dead_code, reason = "only one of the libraries has settings")]
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    }
 }
 
 /// The chart gives its pods no such variable, so a test's image holds the file at a fixed path.
@@ -30,7 +40,9 @@ pub fn all() -> Option<Vec<Card>> {
     };
     let card = |line: &str| {
         let mut words = line.split_whitespace().map(String::from);
-        Card { state: words.next().unwrap(), ports: words.collect() }
+        let state = words.next().unwrap();
+        let (settings, ports) = words.partition(|word| word.contains('='));
+        Card { state, ports, settings }
     };
     Some(text.lines().map(card).collect())
 }

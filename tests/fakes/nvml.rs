@@ -1,4 +1,7 @@
 //! Stands in for libnvidia-ml. With `--cfg old` it lacks the calls that older drivers lack.
+//!
+//! A card in the state `mig` takes `instances=GI:PROFILE,...`, as in `instances=1:3g.24gb,9:1g.6gb+me`. In `mig-denied`
+//! the caller lacks the right to see them, and in `mig-flaky` the query fails.
 #![allow(unsafe_code, non_snake_case)]
 
 #[macro_use]
@@ -10,12 +13,16 @@ use cards::{Card, put, put_text};
 
 const INVALID_ARGUMENT: i32 = 2;
 const NOT_SUPPORTED: i32 = 3;
+const NO_PERMISSION: i32 = 4;
+const NOT_FOUND: i32 = 6;
 const DRIVER_NOT_LOADED: i32 = 9;
 const TIMEOUT: i32 = 10;
 const GPU_IS_LOST: i32 = 15;
 const VERSION_MISMATCH: i32 = 18;
 const UNKNOWN_ERROR: i32 = 999;
 const XID_EVENT: u64 = 8;
+/// An instance's handle is its card's, plus this for each place up to its own.
+const PLACE: usize = 1000;
 
 /// A handle is an index plus one. Each event set has the handles that are registered with it.
 static SETS: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
@@ -44,6 +51,29 @@ fn is_gone(gpu: usize) -> bool {
     cards::answering(gpu - 1).is_some_and(|card| card.state == "gone")
 }
 
+/// Answers for an instance, given its GPU instance's id and its profile. They take every other place, to leave gaps.
+fn with_instance(handle: usize, answer: impl FnOnce(u32, &str) -> i32) -> i32 {
+    let place = handle / PLACE - 1;
+    with(handle % PLACE, |card| {
+        let instance =
+            card.setting("instances").and_then(|all| all.split(',').nth(place / 2)?.split_once(':'));
+        match instance.filter(|_| place.is_multiple_of(2) && card.state != "mig-denied") {
+            _ if card.state == "mig-flaky" => UNKNOWN_ERROR,
+            Some((id, profile)) => answer(id.parse().unwrap(), profile),
+            None => NOT_FOUND,
+        }
+    })
+}
+
+/// Returns the number before a unit in a profile, such as the 3 of `3g`.
+fn amount(profile: &str, unit: &str) -> Option<u32> {
+    profile.split(['.', '+']).find_map(|part| part.strip_suffix(unit)?.parse().ok())
+}
+
+fn with_memory(gpu: usize, answer: impl FnOnce() -> i32) -> i32 {
+    with(gpu, |card| if card.state == "mig-denied" { NO_PERMISSION } else { answer() })
+}
+
 fn pci(out: *mut u8, index: usize) -> i32 {
     put_text(out, 36, &format!("00000000:{:02X}:00.0", 0x1a + 0x10 * index))
 }
@@ -57,9 +87,15 @@ export! {
     fn nvmlDeviceGetCount_v2(out: *mut u8) { cards::all().map_or(DRIVER_NOT_LOADED, |all| put(out, 0, all.len() as u32)) }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut u8) { put(out, 0, index as usize + 1) }
     fn nvmlDeviceGetUUID(gpu: usize, out: *mut u8, _: u32) {
+        if gpu > PLACE {
+            return with_instance(gpu, |id, profile| put_text(out, 0, &format!("MIG-{}-{id}-{}g", gpu % PLACE - 1, amount(profile, "g").unwrap())));
+        }
         if is_gone(gpu) { GPU_IS_LOST } else { put_text(out, 0, &format!("GPU-{}", gpu - 1)) }
     }
     fn nvmlDeviceGetName(gpu: usize, out: *mut u8, _: u32) {
+        if gpu > PLACE {
+            return with_instance(gpu, |_, profile| put_text(out, 0, &format!("NVIDIA A40 MIG {profile}")));
+        }
         with(gpu, |card| match &*card.state {
             "display" => put_text(out, 0, "NVIDIA DGX Display"),
             "old-display" => put_text(out, 0, "DGX Display"),
@@ -69,12 +105,41 @@ export! {
     }
     fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
     #[cfg(old)]
-    fn nvmlDeviceGetMemoryInfo(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 0, [48_u64 << 30, 47 << 30, 1 << 30])) }
+    fn nvmlDeviceGetMemoryInfo(gpu: usize, out: *mut u8) { with_memory(gpu, || put(out, 0, [48_u64 << 30, 47 << 30, 1 << 30])) }
     #[cfg(not(old))]
-    fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 8, 48_u64 << 30)) }
+    fn nvmlDeviceGetMemoryInfo_v2(gpu: usize, out: *mut u8) { with_memory(gpu, || put(out, 8, 48_u64 << 30)) }
     // Unlike the index, as on real machines.
     fn nvmlDeviceGetMinorNumber(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, 8 - gpu as u32)) }
-    fn nvmlDeviceGetMigMode(gpu: usize, now: *mut u8, _: *mut u8) { unless_flaky(gpu, |state| put(now, 0, u32::from(state == "mig"))) }
+    fn nvmlDeviceGetMigMode(gpu: usize, now: *mut u8, _: *mut u8) { unless_flaky(gpu, |state| put(now, 0, u32::from(state.starts_with("mig")))) }
+    fn nvmlDeviceGetMaxMigDeviceCount(gpu: usize, out: *mut u8) { with(gpu, |_| put(out, 0, 14_u32)) }
+    fn nvmlDeviceGetMigDeviceHandleByIndex(gpu: usize, place: u32, out: *mut u8) {
+        let handle = gpu + PLACE * (place as usize + 1);
+        with_instance(handle, |_, _| put(out, 0, handle))
+    }
+    fn nvmlDeviceGetGpuInstanceId(handle: usize, out: *mut u8) { with_instance(handle, |id, _| put(out, 0, id)) }
+    fn nvmlDeviceGetComputeInstanceId(handle: usize, out: *mut u8) { with_instance(handle, |_, _| put(out, 0, 0_u32)) }
+    // An instance has a little less memory than its profile's name says.
+    fn nvmlDeviceGetAttributes_v2(handle: usize, out: *mut u8) {
+        with_instance(handle, |_, profile| {
+            let (slices, mib) = (amount(profile, "g").unwrap(), amount(profile, "gb").unwrap() * 1024 - 256);
+            put(out, 24, [slices, amount(profile, "c").unwrap_or(slices)]) + put(out, 32, u64::from(mib))
+        })
+    }
+    // A GPU instance's handle is the id of its profile, which is 20 for the profile with the number 7.
+    #[cfg(not(old))]
+    fn nvmlDeviceGetGpuInstanceById(gpu: usize, id: u32, out: *mut u8) {
+        with(gpu, |card| {
+            let mut all = card.setting("instances").unwrap_or("").split(',');
+            let has_media = all.any(|own| own.starts_with(&format!("{id}:")) && own.ends_with("+me"));
+            put(out, 0, if has_media { 20_usize } else { 19 })
+        })
+    }
+    #[cfg(not(old))]
+    fn nvmlGpuInstanceGetInfo(profile: usize, out: *mut u8) { put(out, 12, profile as u32) }
+    #[cfg(not(old))]
+    fn nvmlDeviceGetGpuInstanceProfileInfo(_: usize, number: u32, out: *mut u8) {
+        if number == 7 { put(out, 0, 20_u32) } else { NOT_SUPPORTED }
+    }
     #[cfg(not(old))]
     fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, (gpu as u32 - 1) / 2)) }
 
@@ -125,14 +190,16 @@ export! {
             if card.state == "no-events" { NOT_SUPPORTED } else { 0 }
         })
     }
-    // An event is a file beside the cards', which is removed once it has been delivered.
+    // An event is a file beside the cards', which is removed once it has been delivered. It has the XID, and
+    // perhaps the id of a GPU instance.
     fn nvmlEventSetWait_v2(set: usize, out: *mut u8, _: u32) {
         let registered = SETS.lock().unwrap()[set - 1].clone();
         for gpu in (1..=8).filter(|gpu| registered.contains(gpu) || is_gone(*gpu)) {
             let path = format!("{}.xid{}", cards::path(), gpu - 1);
             if let Ok(xid) = std::fs::read_to_string(&path) {
                 std::fs::remove_file(path).unwrap();
-                return put(out, 0, gpu) + put(out, 8, XID_EVENT) + put(out, 16, xid.parse::<u64>().unwrap());
+                let (xid, ids) = xid.split_once(' ').map_or((&*xid, [u32::MAX; 2]), |(xid, id)| (xid, [id.parse().unwrap(), 0]));
+                return put(out, 0, gpu) + put(out, 8, XID_EVENT) + put(out, 16, xid.parse::<u64>().unwrap()) + put(out, 24, ids);
             }
         }
         TIMEOUT

@@ -56,8 +56,8 @@ impl Driver {
         write(self.path("cards"), cards);
     }
 
-    /// Returns once the program has taken the event.
-    pub fn xid(&self, card: usize, xid: u32) {
+    /// Returns once the program has taken the event. After the XID may come a space and the id of a GPU instance.
+    pub fn xid(&self, card: usize, xid: impl ToString) {
         let event = self.path(format!("cards.xid{card}"));
         write(&event, xid.to_string());
         wait_until(|| !event.exists());

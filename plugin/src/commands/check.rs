@@ -23,10 +23,11 @@ use crate::{
     inventory::plan::Plan,
 };
 
-/// Prints what would be offered and skipped, and fails if the plugin would refuse the config.
+/// Prints what would be offered and skipped, and fails if the plugin would refuse the config or lacks a right.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let DryRun { config, mut plan, usage, offer, .. } = DryRun::new(args).await?;
     plan.warnings.splice(..0, std::mem::take(&mut plan.outages));
+    plan.errors.append(&mut plan.missing_rights);
     plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
         format!(
             "resources[{index}]: `links: require` fails a pod when no linked cards are free, and its controller makes a new one at once, \
@@ -109,6 +110,9 @@ fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
     let device = |(device, ids): &(&Device, Vec<&str>)| {
         let mut info = json!(device.info);
         (info["ids"], info["paths"]) = (json!(ids), json!(nodes(device)));
+        if let Some(card) = &device.info.partition_of {
+            info["partition_of"] = json!(card);
+        }
         if device.is_cordoned {
             info["cordoned"] = true.into();
         }

@@ -33,7 +33,11 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
         let (earlier_reason, since) = earlier.map(|cordon| (cordon.reason, cordon.since)).unzip();
         store.add(&Cordon {
             target: target.clone(),
-            id: card.id.clone(),
+            id: card
+                .partition_of
+                .clone()
+                .filter(|_| *target == card.identity.whole_card())
+                .unwrap_or(card.id.clone()),
             pci: card.pci,
             reason: reason.map(String::from).or(earlier_reason.flatten()),
             since: since.unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
@@ -96,6 +100,11 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
 /// virtual function stands for its card.
 fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardStatus)>> {
     let (text, all) = (text.trim(), status.cards.iter().map(|card| &card.identity).collect_vec());
+    // AMD's first partition has its card's address as its id. That means the card.
+    let is_card = |id: &String| id.eq_ignore_ascii_case(text);
+    if let Some(part) = status.cards.iter().find(|card| card.partition_of.as_ref().is_some_and(is_card)) {
+        return Ok(vec![(part.identity.whole_card(), part)]);
+    }
     let named = |is_same: fn(&str, &str) -> bool| {
         status
             .cards

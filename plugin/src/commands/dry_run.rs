@@ -61,7 +61,7 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
     status
         .warnings
         .insert(0, "no running plugin answered, so this command has scanned the node itself".into());
-    status.warnings.extend(plan.errors.into_iter().chain(plan.warnings));
+    status.warnings.extend(plan.errors.into_iter().chain(plan.missing_rights).chain(plan.warnings));
     // Without a config, most sources have no driver on the node.
     status
         .warnings

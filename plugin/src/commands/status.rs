@@ -99,7 +99,7 @@ fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
             cards[0].shares.unit_mib.map(|mib| format!(" (in units of {mib} MiB)")).unwrap_or_default();
         lines.push(format!("{}{unit}", cards[0].resource));
         for card in cards {
-            lines.push(format!("  {}", summary(card)));
+            lines.push(format!("  {}", summary(card, cards)));
             let health = if card.health == Health::Healthy { "fault" } else { "reason" };
             let details = [
                 card.reason.as_ref().map(|reason| format!("{health}: {reason}")),
@@ -116,16 +116,23 @@ fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
     lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
 }
 
-fn summary(card: &CardStatus) -> String {
+/// Words one device's line. A partition has the links of its card, so these are given between cards.
+fn summary(card: &CardStatus, all: &[CardStatus]) -> String {
     let health = format!("{:?}{}", card.health, if card.cordoned { ", cordoned" } else { "" }).to_lowercase();
-    let by_width =
-        card.links.iter().sorted_by_key(|link| std::cmp::Reverse(link.lanes)).chunk_by(|link| link.lanes);
+    let peers = card.links.iter().map(|link| {
+        let peer =
+            all.iter().find(|other| other.id == link.card).and_then(|other| other.partition_of.as_ref());
+        (link.lanes, peer.unwrap_or(&link.card))
+    });
+    let peers = peers.filter(|(_, peer)| Some(*peer) != card.partition_of.as_ref()).unique();
+    let by_width = peers.sorted_by_key(|(lanes, _)| std::cmp::Reverse(*lanes)).chunk_by(|(lanes, _)| *lanes);
     let links = by_width.into_iter().map(|(lanes, mut links)| {
-        format!("{} to {}", count_lanes(lanes.into()), links.by_ref().map(|link| &link.card).join(","))
+        format!("{} to {}", count_lanes(lanes.into()), links.by_ref().map(|(_, peer)| peer).join(","))
     });
     let fields = [
         Some(card.id.clone()),
-        card.pci.map(String::from),
+        card.partition_of.as_ref().map(|whole| format!("partition of {whole}")),
+        card.pci.map(String::from).filter(|address| Some(address) != card.partition_of.as_ref()),
         Some(health),
         Some(format!("{} used, {} free", card.shares.used, card.shares.free)),
         Some(links.collect_vec().join("; ")).filter(|links| !links.is_empty()),

@@ -90,14 +90,22 @@ async fn verify(source: &'static str, scan: &Scan, host: &Host, is_configured: b
         "nvidia" => (Some(nvidia_smi::TOOL), nvidia_smi::read().await),
         _ => (None, Err(anyhow::anyhow!("no tool is known for these cards"))),
     };
+    let topology = scan.topology();
     let mut outcome = Outcome {
         source,
         tool,
-        cards: scan.resources.iter().map(|resource| resource.devices.len()).sum(),
-        links: scan.resources.iter().map(|resource| resource.links.len()).sum(),
+        cards: topology.devices.len(),
+        links: topology.links.len(),
         compared: expected.is_ok(),
         comparison: Comparison::default(),
-        warnings: scan.outage.iter().map(|outage| &outage.cause).chain(&scan.warnings).cloned().collect(),
+        warnings: scan
+            .outage
+            .iter()
+            .map(|outage| &outage.cause)
+            .chain(&scan.missing_right)
+            .chain(&scan.warnings)
+            .cloned()
+            .collect(),
         error: None,
     };
     match expected {

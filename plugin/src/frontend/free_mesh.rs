@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    device::Device,
+    device::{Device, PhysicalId},
     graph::Graph,
     label_file::LabelFile,
     labels::{Label, facts},
@@ -80,36 +80,40 @@ pub async fn publish(
 /// Returns one label for each source. A pod asks for one resource, so a source with several has their largest mesh.
 fn labels(Holdings { served, checkpoint, pods }: &Holdings, offer: &Offer) -> Result<Vec<Label>> {
     let has_cards = |resource: &Resource| resource.source.has_cards && resource.is_exclusive();
-    let mut sizes = Vec::new();
+    let (mut resources, mut taken) = (Vec::new(), HashSet::new());
     for table in served.resources.iter().filter(|table| has_cards(&table.resource)) {
         let checkpoint = checkpoint.clone().map_err(anyhow::Error::msg)?;
         let entries = checkpoint.entries_of(table.name()).filter(|entry| pods.is_alive(&entry.pod));
         let held = entries.flat_map(|entry| &entry.ids).filter_map(|id| table.device_of(id));
-        sizes.push((table.resource.source.name, free_mesh_size(&table.resource, held)));
+        taken.extend(held.map(|device| device.physical.whole()));
+        resources.push(&table.resource);
     }
     for OfferedResource { resource, devices } in offer.resources.iter().filter(|own| has_cards(&own.resource))
     {
         let held =
             devices.iter().filter(|device| device.used > 0).map(|device| &resource.devices[device.card]);
-        sizes.push((resource.source.name, free_mesh_size(resource, held)));
+        taken.extend(held.map(|device| device.physical.whole()));
+        resources.push(resource);
     }
-    let largest: BTreeMap<_, _> = sizes.into_iter().sorted().collect();
+    // The partitions of one card can be in several resources.
+    let devices = resources.iter().flat_map(|resource| &resource.devices);
+    let unavailable = devices.filter(|device| !device.is_available() && !device.is_gone);
+    taken.extend(unavailable.map(|device| device.physical.whole()));
+    let sizes = resources.iter().map(|resource| (resource.source.name, free_mesh_size(resource, &taken)));
+    let largest: BTreeMap<_, _> = sizes.sorted().collect();
     largest.into_iter().map(|(source, size)| facts::label(source, "free-mesh-size", size)).collect()
 }
 
-/// Returns the size of the largest mesh of free cards. One held tile or share takes its whole card out.
-fn free_mesh_size<'a>(resource: &'a Resource, held: impl Iterator<Item = &'a Device>) -> usize {
-    let card = |device: &Device| format!("{:?}", device.physical.without_tile());
-    let unavailable = resource.devices.iter().filter(|device| !device.is_available() && !device.is_gone);
-    let taken: HashSet<_> = held.chain(unavailable).map(card).collect();
+/// Returns the size of the largest mesh of free cards. A card is `taken` if any part or share of it is.
+fn free_mesh_size(resource: &Resource, taken: &HashSet<PhysicalId>) -> usize {
     let has_units = |part: &Device| part.info.healthy && resource.shares_of(part) > 0;
     let offered = resource
         .devices
         .iter()
         .filter(|device| device.info.healthy && resource.handed_out(device).iter().any(has_units));
     let free: BTreeMap<_, _> = offered
-        .map(|device| (&device.info.id, card(device)))
-        .filter(|(_, card)| !taken.contains(card))
+        .filter(|device| !taken.contains(&device.physical.whole()))
+        .map(|device| (&device.info.id, format!("{:?}", device.physical.whole())))
         .collect();
 
     let links = resource.links.iter().filter(|link| link.lanes > 0);

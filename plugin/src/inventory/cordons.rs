@@ -79,7 +79,12 @@ impl DeviceIdentity {
         if card.covers(self) {
             return Some(card);
         }
-        (self.pci == Some(address)).then(|| Target::Physical(self.physical.without_tile()))
+        (self.pci == Some(address)).then(|| self.whole_card())
+    }
+
+    /// Returns the target for the card that this is a tile or a partition of, however it is divided later.
+    pub fn whole_card(&self) -> Target {
+        Target::Physical(self.physical.whole())
     }
 }
 

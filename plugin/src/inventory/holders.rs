@@ -113,6 +113,12 @@ impl Holder {
             && *index < resource.shares_of(device)
             && *id == resource.unit_id(&self.device, *index)
             && self.physical.as_ref().and_then(PhysicalId::tile) == device.physical.tile()
+            && !self.has_other_layout(device)
+    }
+
+    /// Says whether the device is not the same partition as the held one, or only one of the two is a whole card.
+    fn has_other_layout(&self, device: &Device) -> bool {
+        self.physical.as_ref().is_some_and(|own| own.partition() != device.physical.partition())
     }
 
     pub fn is_named(&self, resource: &Resource, device: &Device) -> bool {
@@ -130,7 +136,7 @@ impl Holder {
 }
 
 impl Holding<'_> {
-    /// Says whether a change to the config explains the conflict, rather than one to the hardware.
+    /// Says whether a change to the config or the partitions explains the conflict, rather than one to the hardware.
     fn is_due_to_config(&self) -> bool {
         let Self { holder, resource, device } = self;
         let Some(own) = &holder.physical else { return holder.device == device.offered_id() };
@@ -166,6 +172,8 @@ impl Holding<'_> {
             format!(
                 "whose device is now offered through {api}, as {name}; drain a node before changing `api`"
             )
+        } else if self.holder.overlaps(device) && self.holder.has_other_layout(device) {
+            "whose card has since been partitioned in another way".into()
         } else if !self.is_due_to_config() {
             format!("which now leads to {device_id} of {name}")
         } else if resource != name {

@@ -2,13 +2,18 @@
 
 use std::{collections::HashSet, path::Path, sync::Arc};
 
-use linkmap::{device::Device, device_node::DeviceNode, host::Host, path_watch::PathWatch, scan::Scan};
+use linkmap::{
+    device::Device, device_node::DeviceNode, host::Host, path_watch::PathWatch, resource::Resource,
+    scan::Scan,
+};
 
 /// Fills in each device's nodes, and marks one that lacks a required node as unhealthy, with a warning.
 pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
     let mut watched = HashSet::new();
     for resource in &mut scan.resources {
-        for device in &mut Arc::make_mut(resource).devices {
+        let Resource { devices, common_edits, .. } = Arc::make_mut(resource);
+        let is_common = |path: &String| common_edits.host_nodes().any(|own| own == path) && host.has(path);
+        for device in devices {
             let id = device.info.id.clone();
             let mut resolve = |device: &mut Device| {
                 let directories =
@@ -23,7 +28,7 @@ pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
                 if let Some(missing) = device
                     .required_nodes
                     .iter()
-                    .find(|path| device.nodes.iter().all(|node| node.path != **path))
+                    .find(|path| device.nodes.iter().all(|node| node.path != **path) && !is_common(path))
                 {
                     scan.warnings.push(format!("{id}: {missing} is missing"));
                     device.info.fail(format!("{missing} is missing"));

@@ -8,8 +8,8 @@ use linkmap::device::{CardId, Device, PhysicalId};
 #[derive(Default)]
 pub struct Owners<'a> {
     cards: HashMap<&'a CardId, Vec<(&'a PhysicalId, &'a str)>>,
-    /// Maps a node's number to its first owner, and whether that offers the node as a device of its own.
-    nodes: HashMap<&'a str, (&'a str, bool)>,
+    /// Maps a node's number to its first owner and card, and whether it is offered as a device of its own.
+    nodes: HashMap<&'a str, (&'a str, &'a CardId, bool)>,
 }
 
 /// Says whether a resource may offer a device.
@@ -42,11 +42,13 @@ impl<'a> Owners<'a> {
         let nodes = || [device].into_iter().chain(&device.functions).flat_map(|device| &device.nodes);
         let mut ownership = Ownership::Sole;
         for node in nodes() {
-            match self.nodes.get(&*node.number).copied().filter(|(owner, _)| *owner != resource) {
-                Some((owner, is_other_node)) if is_node || is_other_node => {
+            match self.nodes.get(&*node.number).copied().filter(|(owner, ..)| *owner != resource) {
+                Some((owner, _, is_other_node)) if is_node || is_other_node => {
                     return Ownership::Taken { what: node.target.clone(), owner };
                 }
-                Some((owner, _)) => ownership = Ownership::SharesNode { node: &node.path, owner },
+                // The partitions of one card all have its node.
+                Some((_, card, _)) if *card == physical.card && physical.partition().is_some() => {}
+                Some((owner, ..)) => ownership = Ownership::SharesNode { node: &node.path, owner },
                 None => {}
             }
         }
@@ -55,7 +57,7 @@ impl<'a> Owners<'a> {
             self.cards.entry(&physical.card).or_default().push((physical, resource));
         }
         for node in nodes() {
-            self.nodes.entry(&node.number).or_insert((resource, is_node));
+            self.nodes.entry(&node.number).or_insert((resource, &physical.card, is_node));
         }
         ownership
     }

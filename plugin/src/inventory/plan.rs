@@ -44,6 +44,8 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// Says which drivers do not answer. Without a config, that is usually because the node has no such cards.
     pub outages: Vec<String>,
+    /// Names the rights without which some devices cannot be listed. The others are served.
+    pub missing_rights: Vec<String>,
     pub skipped: Vec<String>,
     /// Describes the changes to hardware that wait for the config to be accepted.
     pub pending: Vec<String>,
@@ -81,10 +83,15 @@ impl Plan {
             }
             let Some(scan) = &scans.last_good else { continue };
             plan.warnings.extend(scan.warnings.iter().map(placed));
+            plan.missing_rights.extend(scan.missing_right.iter().map(placed));
             plan.skipped.extend(scan.skipped.iter().map(placed));
             if let Some(outage) = &scan.outage {
                 plan.outages.push(format!("{place}: {}; will keep trying", outage.cause));
-            } else if scan.resources.is_empty() && scan.warnings.is_empty() && kind != ConfigKind::Default {
+            } else if scan.resources.is_empty()
+                && scan.warnings.is_empty()
+                && scan.missing_right.is_none()
+                && kind != ConfigKind::Default
+            {
                 plan.warnings.push(format!("{place} matches nothing"));
             }
             for found in &scan.resources {

@@ -102,7 +102,7 @@ impl Supervisor {
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
             let missed_cordons = cordons::warnings(&next.resources, &cordons);
             let warnings = errors.chain(
-                [&plan.warnings, &offers.warnings, &cordons.errors, &missed_cordons]
+                [&plan.missing_rights, &plan.warnings, &offers.warnings, &cordons.errors, &missed_cordons]
                     .into_iter()
                     .flatten()
                     .cloned(),
@@ -191,8 +191,9 @@ impl Supervisor {
                 || states.iter().any(|state| state.rule.common.allocation.assigned_by().is_some()),
             uses_dra,
             outages,
+            missing_rights: plan.missing_rights.clone(),
             waits_for_holders: offers.waits_for_holders,
-            errors: plan.errors.len() + cordons.errors.len(),
+            errors: plan.errors.len() + plan.missing_rights.len() + cordons.errors.len(),
             warnings: Vec::new(),
         })
     }

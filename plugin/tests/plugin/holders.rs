@@ -38,7 +38,7 @@ fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {
 }
 
 /// Admits the one pod as the kubelet would, and returns once the plugin has stored that.
-fn hold(rig: &Rig, resource: &str, ids: &str) {
+pub fn hold(rig: &Rig, resource: &str, ids: &str) {
     checkpoint(rig, &[(resource, ids, &rig.kubelet.allocate(resource, ids).unwrap())]);
     wait_until(|| stored(rig).iter().any(|text| text.contains(POD) && text.contains(resource)));
 }

@@ -13,6 +13,7 @@ mod history;
 mod holders;
 mod intel;
 mod kubelet;
+mod mig;
 mod pod_resources;
 mod protocol;
 mod provisioning;

@@ -226,3 +226,23 @@ fn the_driver_is_asked_for_memory_faults_and_a_card_on_a_switch_is_compared_with
         );
     }
 }
+
+#[test]
+fn the_labels_count_cards_in_mig_mode_and_their_instances_only_when_told_to() {
+    let driver =
+        Driver::with("nvml", "", "ok s\nok s\nmig s instances=1:3g.24gb,2:3g.24gb\nmig - instances=9:1g.6gb");
+    let show = |strategy| {
+        let mut command = sidecar();
+        command.args(["show", "--json", "--source=nvidia", "--partitions", strategy]).envs(driver.env());
+        command
+    };
+    let labels = |strategy| facts(&serde_json::from_str(&succeeds(&mut show(strategy))).unwrap());
+    let rest = "degraded=false group-size=2 memory-mib=49152 mesh-lanes=1 mesh-size=2 model=NVIDIA-A40";
+    assert_eq!(labels("skip"), format!("count=2 {rest}"));
+    assert_eq!(labels("single"), format!("count=4 {rest} partitions=3"));
+    assert_eq!(labels("Mixed"), labels("single"));
+
+    driver.set("ok\nmig-denied instances=1:3g.24gb");
+    assert_contains(fails(&mut show("mixed")), "SYS_ADMIN");
+    assert_contains(labels("skip"), "count=1 ");
+}

@@ -118,7 +118,12 @@ fn describe(cndev: &Cndev, card: Handle, slot: u32) -> Result<RawDevice> {
         memory_mib: memory.filter(|&mib| mib > 0 && i64::try_from(mib).is_ok()),
         ..DeviceInfo::new(id)
     };
-    Ok(RawDevice { info, node_number: Some(slot), ports: ports(cndev, card), checks: checks(cndev, card) })
+    Ok(RawDevice {
+        node_number: Some(slot),
+        ports: ports(cndev, card),
+        checks: checks(cndev, card),
+        ..RawDevice::new(info)
+    })
 }
 
 fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {
@@ -141,12 +146,12 @@ fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {
 fn checks(cndev: &Cndev, card: Handle) -> Checks {
     let mode = cndev.query(Call::COMPUTE_MODE, card).ok().map(|reply| {
         (
-            "mode",
+            "mode".into(),
             (reply.u32(4) == COMPUTE_PROHIBITED)
                 .then(|| Finding::Unhealthy("its compute mode is prohibited".into())),
         )
     });
-    [("health", fault(cndev, card).map(Finding::Unhealthy))].into_iter().chain(mode).collect()
+    [("health".into(), fault(cndev, card).map(Finding::Unhealthy))].into_iter().chain(mode).collect()
 }
 
 /// Says why a card is unhealthy. This call reaches the card, so its failure is a fault too.

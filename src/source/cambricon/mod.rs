@@ -6,7 +6,11 @@ mod discovery;
 use std::path::PathBuf;
 
 use self::discovery::Discovery;
-use crate::{driver::DriverScan, source::prelude::*, sriov};
+use crate::{
+    driver::{DriverCard, DriverScan},
+    source::prelude::*,
+    sriov,
+};
 
 const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
 /// Each of these is followed by the card's slot. Only the first exists for every card.
@@ -39,6 +43,7 @@ impl Source for Settings {
         has_cards: true,
         has_tiles: false,
         has_sriov: true,
+        partitions: None,
         limits: &[LimitName::Split],
     };
 
@@ -94,7 +99,7 @@ impl Scanner for CambriconScanner {
         let name = rule.resource_name("cambricon.com/mlu", "cambricon.com/mlu-mem");
         let common_edits = self.settings.common_edits(host, &mut scan);
         let mut resource = Resource { links, common_edits, ..Resource::new(name, rule, &MluConventions) };
-        for (info, slot) in cards {
+        for DriverCard { info, node_number: slot, .. } in cards {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }

@@ -32,6 +32,7 @@ impl Source for Settings {
         has_cards: false,
         has_tiles: false,
         has_sriov: false,
+        partitions: None,
         limits: &[LimitName::Hami, LimitName::Split, LimitName::Vcuda, LimitName::Gemini],
     };
 

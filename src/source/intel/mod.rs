@@ -46,6 +46,7 @@ impl Source for Settings {
         has_cards: true,
         has_tiles: true,
         has_sriov: true,
+        partitions: None,
         limits: &[],
     };
 

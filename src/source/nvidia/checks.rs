@@ -23,11 +23,11 @@ pub fn run(gpu: &Gpu, model: Option<&str>) -> Checks {
         ("pages", page_retirement(gpu).ok()),
         ("ecc", uncorrected_errors(gpu).ok()),
     ];
-    answers.into_iter().filter_map(|(check, answer)| Some((check, answer?))).collect()
+    answers.into_iter().filter_map(|(check, answer)| Some((check.into(), answer?))).collect()
 }
 
 fn mig_mode(gpu: &Gpu) -> Answer {
-    Ok((gpu.mig_mode()?.current != 0).then(|| Finding::Unsupported("it is in MIG mode".into())))
+    Ok((gpu.mig_mode()?.current != 0).then(|| Finding::Partitioned("it is in MIG mode".into())))
 }
 
 /// Asks how cards since Ampere repair their memory. nvml-wrapper 0.13 lacks the call.

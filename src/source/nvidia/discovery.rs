@@ -4,11 +4,14 @@ use std::{collections::HashMap, path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use nvml_wrapper::{EventSet, Nvml, enums::event::XidError, error::NvmlError};
+use nvml_wrapper::{EventSet, Nvml, error::NvmlError};
 
-use super::nvml::{self, MissingLibrary};
+use super::{
+    mig::InstanceFinder,
+    nvml::{self, MissingLibrary, XidEvent},
+};
 use crate::{
-    driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard},
+    driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard, leaves_out},
     history::{Finding, History, boot_time},
     host::Host,
     settings::CommonSettings,
@@ -17,7 +20,6 @@ use crate::{
 
 const KERNEL_MODULE: &str = "sys/module/nvidia";
 const MAX_EVENTS_AT_ONCE: usize = 256;
-const UNKNOWN_XID: u64 = 999;
 
 /// Holds the keys that say how NVML is used.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +62,7 @@ impl Discovery {
 
     pub fn scan(&mut self, host: &Host, rule: &CommonSettings) -> DriverScan {
         self.drain_events();
-        let raw = self.query();
+        let raw = self.query(host, rule);
         let needs_new_library = self.needs_new_library(host, raw.as_ref().err(), Instant::now());
         let mut result = self.tracker.update(host, &self.history, rule, raw, Instant::now());
         if let Some(outage) = &mut result.scan.outage {
@@ -74,18 +76,25 @@ impl Discovery {
         self.drain_events() || self.tracker.is_recovery_due()
     }
 
-    fn query(&mut self) -> Result<RawScan> {
+    fn query(&mut self, host: &Host, rule: &CommonSettings) -> Result<RawScan> {
         // The session is dropped on failure, so that a reloaded driver gets a fresh start.
         let mut session = match self.session.take() {
             Some(session) => session,
             None => Session::new(nvml::open(self.library.as_deref())?, |_| EventSets::new()),
         };
-        let raw = session.with_dependent_mut(|library, events| self.query_cards(library, events))?;
+        let raw =
+            session.with_dependent_mut(|library, events| self.query_cards(host, rule, library, events))?;
         self.session = Some(session);
         Ok(raw)
     }
 
-    fn query_cards<'nvml>(&mut self, library: &'nvml Nvml, events: &mut EventSets<'nvml>) -> Result<RawScan> {
+    fn query_cards<'nvml>(
+        &mut self,
+        host: &Host,
+        rule: &CommonSettings,
+        library: &'nvml Nvml,
+        events: &mut EventSets<'nvml>,
+    ) -> Result<RawScan> {
         let count = library.device_count().context("NVML cannot count the cards")?.min(MAX_DEVICES as u32);
         ensure!(count > 0, "NVML finds no cards; its driver may still be starting");
         let gpus = (0..count).map(|index| library.device_by_index(index)).collect_vec();
@@ -94,6 +103,7 @@ impl Discovery {
         self.history.update(|known| local.extend(known.cards.values().filter_map(|card| card.info.pci)));
 
         let (mut raw, mut is_any_lost) = (RawScan::default(), false);
+        let instances = InstanceFinder::new(host);
         for (index, gpu) in gpus.into_iter().enumerate() {
             match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((nvml::describe(&gpu, &local)?, gpu))) {
                 Err(error) => {
@@ -102,10 +112,13 @@ impl Discovery {
                     raw.warnings.push(format!("GPU {index} does not answer: {error:#}"));
                     raw.silent.push(SilentCard { index, pci: addresses[index] });
                 }
-                Ok((card, gpu)) => {
+                Ok((mut card, gpu)) => {
+                    let findings = || card.checks.iter().flat_map(|(_, finding)| finding);
+                    let is_left_out = findings().any(|finding| leaves_out(finding, rule));
+                    if !is_left_out && findings().any(|finding| matches!(finding, Finding::Partitioned(_))) {
+                        instances.add_to(&mut card, &gpu, &mut raw.warnings);
+                    }
                     let id = &card.info.id;
-                    let is_left_out =
-                        card.checks.iter().flat_map(|(_, finding)| finding).any(Finding::leaves_out);
                     if !is_left_out && !events.contains_key(id) {
                         match nvml::subscribe(library, &gpu) {
                             Ok(set) => drop(events.insert(id.clone(), set)),
@@ -142,15 +155,12 @@ impl Discovery {
     /// Records the XIDs that have arrived, and says whether there was one that counts.
     fn drain_events(&mut self) -> bool {
         let mut reported = Vec::new();
-        for set in self.session.iter().flat_map(|session| session.borrow_dependent().values()) {
-            for event in std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS_AT_ONCE) {
-                let xid = match event.event_data {
-                    Some(XidError::Value(xid)) => xid,
-                    Some(XidError::Unknown) => UNKNOWN_XID,
-                    None => continue,
-                };
+        let Some(session) = &self.session else { return false };
+        for set in session.borrow_dependent().values() {
+            let events = std::iter::from_fn(|| nvml::next_event(session.borrow_owner(), set));
+            for XidEvent { gpu, xid, partition } in events.take(MAX_EVENTS_AT_ONCE) {
                 if !self.tracker.recovery.ignored_xids.contains(&xid) {
-                    reported.push((event.device.uuid().ok(), nvml::address(event.device.pci_info()), xid));
+                    reported.push((gpu.uuid().ok(), nvml::address(gpu.pci_info()), partition, xid));
                 }
             }
         }
@@ -159,12 +169,16 @@ impl Discovery {
         }
         self.history.update(|known| {
             // A card that gives neither its name nor its address is found lost by the next scan.
-            for (id, address, xid) in reported {
+            for (id, address, partition, xid) in reported {
                 let is_meant = |info: &DeviceInfo| {
                     id.as_ref().map_or(address.is_some() && info.pci == address, |id| info.id == *id)
                 };
                 if let Some(card) = known.cards.values_mut().find(|card| is_meant(&card.info)) {
-                    card.xids.insert(xid, boot_time());
+                    let xids = match partition.filter(|_| card.partition_mode().is_some()) {
+                        Some(index) => card.partition_xids.entry(index).or_default(),
+                        None => &mut card.xids,
+                    };
+                    xids.insert(xid, boot_time());
                 }
             }
         });
@@ -186,7 +200,7 @@ mod tests {
         let mut nvidia = Discovery::new(settings, History::default());
         let host = Host::new(root.path()).unwrap();
         let mut needs_restart_at = |seconds| {
-            let error = nvidia.query().err();
+            let error = nvidia.query(&host, &CommonSettings::new(crate::source::SOURCES[0])).err();
             nvidia.needs_new_library(&host, error.as_ref(), start + Duration::from_secs(seconds))
         };
         assert_eq!([0, 1000].map(&mut needs_restart_at), [false, false]);

@@ -1,7 +1,9 @@
-//! Offers NVIDIA's GPUs, under the names and ids of NVIDIA's own plugin.
+//! Offers NVIDIA's GPUs and their MIG instances, under the names and ids of NVIDIA's own plugin.
 
 mod checks;
+mod devices;
 mod discovery;
+mod mig;
 mod nvml;
 
 use std::{path::PathBuf, time::Duration};
@@ -10,9 +12,12 @@ use anyhow::{Error, ensure};
 use serde::Deserialize;
 
 pub use self::checks::DISPLAY_CARDS;
-use self::discovery::{Discovery, NvmlSettings};
+use self::{
+    devices::Nvidia,
+    discovery::{Discovery, NvmlSettings},
+};
 use crate::{
-    driver::{DriverScan, Recovery},
+    driver::{DriverCard, DriverScan, Recovery, resources},
     source::prelude::*,
 };
 
@@ -47,6 +52,7 @@ impl Source for Settings {
         has_cards: true,
         has_tiles: false,
         has_sriov: false,
+        partitions: Some(PartitionStrategy::Skip),
         limits: &[LimitName::Hami, LimitName::Vcuda, LimitName::Gemini],
     };
 
@@ -90,7 +96,15 @@ struct NvidiaScanner {
 
 impl Scanner for NvidiaScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, rule);
+        let DriverScan { mut cards, mut links, mut scan } = self.discovery.scan(host, rule);
+        cards.retain(|card| scan.matches_model(rule, &card.info, None));
+        for card in cards.iter().filter(|card| card.partitions.is_some()) {
+            // Instances cannot use NVLink, whatever the ports say.
+            links.retain(|link| link.a != card.info.id && link.b != card.info.id);
+        }
+        if rule.partitions == PartitionStrategy::Mixed {
+            skip_subdivided(&mut cards, &mut scan);
+        }
         let (conventions, cdi_kind): (&dyn Conventions, _) = match &self.device_list {
             DeviceListStrategy::Variable => (&VisibleDevices, None),
             DeviceListStrategy::VariableAndCdi => (&VisibleDevices, Some("nvidia.com/gpu")),
@@ -102,23 +116,9 @@ impl Scanner for NvidiaScanner {
             "nvidia.com/gpu-memory"
         };
         let name = rule.resource_name("nvidia.com/gpu", for_memory);
-        let mut resource =
+        let usual =
             Resource { links, common_edits: control_nodes(host), ..Resource::new(name, rule, conventions) };
-        for (info, minor) in cards {
-            if scan.matches_model(rule, &info, None) {
-                // Where the driver runs in a container the node is not in /dev, and NVIDIA's runtime adds it.
-                let mut edits = host.existing_nodes(minor.map(|minor| format!("/dev/nvidia{minor}")));
-                if minor.is_none() && info.healthy {
-                    scan.warnings.push(format!(
-                        "{}: its minor number is unknown, so only NVIDIA's runtime can add its node",
-                        info.id
-                    ));
-                }
-                edits.cdi_devices.extend(cdi_kind.map(|kind| format!("{kind}={}", info.id)));
-                resource.devices.push(Device::new(info.clone(), CardId::Uuid(info.id), edits));
-            }
-        }
-        scan.resources.push(resource.into());
+        resources::add(&mut scan, rule, usual, &cards, &Nvidia { host, cdi_kind });
         Ok(scan)
     }
 
@@ -161,5 +161,19 @@ impl TryFrom<String> for CdiKind {
             "invalid CDI kind {text:?}: it must be a vendor, a slash and a class, such as nvidia.com/gpu"
         );
         Ok(Self(text))
+    }
+}
+
+/// Leaves out the compute instances that share a GPU instance, for which `mixed` has no resource.
+fn skip_subdivided(cards: &mut [DriverCard], scan: &mut Scan) {
+    for instances in cards.iter_mut().flat_map(|card| &mut card.partitions) {
+        let skipped =
+            instances.extract_if(.., |(own, _)| own.profile.as_deref().is_some_and(mig::is_subdivided));
+        scan.warnings.extend(skipped.map(|(own, _)| {
+            format!(
+                "{} is skipped: `partitions: mixed` needs compute instances that fill their GPU instance",
+                own.id
+            )
+        }));
     }
 }

@@ -10,7 +10,7 @@ use nvml_wrapper::{
     struct_wrappers::device::PciInfo,
 };
 
-use super::checks;
+use super::{checks, mig};
 use crate::{
     driver::{RawDevice, check_id},
     history::Port,
@@ -44,6 +44,31 @@ pub fn subscribe<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu<'nvml>) -> Result<EventSet<
         .map_err(|failed| failed.error)
 }
 
+/// Describes one XID event.
+pub struct XidEvent<'nvml> {
+    pub gpu: Gpu<'nvml>,
+    pub xid: u64,
+    /// Holds the index of the MIG instance that it concerns, if it names one.
+    pub partition: Option<u32>,
+}
+
+/// Takes the next event that has arrived. nvml-wrapper 0.13 drops the ids of its instance.
+#[allow(unsafe_code)]
+pub fn next_event<'nvml>(nvml: &'nvml Nvml, set: &EventSet<'nvml>) -> Option<XidEvent<'nvml>> {
+    let call = nvml.lib().nvmlEventSetWait_v2.as_ref().ok()?;
+    // SAFETY: `set` keeps its handle valid. The struct has only integers and a card's handle, which NVML fills in.
+    let (gpu, event) = unsafe {
+        let mut event = std::mem::zeroed();
+        nvml_try(call(set.handle(), &raw mut event, 0)).ok()?;
+        (Gpu::new(event.device, nvml), event)
+    };
+    Some(XidEvent {
+        gpu,
+        xid: event.eventData,
+        partition: mig::index(event.gpuInstanceId, event.computeInstanceId),
+    })
+}
+
 /// Describes the card. `local` lists the addresses of all of the node's cards.
 pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
     let id = check_id(gpu.uuid()?)?;
@@ -62,7 +87,12 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
         ..DeviceInfo::new(id)
     };
     let checks = checks::run(gpu, info.model.as_deref());
-    Ok(RawDevice { info, node_number: gpu.minor_number().ok(), ports: Some(ports(gpu, local)), checks })
+    Ok(RawDevice {
+        node_number: gpu.minor_number().ok(),
+        ports: Some(ports(gpu, local)),
+        checks,
+        ..RawDevice::new(info)
+    })
 }
 
 fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
@@ -105,7 +135,7 @@ pub fn address(info: Result<PciInfo, NvmlError>) -> Option<Address> {
 
 /// Asks for the card's memory in bytes. Drivers before 510 have only a call that nvml-wrapper 0.13 lacks.
 #[allow(unsafe_code)]
-fn total_memory(gpu: &Gpu) -> Result<u64, NvmlError> {
+pub fn total_memory(gpu: &Gpu) -> Result<u64, NvmlError> {
     match gpu.memory_info() {
         Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
             let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;

@@ -5,7 +5,7 @@
 
 use itertools::Itertools;
 use linkmap::{
-    device::{CardId, Device, PartKind},
+    device::{CardId, Device, Part, PartKind},
     resource::Resource,
 };
 
@@ -51,9 +51,13 @@ fn name(device: &Device) -> String {
     let parts = device.physical.parts().iter().map(|part| match part.kind {
         PartKind::Tile => format!("-tile{}", part.index),
         PartKind::Function => format!("-vf{}", part.index),
-        PartKind::Partition => format!("-partition{}", part.index),
+        PartKind::Partition => format!("-partition{}of{}", part.index, part.count),
     });
-    let name = card + &parts.collect::<String>();
+    let name = match device.physical.partition() {
+        // Its place does not say how large it is, and so only its own id names it.
+        Some(Part { count: 0, .. }) => slug(&device.info.id),
+        _ => card + &parts.collect::<String>(),
+    };
     if (1..=MAX_LABEL).contains(&name.len()) { name } else { with_hash(&name, &name) }
 }
 

@@ -22,11 +22,16 @@ const ALL_ANNOTATIONS: usize = 256 << 10;
 /// Describes a resource to the manager, if the manager assigns it.
 pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
     let card = |device: &Device| {
-        let (DeviceInfo { id, numa, pcie, .. }, healthy) = (device.info.clone(), device.is_available());
+        let (DeviceInfo { id, numa, pcie, partition_of, .. }, healthy) =
+            (device.info.clone(), device.is_available());
         let unhealthy_functions =
             device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
         let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
-        AnnotatedDevice { info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) }, units }
+        AnnotatedDevice {
+            info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) },
+            partition_of,
+            units,
+        }
     };
     let allocation = &resource.allocation;
     (allocation.assigned_by() == Some(LINKMAP)).then(|| AnnotatedResource {

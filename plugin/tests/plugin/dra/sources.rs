@@ -139,3 +139,15 @@ fn nodes_and_a_files_cards_and_memory() {
     let shares = compare(&node, None, &format!("{file}, share: {{memory: 4Gi}}"), "gpu0::0 gpu0::1", "gpu0");
     assert_eq!(attribute(&shares[0], "kind").unwrap(), "share");
 }
+
+#[test]
+fn nvidias_instances() {
+    let cards = "mig instances=1:3g.24gb\nmig instances=1:3g.24gb,2:3g.24gb";
+    let (node, driver) = (Node::new(), vendor::Driver::with("nvml", "", cards));
+    node.rig.touch("/dev/nvidiactl /dev/nvidia7 /dev/nvidia6");
+    let ids = "MIG-1-2-3g MIG-0-1-3g";
+    let instances = compare(&node, Some(&driver), "source: nvidia, partitions: single", ids, ids);
+    // A claim for two gets the first two.
+    assert_eq!(names(&instances), "mig-1-1-3g mig-1-2-3g mig-0-1-3g");
+    assert_eq!(attribute(&instances[0], "kind").unwrap(), "partition");
+}

@@ -26,11 +26,16 @@ fn the_names_are_those_that_claims_have_stored() {
     let devices = [
         card.part("tile".into(), part(PartKind::Tile, 1)),
         card.part("function".into(), part(PartKind::Function, 14_849)),
-        card,
+        card.clone(),
         device("", CardId::Uuid("GPU-5B1E7F3A-0c2d-4e8f-9a6b-1d3c5e7f9a0b".into())),
         device("", CardId::InFile { file: "/etc/linkmap/demo.json".into(), id: "accel0".into() }),
         node("fuse", &[]),
         node("ttyUSB0", &["usb 0403:6001 A1/1.0/ttyUSB", "usb 0403:6001 A1 1-2/1.0/ttyUSB"]),
+        card.part("amdgpu_xcp_0".into(), part(PartKind::Partition, 1)),
+        card.part(
+            "MIG-0a1b2c3d-1111-5222-8333-444455556666".into(),
+            Part { kind: PartKind::Partition, index: 8, count: 0 },
+        ),
     ];
     assert_eq!(
         names(devices),
