@@ -37,15 +37,20 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* Takes whether the container must be privileged. */}}
+{{/* Takes (list PRIVILEGED CAPABILITIES). SYS_ADMIN always allows privilege escalation. */}}
 {{- define "linkmap.security" -}}
 readOnlyRootFilesystem: true
-{{- if . }}
+{{- if first . }}
 privileged: true
 {{- else }}
+{{- if not (has "SYS_ADMIN" (last .)) }}
 allowPrivilegeEscalation: false
+{{- end }}
 capabilities:
   drop: [ALL]
+  {{- with last . }}
+  add: {{ toJson . }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -62,9 +67,13 @@ readinessProbe:
   timeoutSeconds: 3
 {{- end }}
 
+{{/* Takes whether the container lists MIG instances. */}}
 {{- define "linkmap.nvidiaEnv" -}}
 - {name: NVIDIA_VISIBLE_DEVICES, value: all}
 - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+{{- if . }}
+- {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+{{- end }}
 {{- end }}
 
 {{/*
@@ -134,6 +143,7 @@ An entry can name a card in three ways, so only the sidecar can tell which cards
 {{- $needs := dict }}
 {{- $prefixes := list }}
 {{- $sidecars := dict }}
+{{- $partitions := dict }}
 {{- range $rules }}
   {{- $share := .share | default dict }}
   {{- $prefix := get . "assigned-by" }}
@@ -144,6 +154,7 @@ An entry can name a card in three ways, so only the sidecar can tell which cards
   {{- if and .library (eq .source "cambricon") }}{{ fail "sources: set host.cndevDir instead of `library`" }}{{ end }}
   {{- if $share.sriov }}{{ $_ = set $needs "sriov" true }}{{ end }}
   {{- if eq (.api | default "") "dra" }}{{ $_ = set $needs "dra" true }}{{ end }}
+  {{- if has .partitions (list "single" "mixed") }}{{ $_ = set $partitions .source .partitions }}{{ end }}
   {{- if .cnmon }}{{ $_ = set $needs "cnmon" (dir .cnmon) }}{{ end }}
   {{- if $prefix }}{{ $prefixes = append $prefixes $prefix | uniq }}{{ end }}
   {{- if and (eq $prefix "doslab.io") (eq ($share.limit | default "") "vcuda") }}{{ $_ = set $needs "kubeGpu" true }}{{ end }}
@@ -154,7 +165,7 @@ An entry can name a card in three ways, so only the sidecar can tell which cards
   {{- end }}
 {{- end }}
 {{- if and $needs.gemini (not .Values.manager.enabled) }}{{ fail "`limit: gemini` needs manager.enabled" }}{{ end }}
-{{- dict "rules" $rules "files" $files "needs" $needs "prefixes" $prefixes "sidecars" $sidecars
+{{- dict "rules" $rules "files" $files "needs" $needs "prefixes" $prefixes "sidecars" $sidecars "partitions" $partitions
       "api" (or .Values.plugin.watchPods (hasKey $needs "dra") (gt (len $prefixes) 0))
       "timeShares" (and .Values.manager.enabled (or .Values.manager.timeShares (hasKey $needs "gemini"))) | toJson }}
 {{- end }}

@@ -86,14 +86,14 @@ spec:
             - --kubeshare-listen=:9797
             - --namespace={{ .Release.Namespace }}
             {{- end }}
-          securityContext: {{- include "linkmap.security" false | nindent 12 }}
+          securityContext: {{- include "linkmap.security" (list false list) | nindent 12 }}
           {{- include "linkmap.probes" 8080 | nindent 10 }}
           resources: {{ toJson .Values.manager.resources }}
         - name: scheduler
           image: {{ printf "%s:%s" $scheduler.image.repository ($scheduler.image.tag | default (include "linkmap.kubeVersion" .)) | quote }}
           command: [kube-scheduler]
           args: [--config=/etc/linkmap/scheduler.yaml, --authentication-skip-lookup]
-          securityContext: {{- include "linkmap.security" false | nindent 12 }}
+          securityContext: {{- include "linkmap.security" (list false list) | nindent 12 }}
           livenessProbe:
             httpGet: {path: /healthz, port: 10259, scheme: HTTPS}
             initialDelaySeconds: 15

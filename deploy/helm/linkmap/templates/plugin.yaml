@@ -3,7 +3,11 @@
 {{- $needs := $plan.needs }}
 {{- $name := include "linkmap.name" . }}
 {{- $host := .Values.host }}
-{{- $privileged := or $needs.cambricon $needs.sriov }}
+{{- /* Listing partitions takes access to their device nodes. NVIDIA's runtime grants that to SYS_ADMIN. */}}
+{{- $privileged := or $needs.cambricon $needs.sriov (omit $plan.partitions "nvidia") }}
+{{- $capabilities := ternary (list "SYS_ADMIN") list (hasKey $plan.partitions "nvidia") }}
+{{- /* This is for removing what other users' containers leave in their directories. */}}
+{{- if or $needs.hami $needs.vcuda }}{{ $capabilities = append $capabilities "DAC_OVERRIDE" }}{{ end }}
 {{- /* Host directories that the plugin finds under --root, and whether it writes to them. */}}
 {{- $directories := dict }}
 {{- if $needs.cnmon }}{{ $_ := set $directories $needs.cnmon false }}{{ end }}
@@ -58,14 +62,10 @@ spec:
             {{- /* Otherwise glibc keeps each rule's freed memory apart, and a reload on a large /dev passes the limit. */}}
             - {name: MALLOC_ARENA_MAX, value: "1"}
             {{- if $needs.nvidia }}
-            {{- include "linkmap.nvidiaEnv" . | nindent 12 }}
+            {{- include "linkmap.nvidiaEnv" $plan.partitions.nvidia | nindent 12 }}
             {{- end }}
           securityContext:
-            {{- include "linkmap.security" $privileged | nindent 12 }}
-              {{- if and (or $needs.hami $needs.vcuda) (not $privileged) }}
-              # To remove what other users' containers leave in their directories.
-              add: [DAC_OVERRIDE]
-              {{- end }}
+            {{- include "linkmap.security" (list $privileged $capabilities) | nindent 12 }}
           {{- include "linkmap.probes" 8080 | nindent 10 }}
           resources: {{ toJson .Values.plugin.resources }}
           volumeMounts:

@@ -20,8 +20,11 @@ spec:
         {{- $rule := get $plan.sidecars $source }}
         {{- $port := add 8080 $index }}
         {{- $cardFlags := include "linkmap.cardFlags" (list $plan.rules $rule) | fromJsonArray }}
-        {{- /* Intel's cards are numbered as the plugin finds them in sysfs. */}}
-        {{- $readsSys := or (eq $source "cambricon") (and (eq $source "intel") $cardFlags) }}
+        {{- $partitions := get $plan.partitions $source }}
+        {{- $listsMig := and (eq $source "nvidia") (ne $partitions "") }}
+        {{- $privileged := or (eq $source "cambricon") (and $partitions (not $listsMig)) }}
+        {{- /* These three find their cards elsewhere, though Intel's are numbered as sysfs has them. */}}
+        {{- $readsSys := or (not (has $source (list "intel" "nvidia" "file"))) (and (eq $source "intel") $cardFlags) }}
         {{- $needsSys = or $needsSys $readsSys }}
         - name: {{ $source }}
           {{- include "linkmap.image" $ | nindent 10 }}
@@ -39,6 +42,9 @@ spec:
             {{- end }}
             {{- range $cardFlags }}
             - {{ quote . }}
+            {{- end }}
+            {{- with $partitions | default $rule.partitions }}
+            - --partitions={{ . }}
             {{- end }}
             {{- with $rule.library }}
             - {{ print "--library=" . | quote }}
@@ -63,9 +69,9 @@ spec:
           env:
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
           {{- else if eq $source "nvidia" }}
-          env: {{- include "linkmap.nvidiaEnv" $ | nindent 12 }}
+          env: {{- include "linkmap.nvidiaEnv" $listsMig | nindent 12 }}
           {{- end }}
-          securityContext: {{- include "linkmap.security" (eq $source "cambricon") | nindent 12 }}
+          securityContext: {{- include "linkmap.security" (list $privileged (ternary (list "SYS_ADMIN") list $listsMig)) | nindent 12 }}
           {{- include "linkmap.probes" $port | nindent 10 }}
           resources: {{ toJson $.Values.sidecar.resources }}
           volumeMounts:
