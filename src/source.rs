@@ -1,5 +1,6 @@
 //! Registers the sources, for both the sidecar and the plugin. Each has a folder of its own here.
 
+pub mod amd;
 pub mod cambricon;
 pub mod dev;
 pub mod file;
@@ -59,6 +60,7 @@ macro_rules! sources {
 sources! {
     Intel(intel::Settings),
     Nvidia(nvidia::Settings),
+    Amd(amd::Settings),
     Cambricon(cambricon::Settings),
     Dev(dev::Settings),
     File(file::Settings),

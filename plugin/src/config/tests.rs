@@ -15,7 +15,7 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
     for (rules, parts) in [
         ("{source: intel, colour: red}", &["colour", "line 2"][..]),
         ("{source: intel, share: {replica: 2}}", &["replica", "line 2"]),
-        ("{source: amd}", &["amd", "intel", "line 2"]),
+        ("{source: acme}", &["acme", "intel", "line 2"]),
         ("{name: a.b/c}", &["source"]),
         ("{source: intel, name: accel}", &["invalid resource name \"accel\"", "line 2"]),
         ("{source: intel, name: kubernetes.io/a}", &["reserves"]),

@@ -1,0 +1,130 @@
+//! Reads the facts and the error counts of one card from its PCI directory.
+
+use std::{io, path::Path, str::FromStr};
+
+use anyhow::{Context, Error, anyhow};
+
+use super::kfd::Kfd;
+use crate::{
+    driver::{Checks, RawDevice},
+    history::Finding,
+    pci::{Address, attribute},
+    source::prelude::*,
+    text,
+};
+
+/// Names the fact that holds the PCI device id, in four hex digits.
+pub const DEVICE_ID: &str = "device-id";
+/// Names the fact that holds the number of the card's primary node. Its `node_number` is that of the render node.
+pub const PRIMARY_NODE: &str = "primary-node";
+/// Maps PCI device ids to models, since virtual functions, APUs and older cards have no `product_name`.
+const MODELS: [(&str, &str); 15] = [
+    ("66a1", "MI60 / MI50"),
+    ("738c", "MI100"),
+    ("7408", "MI250X"),
+    ("740c", "MI250X / MI250"),
+    ("740f", "MI210"),
+    ("74a0", "MI300A"),
+    ("74a1", "MI300X"),
+    ("74a2", "MI308X"),
+    ("74a5", "MI325X"),
+    ("74b5", "MI300X VF"),
+    ("74b9", "MI325X VF"),
+    ("75a0", "MI350X"),
+    ("75a3", "MI355X"),
+    ("75b0", "MI350X VF"),
+    ("75b3", "MI355X VF"),
+];
+/// The kernel gives no attribute more than a page.
+const MAX_BYTES: usize = 4096;
+
+/// Describes the card. It fails if a container could not use it, and adds lesser faults of its files to `problems`.
+pub fn describe(
+    directory: &Path,
+    address: Address,
+    kfd: &Kfd,
+    problems: &mut Vec<Error>,
+) -> Result<RawDevice> {
+    let first_node = |prefix| anyhow::Ok(list_numbered(directory.join("drm"), prefix)?.into_iter().min());
+    let render = first_node("renderD")?.context("its drm directory has no render node")?;
+    let primary = first_node("card")?;
+
+    let device_id = keep(
+        problems,
+        read_as(directory, "device", |id| u16::from_str_radix(id.strip_prefix("0x")?, 16).ok()),
+    );
+    let device_id = device_id.flatten().map(|id| format!("{id:04x}"));
+    let by_id = MODELS.iter().find(|(id, _)| device_id.as_deref() == Some(id));
+    let model = keep(problems, read(directory, "product_name")).and_then(|name| {
+        name.filter(|name| !name.is_empty()).or(by_id.map(|(_, model)| format!("AMD Instinct {model}")))
+    });
+    let bytes = keep(problems, read_number::<u64>(directory, "mem_info_vram_total"));
+    let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
+    let numa = keep(problems, read_number::<i32>(directory, "numa_node")).flatten();
+    let info = DeviceInfo {
+        model,
+        pci: Some(address),
+        numa: numa.and_then(|node| node.try_into().ok()),
+        memory_mib: bytes
+            .and_then(|bytes| bytes.map(|bytes| bytes >> 20).filter(|&mib| mib > 0).or_else(by_kfd)),
+        ..DeviceInfo::new(address)
+    };
+    let mut facts = vec![(PRIMARY_NODE, primary.map(|number| number.to_string()))];
+    facts.extend(device_id.map(|id| (DEVICE_ID, Some(id))));
+    Ok(RawDevice {
+        node_number: Some(render),
+        checks: error_counts(directory, problems),
+        facts,
+        ..RawDevice::new(info)
+    })
+}
+
+/// Checks each block's count of uncorrectable errors. It leaves `xgmi_error` alone, since reading that clears it.
+fn error_counts(directory: &Path, problems: &mut Vec<Error>) -> Checks {
+    let names =
+        keep(problems, list_directory(directory.join("ras")).map_err(Error::from)).unwrap_or_default();
+    let check = |name: &String| {
+        let block = name.strip_suffix("_err_count")?;
+        // Some blocks can never be queried, and none can during a reset.
+        let text: String = attribute(directory.join("ras").join(name))?;
+        let count = text.lines().find_map(|line| line.strip_prefix("ue:")?.trim().parse::<u64>().ok());
+        let count = keep(problems, count.with_context(|| format!("ras/{name} has no count")))?;
+        let finding = Finding::Degraded(format!("its {block} block has had uncorrectable errors"));
+        Some((name.clone(), (count > 0).then_some(finding)))
+    };
+    names.iter().filter_map(check).collect()
+}
+
+fn keep<T>(problems: &mut Vec<Error>, result: Result<T>) -> Option<T> {
+    result.map_err(|error| problems.push(error)).ok()
+}
+
+/// Reads a file of sysfs without the space around its text. It returns nothing if the driver has no such file.
+pub fn read(directory: &Path, name: &str) -> Result<Option<String>> {
+    match text::read(&directory.join(name)) {
+        Ok(text) if text.len() > MAX_BYTES => Err(anyhow!("{name} is over the limit of {MAX_BYTES} bytes")),
+        Ok(text) => Ok(Some(text.trim().to_owned())),
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::NotFound) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(anyhow!("cannot read {name}: {}", error.root_cause())),
+    }
+}
+
+/// Reads a file in the same way, and fails if `parse` refuses it.
+pub fn read_as<T>(directory: &Path, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let parse = |text: String| {
+        parse(&text).with_context(|| {
+            format!("cannot make sense of {name}: {:?}", &text[..text.floor_char_boundary(80)])
+        })
+    };
+    read(directory, name)?.map(parse).transpose()
+}
+
+fn read_number<T: FromStr>(directory: &Path, name: &str) -> Result<Option<T>> {
+    read_as(directory, name, |text| text.parse().ok())
+}

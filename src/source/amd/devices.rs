@@ -1,0 +1,46 @@
+//! Says what a container needs of one of AMD's cards or partitions, and which resource has it.
+
+use super::{card::PRIMARY_NODE, partitions::PROFILE};
+use crate::{
+    driver::{DriverCard, resources::Vendor},
+    history::KnownPartition,
+    source::prelude::*,
+};
+
+/// All cards share this node, and compute through it.
+pub const KFD: &str = "/dev/kfd";
+
+/// Makes the devices of one scan.
+pub struct Amd<'a> {
+    pub host: &'a Host,
+}
+
+/// Returns the paths of a render node and its primary node, in that order.
+pub fn node_paths(render: u32, primary: Option<u32>) -> Vec<String> {
+    let primary = primary.map(|number| format!("/dev/dri/card{number}"));
+    [format!("/dev/dri/renderD{render}")].into_iter().chain(primary).collect()
+}
+
+impl Vendor for Amd<'_> {
+    /// KFD gives two partitions of one card the bandwidth of about this many links.
+    const SIBLING_LANES: u32 = 16;
+
+    fn device(&self, card: &DriverCard, partition: Option<&KnownPartition>, _: &mut Scan) -> Device {
+        // The nodes that a lost card had may be another's by now.
+        let paths = match (card.node_number.filter(|_| !card.is_lost), partition) {
+            (None, _) => Vec::new(),
+            (Some(_), Some(partition)) => partition.nodes.clone(),
+            (Some(render), None) => {
+                node_paths(render, card.facts.get(PRIMARY_NODE).and_then(|number| number.parse().ok()))
+            }
+        };
+        let id = card.info.pci.map_or_else(|| CardId::Uuid(card.info.id.clone()), CardId::Pci);
+        // Computing does not need the primary node, and a Kubernetes node that is itself a container often has none.
+        let required_nodes = paths.first().cloned().into_iter().chain([KFD.into()]).collect();
+        Device { required_nodes, ..Device::new(card.info.clone(), id, self.host.existing_nodes(paths)) }
+    }
+
+    fn mixed_name(&self, card: &DriverCard, _: Option<&KnownPartition>) -> Option<String> {
+        Some(format!("amd.com/{}", card.facts.get(PROFILE)?))
+    }
+}

@@ -1,0 +1,165 @@
+//! Reads KFD's topology, in which each whole card or partition is a node.
+
+use std::{
+    cell::OnceCell,
+    collections::HashMap,
+    fs,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use itertools::Itertools;
+
+use crate::{pci::Address, source::prelude::*};
+
+pub const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
+const PLATFORM: &str = "/sys/devices/platform";
+const XGMI: u64 = 11;
+/// This is the weight of one hop between whole cards. KFD lists every pair of a hive, also those further apart.
+const DIRECT: u64 = 15;
+
+/// Reads the files when they are first needed, which for whole cards on a recent kernel is never.
+pub struct Kfd<'a> {
+    host: &'a Host,
+    nodes: OnceCell<Nodes>,
+    platform_devices: OnceCell<HashMap<u32, PlatformDevice>>,
+}
+
+#[derive(Default)]
+struct Nodes {
+    gpus: Vec<Node>,
+    is_any_denied: bool,
+}
+
+/// Describes a whole card or a partition.
+pub struct Node {
+    number: u32,
+    pub render: u32,
+    /// Is missing on old kernels.
+    domain: Option<u32>,
+    /// Holds its card's bus, device and function. For a partition, its index takes the function's place.
+    location: u32,
+}
+
+/// Describes one of the devices that lend their nodes to each partition but a card's first. Idle ones exist too.
+pub struct PlatformDevice {
+    pub name: String,
+    pub primary: Option<u32>,
+}
+
+impl<'a> Kfd<'a> {
+    pub fn new(host: &'a Host) -> Self {
+        Self { host, nodes: OnceCell::new(), platform_devices: OnceCell::new() }
+    }
+
+    /// Says whether this process seems to lack the right to read the GPUs' nodes.
+    pub fn is_denied(&self) -> bool {
+        self.nodes().is_any_denied || self.nodes().gpus.is_empty()
+    }
+
+    /// Lists the readable nodes of the card with this render node, by their index.
+    pub fn nodes_of(&self, card: Address, render: u32) -> Vec<&Node> {
+        let is_partition = |node: &Node| {
+            node.domain.is_none_or(|domain| domain == card.domain)
+                && (node.address().bus, node.address().device) == (card.bus, card.device)
+                && self.platform_devices().contains_key(&node.render)
+        };
+        let own = self.nodes().gpus.iter().filter(|node| node.render == render || is_partition(node));
+        own.sorted_by_key(|node| node.location).collect()
+    }
+
+    /// Returns the node of a card, if it is whole and that is readable.
+    pub fn only_node(&self, card: Address, render: u32) -> Option<&Node> {
+        self.nodes_of(card, render).into_iter().exactly_one().ok()
+    }
+
+    pub fn memory_mib(&self, node: &Node) -> Option<u64> {
+        let bank = properties(&self.directory(node.number).join("mem_banks/0")).ok()?;
+        Some(bank.get("size_in_bytes")? >> 20).filter(|&mib| mib > 0)
+    }
+
+    /// Lists the cards that a whole card is directly linked to, each with the number of links, if all can be read.
+    pub fn peers(&self, node: &Node) -> Option<Vec<(Address, u64)>> {
+        let (directory, mut peers) = (self.directory(node.number).join("io_links"), Vec::new());
+        for name in list_directory(&directory).ok()? {
+            let link = properties(&directory.join(name)).ok()?;
+            let get = |key| link.get(key).copied();
+            if (get("type")?, get("weight")?) == (XGMI, DIRECT) {
+                // Some CPUs are on xGMI too. Before MI200, both bandwidths are 0.
+                let to = get("node_to")?;
+                let peer = self.nodes().gpus.iter().find(|peer| u64::from(peer.number) == to);
+                let lanes = get("max_bandwidth")?.checked_div(get("min_bandwidth")?).unwrap_or(1);
+                peers.extend(peer.map(|peer| (peer.address(), lanes)));
+            }
+        }
+        Some(peers)
+    }
+
+    /// Maps the number of each render node to its platform device.
+    pub fn platform_devices(&self) -> &HashMap<u32, PlatformDevice> {
+        self.platform_devices.get_or_init(|| {
+            let directory = self.host.path(PLATFORM);
+            let device = |name: String| {
+                // Drivers differ in whether an underscore or a dot comes before the number.
+                let number: u32 = name.strip_prefix("amdgpu_xcp")?.strip_prefix(['_', '.'])?.parse().ok()?;
+                let node =
+                    |prefix| list_numbered(directory.join(&name).join("drm"), prefix).ok()?.into_iter().min();
+                Some((
+                    node("renderD")?,
+                    PlatformDevice { name: format!("amdgpu_xcp_{number}"), primary: node("card") },
+                ))
+            };
+            list_directory(&directory).unwrap_or_default().into_iter().filter_map(device).collect()
+        })
+    }
+
+    fn nodes(&self) -> &Nodes {
+        self.nodes.get_or_init(|| {
+            let mut nodes = Nodes::default();
+            for number in list_numbered(self.host.path(NODES), "").unwrap_or_default() {
+                match properties(&self.directory(number)) {
+                    Ok(properties) => nodes.gpus.extend(Node::new(number, &properties)),
+                    Err(error) => nodes.is_any_denied |= error.kind() == ErrorKind::PermissionDenied,
+                }
+            }
+            nodes
+        })
+    }
+
+    fn directory(&self, node: u32) -> PathBuf {
+        self.host.path(&format!("{NODES}/{node}"))
+    }
+}
+
+impl Node {
+    /// Describes a node, unless it is a CPU or lacks a key.
+    fn new(number: u32, properties: &HashMap<String, u64>) -> Option<Self> {
+        let get = |key| u32::try_from(*properties.get(key)?).ok();
+        get("simd_count").filter(|&count| count > 0)?;
+        Some(Self {
+            number,
+            render: get("drm_render_minor")?,
+            domain: get("domain"),
+            location: get("location_id")?,
+        })
+    }
+
+    /// Returns its index among the partitions of its card.
+    pub fn index(&self) -> u32 {
+        self.location & 7
+    }
+
+    fn address(&self) -> Address {
+        let (bus, device) = (self.location >> 8, self.location >> 3 & 31);
+        Address { domain: self.domain.unwrap_or(0), bus, device, function: self.index() }
+    }
+}
+
+/// Reads a directory's file of keys and numbers.
+fn properties(directory: &Path) -> io::Result<HashMap<String, u64>> {
+    let entry = |line: &str| {
+        let (key, value) = line.split_whitespace().collect_tuple()?;
+        Some((key.to_owned(), value.parse().ok()?))
+    };
+    Ok(fs::read_to_string(directory.join("properties"))?.lines().filter_map(entry).collect())
+}

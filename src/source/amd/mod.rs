@@ -1,0 +1,112 @@
+//! Offers AMD's GPUs and their compute partitions, under the names and ids of AMD's own plugin.
+//!
+//! All of it comes from sysfs. The PCI side needs no rights, and has whole cards and their links. KFD, the driver's
+//! compute interface, has the partitions, but shows a GPU only to a process that may open it.
+
+mod card;
+mod devices;
+mod kfd;
+mod partitions;
+mod xgmi;
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use itertools::Itertools;
+
+use self::{devices::Amd, kfd::Kfd};
+use crate::{
+    driver::{CardTracker, DriverScan, RawScan, SilentCard, resources},
+    pci::Address,
+    source::prelude::*,
+    topology::MAX_DEVICES,
+};
+
+const DRIVER: &str = "/sys/bus/pci/drivers/amdgpu";
+
+/// Holds the keys of `source: amd`. It has none of its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings;
+
+impl Source for Settings {
+    const INFO: SourceInfo = SourceInfo {
+        name: "amd",
+        works_without_keys: true,
+        // Releases without this source leave the cards to AMD's plugin, and an upgrade must not take them.
+        is_default: false,
+        has_cards: true,
+        has_tiles: false,
+        has_sriov: false,
+        partitions: Some(PartitionStrategy::Single),
+        limits: &[],
+    };
+
+    fn read(_: &mut Keys, _: &CommonSettings) -> Option<Self> {
+        Some(Self)
+    }
+
+    fn scanner(&self, history: History) -> Box<dyn Scanner> {
+        Box::new(AmdScanner { tracker: CardTracker::default(), history })
+    }
+}
+
+struct AmdScanner {
+    tracker: CardTracker,
+    history: History,
+}
+
+impl Scanner for AmdScanner {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        [DRIVER, "/dev/dri"].into_iter().for_each(|path| watch.add(host.path(path)));
+        let raw = self.query(host, rule);
+        let DriverScan { mut cards, links, mut scan } =
+            self.tracker.update(host, &self.history, rule, raw, Instant::now());
+        // A new process would see the same files.
+        scan.outage.iter_mut().for_each(|outage| outage.needs_restart = false);
+        cards.retain(|own| {
+            let device_id = own.facts.get(card::DEVICE_ID).map(|id| format!("0x{id}"));
+            scan.matches_model(rule, &own.info, device_id.as_deref())
+        });
+        let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
+        let common_edits = ContainerEdits::of_nodes([devices::KFD]);
+        let usual = Resource { links, common_edits, ..Resource::new(name, rule, &NoVariable) };
+        resources::add(&mut scan, rule, usual, &cards, &Amd { host });
+        Ok(scan)
+    }
+}
+
+impl AmdScanner {
+    fn query(&self, host: &Host, rule: &CommonSettings) -> Result<RawScan> {
+        let names = list_directory(host.path(DRIVER))?;
+        let addresses = names.iter().filter_map(|name| name.parse::<Address>().ok()).sorted().dedup();
+        let addresses = addresses.take(MAX_DEVICES).collect_vec();
+        ensure!(!addresses.is_empty(), "{DRIVER} lists no card; the amdgpu driver may not be loaded yet");
+
+        let (kfd, mut raw) = (Kfd::new(host), RawScan::default());
+        let known = self.history.update(|known| known.cards.keys().cloned().collect_vec());
+        for (index, &address) in addresses.iter().enumerate() {
+            let (directory, mut problems) = (host.path(&format!("{DRIVER}/{address}")), Vec::new());
+            let described = card::describe(&directory, address, &kfd, &mut problems).and_then(|mut card| {
+                let is_new = !known.contains(&card.info.id);
+                match partitions::add_to(&mut card, &directory, &kfd, rule.partitions, is_new, &mut problems)
+                {
+                    // The layout that was last seen stays in force. Without one, the card may be anything.
+                    Err(error) if !is_new => problems.push(error),
+                    result => result?,
+                }
+                card.ports =
+                    xgmi::ports(&directory, &card, &kfd).map_err(|error| problems.push(error)).ok().flatten();
+                Ok(card)
+            });
+            raw.warnings.extend(problems.iter().map(|error| format!("{address}: {error:#}")));
+            match described {
+                Ok(card) => raw.cards.push(card),
+                Err(error) => {
+                    raw.warnings.push(format!("{address} is skipped: {error:#}"));
+                    raw.silent.push(SilentCard { index, pci: Some(address) });
+                }
+            }
+        }
+        Ok(raw)
+    }
+}
