@@ -56,7 +56,8 @@ impl Matrix {
             }
             ensure!(
                 !AMD_WORDS.iter().any(|word| text.contains(word)),
-                "these are AMD's topology tables, which give no link widths, so linkmap cannot use them"
+                "these are AMD's topology tables, which give no link widths, so linkmap cannot use them; \
+                 run `linkmap-sidecar show --source amd` on that machine"
             );
         }
         Ok(matrices.into_iter().next())

@@ -122,7 +122,7 @@ fn each_refusal_names_its_cause() {
     ] {
         assert!(cause(&format!("{command}\n{NVIDIA}")).contains("`nvidia-smi topo -mp`"), "{command}");
     }
-    assert!(cause("  GPU0 GPU1\nGPU0 0 XGMI\nGPU1 XGMI 0\n").starts_with("these are AMD's"));
+    assert!(cause("  GPU0 GPU1\nGPU0 0 XGMI\nGPU1 XGMI 0\n").contains("show --source amd"));
     assert_eq!(cause(&"GPU0 X\n".repeat(5000)), "it is over the limit of 4096 rows");
     assert_eq!(Matrix::find("a shopping list").unwrap(), None);
 }
