@@ -1,3 +1,4 @@
+mod amd;
 mod dra;
 mod intel;
 mod replicas;
@@ -8,6 +9,7 @@ mod week;
 use std::process::Command;
 
 use linkmap_tests::{
+    amd::Machine,
     assert_contains,
     cluster::*,
     http::{Exporter, Reply},
@@ -75,6 +77,7 @@ fn rolled_out() {
 /// Makes a root that has something to offer under each values file, given one fake card of each library.
 fn root_with_every_kind_of_device() -> std::path::PathBuf {
     let root = root_with_intel_cards();
+    Machine::mi300x(&root, &["SPX"]);
     sh("for node in fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done");
     for name in ["sriov_totalvfs", "sriov_numvfs"] {
         write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");

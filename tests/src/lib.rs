@@ -1,5 +1,6 @@
 //! Holds the rigs that the tests and benchmarks of every program share.
 
+pub mod amd;
 pub mod api_server;
 pub mod cluster;
 pub mod dra;

@@ -1,5 +1,6 @@
 //! The plugin's binary, against a stand-in kubelet on a real socket.
 
+mod amd;
 mod api;
 mod card_filter;
 mod commands;

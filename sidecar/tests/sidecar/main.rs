@@ -1,5 +1,6 @@
 //! The sidecar's binary, against real sockets and files.
 
+mod amd;
 mod card_filter;
 mod faults;
 mod flags;

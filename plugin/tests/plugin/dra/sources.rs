@@ -1,6 +1,7 @@
 //! Checks that each source gives a container the same under both APIs, and what the slice says of its devices.
 
 use linkmap_tests::{
+    amd::{Machine, address},
     intel::{Gpu, four_max_1100},
     vendor::{self, BRIDGED_PAIRS},
     xpum::pci_address,
@@ -150,4 +151,20 @@ fn nvidias_instances() {
     // A claim for two gets the first two.
     assert_eq!(names(&instances), "mig-1-1-3g mig-1-2-3g mig-0-1-3g");
     assert_eq!(attribute(&instances[0], "kind").unwrap(), "partition");
+}
+
+#[test]
+fn amds_cards_and_partitions() {
+    let node = Node::new();
+    Machine::mi300x(&node.rig.root(), &["SPX", "DPX"]);
+    let ids = format!("{} amdgpu_xcp_7", address(0));
+    let devices = compare(&node, None, "source: amd", &ids, &ids);
+    assert_eq!(
+        names(&devices),
+        "pci-0000-c2-00-0-partition0of2 pci-0000-c2-00-0-partition1of2 pci-0000-c1-00-0"
+    );
+    assert_eq!(
+        devices.iter().map(|own| attribute(own, "kind").unwrap()).join(" "),
+        "partition partition card"
+    );
 }

@@ -1,0 +1,94 @@
+//! The labels of AMD's cards, from faked sysfs.
+
+use std::{fs, path::Path, process::Command};
+
+use itertools::Itertools;
+use linkmap_tests::{
+    amd::{self, Machine},
+    assert_contains,
+    process::{Process, fails, succeeds},
+    read, read_json, sample_sets, wait_for_text, write,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::sidecar;
+
+fn command(root: &Path) -> Command {
+    let mut command = sidecar();
+    command.args(["--source=amd", "--root"]).arg(root).arg("--dst-file-path").arg(root.join("labels"));
+    command
+}
+
+fn show(root: &Path) -> Value {
+    serde_json::from_str(&succeeds(command(root).args(["show", "--json"]))).unwrap()
+}
+
+fn links(list: &Value) -> Vec<String> {
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|link| json!([link["a"], link["b"], link["lanes"]]).to_string())
+        .sorted()
+        .collect()
+}
+
+#[test]
+fn each_sample_gives_its_links_and_labels_and_whole_cards_need_no_kfd() {
+    for samples in sample_sets("amd") {
+        for (name, expected) in read_json(samples.join("expected.json")).as_object().unwrap() {
+            let root = TempDir::new().unwrap();
+            amd::unpack(&read_json(samples.join(format!("{name}.json"))), root.path());
+            let shown = show(root.path());
+            let label =
+                |fact: &str| &shown["labels"][format!("linkmap.feature.node.kubernetes.io/amd.{fact}")];
+            assert_eq!(links(&shown["topology"]["links"]), links(&expected["links"]), "{name}");
+            for (fact, value) in expected["labels"].as_object().unwrap() {
+                assert_eq!(label(fact), &value.to_string(), "{fact} of {name}");
+            }
+            assert_eq!(label("degraded"), "false");
+
+            amd::hide_kfd(root.path());
+            let devices = &expected["amd_plugin"]["single"]["amd.com/gpu"];
+            if *devices == expected["labels"]["count"] {
+                assert_eq!((show(root.path()), label("partitions")), (shown.clone(), &Value::Null), "{name}");
+            } else {
+                assert_eq!(label("partitions"), &devices.to_string());
+                assert_contains(fails(command(root.path()).arg("show")), "needs to be privileged");
+            }
+        }
+    }
+}
+
+#[test]
+fn kfd_gives_the_links_and_the_memory_where_the_pci_side_is_silent() {
+    let root = TempDir::new().unwrap();
+    let machine = Machine::mi250x(root.path());
+    let shown = show(root.path());
+    assert_eq!(links(&shown["topology"]["links"]).len(), 12);
+    for (card, file) in (0..8).cartesian_product(["xgmi_num_hops", "xgmi_num_links", "mem_info_vram_total"]) {
+        fs::remove_file(machine.file(card, file)).unwrap();
+    }
+    assert_eq!(show(root.path()), shown);
+}
+
+#[test]
+fn uncorrectable_errors_degrade_a_card_until_a_count_says_otherwise() {
+    let root = TempDir::new().unwrap();
+    let (machine, labels) = (Machine::mi250x(root.path()), root.path().join("labels"));
+    // Opening this would block the sidecar.
+    succeeds(Command::new("mkfifo").arg(machine.file(3, "xgmi_error")));
+    let sidecar = Process::start(command(root.path()).args(["--interval=1", "--startup-delay=0"]));
+    wait_for_text(&labels, "amd.degraded=false");
+    write(machine.file(3, "ras/umc_err_count"), "ue: 2\nce: 0\n");
+    let degraded = wait_for_text(&labels, "amd.degraded=true");
+    assert_contains(&degraded, "amd.count=8");
+
+    write(machine.file(3, "xgmi_num_links"), "0");
+    amd::hide_kfd(root.path());
+    write(machine.file(3, "ras/umc_err_count"), "Query currently inaccessible\n");
+    sidecar.wait_for_log("ras/umc_err_count has no count");
+    assert_eq!((read(&labels), links(&show(root.path())["topology"]["links"]).len()), (degraded, 12));
+    write(machine.file(3, "ras/umc_err_count"), "ue: 0\nce: 0\n");
+    wait_for_text(&labels, "amd.degraded=false");
+}
