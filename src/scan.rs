@@ -69,6 +69,10 @@ pub struct Scan {
     pub missing_right: Option<String>,
     /// Describes the physical cards, for a source whose resources may hold their partitions in their place.
     pub whole_cards: Option<Topology>,
+    /// Lists the labels that only this source has, each by the name of its fact, such as `clique`.
+    pub facts: Vec<(&'static str, String)>,
+    /// Lists the labels that the vendor's own labeller would write, each by its whole key.
+    pub vendor_labels: Vec<(String, String)>,
 }
 
 /// Says why a source's driver gives no answer.

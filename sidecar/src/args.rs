@@ -83,6 +83,9 @@ pub struct Input {
     /// Whether a card with partitions is left out or counted, as the plugin's key says [default: skip for nvidia]
     #[arg(long, value_name = "STRATEGY", value_parser = ["skip", "single", "mixed"], ignore_case = true, global = true)]
     pub partitions: Option<String>,
+    /// Also write the labels of NVIDIA's or AMD's own labeller, such as nvidia.com/gpu.product
+    #[arg(long, global = true)]
+    pub vendor_labels: bool,
     /// xpumanager's port on 127.0.0.1
     #[arg(long, value_name = "PORT", default_value_t = XPUM_PORT, value_parser = port, global = true)]
     pub xpum_port: u16,

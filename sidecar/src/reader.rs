@@ -172,7 +172,7 @@ impl Reader {
                 let TopologyFile { topology, warnings } =
                     file.topology().map_err(|error| Cause::File.because(error))?;
                 let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
-                Ok(Arc::new(Reading { topology, xe_links, warnings, unfiltered: None }))
+                Ok(Arc::new(Reading { topology, xe_links, warnings, ..Reading::default() }))
             }
         }
     }

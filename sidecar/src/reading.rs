@@ -17,6 +17,8 @@ pub struct Reading {
     pub topology: Topology,
     /// Lists the links between tiles, which only Intel's cards have.
     pub xe_links: Option<Vec<XeLink>>,
+    /// Lists the labels that do not follow from the topology, such as a clique or a vendor's own.
+    pub other_labels: Vec<Label>,
     pub warnings: Vec<String>,
     /// Holds the topology with the cards that `--only` and `--except` have taken out of it.
     pub unfiltered: Option<Topology>,
@@ -47,6 +49,7 @@ impl Reading {
             None => Vec::new(),
         };
         all.extend(labels::facts::labels(source, &self.topology)?);
+        all.extend_from_slice(&self.other_labels);
         Ok(all)
     }
 

@@ -8,9 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use itertools::Itertools;
 use linkmap::{
     history::Histories,
     host::Host,
+    labels::{Label, facts},
     path_watch::PathWatch,
     scan::{DriverOutage, Scan},
     settings::{Keys, SourceInfo},
@@ -32,6 +34,8 @@ const HEALTH_POLL: Duration = Duration::from_secs(1);
 pub struct ScanThread {
     requests: mpsc::SyncSender<oneshot::Sender<Result<Scan>>>,
     deadline: Duration,
+    source: &'static str,
+    has_vendor_labels: bool,
 }
 
 impl ScanThread {
@@ -61,7 +65,12 @@ impl ScanThread {
             }
         };
         thread::Builder::new().spawn(work).context("cannot start a thread")?;
-        Ok(Self { requests, deadline: input.driver_timeout })
+        Ok(Self {
+            requests,
+            deadline: input.driver_timeout,
+            source: source.name,
+            has_vendor_labels: input.vendor_labels,
+        })
     }
 
     pub async fn read(&self) -> Result<Reading, Failure> {
@@ -79,6 +88,23 @@ impl ScanThread {
         if let Some(right) = scan.missing_right {
             return Err(Cause::Driver.because(right));
         }
-        Ok(Reading { topology: scan.topology(), warnings: scan.warnings, ..Reading::default() })
+        let (other_labels, invalid): (_, Vec<_>) = self.labels(&scan).partition_result();
+        let mut reading = Reading {
+            topology: scan.topology(),
+            other_labels,
+            warnings: scan.warnings,
+            ..Reading::default()
+        };
+        reading.warnings.extend(invalid.iter().map(|error| format!("{error}, so that label is left out")));
+        Ok(reading)
+    }
+
+    /// Makes the labels that the source has worked out itself.
+    fn labels(&self, scan: &Scan) -> impl Iterator<Item = Result<Label>> {
+        let vendors = scan.vendor_labels.iter().filter(|_| self.has_vendor_labels).map(|(key, value)| {
+            let (namespace, name) = key.split_once('/').unwrap_or_default();
+            Label::try_new(namespace, name, value)
+        });
+        scan.facts.iter().map(|(name, value)| facts::label(self.source, name, value)).chain(vendors)
     }
 }

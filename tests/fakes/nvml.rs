@@ -2,6 +2,9 @@
 //!
 //! A card in the state `mig` takes `instances=GI:PROFILE,...`, as in `instances=1:3g.24gb,9:1g.6gb+me`. In `mig-denied`
 //! the caller lacks the right to see them, and in `mig-flaky` the query fails.
+//!
+//! Any card takes `compute=9.0`, and `fabric=BYTE,CLIQUE,STATE,STATUS`, where the cluster's UUID counts up from that
+//! byte unless it is 0.
 #![allow(unsafe_code, non_snake_case)]
 
 #[macro_use]
@@ -74,6 +77,20 @@ fn with_memory(gpu: usize, answer: impl FnOnce() -> i32) -> i32 {
     with(gpu, |card| if card.state == "mig-denied" { NO_PERMISSION } else { answer() })
 }
 
+/// Writes the fields that both fabric calls have, from this offset on.
+fn fabric(gpu: usize, out: *mut u8, at: usize) -> i32 {
+    with(gpu, |card| {
+        let Some(numbers) = card.setting("fabric") else {
+            return if card.state == "flaky" { UNKNOWN_ERROR } else { NOT_SUPPORTED };
+        };
+        let numbers: Vec<u8> = numbers.split(',').map(|number| number.parse().unwrap()).collect();
+        let uuid: [u8; 16] = std::array::from_fn(|place| numbers[0] + numbers[0].min(1) * place as u8);
+        put(out, at, uuid)
+            + put(out, at + 16, [numbers[3], numbers[1]].map(u32::from))
+            + put(out, at + 24, numbers[2])
+    })
+}
+
 fn pci(out: *mut u8, index: usize) -> i32 {
     put_text(out, 36, &format!("00000000:{:02X}:00.0", 0x1a + 0x10 * index))
 }
@@ -102,6 +119,20 @@ export! {
             "nameless" => UNKNOWN_ERROR,
             _ => put_text(out, 0, "NVIDIA A40"),
         })
+    }
+    fn nvmlSystemGetDriverVersion(out: *mut u8, _: u32) { put_text(out, 0, if cfg!(old) { "470.57" } else { "580.65.06" }) }
+    fn nvmlDeviceGetCudaComputeCapability(gpu: usize, major: *mut u8, minor: *mut u8) {
+        with(gpu, |card| {
+            let numbers = card.setting("compute").unwrap_or("8.6").split('.').map(|number| number.parse::<i32>().unwrap());
+            if card.state == "flaky" { UNKNOWN_ERROR } else { numbers.zip([major, minor]).map(|(number, out)| put(out, 0, number)).sum() }
+        })
+    }
+    #[cfg(old)]
+    fn nvmlDeviceGetGpuFabricInfo(gpu: usize, out: *mut u8) { fabric(gpu, out, 0) }
+    #[cfg(not(old))]
+    fn nvmlDeviceGetGpuFabricInfoV(gpu: usize, out: *mut u8) {
+        // SAFETY: the struct starts with its version.
+        if unsafe { out.cast::<u32>().read() } == 0x0200_0024 { fabric(gpu, out, 4) } else { INVALID_ARGUMENT }
     }
     fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
     #[cfg(old)]

@@ -66,6 +66,8 @@ sidecar:
   xpumanagerUrl: http://$(HOST_IP):29999/metrics
   interval: 10
   expiry: 300
+  # Also write the labels of NVIDIA's and AMD's own labellers. If pods require those, set expiry to 0.
+  vendorLabels: false
   extraArgs: []
   resources:
     requests: {cpu: 5m, memory: 16Mi}

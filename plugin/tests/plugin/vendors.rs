@@ -187,3 +187,18 @@ fn a_reload_that_changes_only_the_variables_takes_effect() {
     plugin.signal(linkmap_tests::process::Signal::HUP);
     wait_until(|| rig.kubelet.grant(GPU, "GPU-0") == ["cdi:nvidia.com/gpu=GPU-0"]);
 }
+
+#[test]
+fn imex_passes_channel_0_if_the_node_has_it() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok"));
+    let checked = check(rig.command("source: nvidia, imex: true").envs(driver.env()));
+    assert_contains(checked["warnings"].to_string(), "channel0 is missing");
+
+    rig.touch("/dev/nvidia-caps-imex-channels/channel0 /dev/nvidia-caps-imex-channels/channel1");
+    let plugin = start(&rig, &driver, "source: nvidia, imex: true");
+    let grant =
+        "NVIDIA_VISIBLE_DEVICES=GPU-0 NVIDIA_IMEX_CHANNELS=0 rw:/dev/nvidia-caps-imex-channels/channel0";
+    rig.kubelet.expect_grant(GPU, "GPU-0", grant);
+    rig.reload(&plugin, "{source: nvidia}");
+    wait_until(|| rig.kubelet.grant(GPU, "GPU-0") == ["NVIDIA_VISIBLE_DEVICES=GPU-0"]);
+}

@@ -31,7 +31,7 @@ pub fn build(rows: &Rows, known: &KnownCards) -> Reading {
         },
         xe_links: Some(rows.links.iter().copied().collect()),
         warnings,
-        unfiltered: None,
+        ..Reading::default()
     }
 }
 

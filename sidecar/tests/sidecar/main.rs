@@ -11,6 +11,7 @@ mod samples;
 mod show;
 mod status;
 mod turns;
+mod vendor_labels;
 mod vendors;
 
 use std::{path::PathBuf, process::Command};

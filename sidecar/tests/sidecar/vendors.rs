@@ -246,3 +246,41 @@ fn the_labels_count_cards_in_mig_mode_and_their_instances_only_when_told_to() {
     assert_contains(fails(&mut show("mixed")), "SYS_ADMIN");
     assert_contains(labels("skip"), "count=1 ");
 }
+
+#[test]
+fn the_clique_needs_cards_that_have_registered_alike_and_outlasts_failed_readings() {
+    let clique = "nvidia.clique=a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf.7\n";
+    for variant in ["", "old"] {
+        let driver = Driver::with("nvml", variant, "ok");
+        let labels = driver.path("labels");
+        // Each run is a new process, which goes by the history beside the label file.
+        let has_clique = |cards: &str| {
+            driver.set(cards);
+            succeeds(
+                sidecar()
+                    .args(["show", "--source=nvidia", "--dst-file-path"])
+                    .arg(&labels)
+                    .envs(driver.env()),
+            )
+            .contains("nvidia.clique")
+        };
+        for cards in [
+            "ok",
+            "ok fabric=0,7,3,0",
+            "ok fabric=160,7,2,0",
+            "ok fabric=160,7,3,1",
+            "ok fabric=160,7,3,0\nok fabric=160,8,3,0",
+        ] {
+            assert!(!has_clique(cards), "{cards}");
+        }
+        driver.set("ok fabric=160,7,3,0\nok fabric=160,9,1,0");
+        succeeds(
+            sidecar().args(["--once", "--source=nvidia", "--dst-file-path"]).arg(&labels).envs(driver.env()),
+        );
+        assert_contains(read(&labels), clique);
+        for cards in ["flaky\nok", "lost\nok", "ok fabric=0,0,2,0\nok", "lost\nok fabric=160,8,3,0"] {
+            assert!(has_clique(cards), "{cards}");
+        }
+        assert!(!has_clique("ok fabric=0,0,1,0\nok"));
+    }
+}

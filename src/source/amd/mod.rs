@@ -6,6 +6,7 @@
 mod card;
 mod devices;
 mod kfd;
+mod labels;
 mod partitions;
 mod xgmi;
 
@@ -67,6 +68,7 @@ impl Scanner for AmdScanner {
             let device_id = own.facts.get(card::DEVICE_ID).map(|id| format!("0x{id}"));
             scan.matches_model(rule, &own.info, device_id.as_deref())
         });
+        scan.vendor_labels = labels::of_node_labeller(&cards);
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
         let common_edits = ContainerEdits::of_nodes([devices::KFD]);
         let usual = Resource { links, common_edits, ..Resource::new(name, rule, &NoVariable) };

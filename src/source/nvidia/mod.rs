@@ -3,6 +3,8 @@
 mod checks;
 mod devices;
 mod discovery;
+mod fabric;
+mod labels;
 mod mig;
 mod nvml;
 
@@ -23,6 +25,7 @@ use crate::{
 
 const CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
+const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
 /// These XIDs are errors of one application, after which the card is fine for the next.
 const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 
@@ -31,6 +34,7 @@ const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 pub struct Settings {
     nvml: NvmlSettings,
     device_list: DeviceListStrategy,
+    imex: bool,
 }
 
 /// Says how the container runtime is told which cards a container has.
@@ -78,13 +82,14 @@ impl Source for Settings {
             (Some(true), None) => DeviceListStrategy::VariableAndCdi,
             (Some(false) | None, None) => DeviceListStrategy::Variable,
         };
-        Some(Self { nvml, device_list })
+        Some(Self { nvml, device_list, imex: keys.optional("imex") == Some(true) })
     }
 
     fn scanner(&self, history: History) -> Box<dyn Scanner> {
         Box::new(NvidiaScanner {
             discovery: Discovery::new(self.nvml.clone(), history),
             device_list: self.device_list.clone(),
+            imex: self.imex,
         })
     }
 }
@@ -92,6 +97,7 @@ impl Source for Settings {
 struct NvidiaScanner {
     discovery: Discovery,
     device_list: DeviceListStrategy,
+    imex: bool,
 }
 
 impl Scanner for NvidiaScanner {
@@ -102,6 +108,8 @@ impl Scanner for NvidiaScanner {
             // Instances cannot use NVLink, whatever the ports say.
             links.retain(|link| link.a != card.info.id && link.b != card.info.id);
         }
+        scan.facts.extend(labels::clique(&cards, &mut scan.warnings).map(|clique| (labels::CLIQUE, clique)));
+        scan.vendor_labels = labels::of_feature_discovery(&cards, rule.partitions);
         if rule.partitions == PartitionStrategy::Mixed {
             skip_subdivided(&mut cards, &mut scan);
         }
@@ -116,8 +124,11 @@ impl Scanner for NvidiaScanner {
             "nvidia.com/gpu-memory"
         };
         let name = rule.resource_name("nvidia.com/gpu", for_memory);
-        let usual =
-            Resource { links, common_edits: control_nodes(host), ..Resource::new(name, rule, conventions) };
+        let mut common_edits = control_nodes(host);
+        if self.imex && !cards.is_empty() {
+            add_imex_channel(host, &mut common_edits, &mut scan);
+        }
+        let usual = Resource { links, common_edits, ..Resource::new(name, rule, conventions) };
         resources::add(&mut scan, rule, usual, &cards, &Nvidia { host, cdi_kind });
         Ok(scan)
     }
@@ -130,6 +141,16 @@ impl Scanner for NvidiaScanner {
 /// Gives a container the device nodes that all of NVIDIA's cards share.
 pub(super) fn control_nodes(host: &Host) -> ContainerEdits {
     host.existing_nodes(CONTROL_NODES)
+}
+
+/// Gives a container the channel through which it shares memory with the cards of other nodes.
+fn add_imex_channel(host: &Host, edits: &mut ContainerEdits, scan: &mut Scan) {
+    if host.has(IMEX_CHANNEL) {
+        edits.add_node(IMEX_CHANNEL, "rw");
+        edits.set_env("NVIDIA_IMEX_CHANNELS", 0);
+    } else {
+        scan.warnings.push(format!("{IMEX_CHANNEL} is missing, so containers get no IMEX channel; the driver makes it with NVreg_CreateImexChannel0=1"));
+    }
 }
 
 /// Names the cards to NVIDIA's runtime by their UUIDs.

@@ -10,7 +10,7 @@ use nvml_wrapper::{
     struct_wrappers::device::PciInfo,
 };
 
-use super::{checks, mig};
+use super::{checks, fabric, labels, mig};
 use crate::{
     driver::{RawDevice, check_id},
     history::Port,
@@ -91,8 +91,20 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
         node_number: gpu.minor_number().ok(),
         ports: Some(ports(gpu, local)),
         checks,
+        facts: facts(gpu),
         ..RawDevice::new(info)
     })
+}
+
+/// Asks for what only the labels need.
+fn facts(gpu: &Gpu) -> Vec<(&'static str, Option<String>)> {
+    let compute = gpu.cuda_compute_capability().ok().filter(|version| version.major > 0);
+    let answers = [
+        (labels::CLIQUE, fabric::clique(gpu)),
+        (labels::COMPUTE, compute.map(|version| Some(format!("{}.{}", version.major, version.minor)))),
+        (labels::DRIVER_VERSION, gpu.nvml().sys_driver_version().ok().map(Some)),
+    ];
+    answers.into_iter().filter_map(|(name, answer)| Some((name, answer?))).collect()
 }
 
 fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
@@ -124,7 +136,7 @@ fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
 }
 
 /// Says whether an error means that this driver or card never answers the query, and not that it failed just now.
-fn is_unsupported(error: &NvmlError) -> bool {
+pub fn is_unsupported(error: &NvmlError) -> bool {
     use NvmlError::{FailedToLoadSymbol, FunctionNotFound, InvalidArg, NoPermission, NotSupported};
     matches!(error, FailedToLoadSymbol(_) | FunctionNotFound | InvalidArg | NoPermission | NotSupported)
 }

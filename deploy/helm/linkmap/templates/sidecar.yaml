@@ -56,6 +56,9 @@ spec:
             {{- if hasKey $rule "recover-after-seconds" }}
             - --recover-after-seconds={{ get $rule "recover-after-seconds" | int }}
             {{- end }}
+            {{- if $.Values.sidecar.vendorLabels }}
+            - --vendor-labels
+            {{- end }}
             - --on-exit=keep
             - --startup-delay=0
             - --interval={{ int $.Values.sidecar.interval }}

@@ -1,0 +1,42 @@
+//! Derives the labels of AMD's node labeller from what is known of the cards. No I/O.
+
+use itertools::Itertools;
+
+use super::card::DEVICE_ID;
+use crate::driver::DriverCard;
+
+/// Returns each label's key and value. Like that labeller, it counts each partition as a GPU.
+pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {
+    let gpus = cards.iter().flat_map(|card| match &card.partitions {
+        Some(partitions) => partitions.iter().map(|(_, info)| (card, info)).collect(),
+        None => vec![(card, &card.info)],
+    });
+    let facts = gpus.flat_map(|(card, info)| {
+        [
+            ("device-id", card.facts.get(DEVICE_ID).cloned()),
+            (
+                "product-name",
+                info.model.as_ref().map(|model| model.replace(' ', "_").replace(['(', ')'], "")),
+            ),
+            ("vram", info.memory_mib.map(|mib| format!("{}G", mib.saturating_add(512) / 1024))),
+        ]
+    });
+    let counts =
+        facts.filter_map(|(name, value)| Some((name, value?))).sorted().dedup_with_count().collect_vec();
+
+    let mut labels = Vec::new();
+    for (count, (name, value)) in &counts {
+        let (plain, counted) =
+            ((name.to_string(), value.clone()), (format!("{name}.{value}"), count.to_string()));
+        let is_only_value = counts.iter().all(|(_, other)| other.0 != *name || other.1 == *value);
+        let mut add = |domain, (key, value): &(String, String)| {
+            labels.push((format!("{domain}/gpu.{key}"), value.clone()))
+        };
+        add("amd.com", if is_only_value { &plain } else { &counted });
+        add("beta.amd.com", &counted);
+        if is_only_value {
+            add("beta.amd.com", &plain);
+        }
+    }
+    labels
+}
