@@ -1,0 +1,10 @@
+# Nodes in a multi-node NVLink domain, such as GB200 racks. IMEX's daemon and its channel 0 must be set up on them.
+sources:
+  - source: nvidia
+    imex: true
+sidecar:
+  # Jobs require the label nvidia.clique, so it must not lapse.
+  expiry: 0
+runtimeClassName: nvidia
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
