@@ -6,7 +6,7 @@ sources:
 # Offer eight imaginary devices as example.com/accel instead of `sources`. Works on any cluster.
 demo: false
 
-# smarter-device-manager's conf.yaml, as a list, instead of `sources`.
+# smarter-device-manager's conf.yaml, as a list or as one string, instead of `sources`.
 smarter: []
 
 # Topology files by name, for rules with `source: file`.
