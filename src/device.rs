@@ -29,6 +29,8 @@ pub struct Device {
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
     pub functions: Vec<Device>,
+    /// Says how many containers may use it at once, where that differs among the devices of a resource with replicas.
+    pub replicas: Option<u32>,
 }
 
 /// Identifies a whole card, or a part of one. No two resources may offer things that overlap.
@@ -74,7 +76,7 @@ pub enum PartKind {
 impl Device {
     /// Makes a device that is a whole card.
     pub fn new(info: DeviceInfo, card: CardId, edits: ContainerEdits) -> Self {
-        let (nodes, required_nodes, held_id, is_gone, is_withheld, is_cordoned, slot, functions) =
+        let (nodes, required_nodes, held_id, is_gone, is_withheld, is_cordoned, slot, functions, replicas) =
             Default::default();
         Self {
             info,
@@ -88,6 +90,7 @@ impl Device {
             is_cordoned,
             slot,
             functions,
+            replicas,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Collects what a container is given.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 /// Holds the variables, device nodes, mounts and CDI devices that are added to a container.
 ///
@@ -21,7 +21,7 @@ pub struct NodeEdit {
     pub container_path: String,
     pub host_path: String,
     /// Holds letters from `rwm`.
-    pub permissions: &'static str,
+    pub permissions: Cow<'static, str>,
 }
 
 /// Says whether a mount or a file may be written to.
@@ -45,10 +45,15 @@ impl ContainerEdits {
     }
 
     pub fn add_node(&mut self, path: &str, permissions: &'static str) {
-        self.put_node(NodeEdit { container_path: path.into(), host_path: path.into(), permissions });
+        self.put_node(NodeEdit {
+            container_path: path.into(),
+            host_path: path.into(),
+            permissions: permissions.into(),
+        });
     }
 
-    fn put_node(&mut self, node: NodeEdit) {
+    /// Adds a node, in place of any that has its path in the container.
+    pub fn put_node(&mut self, node: NodeEdit) {
         match self.nodes.binary_search_by(|other| other.container_path.cmp(&node.container_path)) {
             Ok(at) => self.nodes[at] = node,
             Err(at) => self.nodes.insert(at, node),

@@ -31,6 +31,13 @@ impl PathWatch {
         self.paths.push((path, stamp));
     }
 
+    /// Does the same for a path that may be watched already.
+    pub fn add_once(&mut self, path: &Path) {
+        if self.paths.iter().rev().take(PATHS_PER_POLL).all(|(other, _)| other != path) {
+            self.add(path);
+        }
+    }
+
     pub fn of(path: &Path) -> Self {
         Self { paths: vec![(path.to_owned(), stamp(path))], ..Self::default() }
     }

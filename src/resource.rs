@@ -163,7 +163,7 @@ impl Resource {
     pub fn units_of(&self, device: &Device) -> u32 {
         let count = match self.allocation.sharing() {
             Sharing::Whole => 1,
-            Sharing::Replicas { count, .. } => count.get().into(),
+            Sharing::Replicas { count, .. } => device.replicas.unwrap_or(count.get()).into(),
             Sharing::Sriov { .. } => device.functions.len() as u64,
             Sharing::Memory(memory) => self.memory_mib(device).map_or(0, |mib| mib / memory.unit.get()),
         };

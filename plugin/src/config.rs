@@ -11,7 +11,7 @@ use linkmap::{
     settings::{CommonSettings, Keys, PatternBudget},
     source::{
         Rule, SOURCES, SourceSettings,
-        dev::{self, smarter_config::SmarterConfig},
+        dev::{self, generic_config, smarter_config::SmarterConfig},
     },
 };
 
@@ -33,6 +33,8 @@ pub enum ConfigKind {
     /// No file was given, so nobody has said that these resources are ours to take.
     Default,
     Smarter,
+    /// The file is generic-device-plugin's, which lets two resources have the same node.
+    Generic,
     Resources,
 }
 
@@ -53,9 +55,13 @@ impl Config {
         let entries = match yaml::parse(text)? {
             Document::Resources(entries) => entries,
             Document::Smarter(values) => {
-                let source = SourceSettings::Dev(dev::Settings::Smarter(SmarterConfig::new(&values)?));
-                let rule = Rule { common: CommonSettings::new(&dev::Settings::INFO), source };
+                let rule = dev_rule(dev::Settings::Smarter(SmarterConfig::new(&values)?));
                 return Ok(Self { rules: vec![rule], kind: ConfigKind::Smarter });
+            }
+            Document::Generic(document) => {
+                let rules =
+                    generic_config::read(&document)?.into_iter().map(dev::Settings::Groups).map(dev_rule);
+                return Ok(Self { rules: rules.collect(), kind: ConfigKind::Generic });
             }
         };
         ensure!(!entries.is_empty(), "it lists no resources; start with `resources:` and `- source: intel`");
@@ -82,6 +88,10 @@ impl Config {
         ensure!(errors.is_empty(), "{}{more}", errors.iter().take(MAX_ERRORS).join("; "));
         Ok(Self { rules: rules.into_iter().map(|(_, rule)| rule).collect(), kind: ConfigKind::Resources })
     }
+}
+
+fn dev_rule(settings: dev::Settings) -> Rule {
+    Rule { common: CommonSettings::new(&dev::Settings::INFO), source: SourceSettings::Dev(settings) }
 }
 
 /// Says why the rules at two positions cannot both stand, if so.

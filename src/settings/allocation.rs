@@ -89,9 +89,9 @@ enum LinksKey {
 }
 
 impl AllocationSettings {
-    /// Lets `count` containers use each device at once.
-    pub fn replicas(count: NonZeroU32) -> Self {
-        Self { sharing: Sharing::Replicas { count, policy: SharePolicy::Spread }, ..Self::default() }
+    /// Lets `count` containers use each device at once, for a source whose own keys say so. It does not go with DRA.
+    pub fn share_by_replicas(&mut self, count: NonZeroU32) {
+        self.sharing = Sharing::Replicas { count, policy: SharePolicy::Spread };
     }
 
     pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> Self {

@@ -77,8 +77,11 @@ fn rolled_out() {
 /// Makes a root that has something to offer under each values file, given one fake card of each library.
 fn root_with_every_kind_of_device() -> std::path::PathBuf {
     let root = root_with_intel_cards();
-    Machine::mi300x(&root, &["SPX"]);
-    sh("for node in fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done");
+    Machine::mi300x(&scratch("amd"), &["SPX"]);
+    sh(&format!("cp -r $TESTBED_STATE/amd/sys {}", root.display()));
+    sh(
+        "for node in kfd dri/renderD128 fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done",
+    );
     for name in ["sriov_totalvfs", "sriov_numvfs"] {
         write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");
     }
@@ -285,6 +288,32 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
         );
         assert_contains(sh(&check), "  healthy");
     }
+}
+
+cluster_test!(smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths);
+fn smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths() {
+    load_images();
+    sh("mknod -m 666 /dev/fuse c 1 5; mknod -m 666 /dev/cam7 c 1 5");
+    write(scratch("conf.yaml"), "# As it was.\r\n- devicematch: ^fuse$\r\n  nummaxdevices: 20\r\n");
+    sh(&format!("{INSTALL} --set-file smarter=$TESTBED_STATE/conf.yaml"));
+    wait_for_allocatable("smarter-devices/fuse", 20);
+
+    write(scratch("firmware/blob"), "blob\n");
+    let mount =
+        json!({"path": scratch("firmware"), "mountPath": "/firmware", "type": "Mount", "readOnly": true});
+    let group = json!({"count": 2, "paths": [{"path": "/dev/cam*", "mountPath": "/dev/video0"}, mount]});
+    write(
+        scratch("values.json"),
+        json!({"sources": [{"source": "dev", "name": "devic.es/cam", "groups": [group]}]}).to_string(),
+    );
+    sh(&format!("{INSTALL} -f $TESTBED_STATE/values.json"));
+    wait_for_allocatable("devic.es/cam", 2);
+    create([pod("camera", "devic.es/cam", 1)]);
+    Pod::wait_for("camera", "Running");
+    assert_eq!(
+        sh("kubectl exec camera -- sh -c 'head -c1 /dev/video0 >/dev/null && cat /firmware/blob'"),
+        "blob\n"
+    );
 }
 
 cluster_test!(it_renders_for_any_spelling_of_a_version_and_as_a_subchart);

@@ -6,7 +6,8 @@ use linkmap_tests::{
     http::{Exporter, Reply},
     nfd::StandInNfd,
     process::{Process, Signal, program},
-    wait_for_text, wait_until, write,
+    vendor::Driver,
+    wait_for, wait_for_text, wait_until, write,
     xpum::Node,
 };
 
@@ -167,4 +168,41 @@ fn a_held_device_goes_to_no_other_pod_under_a_new_name_or_a_new_config() {
     assert!(holdings().contains_key(holder.uid()));
     create([pod("next", ACCEL, 1)]);
     assert_eq!(Pod::wait_for("next", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "cam1");
+}
+
+cluster_test!(a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders);
+fn a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders() {
+    const GPU: &str = "nvidia.com/gpu";
+    for (strategy, halves) in [("single", GPU), ("mixed", "nvidia.com/mig-3g.24gb")] {
+        let driver = Driver::with("nvml", "", "ok\nok");
+        let rule = format!("source: nvidia, partitions: {strategy}");
+        let plugin = Process::start(plugin(&[&rule]).arg("--watch-pods").envs(driver.env()));
+        let run = |name: &str, resource: &str, size| {
+            create([pod(name, resource, size)]);
+            let pod = Pod::wait_for(name, "Running");
+            (pod.env("main")["NVIDIA_VISIBLE_DEVICES"].clone(), pod)
+        };
+        wait_for_allocatable(GPU, 2);
+        let (card, whole) = run("whole", GPU, 1);
+        assert_eq!(card, "GPU-0");
+
+        let halved = "mig instances=1:3g.24gb,2:3g.24gb";
+        driver.set(&format!("{halved}\n{halved}"));
+        wait_for(|| object("node node1")["status"]["capacity"][halves].clone(), |count| count == "4");
+        wait_for_allocatable(halves, 2);
+        let (instances, pair) = run("pair", halves, 2);
+        assert_eq!(instances, "MIG-1-1-3g,MIG-1-2-3g");
+        whole.assert_undisturbed();
+        sh("kubectl delete pod whole");
+        wait_for_allocatable(halves, 4);
+
+        driver.set("ok\nok");
+        plugin.wait_for_log("Lest GPU-1 be double-booked");
+        wait_for_allocatable(GPU, 1);
+        pair.assert_undisturbed();
+        sh("kubectl delete pod pair");
+        wait_for_allocatable(GPU, 2);
+        drop(plugin);
+        wait_for_allocatable(GPU, 0);
+    }
 }

@@ -92,7 +92,10 @@ fn sharing(resource: &Resource) -> String {
     let policy = format!("{:?}", resource.allocation.policy()).to_lowercase();
     match resource.allocation.sharing() {
         Sharing::Whole => "whole".into(),
-        Sharing::Replicas { count, .. } if resource.is_exclusive() => format!("{count} replicas, {policy}"),
+        Sharing::Replicas { count, .. } if resource.is_exclusive() => {
+            let are_alike = resource.devices.iter().all(|device| resource.units_of(device) == count.get());
+            format!("{}{count} replicas, {policy}", if are_alike { "" } else { "up to " })
+        }
         // The resources of smarter-device-manager's config have one device each, and so no policy.
         Sharing::Replicas { count, .. } if count.get() == 1 => "whole".into(),
         Sharing::Replicas { count, .. } => format!("{count} replicas"),

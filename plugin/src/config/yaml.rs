@@ -4,17 +4,18 @@ use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
-use linkmap::settings::Entry;
+use linkmap::{settings::Entry, source::dev::generic_config};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_saphyr::{Spanned, Tagged};
 
 const MAX_KEYS: usize = 100;
 
-/// Holds a config in one of its two forms.
+/// Holds a config in one of its three forms.
 pub enum Document {
     Resources(Vec<Vec<Entry>>),
     Smarter(Vec<Value>),
+    Generic(Value),
 }
 
 type Mapping = HashMap<Spanned<String>, Tagged<Spanned<Value>>>;
@@ -35,6 +36,7 @@ pub fn parse(text: &str) -> Result<Document> {
     match from_str(text)? {
         Value::Null => return Ok(Document::Resources(Vec::new())),
         Value::Array(values) => return Ok(Document::Smarter(values)),
+        value if generic_config::is_generic(&value) => return Ok(Document::Generic(value)),
         _ => {}
     }
     // A `Value` has no places inside it, so each level of keys takes a pass of its own.

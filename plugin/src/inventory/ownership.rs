@@ -31,9 +31,11 @@ pub enum Ownership<'a> {
 impl<'a> Owners<'a> {
     /// Gives a device to `resource`, unless another resource has any of it.
     ///
-    /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice.
+    /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice. A device
+    /// of several nodes may share some, such as a sound card's control node.
     pub fn assign(&mut self, device: &'a Device, resource: &'a str) -> Ownership<'a> {
-        let (physical, is_node) = (&device.physical, !device.physical.is_lasting());
+        let (physical, is_node) =
+            (&device.physical, !device.physical.is_lasting() && device.nodes.len() <= 1);
         let mut owned = self.cards.get(&physical.card).into_iter().flatten();
         if let Some((_, owner)) = owned.find(|(other, owner)| *owner != resource && other.overlaps(physical))
         {

@@ -69,10 +69,10 @@ impl Plan {
             Self { rules: rules.iter().map(|state| state.rule.clone()).collect(), ..Self::default() };
         for (index, RuleState { rule, scans, is_hung }) in rules.iter().enumerate() {
             let source = rule.common.source.name;
-            let place = if kind == ConfigKind::Resources {
-                format!("resources[{index}] ({source})")
-            } else {
-                source.into()
+            let place = match kind {
+                ConfigKind::Resources => format!("resources[{index}] ({source})"),
+                ConfigKind::Generic => format!("devices[{index}]"),
+                ConfigKind::Default | ConfigKind::Smarter => source.into(),
             };
             let placed = |text: &String| format!("{place}: {text}");
             plan.errors.extend(scans.error.iter().map(placed));
@@ -99,7 +99,7 @@ impl Plan {
                     .resources
                     .iter()
                     .find(|old| Arc::ptr_eq(&old.rule, rule) && old.resource.name == found.name);
-                let Some(resource) = plan.without_conflicts(&place, found, &mut owners, limits) else {
+                let Some(resource) = plan.without_conflicts(&place, kind, found, &mut owners, limits) else {
                     continue;
                 };
                 plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
@@ -146,6 +146,7 @@ impl Plan {
     fn without_conflicts<'a>(
         &mut self,
         place: &str,
+        kind: ConfigKind,
         found: &'a Arc<Resource>,
         owners: &mut Owners<'a>,
         limits: Limits,
@@ -172,6 +173,9 @@ impl Plan {
                 Ownership::SharesNode { node, owner } => {
                     self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
                 }
+                Ownership::Taken { what, owner } if kind == ConfigKind::Generic => self.warnings.push(
+                    format!("{place}: both {owner} and {name} offer {what}, so two pods can hold it at once"),
+                ),
                 Ownership::Taken { what, owner } => {
                     if taken.len() < MAX_NAMED {
                         self.errors.push(format!(

@@ -10,6 +10,7 @@ mod dra;
 mod dra_kubelet;
 mod events;
 mod grants;
+mod groups;
 mod history;
 mod holders;
 mod intel;

@@ -1,6 +1,8 @@
-//! Offers any node under /dev.
+//! Offers any node under /dev, alone or in groups.
 
 mod filter;
+pub mod generic_config;
+mod groups;
 mod smarter;
 pub mod smarter_config;
 mod walk;
@@ -9,9 +11,9 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use self::{smarter::SmarterScanner, smarter_config::SmarterConfig, walk::Match};
+use self::{groups::Groups, smarter::SmarterScanner, smarter_config::SmarterConfig, walk::Match};
 use crate::{
-    settings::{Pattern, ResourceName},
+    settings::{Pattern, ResourceName, Sharing},
     source::prelude::*,
 };
 
@@ -20,6 +22,8 @@ use crate::{
 pub enum Settings {
     /// Every node that the key `match` matches joins one resource.
     Match { name: ResourceName, pattern: Pattern },
+    /// The key `groups` makes each device of one or more paths.
+    Groups(Groups),
     /// Each node that smarter-device-manager's config matches is a resource of its own.
     Smarter(SmarterConfig),
 }
@@ -37,13 +41,18 @@ impl Source for Settings {
     };
 
     fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self> {
-        keys.require("match");
-        Some(Self::Match { pattern: keys.pattern("match")?, name: rule.name.clone()? })
+        keys.check(keys.has("match") || keys.has("groups"), "match", "this source needs `match` or `groups`");
+        keys.check(!keys.has("match") || !keys.has("groups"), "groups", "choose one of `match` and `groups`");
+        match (keys.pattern("match"), read_groups(keys, rule)) {
+            (Some(pattern), _) => Some(Self::Match { pattern, name: rule.name.clone()? }),
+            (None, groups) => groups.map(Self::Groups),
+        }
     }
 
     fn scanner(&self, _: History) -> Box<dyn Scanner> {
         match self.clone() {
             Self::Match { name, pattern } => Box::new(MatchScanner { name, pattern, ids: HashMap::new() }),
+            Self::Groups(groups) => Box::new(groups),
             Self::Smarter(config) => Box::new(SmarterScanner::new(config)),
         }
     }
@@ -51,6 +60,27 @@ impl Source for Settings {
     fn finds_same_devices(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Match { pattern: a, .. }, Self::Match { pattern: b, .. }) if a == b)
     }
+}
+
+fn read_groups(keys: &mut Keys, rule: &CommonSettings) -> Option<Groups> {
+    let (values, mut errors) = (keys.optional::<Vec<serde_json::Value>>("groups")?, Vec::new());
+    let groups =
+        groups::config::read(&values, &mut errors).map_err(|error| errors.push(format!("{error:#}")));
+    errors.iter().for_each(|error| keys.check(false, "groups", error));
+    let groups = Groups { groups: groups.ok()?, name: rule.name.clone()?, warnings: Vec::new() };
+    if groups.most_replicas().is_some() {
+        keys.check(
+            rule.allocation.sharing() == Sharing::Whole,
+            "groups",
+            "a `count` above 1 does not go with `share`",
+        );
+        keys.check(
+            !rule.allocation.is_dra(),
+            "groups",
+            "a `count` above 1 does not go with `api: dra`; let several pods name one ResourceClaim",
+        );
+    }
+    Some(groups)
 }
 
 /// Offers each matching node once, with its path below /dev as its id.

@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use super::{smarter_config::SmarterConfig, walk};
 use crate::{
-    settings::{AllocationSettings, ResourceName},
+    settings::ResourceName,
     source::{nvidia, prelude::*},
 };
 
@@ -63,12 +63,15 @@ impl Scanner for SmarterScanner {
                 }
                 let path = &device.info.id;
                 match resource_name(path, &mut self.owners, &scan.resources) {
-                    Ok(name) => scan.resources.push(Arc::new(Resource {
-                        devices: vec![device],
-                        allocation: AllocationSettings::replicas(entry.count),
-                        kind: ResourceKind::OneNode,
-                        ..Resource::new(name, rule, &CodePointIds)
-                    })),
+                    Ok(name) => {
+                        let mut resource = Resource {
+                            devices: vec![device],
+                            kind: ResourceKind::OneNode,
+                            ..Resource::new(name, rule, &CodePointIds)
+                        };
+                        resource.allocation.share_by_replicas(entry.count);
+                        scan.resources.push(resource.into());
+                    }
                     Err(error) => {
                         scan.warnings.push(format!("{path} is skipped for {:?}: {error}", pattern.as_str()))
                     }

@@ -113,7 +113,7 @@ impl Spec {
 /// to mean all the nodes in it. In a CDI spec it does neither.
 fn nodes(NodeEdit { container_path, host_path, permissions }: &NodeEdit, host: &Host) -> Vec<Node> {
     let target = DeviceNode::resolve(host, host_path).map_or(host_path.clone(), |node| node.target);
-    let node = |path, host_path| Node { path, host_path, permissions: (*permissions).into() };
+    let node = |path, host_path| Node { path, host_path, permissions: permissions.to_string() };
     let directory = host.path(&target);
     if !directory.is_dir() {
         return vec![node(container_path.clone(), target)];

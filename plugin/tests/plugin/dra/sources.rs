@@ -168,3 +168,13 @@ fn amds_cards_and_partitions() {
         "partition partition card"
     );
 }
+
+#[test]
+fn groups_of_nodes_and_mounts() {
+    let node = Node::new();
+    node.rig.touch("/dev/net/tun /opt/firmware/blob");
+    let paths =
+        "{path: /dev/net/tun, mountPath: /dev/tun}, {path: /opt/firmware, type: Mount, readOnly: true}";
+    let rule = format!("source: dev, groups: [{{paths: [{paths}]}}]");
+    compare(&node, None, &rule, "40aea3d96e40cc03886956fda215016826217002", "/dev/net/tun+/opt/firmware");
+}

@@ -1,0 +1,56 @@
+//! Reads generic-device-plugin's config file, which has a top-level `devices`.
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::groups::{Groups, config};
+use crate::settings::ResourceName;
+
+/// Before its version 0.2.0, the default was squat.ai.
+const DEFAULT_DOMAIN: &str = "devic.es";
+/// Each resource takes a socket and two connections.
+const MAX_DEVICES: usize = 256;
+
+#[derive(Deserialize)]
+struct File {
+    #[serde(alias = "device")]
+    devices: Vec<Value>,
+    domain: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Device {
+    name: String,
+    groups: Option<Vec<Value>>,
+}
+
+/// Says whether a config is meant to be generic-device-plugin's, valid or not.
+pub fn is_generic(document: &Value) -> bool {
+    let has = |name: &str| {
+        document.as_object().is_some_and(|keys| keys.keys().any(|key| key.eq_ignore_ascii_case(name)))
+    };
+    (has("devices") || has("device")) && !has("resources")
+}
+
+/// Returns the groups of each resource. Like that plugin it ignores a key that it does not know, but with a warning.
+pub fn read(document: &Value) -> Result<Vec<Groups>> {
+    let mut unknown = Vec::new();
+    let File { devices, domain } = config::keys_of(document, &mut unknown)?;
+    let domain = domain.as_deref().unwrap_or(DEFAULT_DOMAIN);
+    let mut all =
+        config::each("devices", &devices, MAX_DEVICES, &mut unknown, |Device { name, groups }, unknown| {
+            let name = ResourceName::try_from(format!("{domain}/{}", name.trim()))?;
+            Ok(Groups {
+                name,
+                groups: config::read(&groups.unwrap_or_default(), unknown)?,
+                warnings: Vec::new(),
+            })
+        })?;
+    let repeated = all.iter().map(|groups| groups.name.as_str()).duplicates().join(", ");
+    ensure!(repeated.is_empty(), "several devices have the name {repeated}; put their groups into one");
+    all.first_mut().context("`devices` lists none")?.warnings =
+        unknown.iter().take(20).map(|key| format!("{key} is ignored")).collect();
+    Ok(all)
+}

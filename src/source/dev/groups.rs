@@ -1,0 +1,173 @@
+//! Offers devices that are made of several paths or USB devices, with the ids of generic-device-plugin.
+
+pub mod config;
+mod glob;
+mod usb;
+
+use std::{collections::HashMap, num::NonZeroU32};
+
+use itertools::Itertools;
+
+use self::config::{Group, Members, PathKind, PathSpec};
+use crate::{device_node::DeviceNode, edits::NodeEdit, settings::ResourceName, source::prelude::*};
+
+/// Joins the paths of a device into its id.
+const SEPARATOR: &str = "+";
+/// Under DRA, an id may have no more bytes than this.
+const MAX_DRA_ID: usize = 64;
+/// Each device takes about a kilobyte for each of its paths, in each of a few copies.
+const MAX_PATHS: usize = 50_000;
+
+/// Holds a rule's `groups`. It needs no other state, so it is its own scanner.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Groups {
+    pub name: ResourceName,
+    pub groups: Vec<Group>,
+    /// Lists what is wrong with the config, and does not keep it from working.
+    pub warnings: Vec<String>,
+}
+
+/// Holds one path of a device, and how a container is given it.
+type Member<'a> = (DeviceNode, &'a PathSpec);
+
+impl Groups {
+    /// Returns the highest `count`, if any group lets several containers use a device.
+    pub fn most_replicas(&self) -> Option<NonZeroU32> {
+        self.groups
+            .iter()
+            .filter_map(|group| NonZeroU32::new(group.count))
+            .max()
+            .filter(|count| count.get() > 1)
+    }
+}
+
+impl Scanner for Groups {
+    fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
+        let mut scan = Scan { warnings: self.warnings.clone(), ..Scan::default() };
+        let mut resource = Resource::new(self.name.as_str().into(), rule, &HashedIds);
+        let replicas = self.most_replicas();
+        replicas.inspect(|&count| resource.allocation.share_by_replicas(count));
+
+        let (mut devices, mut by_nodes, mut paths) = (Vec::<Device>::new(), HashMap::<_, usize>::new(), 0);
+        for group in &self.groups {
+            for members in find(host, group, watch, &mut scan)? {
+                paths += members.len();
+                anyhow::ensure!(
+                    paths <= MAX_PATHS,
+                    "its groups are over the limit of {MAX_PATHS} paths in all"
+                );
+                let device =
+                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) };
+                // A second id would let two pods hold the same nodes.
+                let nodes =
+                    device.nodes.iter().map(|node| node.number.clone()).sorted().dedup().collect_vec();
+                let at = *by_nodes.entry(nodes).or_insert(devices.len());
+                match devices.get_mut(at) {
+                    Some(first) if first.info.id == device.info.id => {
+                        *first = Device { replicas: first.replicas.max(device.replicas), ..device }
+                    }
+                    Some(first) => scan
+                        .skipped
+                        .push(format!("{}: it is the same device as {}", device.info.id, first.info.id)),
+                    None => devices.push(device),
+                }
+            }
+        }
+        let names = devices.iter().enumerate().map(|(number, device)| names(number, device)).collect_vec();
+        resource.devices = scan.keep_chosen(&rule.cards, devices, &names);
+        scan.resources.push(resource.into());
+        Ok(scan)
+    }
+}
+
+/// Returns the members of each of a group's devices.
+fn find<'a>(
+    host: &Host,
+    group: &'a Group,
+    watch: &mut PathWatch,
+    scan: &mut Scan,
+) -> Result<Vec<Vec<Member<'a>>>> {
+    let specs = match &group.members {
+        Members::Paths(specs) => specs,
+        Members::Usb(specs) => {
+            let members = usb::find(host, specs, watch, scan)?
+                .into_iter()
+                .map(|node| (node, &config::USB_NODE))
+                .collect_vec();
+            return Ok(Some(members).filter(|members| !members.is_empty()).into_iter().collect());
+        }
+    };
+    let mut lists = Vec::new();
+    for spec in specs {
+        let mut matches = glob::find(host, &spec.path, watch, scan)?;
+        if let Some(path) = spec.path.unseen_path(host).filter(|_| !spec.is_optional) {
+            scan.warnings.push(format!("{path} is not under --root, so it is taken to exist"));
+            matches.push(DeviceNode {
+                target: path.clone(),
+                number: path.clone(),
+                path,
+                hardware: Vec::new(),
+            });
+        }
+        if !matches.is_empty() || !spec.is_optional {
+            lists.push((matches, spec));
+        }
+    }
+    // The longest list says how many devices there can be. A shorter one is used again, up to its `limit`.
+    let longest = lists.iter().map(|(matches, _)| matches.len()).max();
+    let most = lists.iter().map(|(matches, spec)| matches.len().saturating_mul(spec.limit as usize)).min();
+    let members = |at: usize| {
+        lists.iter().map(|(matches, spec)| (matches[at % matches.len()].clone(), *spec)).collect()
+    };
+    Ok((0..longest.min(most).unwrap_or(0)).take(MAX_PATHS / lists.len().max(1) + 1).map(members).collect())
+}
+
+fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
+    let mut edits = ContainerEdits::default();
+    for (DeviceNode { path, .. }, spec) in &members {
+        let container_path = match spec.mount_path.as_str() {
+            "" => path.clone(),
+            directory if directory.ends_with('/') => {
+                format!("{directory}{}", path.rsplit('/').next().unwrap_or(path))
+            }
+            other => other.into(),
+        };
+        match &spec.kind {
+            PathKind::Device(permissions) => edits.put_node(NodeEdit {
+                container_path,
+                host_path: path.clone(),
+                permissions: permissions.clone(),
+            }),
+            PathKind::Mount(access) => edits.add_mount(path, &container_path, *access),
+        }
+    }
+    let nodes = members.into_iter().map(|(node, _)| node.with_hardware(host)).collect_vec();
+    let mut id = nodes.iter().map(|node| &node.path).join(SEPARATOR);
+    if rule.allocation.is_dra() && id.len() > MAX_DRA_ID {
+        id = HashedIds.unit_id(&id, None);
+    }
+    let card = CardId::Path(nodes.iter().map(|node| &node.target).sorted().dedup().join(SEPARATOR));
+    Device { nodes, ..Device::new(DeviceInfo::new(id), card, edits) }
+}
+
+/// Lets `only` and `except` name a device by any of its paths too, with or without /dev/.
+fn names(number: usize, Device { info, nodes, .. }: &Device) -> CardNames {
+    let paths = nodes.iter().flat_map(|node| [node.path.as_str(), node.path.trim_start_matches("/dev/")]);
+    CardNames {
+        ids: [info.id.as_str()].into_iter().chain(paths).map(String::from).collect(),
+        addresses: nodes.iter().filter_map(DeviceNode::pci).collect(),
+        number,
+        is_id_unknown: false,
+    }
+}
+
+/// Names a share by the SHA-1 of its number and the device's paths, as generic-device-plugin does.
+#[derive(Debug)]
+struct HashedIds;
+
+impl Conventions for HashedIds {
+    fn unit_id(&self, device_id: &str, share: Option<u32>) -> String {
+        let paths = device_id.replace(&format!("{SEPARATOR}/"), "/");
+        sha1_smol::Sha1::from(format!("{}{paths}", share.unwrap_or(0))).digest().to_string()
+    }
+}
