@@ -156,3 +156,23 @@ fn the_sidecar_takes_a_library_of_cndev_dir_by_its_path_under_opt_cndev() {
     ));
     nfd.wait_for_fact("cambricon.count", Some("1"));
 }
+
+cluster_test!(the_example_job_stays_in_one_nvlink_clique);
+fn the_example_job_stays_in_one_nvlink_clique() {
+    // Each fake node gets the labels that the real sidecar gives for its fabric. Its name starts with its clique.
+    let driver = Driver::with("nvml", "", "ok");
+    let env = driver.env().map(|(name, value)| format!("{name}={}", value.display())).join(" ");
+    for name in (0..4).flat_map(|node| [1, 2, 0].map(|clique| format!("{clique}-{node}"))) {
+        driver.set(&format!("ok fabric={0},{0},3,0", &name[..1]));
+        create([fake_node(&name, "nvidia.com/gpu", 4)]);
+        let sidecar = linkmap_tests::process::program("linkmap-sidecar");
+        sh(&format!(
+            "kubectl label node {name} $({env} {} --once --source nvidia --dst-file-path -)",
+            sidecar.display()
+        ));
+    }
+    sh("kubectl apply -f deploy/examples/clique-job.yaml");
+    let nodes = || Pod::all().iter().filter_map(|pod| pod.node().chars().next()).collect::<String>();
+    let cliques = wait_for(nodes, |placed| placed.len() == 4);
+    assert!(["1111", "2222"].contains(&cliques.as_str()), "{cliques}");
+}
