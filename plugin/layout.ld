@@ -18,7 +18,9 @@ SECTIONS {
     /* Regexes */
     *(.text.*_$LT$regex_automata..* .text.*_$LT$aho_corasick..*)
     *(.text.*14regex_automata[0-9]* .text.*12regex_syntax[0-9]* .text.*12aho_corasick[0-9]*)
-    /* The scanners of NVIDIA's and Cambricon's cards */
+    /* The scanners of NVIDIA's, AMD's and Cambricon's cards, and of groups under /dev */
+    *(.text.*6source3amd[0-9]* .text.*..AmdScanner$u20$as* .text.*6nvidia3mig[0-9]* .text.*6nvidia6labels[0-9]* .text.*4pick10partitions*)
+    *(.text.*3dev6groups[0-9]* .text.*..groups..Groups$u20$as$u20$linkmap..scan* .text.*14generic_config4read* .text.*N4glob[0-9]* .text.*9sha1_smol[0-9]*)
     *(.text.*7linkmap6driver[0-9]* .text.*9discovery9Discovery* .text.*..NvidiaScanner$u20$as* .text.*..CambriconScanner$u20$as*)
     *(.text.*16nvml_wrapper_sys[0-9]* .text.*9roxmltree[0-9]*)
     /* Error reports and backtraces */

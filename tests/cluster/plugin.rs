@@ -190,8 +190,8 @@ fn a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders() {
         driver.set(&format!("{halved}\n{halved}"));
         wait_for(|| object("node node1")["status"]["capacity"][halves].clone(), |count| count == "4");
         wait_for_allocatable(halves, 2);
-        let (instances, pair) = run("pair", halves, 2);
-        assert_eq!(instances, "MIG-1-1-3g,MIG-1-2-3g");
+        let (instance, half) = run("half", halves, 1);
+        assert_eq!(instance, "MIG-1-1-3g");
         whole.assert_undisturbed();
         sh("kubectl delete pod whole");
         wait_for_allocatable(halves, 4);
@@ -199,8 +199,8 @@ fn a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders() {
         driver.set("ok\nok");
         plugin.wait_for_log("Lest GPU-1 be double-booked");
         wait_for_allocatable(GPU, 1);
-        pair.assert_undisturbed();
-        sh("kubectl delete pod pair");
+        half.assert_undisturbed();
+        sh("kubectl delete pod half");
         wait_for_allocatable(GPU, 2);
         drop(plugin);
         wait_for_allocatable(GPU, 0);

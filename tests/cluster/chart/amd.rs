@@ -40,7 +40,8 @@ fn a_pod_on_an_mi250x_gets_the_four_link_pair_and_kfd_without_any_privilege() {
     wait_for_allocatable("amd.com/gpu", 5);
 
     create([pod("pair", "amd.com/gpu", 2)]);
-    assert_eq!(holdings()[Pod::wait_for("pair", "Running").uid()], [address(2), address(3)]);
+    let pair = Pod::wait_for("pair", "Running");
+    assert_eq!(holdings()[pair.uid()], [address(2), address(3)]);
     let nodes = sh("kubectl exec pair -- sh -c 'head -c1 /dev/kfd >/dev/null && cd /dev/dri && echo *'");
     assert_eq!(nodes, "card16 card24 renderD144 renderD152\n");
 }
