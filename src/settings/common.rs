@@ -70,7 +70,7 @@ impl CommonSettings {
         let partitions = partitions.unwrap_or(PartitionStrategy::Skip);
         let allocation = AllocationSettings::read(keys, source);
         keys.check(
-            partitions == PartitionStrategy::Skip || allocation.limit().is_none(),
+            partitions == PartitionStrategy::Skip || allocation.limit().is_none() || source.limits.is_empty(),
             "share.limit",
             "`limit` needs whole cards, and so `partitions: skip`",
         );

@@ -31,6 +31,11 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: nvidia, cdi-kind: nvidia.com/gpu=all}", &["invalid CDI kind", "line 2"]),
         ("{source: nvidia, cdi-kind: gpu}", &["invalid CDI kind"]),
         ("{source: file, name: a.b/c}", &["needs `file`"]),
+        ("{source: intel, partitions: single}", &["`partitions` does not apply to the source intel"]),
+        (
+            "{source: nvidia, partitions: mixed, share: {memory: 1Gi, limit: hami}}",
+            &["`limit` needs whole cards"],
+        ),
         ("{source: dev, match: a}", &["needs a `name`"]),
         ("{source: intel}, {source: intel, unit: tile, name: a.b/c}", &["resources[1]", "twice"]),
         ("{source: intel, name: a.b/c}, {source: nvidia, name: a.b/c}", &["has the name a.b/c too"]),

@@ -98,7 +98,8 @@ fn health_follows_the_device_nodes_and_a_lost_card_keeps_its_number() {
 #[test]
 fn odd_files_cost_only_their_card_and_check_gives_the_reason() {
     let remove: fn(&Path) = |path| fs::remove_dir_all(path).unwrap();
-    let (empty, garble): (fn(&Path), fn(&Path)) = (|path| write(path, ""), |path| write(path, b"0x\xff"));
+    let empty: fn(&Path) = |path| write(path, "");
+    let garble: fn(&Path) = |path| write(path, b"0x\xff");
     let cut: fn(&Path) = |path| write(path, "41 4");
     for (file, damage, reason, cards, links) in [
         ("drm", remove, "is skipped: its drm directory has no render node", 2, 1),

@@ -143,7 +143,7 @@ fn cards_that_linkmap_leaves_out_on_purpose_are_no_difference() {
         sources[1],
         json!({
             "source": "nvidia", "tool": "nvidia-smi", "cards": 2, "links": 1, "compared": true, "differences": [],
-            "not_compared": left_out, "warnings": ["GPU-0 is skipped: it is in MIG mode"], "error": null,
+            "not_compared": left_out, "warnings": ["GPU-0 is skipped: it is in MIG mode; `partitions: single` or `mixed` offers its partitions"], "error": null,
         })
     );
 }
