@@ -229,7 +229,10 @@ impl Round<'_> {
     }
 
     fn emptiest(&self, among: &[usize]) -> Option<usize> {
-        self.best_of(&among.iter().copied().max_set_by_key(|&card| self.cards[card].free))
+        let emptiest = among.iter().copied().max_set_by_key(|&card| self.cards[card].free);
+        // The first of several partitions must be on a card that has room for the others.
+        let room = self.cards[*emptiest.first()?].free;
+        self.best_of(&emptiest, if self.graph.has_partitions() { self.need.div_ceil(room) } else { 1 })
     }
 
     fn one_card(&self, policy: Policy) -> Option<usize> {
@@ -245,15 +248,15 @@ impl Round<'_> {
 
     fn fullest_with_room(&self, among: &[usize]) -> Option<usize> {
         let with_room = among.iter().copied().filter(|&card| self.cards[card].free >= self.need);
-        self.best_of(&with_room.min_set_by_key(|&card| self.cards[card].free))
+        self.best_of(&with_room.min_set_by_key(|&card| self.cards[card].free), 1)
     }
 
-    /// Returns the card that is best linked to those chosen before, or else whose loss hurts least.
-    fn best_of(&self, cards: &[usize]) -> Option<usize> {
+    /// Returns the first of the `count` cards that are best linked to those chosen before, or else whose loss hurts least.
+    fn best_of(&self, cards: &[usize], count: u32) -> Option<usize> {
         let request = Request {
             free: cards,
             must_include: &self.chosen_before,
-            size: self.chosen_before.len() + 1,
+            size: self.chosen_before.len() + count as usize,
             require_links: self.require_links,
         };
         pick(self.graph, request).into_iter().find(|card| !self.chosen_before.contains(card))

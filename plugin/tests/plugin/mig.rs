@@ -35,7 +35,7 @@ fn mixed_offers_each_profile_under_nvidias_name_with_its_own_nodes() {
         let warnings = checked["warnings"].as_array().unwrap();
         assert_eq!(warnings.len(), 2, "{warnings:?}");
         assert_contains(warnings[0].to_string(), "MIG-0-3-2g is skipped");
-        assert_contains(warnings[1].to_string(), "GPU-2 is set up for partitions, and has none");
+        assert_contains(warnings[1].to_string(), "GPU-2 is set up for partitions, and none is known");
 
         let _plugin = Process::start(&mut command(&rig, &driver, "partitions: mixed, cdi: true"));
         for (resource, id) in [
@@ -74,6 +74,11 @@ fn single_keeps_a_request_on_few_cards_and_replicas_work_on_instances() {
     rig.reload(&plugin, "{source: nvidia, partitions: single, only: [1], share: {replicas: 2}}");
     rig.kubelet.expect(GPU, &(7..10).map(|id| format!("MIG-1-{id}-1g::0 MIG-1-{id}-1g::1")).join(" "));
     rig.kubelet.expect_grant(GPU, "MIG-1-8-1g::1", "NVIDIA_VISIBLE_DEVICES=MIG-1-8-1g");
+
+    driver.set(&cards.replacen(",9:1g.6gb", "", 1));
+    rig.reload(&plugin, "{source: nvidia, partitions: single, share: {replicas: 2, policy: pack}}");
+    wait_for(|| rig.kubelet.wait_for_list(GPU).devices.len(), |count| *count == 10);
+    assert!(!rig.kubelet.prefer(GPU, "", "", 5).contains("MIG-0"));
 }
 
 #[test]
