@@ -65,6 +65,10 @@ impl RawDevice {
         let (node_number, ports, checks, facts, partitions, missing_right) = Default::default();
         Self { info, node_number, ports, checks, facts, partitions, missing_right }
     }
+
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.iter().find(|(own, _)| *own == name)?.1.as_deref()
+    }
 }
 
 /// Lists the checks that were answered, each by its name and with what it found, if anything.

@@ -57,8 +57,8 @@ pub fn degradation(card: &KnownCard) -> Option<String> {
         _ => None,
     });
     let (working, most) = (working_ports(card), card.most_ports);
-    // MIG mode turns a card's links off.
-    let narrowed = (working < most && card.partition_mode().is_none()).then(|| {
+    // MIG mode turns all of a card's links off.
+    let narrowed = (working < most && !(working == 0 && card.partition_mode().is_some())).then(|| {
         format!("{working} of its ports work, and {most} should. If it was rewired on purpose, run `forget` with its id")
     });
     reported.or(narrowed)

@@ -45,7 +45,12 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
         card.partitions.clear();
         card.partition_xids.clear();
     }
-    if let Some(partitions) = partitions {
+    if let Some(mut partitions) = partitions {
+        for new in &mut partitions {
+            let earlier =
+                card.partitions.iter().find(|own| (&own.id, &own.profile) == (&new.id, &new.profile));
+            new.memory_mib = new.memory_mib.or_else(|| earlier?.memory_mib);
+        }
         card.partitions = partitions;
     }
     for (name, value) in facts {

@@ -51,7 +51,7 @@ pub fn add<V: Vendor>(
         match &card.missing_right {
             Some(right) => _ = scan.missing_right.get_or_insert_with(|| format!("{}: {right}", card.info.id)),
             None if card.partitions.as_ref().is_some_and(Vec::is_empty) => {
-                scan.warnings.push(format!("{} is set up for partitions, and has none", card.info.id))
+                scan.warnings.push(format!("{} is set up for partitions, and none is known", card.info.id))
             }
             None => {}
         }

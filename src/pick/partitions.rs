@@ -54,7 +54,7 @@ pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
     let by_card = free.iter().copied().into_group_map_by(|&device| graph.card(device));
     let cards = by_card.into_iter().map(card).sorted_by_key(|card| card.first).collect_vec();
 
-    // What is left over then stays on one card.
+    // Taking the roomiest cards in full leaves free partitions on only one of them.
     let chosen = choose_cards(graph, &cards, wanted, request.require_links).into_iter().map(|at| &cards[at]);
     let in_order = chosen.sorted_by_key(|card| Reverse((card.is_fixed, card.optional.len())));
     let devices = in_order.flat_map(|card| &card.optional).take(wanted);

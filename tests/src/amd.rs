@@ -96,7 +96,11 @@ impl Machine {
 
         // The hive has its members in the order of probing, which here is the reverse of theirs on the bus.
         let members = || (0..self.cards).rev();
-        for (member, number) in members().zip(1..) {
+        let first = self.cards - 1;
+        if card != first {
+            link(&self.file(card, "xgmi_hive_info"), &format!("../{}/xgmi_hive_info", address(first)));
+        }
+        for (member, number) in members().zip(1..).filter(|_| card == first) {
             link(
                 &self.file(card, &format!("xgmi_hive_info/node{number}")),
                 &format!("../../{}", address(member)),

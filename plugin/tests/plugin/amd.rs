@@ -112,7 +112,7 @@ fn odd_files_cost_only_their_card_and_check_gives_the_reason() {
         ),
         ("xgmi_num_hops", cut, "its links are unknown: cannot make sense of xgmi_num_hops", 3, 1),
         ("xgmi_num_links", empty, "xgmi_num_hops has 3 entries and xgmi_num_links has 0", 3, 1),
-        ("xgmi_hive_info", remove, "its links are unknown", 3, 1),
+        ("xgmi_hive_info", remove, "its links are unknown: it has no xgmi_hive_info", 3, 1),
         ("mem_info_vram_total", garble, "cannot read mem_info_vram_total", 3, 3),
         ("ras/umc_err_count", empty, "ras/umc_err_count has no count", 3, 3),
     ] {
@@ -168,7 +168,7 @@ fn partitions_keep_to_few_cards_and_odd_nodes_cost_only_their_card() {
         "simd_count 1\nlocation_id 49415\ndrm_render_minor 129\n",
     );
     let checked = check(&mut rig.command("source: amd, partitions: mixed"));
-    assert_contains(checked["warnings"].to_string(), "0000:c1:00.0: KFD's nodes do not fit");
+    assert_contains(checked["warnings"].to_string(), "partition 7 on renderD129");
     assert_eq!(
         list(&checked["resources"]).iter().map(|own| list(&own["devices"]).len()).collect_vec(),
         [2, 4, 1]

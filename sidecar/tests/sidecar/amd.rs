@@ -92,3 +92,51 @@ fn uncorrectable_errors_degrade_a_card_until_a_count_says_otherwise() {
     write(machine.file(3, "ras/umc_err_count"), "ue: 0\nce: 0\n");
     wait_for_text(&labels, "amd.degraded=false");
 }
+
+#[test]
+fn a_file_that_is_missing_or_half_written_changes_no_label() {
+    let kfd = |node: u32| format!("{}/{node}/properties", amd::KFD_NODES);
+    let of_card = |name: &str| format!("sys/bus/pci/devices/{}/{name}", amd::address(0));
+    let files = [
+        "product_name",
+        "current_compute_partition",
+        "current_memory_partition",
+        "xgmi_num_hops",
+        "mem_info_vram_total",
+        "device",
+    ];
+    let others = [
+        kfd(1),
+        kfd(3),
+        kfd(3).replace("properties", "mem_banks"),
+        of_card("xgmi_hive_info/node2"),
+        "sys/devices/platform/amdgpu_xcp_1/drm".into(),
+    ];
+    for (file, is_removed) in files.map(of_card).into_iter().chain(others).cartesian_product([false, true]) {
+        let root = TempDir::new().unwrap();
+        Machine::mi300x(root.path(), &["QPX", "QPX", "SPX"]);
+        let labels = || {
+            succeeds(command(root.path()).args(["--once", "--vendor-labels", "--expiry=0"]));
+            read(root.path().join("labels"))
+        };
+        let (before, path) = (labels(), root.path().join(&file));
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+        if !is_removed {
+            write(path, "");
+        }
+        assert_eq!(labels(), before, "{file}");
+    }
+}
+
+#[test]
+fn the_other_cards_keep_their_links_when_the_one_with_the_hives_directory_has_gone() {
+    let root = TempDir::new().unwrap();
+    let machine = Machine::mi250x(root.path());
+    amd::hide_kfd(root.path());
+    fs::remove_dir_all(machine.file(7, "")).unwrap();
+    let shown = show(root.path());
+    assert_eq!(
+        (shown["topology"]["devices"].as_array().unwrap().len(), links(&shown["topology"]["links"]).len()),
+        (7, 9)
+    );
+}

@@ -1,6 +1,6 @@
 //! Reads the facts and the error counts of one card from its PCI directory.
 
-use std::{io, path::Path, str::FromStr};
+use std::{collections::HashMap, io, path::Path, str::FromStr};
 
 use anyhow::{Context, Error, anyhow};
 
@@ -54,10 +54,7 @@ pub fn describe(
         read_as(directory, "device", |id| u16::from_str_radix(id.strip_prefix("0x")?, 16).ok()),
     );
     let device_id = device_id.flatten().map(|id| format!("{id:04x}"));
-    let by_id = MODELS.iter().find(|(id, _)| device_id.as_deref() == Some(id));
-    let model = keep(problems, read(directory, "product_name")).and_then(|name| {
-        name.filter(|name| !name.is_empty()).or(by_id.map(|(_, model)| format!("AMD Instinct {model}")))
-    });
+    let model = keep(problems, read(directory, "product_name")).flatten().filter(|name| !name.is_empty());
     let bytes = keep(problems, read_number::<u64>(directory, "mem_info_vram_total"));
     let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
     let numa = keep(problems, read_number::<i32>(directory, "numa_node")).flatten();
@@ -77,6 +74,17 @@ pub fn describe(
         facts,
         ..RawDevice::new(info)
     })
+}
+
+/// Gives each card without a model that of another with its device id, or else the usual one for that id.
+pub fn name_the_nameless(cards: &mut [RawDevice]) {
+    let named =
+        cards.iter().filter_map(|card| Some((card.fact(DEVICE_ID)?.to_owned(), card.info.model.clone()?)));
+    let usual = MODELS.map(|(id, model)| (id.to_owned(), format!("AMD Instinct {model}")));
+    let models: HashMap<_, _> = usual.into_iter().chain(named).collect();
+    for card in cards.iter_mut().filter(|card| card.info.model.is_none()) {
+        card.info.model = card.fact(DEVICE_ID).and_then(|id| models.get(id)).cloned();
+    }
 }
 
 /// Checks each block's count of uncorrectable errors. It leaves `xgmi_error` alone, since reading that clears it.

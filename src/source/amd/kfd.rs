@@ -28,8 +28,13 @@ pub struct Kfd<'a> {
 #[derive(Default)]
 struct Nodes {
     gpus: Vec<Node>,
+    /// Lists those whose file is missing or incomplete.
+    odd: Vec<u32>,
     is_any_denied: bool,
 }
+
+/// Holds a linked card, unless its files do not say which it is, and the number of links to it.
+pub type Peer = (Option<Address>, u64);
 
 /// Describes a whole card or a partition.
 pub struct Node {
@@ -59,13 +64,24 @@ impl<'a> Kfd<'a> {
 
     /// Lists the readable nodes of the card with this render node, by their index.
     pub fn nodes_of(&self, card: Address, render: u32) -> Vec<&Node> {
-        let is_partition = |node: &Node| {
-            node.domain.is_none_or(|domain| domain == card.domain)
-                && (node.address().bus, node.address().device) == (card.bus, card.device)
-                && self.platform_devices().contains_key(&node.render)
-        };
+        let is_partition =
+            |node: &Node| node.is_in_slot_of(card) && self.platform_devices().contains_key(&node.render);
         let own = self.nodes().gpus.iter().filter(|node| node.render == render || is_partition(node));
         own.sorted_by_key(|node| node.location).collect()
+    }
+
+    /// Says why `nodes_of` may lack a partition of this card, if there is a reason to think so.
+    pub fn doubt(&self, card: Address, render: u32) -> Option<String> {
+        let is_unmatched = |node: &&Node| {
+            node.is_in_slot_of(card)
+                && node.render != render
+                && !self.platform_devices().contains_key(&node.render)
+        };
+        let unmatched = self.nodes().gpus.iter().find(is_unmatched);
+        let unmatched =
+            unmatched.map(|node| format!("no amdgpu_xcp device in {PLATFORM} has renderD{}", node.render));
+        unmatched
+            .or_else(|| Some(format!("{NODES}/{}/properties is incomplete", self.nodes().odd.iter().min()?)))
     }
 
     /// Returns the node of a card, if it is whole and that is readable.
@@ -78,18 +94,18 @@ impl<'a> Kfd<'a> {
         Some(bank.get("size_in_bytes")? >> 20).filter(|&mib| mib > 0)
     }
 
-    /// Lists the cards that a whole card is directly linked to, each with the number of links, if all can be read.
-    pub fn peers(&self, node: &Node) -> Option<Vec<(Address, u64)>> {
+    /// Lists the cards that a whole card is directly linked to, if its own files can be read.
+    pub fn peers(&self, node: &Node) -> Option<Vec<Peer>> {
         let (directory, mut peers) = (self.directory(node.number).join("io_links"), Vec::new());
         for name in list_directory(&directory).ok()? {
             let link = properties(&directory.join(name)).ok()?;
             let get = |key| link.get(key).copied();
             if (get("type")?, get("weight")?) == (XGMI, DIRECT) {
                 // Some CPUs are on xGMI too. Before MI200, both bandwidths are 0.
-                let to = get("node_to")?;
-                let peer = self.nodes().gpus.iter().find(|peer| u64::from(peer.number) == to);
+                let to = u32::try_from(get("node_to")?).ok()?;
+                let peer = self.nodes().gpus.iter().find(|peer| peer.number == to).map(Node::address);
                 let lanes = get("max_bandwidth")?.checked_div(get("min_bandwidth")?).unwrap_or(1);
-                peers.extend(peer.map(|peer| (peer.address(), lanes)));
+                peers.extend((peer.is_some() || self.nodes().odd.contains(&to)).then_some((peer, lanes)));
             }
         }
         Some(peers)
@@ -118,8 +134,13 @@ impl<'a> Kfd<'a> {
             let mut nodes = Nodes::default();
             for number in list_numbered(self.host.path(NODES), "").unwrap_or_default() {
                 match properties(&self.directory(number)) {
-                    Ok(properties) => nodes.gpus.extend(Node::new(number, &properties)),
-                    Err(error) => nodes.is_any_denied |= error.kind() == ErrorKind::PermissionDenied,
+                    Ok(cpu) if cpu.get("simd_count") == Some(&0) => {}
+                    Ok(gpu) if let Some(node) = Node::new(number, &gpu) => nodes.gpus.push(node),
+                    other => {
+                        nodes.is_any_denied |=
+                            other.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+                        nodes.odd.push(number);
+                    }
                 }
             }
             nodes
@@ -132,10 +153,10 @@ impl<'a> Kfd<'a> {
 }
 
 impl Node {
-    /// Describes a node, unless it is a CPU or lacks a key.
+    /// Describes a GPU's node, unless it lacks a key.
     fn new(number: u32, properties: &HashMap<String, u64>) -> Option<Self> {
         let get = |key| u32::try_from(*properties.get(key)?).ok();
-        get("simd_count").filter(|&count| count > 0)?;
+
         Some(Self {
             number,
             render: get("drm_render_minor")?,
@@ -147,6 +168,12 @@ impl Node {
     /// Returns its index among the partitions of its card.
     pub fn index(&self) -> u32 {
         self.location & 7
+    }
+
+    fn is_in_slot_of(&self, card: Address) -> bool {
+        let own = self.address();
+        self.domain.is_none_or(|domain| domain == card.domain)
+            && (own.bus, own.device) == (card.bus, card.device)
     }
 
     fn address(&self) -> Address {

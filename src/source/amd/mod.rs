@@ -79,25 +79,26 @@ impl Scanner for AmdScanner {
 
 impl AmdScanner {
     fn query(&self, host: &Host, rule: &CommonSettings) -> Result<RawScan> {
-        let names = list_directory(host.path(DRIVER))?;
+        let driver = host.path(DRIVER);
+        let names = list_directory(&driver)?;
         let addresses = names.iter().filter_map(|name| name.parse::<Address>().ok()).sorted().dedup();
         let addresses = addresses.take(MAX_DEVICES).collect_vec();
         ensure!(!addresses.is_empty(), "{DRIVER} lists no card; the amdgpu driver may not be loaded yet");
 
         let (kfd, mut raw) = (Kfd::new(host), RawScan::default());
-        let known = self.history.update(|known| known.cards.keys().cloned().collect_vec());
+        let known = self.history.update(|known| known.cards.clone());
         for (index, &address) in addresses.iter().enumerate() {
-            let (directory, mut problems) = (host.path(&format!("{DRIVER}/{address}")), Vec::new());
+            let (directory, mut problems) = (driver.join(address.to_string()), Vec::new());
             let described = card::describe(&directory, address, &kfd, &mut problems).and_then(|mut card| {
-                let is_new = !known.contains(&card.info.id);
-                match partitions::add_to(&mut card, &directory, &kfd, rule.partitions, is_new, &mut problems)
-                {
-                    // The layout that was last seen stays in force. Without one, the card may be anything.
-                    Err(error) if !is_new => problems.push(error),
+                let known = known.get(&card.info.id);
+                match partitions::add_to(&mut card, known, &directory, &kfd, rule.partitions, &mut problems) {
+                    // The last layout stays in force. A card without one is skipped, since it may not be whole.
+                    Err(error) if known.is_some() => problems.push(error),
                     result => result?,
                 }
-                card.ports =
-                    xgmi::ports(&directory, &card, &kfd).map_err(|error| problems.push(error)).ok().flatten();
+                card.info.model = card.info.model.or_else(|| known?.info.model.clone());
+                let ports = xgmi::ports(&driver, &addresses, &card, &kfd);
+                card.ports = ports.map_err(|error| problems.push(error)).ok().flatten();
                 Ok(card)
             });
             raw.warnings.extend(problems.iter().map(|error| format!("{address}: {error:#}")));
@@ -109,6 +110,7 @@ impl AmdScanner {
                 }
             }
         }
+        card::name_the_nameless(&mut raw.cards);
         Ok(raw)
     }
 }

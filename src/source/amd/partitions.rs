@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Error, bail, ensure};
+use anyhow::{Context, Error, anyhow, bail, ensure};
 use itertools::Itertools;
 
 use super::{
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     driver::RawDevice,
-    history::{Finding, KnownPartition},
+    history::{Finding, KnownCard, KnownPartition},
     source::prelude::*,
 };
 
@@ -22,91 +22,112 @@ pub const PROFILE: &str = "profile";
 const MODES: [(&str, u32); 5] = [("SPX", 1), ("DPX", 2), ("TPX", 3), ("QPX", 4), ("CPX", MOST)];
 const MOST: u32 = 8;
 
-/// Adds the card's layout. It fails, and adds nothing, if the files do not say whether the card is whole.
-///
-/// KFD stands in for a mode that cannot be read only if the card `is_new`. Otherwise the last answer is better.
+/// Holds what a card's files say of its layout.
+struct Layout {
+    /// Counts the most partitions that it can have. It is 1 for a whole card.
+    count: u32,
+    description: String,
+    profile: Option<String>,
+}
+
+/// Adds the card's layout. It fails, and adds nothing, if the files do not say what that is.
 pub fn add_to(
     card: &mut RawDevice,
+    known: Option<&KnownCard>,
     directory: &Path,
     kfd: &Kfd,
     strategy: PartitionStrategy,
-    is_new: bool,
     problems: &mut Vec<Error>,
 ) -> Result<()> {
     let (address, render) = card.info.pci.zip(card.node_number).context("it has no render node")?;
-    let find_mode = |text: &str| MODES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-    let stated = card::read_as(directory, "current_compute_partition", find_mode);
+    let stated = stated_layout(directory, known, strategy);
     // Without platform devices there can be no partitions. Virtual functions can give their mode as UNKNOWN.
     let count_nodes = || (!kfd.platform_devices().is_empty()).then(|| kfd.nodes_of(address, render).len());
-    let (mode, count) = match stated {
-        Ok(Some((mode, count))) => (Some(mode), count),
-        Err(error) if count_nodes().is_some_and(|count| count == 0 || !is_new) => return Err(error),
+    let layout = match stated {
+        Ok(Some(layout)) => layout,
+        Err(error) if known.is_some() && count_nodes().is_some() => return Err(error),
+        Err(error) if count_nodes() == Some(0) => {
+            bail!("{error:#}; a privileged container could tell from KFD whether the card is whole")
+        }
         silent => {
             problems.extend(silent.err());
-            (None, if count_nodes() > Some(1) { MOST } else { 1 })
+            let count = if count_nodes() > Some(1) { MOST } else { 1 };
+            Layout { count, description: "KFD lists partitions of it".into(), profile: None }
         }
     };
-    let find_memory_mode = |text: &str| text.to_ascii_lowercase().strip_prefix("nps")?.parse::<u8>().ok();
-    let memory_mode =
-        mode.map(|_| card::read_as(directory, "current_memory_partition", find_memory_mode)).transpose();
-    let profile = match memory_mode {
-        // Only `mixed` needs it, to name the resource.
-        Err(error) if strategy == PartitionStrategy::Mixed => return Err(error),
-        Err(_) => None,
-        Ok(memory) => Some(
-            mode.zip(memory.flatten())
-                .map(|(mode, memory)| format!("{}_nps{memory}", mode.to_ascii_lowercase())),
-        ),
-    };
 
-    let how = mode.map_or("KFD lists partitions of it".into(), |mode| format!("it is in {mode} mode"));
-    if count > 1 && strategy != PartitionStrategy::Skip {
+    if layout.count > 1 && strategy != PartitionStrategy::Skip {
         let nodes = kfd.nodes_of(address, render);
-        if nodes.len() < count as usize && kfd.is_denied() {
+        let may_lack_some = nodes.len() < layout.count as usize;
+        if may_lack_some && kfd.is_denied() {
             card.missing_right = Some(format!(
-                "{how}, and its partitions in {} cannot be read. The container needs to be privileged, which the chart \
-                 makes it where the rule states `partitions`",
+                "{}, and its partitions in {} cannot be read. The container needs to be privileged; in the chart, \
+                 set `partitions: single` or `mixed` on the rule",
+                layout.description,
                 kfd::NODES
             ));
         } else {
-            let profile = profile.clone().flatten();
-            card.partitions =
-                list(card, &nodes, count, profile, kfd).map_err(|error| problems.push(error)).ok();
+            let doubt = may_lack_some.then(|| kfd.doubt(address, render)).flatten();
+            let has_last_answer = known.is_some_and(|known| {
+                known.partition_mode() == Some(&layout.description) && !known.partitions.is_empty()
+            });
+            if doubt.is_none() || !has_last_answer {
+                card.partitions = list(card, &nodes, &layout, kfd).map_err(|error| problems.push(error)).ok();
+            }
+            problems.extend(doubt.map(|doubt| anyhow!("a partition may be missing, since {doubt}")));
         }
     }
-    card.checks.push(("partitions".into(), (count > 1).then_some(Finding::Partitioned(how))));
-    card.facts.extend(profile.map(|profile| (PROFILE, profile)));
+    card.checks
+        .push(("partitions".into(), (layout.count > 1).then_some(Finding::Partitioned(layout.description))));
+    card.facts.push((PROFILE, layout.profile));
     Ok(())
 }
 
+/// Reads the card's compute and memory modes. Cards before the MI300 have none.
+fn stated_layout(
+    directory: &Path,
+    known: Option<&KnownCard>,
+    strategy: PartitionStrategy,
+) -> Result<Option<Layout>> {
+    let last_profile = known.and_then(|known| known.facts.get(PROFILE));
+    let find_mode = |text: &str| MODES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    let Some((mode, count)) = card::read_as(directory, "current_compute_partition", find_mode)? else {
+        ensure!(last_profile.is_none(), "current_compute_partition has gone");
+        return Ok(None);
+    };
+    let find_memory_mode = |text: &str| text.to_ascii_lowercase().strip_prefix("nps")?.parse::<u8>().ok();
+    let prefix = format!("{}_nps", mode.to_ascii_lowercase());
+    let profile = match card::read_as(directory, "current_memory_partition", find_memory_mode) {
+        Ok(Some(memory)) => Some(format!("{prefix}{memory}")),
+        _ if last_profile.is_some_and(|profile| profile.starts_with(&prefix)) => last_profile.cloned(),
+        // Only `mixed` needs it, to name the resource.
+        Err(error) if strategy == PartitionStrategy::Mixed => return Err(error),
+        Ok(None) | Err(_) => None,
+    };
+    Ok(Some(Layout { count, description: format!("it is in {mode} mode"), profile }))
+}
+
 /// Describes each of a card's nodes as a partition. The first has the card's own id and device nodes.
-fn list(
-    card: &RawDevice,
-    nodes: &[&Node],
-    count: u32,
-    profile: Option<String>,
-    kfd: &Kfd,
-) -> Result<Vec<KnownPartition>> {
-    let fits = nodes
-        .iter()
-        .all(|node| node.index() < count && (node.index() == 0) == (Some(node.render) == card.node_number));
-    if !fits
-        || !nodes.iter().map(|node| node.index()).all_unique()
-        || !nodes.iter().map(|node| node.render).all_unique()
-    {
-        bail!("KFD's nodes do not fit its partition mode");
-    }
-    ensure!(!nodes.is_empty(), "KFD lists none of its partitions");
-    let own_primary = card
-        .facts
-        .iter()
-        .find(|(name, _)| *name == PRIMARY_NODE)
-        .and_then(|(_, number)| number.as_ref()?.parse().ok());
+fn list(card: &RawDevice, nodes: &[&Node], layout: &Layout, kfd: &Kfd) -> Result<Vec<KnownPartition>> {
+    let Layout { count, description, profile } = layout;
+    ensure!(!nodes.is_empty(), "{description}, but {} has none of its partitions", kfd::NODES);
+    let fits = |node: &&Node| {
+        node.index() < *count && (node.index() == 0) == (Some(node.render) == card.node_number)
+    };
+    ensure!(
+        nodes.iter().all(fits)
+            && nodes.iter().map(|node| node.index()).all_unique()
+            && nodes.iter().map(|node| node.render).all_unique(),
+        "{description}, but {} has {}",
+        kfd::NODES,
+        nodes.iter().map(|node| format!("partition {} on renderD{}", node.index(), node.render)).join(", ")
+    );
+    let own_primary = card.fact(PRIMARY_NODE).and_then(|number| number.parse().ok());
     let partition = |node: &&Node| {
         let lender = kfd.platform_devices().get(&node.render);
         KnownPartition {
             id: lender.map_or(card.info.id.clone(), |device| device.name.clone()),
-            part: Part { kind: PartKind::Partition, index: node.index(), count },
+            part: Part { kind: PartKind::Partition, index: node.index(), count: *count },
             profile: profile.clone(),
             memory_mib: kfd.memory_mib(node),
             nodes: node_paths(node.render, lender.map_or(own_primary, |device| device.primary)),

@@ -54,7 +54,7 @@ fn name(device: &Device) -> String {
         PartKind::Partition => format!("-partition{}of{}", part.index, part.count),
     });
     let name = match device.physical.partition() {
-        // Its place does not say how large it is, and so only its own id names it.
+        // A MIG instance of another size can come to have its index, so it goes by its own UUID.
         Some(Part { count: 0, .. }) => slug(&device.info.id),
         _ => card + &parts.collect::<String>(),
     };
