@@ -33,14 +33,15 @@ struct ShareOnly {
 }
 
 pub fn parse(text: &str) -> Result<Document> {
-    match from_str(text)? {
+    match from_str(text)?.unwrap_or_default() {
         Value::Null => return Ok(Document::Resources(Vec::new())),
         Value::Array(values) => return Ok(Document::Smarter(values)),
         value if generic_config::is_generic(&value) => return Ok(Document::Generic(value)),
         _ => {}
     }
     // A `Value` has no places inside it, so each level of keys takes a pass of its own.
-    let (rules, shares): (File<Mapping>, File<ShareOnly>) = (from_str(text)?, from_str(text)?);
+    let files: Option<(File<Mapping>, File<ShareOnly>)> = from_str(text)?.zip(from_str(text)?);
+    let Some((rules, shares)) = files else { return Ok(Document::Resources(Vec::new())) };
     let rule = |(own, ShareOnly { share }): (Mapping, _)| {
         ensure!(own.len() + share.len() <= MAX_KEYS, "a rule is over the limit of {MAX_KEYS} keys");
         Ok(entries(own, "", text).chain(entries(share, "share.", text)).collect())
@@ -78,7 +79,7 @@ fn written<'a>(value: &Spanned<Value>, text: &'a str) -> Option<&'a str> {
 fn unquoted(value: Value) -> Value {
     match value {
         Value::Array(items) => items.into_iter().map(unquoted).collect(),
-        Value::String(ref text) => from_str(text).ok().filter(is_typed).unwrap_or(value),
+        Value::String(ref text) => from_str(text).ok().flatten().filter(is_typed).unwrap_or(value),
         value => value,
     }
 }
@@ -87,6 +88,12 @@ fn is_typed(value: &Value) -> bool {
     value.is_boolean() || value.is_number()
 }
 
-fn from_str<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| anyhow!("{}", error.without_snippet()))
+/// Parses the one document that is not empty, if there is one. Files often end in `---`.
+fn from_str<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
+    let documents: Vec<T> =
+        serde_saphyr::from_str_multiple(text).map_err(|error| anyhow!("{}", error.without_snippet()))?;
+    documents
+        .into_iter()
+        .at_most_one()
+        .map_err(|_| anyhow!("it has several YAML documents; join them into one"))
 }
