@@ -5,12 +5,14 @@ use std::fs;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use linkmap_plugin::frontend::device_plugin::proto::v1beta1::{ContainerAllocateResponse, DeviceSpec};
 use linkmap_tests::{
+    amd::Machine,
     api_server::ApiServer,
     assert_contains,
     cluster::pod,
     http::{free_address, get},
     intel::Gpu,
     process::{Process, Signal, fails},
+    vendor::Driver,
     wait_for, wait_for_text, wait_until, write,
 };
 use prost::Message;
@@ -25,7 +27,7 @@ const I915: &str = "gpu.intel.com/i915";
 const POD: &str = "0123456789abcdef0123456789abcdef";
 
 /// Writes a checkpoint in which each of these is a pod's resource, ids and the response that it got.
-fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {
+pub fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {
     let entry = |(resource, ids, response): &(&str, &str, &ContainerAllocateResponse)| {
         let response = BASE64_STANDARD.encode(response.encode_to_vec());
         json!({"PodUID": POD, "ContainerName": "main", "ResourceName": resource, "DeviceIDs": {"-1": words(ids)}, "AllocResp": response})
@@ -386,4 +388,39 @@ fn a_killed_plugins_socket_is_removed_though_its_node_has_gone_meanwhile() {
     let plugin = start();
     plugin.wait_for_log("registered smarter-devices/usb0");
     wait_until(|| rig.kubelet.sockets().len() == 2);
+}
+
+#[test]
+fn a_device_that_another_plugin_gave_out_under_another_name_is_not_given_again() {
+    let (rig, driver) =
+        (Rig::new(), Driver::with("nvml", "", "mig instances=1:3g.24gb\nmig instances=1:3g.24gb,2:3g.24gb"));
+    Machine::mi300x(&rig.root(), &["DPX"]);
+    rig.touch("/dev/net/tun");
+    let given = |path: &str| ContainerAllocateResponse {
+        devices: vec![DeviceSpec { host_path: path.into(), ..DeviceSpec::default() }],
+        ..ContainerAllocateResponse::default()
+    };
+    let tun = "15f3f78ead2d7cd29cb3055ab91536afc012b5d6";
+    checkpoint(
+        &rig,
+        &[
+            ("amd.com/dpx_nps1", "amdgpu_xcp_0", &given("/dev/dri/renderD129")),
+            ("squat.ai/tun", tun, &given("/dev/net/tun")),
+            ("nvidia.com/gpu", "GPU-0", &Default::default()),
+            ("nvidia.com/mig-3g.24gb", "MIG-1-1-3g", &Default::default()),
+            ("other.example/nic", "0000:c1:00.0", &given("/dev/vfio/7")),
+        ],
+    );
+    let rules = "source: amd}, {source: nvidia, partitions: single}, {source: dev, name: devic.es/tun, groups: [{paths: [{path: /dev/net/tun}]}]";
+    let _plugin = Process::start(rig.command(rules).envs(driver.env()));
+    for (resource, id) in [
+        ("amd.com/gpu", "amdgpu_xcp_0"),
+        ("devic.es/tun", tun),
+        ("nvidia.com/gpu", "MIG-0-1-3g"),
+        ("nvidia.com/gpu", "MIG-1-1-3g"),
+    ] {
+        assert!(rig.kubelet.allocate(resource, id).is_err(), "{id}");
+    }
+    rig.kubelet.allocate("amd.com/gpu", "0000:c1:00.0").unwrap();
+    rig.kubelet.allocate("nvidia.com/gpu", "MIG-1-2-3g").unwrap();
 }

@@ -83,6 +83,11 @@ impl HolderList {
                 }
             }
             own.extend(adopt_for_dra(entry, &own, served, table));
+            if own.is_empty() || own.iter().any(|holder| holder.physical.is_none()) {
+                let mut found = adopt_from_other_resources(entry, served);
+                found.retain(|new| own.iter().all(|holder| holder.physical != new.physical));
+                own.extend(found);
+            }
             let (pod, container) = (&entry.pod, &entry.container);
             self.recorded.extend(own.into_iter().map(|holder| Holder {
                 pod: pod.clone(),
@@ -230,6 +235,40 @@ fn adopt_for_dra(
     let of_entry =
         |holder| Holder { resource: entry.resource.clone(), unit: (u32::MAX, first.clone()), ..holder };
     holders.into_iter().map(of_entry).collect()
+}
+
+/// Works out which devices an entry holds that another plugin offered under another name, or as a whole card.
+/// Its ids may only look like ours, so they count only if they are UUIDs, or if it was given the device's nodes.
+fn adopt_from_other_resources(entry: &Entry, served: &Served) -> Vec<Holder> {
+    let mut holders = Vec::new();
+    for table in served.resources.iter().filter(|table| table.resource.is_exclusive()) {
+        let resource = &table.resource;
+        let is_certain = |device: &Device| {
+            matches!(device.physical.card, CardId::Uuid(_))
+                || device.nodes.iter().any(|node| entry.nodes.contains(&node.path))
+        };
+        let held = |id: &String| {
+            let by_unit = table.unit(id).map(|unit| table.handed_out(unit));
+            let named = by_unit.or_else(|| card_named_by(resource, id)).cloned();
+            let whole_card = || {
+                let is_its_card = |card: &String| is_id_of(card, id);
+                let part = resource
+                    .devices
+                    .iter()
+                    .find(|own| own.info.partition_of.as_ref().is_some_and(is_its_card))?;
+                Some(Device { physical: part.physical.whole(), ..part.clone() })
+            };
+            named.or_else(whole_card).filter(is_certain).map(|device| (device, id.clone()))
+        };
+        for (device, id) in entry.ids.iter().filter_map(held).unique_by(|(device, _)| device.physical.clone())
+        {
+            let found = Holder::of_each(&served.plain_resources(), resource, &[(&device, u32::MAX)]);
+            let of_entry =
+                |holder| Holder { resource: entry.resource.clone(), unit: (u32::MAX, id.clone()), ..holder };
+            holders.extend(found.into_iter().map(of_entry));
+        }
+    }
+    holders
 }
 
 /// Says whether more than one of the resource's cards has this path, so that it says nothing about any.
