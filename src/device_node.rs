@@ -76,6 +76,11 @@ impl DeviceNode {
         self.hardware.iter().find_map(|name| name.strip_prefix("pci ")?.split('/').next()?.parse().ok())
     }
 
+    /// Says whether it stands for all of a USB device, and so is no control node that devices could share.
+    pub fn is_whole_device(&self) -> bool {
+        self.target.starts_with("/dev/bus/usb/")
+    }
+
     /// Lists all that the node can be recognised by.
     pub fn ids(&self) -> impl Iterator<Item = &String> {
         [&self.path, &self.target, &self.number].into_iter().chain(&self.hardware)

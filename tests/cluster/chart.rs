@@ -304,7 +304,7 @@ fn smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths() {
     let group = json!({"count": 2, "paths": [{"path": "/dev/cam*", "mountPath": "/dev/video0"}, mount]});
     write(
         scratch("values.json"),
-        json!({"sources": [{"source": "dev", "name": "devic.es/cam", "groups": [group]}]}).to_string(),
+        json!({"sources": [{"source": "dev", "name": "devic.es/cam", "groups": [group, {"usb": [{"vendor": "0483", "product": "5740", "serial": "208E35554853"}]}]}]}).to_string(),
     );
     sh(&format!("{INSTALL} -f $TESTBED_STATE/values.json"));
     wait_for_allocatable("devic.es/cam", 2);

@@ -45,7 +45,7 @@ impl<'a> Owners<'a> {
         let mut ownership = Ownership::Sole;
         for node in nodes() {
             match self.nodes.get(&*node.number).copied().filter(|(owner, ..)| *owner != resource) {
-                Some((owner, _, is_other_node)) if is_node || is_other_node => {
+                Some((owner, _, is_other_node)) if is_node || is_other_node || node.is_whole_device() => {
                     return Ownership::Taken { what: node.target.clone(), owner };
                 }
                 // The partitions of one card all have its node.

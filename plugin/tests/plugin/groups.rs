@@ -59,7 +59,7 @@ fn generic_device_plugins_file_gives_its_resources_ids_and_grants() {
 - {name: absent, groups: [{paths: [{path: /dev/kvm}]}]}
 ";
     let checked =
-        check(&mut rig.configured(&format!("\u{feff}log-level: info\n{devices}").replace('\n', "\r\n")));
+        check(&mut rig.configured(&format!("\u{feff}log-level: info\n{devices}---\n").replace('\n', "\r\n")));
     assert_eq!(
         offered(&checked),
         "devic.es/tun net/tun:1; devic.es/capture snd/controlC0+snd/pcmC0D0c:2 snd/controlC1+snd/pcmC1D0c:1; \
@@ -109,6 +109,10 @@ fn globs_pair_up_by_limit_and_optional_and_one_device_is_offered_once() {
         ),
         ("{paths: [{path: /dev/b0}, {path: /dev/x}]}, {count: 3, paths: [{path: /d*/b1}]}", "b1:3"),
         (
+            "{count: '3', paths: [{path: /dev/b0, type: Mount, permissions: ro}]}, {count: 2.0, paths: [{path: /dve/b1}]}",
+            "b0:3",
+        ),
+        (
             "{paths: [{path: /dev/b0}, {path: /opt/x, type: Mount}, {path: /opt/y, optional: true}]}",
             "b0+/opt/x:1",
         ),
@@ -138,6 +142,10 @@ fn usb_devices_are_found_by_their_ids_and_followed_when_they_are_plugged_in() {
         (
             "{count: 2, usb: [{vendor: 0x1a86, product: '0x7523', serial: A}, {vendor: '1', product: '2'}]}",
             "bus/usb/001/012:2",
+        ),
+        (
+            "{usb: [{vendor: 1a86, product: '7523', serial: A}]}, {usb: [{vendor: 1a86, product: '7523'}, {vendor: 0403}]}",
+            "bus/usb/001/012:1",
         ),
     ] {
         assert_eq!(offered(&check(&mut rig.command(&rule(groups)))), format!("{ACCEL} {expected}"));
@@ -187,4 +195,18 @@ fn each_mistake_is_refused_with_its_place() {
     ] {
         assert_contains(fails(rig.configured(config).arg("check")), cause);
     }
+}
+
+#[test]
+fn a_path_with_a_limit_does_not_make_a_new_device_pass_for_the_held_one() {
+    let rig = Rig::new();
+    rig.touch("/dev/a0 /dev/ctl");
+    let _plugin = rig.start(&rule("{paths: [{path: /dev/a*}, {path: /dev/ctl, limit: 10}]}"));
+    hold(&rig, ACCEL, &rig.kubelet.wait_for_list(ACCEL).devices[0].id);
+    rig.touch("/dev/a1");
+    rig.unplug("a0");
+    let states = || rig.run("status").lines().filter(|line| line.contains("/dev/")).map(str::trim).join("; ");
+    wait_for(states, |now| {
+        now == "/dev/a1+/dev/ctl  healthy  0 used, 1 free; /dev/a0+/dev/ctl  unhealthy  1 used, 0 free"
+    });
 }

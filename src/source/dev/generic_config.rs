@@ -12,6 +12,7 @@ use crate::settings::ResourceName;
 const DEFAULT_DOMAIN: &str = "devic.es";
 /// Each resource takes a socket and two connections.
 const MAX_DEVICES: usize = 256;
+const MAX_WARNINGS: usize = 20;
 
 #[derive(Deserialize)]
 struct File {
@@ -39,18 +40,24 @@ pub fn read(document: &Value) -> Result<Vec<Groups>> {
     let mut unknown = Vec::new();
     let File { devices, domain } = config::keys_of(document, &mut unknown)?;
     let domain = domain.as_deref().unwrap_or(DEFAULT_DOMAIN);
-    let mut all =
-        config::each("devices", &devices, MAX_DEVICES, &mut unknown, |Device { name, groups }, unknown| {
-            let name = ResourceName::try_from(format!("{domain}/{}", name.trim()))?;
-            Ok(Groups {
-                name,
-                groups: config::read(&groups.unwrap_or_default(), unknown)?,
-                warnings: Vec::new(),
-            })
-        })?;
+    let read = |(index, device)| read_device(device, domain).with_context(|| format!("devices[{index}]"));
+    ensure!(devices.len() <= MAX_DEVICES, "`devices` is over the limit of {MAX_DEVICES} entries");
+    let mut all: Vec<_> = devices.iter().enumerate().map(read).try_collect()?;
     let repeated = all.iter().map(|groups| groups.name.as_str()).duplicates().join(", ");
     ensure!(repeated.is_empty(), "several devices have the name {repeated}; put their groups into one");
-    all.first_mut().context("`devices` lists none")?.warnings =
-        unknown.iter().take(20).map(|key| format!("{key} is ignored")).collect();
+    let top_level = ignored(unknown).map(|warning| format!("at the top of the file, the {warning}"));
+    all.first_mut().context("`devices` lists none")?.warnings.extend(top_level);
     Ok(all)
+}
+
+fn read_device(device: &Value, domain: &str) -> Result<Groups> {
+    let mut unknown = Vec::new();
+    let Device { name, groups } = config::keys_of(device, &mut unknown)?;
+    let name = ResourceName::try_from(format!("{domain}/{}", name.trim()))?;
+    let groups = config::read(&groups.unwrap_or_default(), &mut unknown)?;
+    Ok(Groups { name, groups, warnings: ignored(unknown).collect() })
+}
+
+fn ignored(unknown: Vec<String>) -> impl Iterator<Item = String> {
+    unknown.into_iter().take(MAX_WARNINGS).map(|key| format!("{key} is ignored"))
 }

@@ -48,7 +48,7 @@ impl Scanner for Groups {
         let replicas = self.most_replicas();
         replicas.inspect(|&count| resource.allocation.share_by_replicas(count));
 
-        let (mut devices, mut by_nodes, mut paths) = (Vec::<Device>::new(), HashMap::<_, usize>::new(), 0);
+        let (mut found, mut paths) = (DistinctDevices::default(), 0);
         for group in &self.groups {
             for members in find(host, group, watch, &mut scan)? {
                 paths += members.len();
@@ -56,27 +56,46 @@ impl Scanner for Groups {
                     paths <= MAX_PATHS,
                     "its groups are over the limit of {MAX_PATHS} paths in all"
                 );
-                let device =
-                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) };
-                // A second id would let two pods hold the same nodes.
-                let nodes =
-                    device.nodes.iter().map(|node| node.number.clone()).sorted().dedup().collect_vec();
-                let at = *by_nodes.entry(nodes).or_insert(devices.len());
-                match devices.get_mut(at) {
-                    Some(first) if first.info.id == device.info.id => {
-                        *first = Device { replicas: first.replicas.max(device.replicas), ..device }
-                    }
-                    Some(first) => scan
-                        .skipped
-                        .push(format!("{}: it is the same device as {}", device.info.id, first.info.id)),
-                    None => devices.push(device),
-                }
+                found.add(
+                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) },
+                    &mut scan,
+                );
             }
         }
+        let devices = found.devices;
         let names = devices.iter().enumerate().map(|(number, device)| names(number, device)).collect_vec();
         resource.devices = scan.keep_chosen(&rule.cards, devices, &names);
         scan.resources.push(resource.into());
         Ok(scan)
+    }
+}
+
+/// Collects devices so that no two pods can hold the same hardware under different ids.
+#[derive(Default)]
+struct DistinctDevices {
+    devices: Vec<Device>,
+    /// Maps the numbers of all of a device's nodes to its position, and also that of each whole USB device in it.
+    by_nodes: HashMap<Vec<String>, usize>,
+}
+
+impl DistinctDevices {
+    fn add(&mut self, device: Device, scan: &mut Scan) {
+        let all = device.nodes.iter().map(|node| node.number.clone()).sorted().dedup().collect_vec();
+        let whole =
+            device.nodes.iter().filter(|node| node.is_whole_device()).map(|node| vec![node.number.clone()]);
+        let keys = whole.chain([all]).collect_vec();
+        match keys.iter().find_map(|key| self.by_nodes.get(key)).map(|&at| &mut self.devices[at]) {
+            Some(first) if first.info.id == device.info.id => {
+                *first = Device { replicas: first.replicas.max(device.replicas), ..device }
+            }
+            Some(first) => scan
+                .warnings
+                .push(format!("{} is skipped: {} has the same hardware", device.info.id, first.info.id)),
+            None => {
+                self.by_nodes.extend(keys.into_iter().map(|key| (key, self.devices.len())));
+                self.devices.push(device);
+            }
+        }
     }
 }
 
@@ -100,8 +119,11 @@ fn find<'a>(
     let mut lists = Vec::new();
     for spec in specs {
         let mut matches = glob::find(host, &spec.path, watch, scan)?;
-        if let Some(path) = spec.path.unseen_path(host).filter(|_| !spec.is_optional) {
-            scan.warnings.push(format!("{path} is not under --root, so it is taken to exist"));
+        let is_required_mount = matches!(spec.kind, PathKind::Mount(_)) && !spec.is_optional;
+        if let Some(path) = spec.path.unseen_path(host).filter(|_| is_required_mount) {
+            scan.warnings.push(format!(
+                "this container cannot see whether {path} exists; make sure that it does on each node"
+            ));
             matches.push(DeviceNode {
                 target: path.clone(),
                 number: path.clone(),
@@ -141,8 +163,10 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
             PathKind::Mount(access) => edits.add_mount(path, &container_path, *access),
         }
     }
-    let nodes = members.into_iter().map(|(node, _)| node.with_hardware(host)).collect_vec();
-    let mut id = nodes.iter().map(|node| &node.path).join(SEPARATOR);
+    let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
+    // A path that may be in several devices does not tell which of them a pod holds.
+    let own = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
+    let nodes = own.into_iter().map(|(node, _)| node.with_hardware(host)).collect_vec();
     if rule.allocation.is_dra() && id.len() > MAX_DRA_ID {
         id = HashedIds.unit_id(&id, None);
     }

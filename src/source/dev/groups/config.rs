@@ -70,7 +70,7 @@ pub struct UsbSpec {
 #[derive(Deserialize)]
 #[serde(expecting = "a mapping with `paths` or `usb`")]
 struct GroupKeys {
-    count: Option<u32>,
+    count: Option<Value>,
     paths: Option<Vec<Value>>,
     usb: Option<Vec<Value>>,
 }
@@ -83,14 +83,16 @@ struct PathKeys {
     r#type: Option<String>,
     permissions: Option<String>,
     readonly: Option<bool>,
-    limit: Option<u32>,
+    limit: Option<Value>,
     optional: Option<bool>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a mapping with `vendor` and `product`")]
 struct UsbKeys {
+    #[serde(default)]
     vendor: Value,
+    #[serde(default)]
     product: Value,
     serial: Option<Value>,
 }
@@ -107,12 +109,12 @@ pub fn read(groups: &[Value], unknown: &mut Vec<String>) -> Result<Vec<Group>> {
             }
             _ => bail!("a group may have `paths` or `usb`, but not both"),
         };
-        Ok(Group { count: count.unwrap_or(1).max(1), members })
+        Ok(Group { count: read_count("count", count)?, members })
     })
 }
 
 /// Reads the keys of each item of the list `name`, and puts the item's place before all that is said of it.
-pub fn each<K: DeserializeOwned, T>(
+fn each<K: DeserializeOwned, T>(
     name: &str,
     items: &[Value],
     limit: usize,
@@ -144,6 +146,22 @@ fn kind_of(value: &Value) -> &'static str {
     if value.is_array() { "a list" } else { "a single value" }
 }
 
+/// Reads a count, of which 0 and none at all mean 1.
+fn read_count(key: &str, value: Option<Value>) -> Result<u32> {
+    let Some(value) = value else { return Ok(1) };
+    let count = whole_number(&value).or_else(|| value.as_str()?.trim().parse().ok());
+    Ok(count.with_context(|| format!("`{key}` must be a whole number, and not {value}"))?.max(1))
+}
+
+/// Returns a number without a fraction. YAML reads `1e3` and `0403` as floats.
+fn whole_number(value: &Value) -> Option<u32> {
+    value
+        .as_f64()
+        .map(|number| (number, number as u32))
+        .filter(|&(number, whole)| number == f64::from(whole))
+        .map(|(_, whole)| whole)
+}
+
 fn path(keys: PathKeys) -> Result<PathSpec> {
     let mount_path = keys.mountpath.unwrap_or_default().trim().to_owned();
     ensure!(
@@ -152,17 +170,20 @@ fn path(keys: PathKeys) -> Result<PathSpec> {
     );
     let permissions =
         keys.permissions.filter(|letters| !letters.is_empty()).unwrap_or("mrw".into()).to_lowercase();
-    ensure!(
-        permissions.chars().all(|letter| "rwm".contains(letter)) && permissions.chars().all_unique(),
-        "`permissions` may have the letters r, w and m, and not {permissions:?}"
-    );
+
     let kind = match keys.r#type.unwrap_or_default().to_lowercase().as_str() {
-        "" | "device" => PathKind::Device(permissions.into()),
+        "" | "device" => {
+            ensure!(
+                permissions.chars().all(|letter| "rwm".contains(letter)) && permissions.chars().all_unique(),
+                "`permissions` may have the letters r, w and m, and not {permissions:?}"
+            );
+            PathKind::Device(permissions.into())
+        }
         "mount" if keys.readonly == Some(true) => PathKind::Mount(Access::ReadOnly),
         "mount" => PathKind::Mount(Access::ReadWrite),
         other => bail!("`type` must be Device or Mount, and not {other:?}"),
     };
-    let (limit, is_optional) = (keys.limit.unwrap_or(1).max(1), keys.optional == Some(true));
+    let (limit, is_optional) = (read_count("limit", keys.limit)?, keys.optional == Some(true));
     Ok(PathSpec { path: Glob::new(keys.path.trim())?, mount_path, kind, limit, is_optional })
 }
 
@@ -170,7 +191,8 @@ fn usb_device(UsbKeys { vendor, product, serial }: UsbKeys) -> Result<UsbSpec> {
     let id = |key: &str, value: &Value| {
         let id = match value.as_str().map(|text| text.trim().to_lowercase()) {
             Some(text) => u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).ok(),
-            None => value.as_u64().and_then(|number| number.try_into().ok()),
+            None if value.is_null() => Some(0),
+            None => whole_number(value).and_then(|number| number.try_into().ok()),
         };
         id.with_context(|| {
             format!("`{key}` must be four hex digits in quotes, such as \"1a86\", and not {value}")

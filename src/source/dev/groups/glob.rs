@@ -1,6 +1,8 @@
 //! Finds the host's paths that match a glob, in Go's syntax. No device is opened.
 
-use anyhow::{Context, ensure};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
 use glob::Pattern;
 use itertools::Itertools;
 
@@ -46,8 +48,9 @@ impl Glob {
         let literal =
             |name: &Name| if let Name::Literal(name) = name { Some(format!("/{name}")) } else { None };
         let names: Vec<_> = self.0.iter().map(literal).collect::<Option<_>>()?;
-        let top = names.first().filter(|top| !["/dev", "/sys"].contains(&top.as_str()))?;
-        (!host.has(top)).then(|| names.concat())
+        let is_shown = host.root == Path::new("/") || ["/dev", "/sys"].contains(&names.first()?.as_str());
+        let directory = names[..(names.len() - 1).max(1)].concat();
+        (!is_shown && !host.has(&directory)).then(|| names.concat())
     }
 }
 
@@ -61,6 +64,7 @@ fn pattern(name: &str) -> Result<Pattern> {
                 text += &if is_in_class { next } else { Pattern::escape(&next) };
             }
             '^' if is_in_class && text.ends_with('[') => text.push('!'),
+            '!' if is_in_class && text.ends_with('[') => bail!("to negate a set, write [^...]"),
             '*' if text.ends_with('*') => {}
             _ => text.push(character),
         }
@@ -125,7 +129,7 @@ mod tests {
             assert!(!others.split_whitespace().any(|name| pattern.matches(name)), "{glob}");
         }
         assert!(
-            ["/dev/tty[", "/dev/a\\", "dev/a", "/dev/../etc", "/"]
+            ["/dev/tty[", "/dev/[!a]", "/dev/a\\", "dev/a", "/dev/../etc", "/"]
                 .iter()
                 .all(|text| Glob::new(text).is_err())
         );

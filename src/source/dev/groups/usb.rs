@@ -46,7 +46,10 @@ pub fn find(
             }
         }
         nodes[first..].sort_by(|a: &DeviceNode, b| a.path.cmp(&b.path));
-        if matches.is_empty() && *has_number {
+        if matches.is_empty() && (*vendor == 0 || *product == 0) {
+            scan.warnings
+                .push(format!("{name} is not plugged in. An entry needs both `vendor` and `product`"));
+        } else if matches.is_empty() && *has_number {
             scan.warnings.push(format!(
                 "{name} is not plugged in. An id without quotes is read as decimal; put hex digits in quotes"
             ));
