@@ -1,5 +1,6 @@
 //! Keeps track of which container holds which device, across restarts, and refuses a device that one still holds.
 
+mod adopt;
 mod list;
 pub mod liveness;
 mod store;
