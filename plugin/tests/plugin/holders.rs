@@ -392,8 +392,8 @@ fn a_killed_plugins_socket_is_removed_though_its_node_has_gone_meanwhile() {
 
 #[test]
 fn a_device_that_another_plugin_gave_out_under_another_name_is_not_given_again() {
-    let (rig, driver) =
-        (Rig::new(), Driver::with("nvml", "", "mig instances=1:3g.24gb\nmig instances=1:3g.24gb,2:3g.24gb"));
+    let cards = "mig instances=1:3g.24gb\nmig instances=1:3g.24gb,2:3g.24gb";
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", cards));
     Machine::mi300x(&rig.root(), &["DPX"]);
     rig.touch("/dev/net/tun");
     let given = |path: &str| ContainerAllocateResponse {
@@ -406,13 +406,17 @@ fn a_device_that_another_plugin_gave_out_under_another_name_is_not_given_again()
         &[
             ("amd.com/dpx_nps1", "amdgpu_xcp_0", &given("/dev/dri/renderD129")),
             ("squat.ai/tun", tun, &given("/dev/net/tun")),
-            ("nvidia.com/gpu", "GPU-0", &Default::default()),
-            ("nvidia.com/mig-3g.24gb", "MIG-1-1-3g", &Default::default()),
+            ("nvidia.com/gpu.shared", "GPU-0::3 MIG-1-1-3g::0", &Default::default()),
             ("other.example/nic", "0000:c1:00.0", &given("/dev/vfio/7")),
         ],
     );
     let rules = "source: amd}, {source: nvidia, partitions: single}, {source: dev, name: devic.es/tun, groups: [{paths: [{path: /dev/net/tun}]}]";
+    // The second card answers only later.
+    driver.set("mig instances=1:3g.24gb");
     let _plugin = Process::start(rig.command(rules).envs(driver.env()));
+    rig.kubelet.wait_for_list("nvidia.com/gpu");
+    driver.set(cards);
+    wait_until(|| rig.kubelet.devices("nvidia.com/gpu").contains("MIG-1-2-3g"));
     for (resource, id) in [
         ("amd.com/gpu", "amdgpu_xcp_0"),
         ("devic.es/tun", tun),

@@ -134,15 +134,20 @@ pub fn adopt_for_dra(
     holders.into_iter().map(of_entry).collect()
 }
 
-/// Works out which devices an entry holds that another plugin offered under another name, or as a whole card.
-/// Its ids may only look like ours, so they count only if they are UUIDs, or if it was given the device's nodes.
+/// Works out which devices an entry holds that another plugin offered under another name, or before MIG mode.
+/// Its ids may only look like ours, so it must have been given the device's own node. Without nodes, a UUID will do.
 pub fn adopt_from_other_resources(entry: &Entry, served: &Served) -> Vec<Holder> {
     let mut holders = Vec::new();
     for table in served.resources.iter().filter(|table| table.resource.is_exclusive()) {
         let resource = &table.resource;
         let is_certain = |device: &Device| {
-            matches!(device.physical.card, CardId::Uuid(_))
-                || device.nodes.iter().any(|node| entry.nodes.contains(&node.path))
+            let mut given = device.nodes.iter().filter(|node| entry.nodes.contains(&node.path));
+            match device.physical.card {
+                CardId::Uuid(_) => {
+                    entry.nodes.is_empty() || device.nodes.is_empty() || given.next().is_some()
+                }
+                _ => given.any(|node| !is_common(resource, &node.path)),
+            }
         };
         let held = |id: &String| {
             let by_unit = table.unit(id).map(|unit| table.handed_out(unit));

@@ -78,7 +78,9 @@ impl HolderList {
                 }
             }
             own.extend(adopt_for_dra(entry, &own, served, table));
-            if own.is_empty() || own.iter().any(|holder| holder.physical.is_none()) {
+            // More of a foreign entry's devices can turn up later. Its holders have no unit of ours.
+            let is_foreign = own.iter().all(|holder| holder.unit.0 == u32::MAX);
+            if is_foreign || own.iter().any(|holder| holder.physical.is_none()) {
                 let mut found = adopt_from_other_resources(entry, served);
                 found.retain(|new| own.iter().all(|holder| holder.physical != new.physical));
                 own.extend(found);
