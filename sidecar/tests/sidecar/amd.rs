@@ -70,6 +70,16 @@ fn kfd_gives_the_links_and_the_memory_where_the_pci_side_is_silent() {
         fs::remove_file(machine.file(card, file)).unwrap();
     }
     assert_eq!(show(root.path()), shown);
+
+    // A half-written node, of the CPU or of a card, neither adds a link nor takes one away.
+    for node in [0, 9] {
+        let path = root.path().join(format!("{}/{node}/properties", amd::KFD_NODES));
+        for text in [read(&path), String::new(), read(&path)] {
+            write(&path, text);
+            succeeds(command(root.path()).arg("--once"));
+            assert_eq!(show(root.path()), shown);
+        }
+    }
 }
 
 #[test]

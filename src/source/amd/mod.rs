@@ -18,6 +18,7 @@ use itertools::Itertools;
 use self::{devices::Amd, kfd::Kfd};
 use crate::{
     driver::{CardTracker, DriverScan, RawScan, SilentCard, resources},
+    history::Port,
     pci::Address,
     source::prelude::*,
     topology::MAX_DEVICES,
@@ -99,6 +100,10 @@ impl AmdScanner {
                 card.info.model = card.info.model.or_else(|| known?.info.model.clone());
                 let ports = xgmi::ports(&driver, &addresses, &card, &kfd);
                 card.ports = ports.map_err(|error| problems.push(error)).ok().flatten();
+                // Ports have no numbers here, so the last answer can stand in for all of them, but not for one.
+                let has_last_answer = known.is_some_and(|known| !known.ports.is_empty());
+                card.ports.take_if(|ports| has_last_answer && ports.contains(&Port::Unknown));
+                card.ports.iter_mut().for_each(|ports| ports.retain(|port| *port != Port::Unknown));
                 Ok(card)
             });
             raw.warnings.extend(problems.iter().map(|error| format!("{address}: {error:#}")));

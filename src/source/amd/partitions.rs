@@ -45,7 +45,11 @@ pub fn add_to(
     let count_nodes = || (!kfd.platform_devices().is_empty()).then(|| kfd.nodes_of(address, render).len());
     let layout = match stated {
         Ok(Some(layout)) => layout,
-        Err(error) if known.is_some() && count_nodes().is_some() => return Err(error),
+        Err(error)
+            if known.is_some_and(|known| known.facts.contains_key(PROFILE) || count_nodes().is_some()) =>
+        {
+            return Err(error);
+        }
         Err(error) if count_nodes() == Some(0) => {
             bail!("{error:#}; a privileged container could tell from KFD whether the card is whole")
         }
