@@ -1,5 +1,7 @@
 //! Adds a driver's answer to what is known of its cards. No I/O.
 
+use std::collections::HashMap;
+
 use itertools::Itertools;
 
 use super::{RawDevice, health, links};
@@ -10,12 +12,14 @@ use crate::{
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
 pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
-    let partitions = answering.iter().flat_map(|raw| raw.partitions.iter().flatten()).collect_vec();
+    let partitions =
+        answering.iter().flat_map(|raw| raw.partitions.iter().flatten().map(|own| (&own.id, &raw.info.id)));
+    let cards_of: HashMap<_, _> = partitions.collect();
     for card in known.cards.values_mut() {
         card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
         // A reloaded driver can give the number, or a partition's id, to another card.
         card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
-        card.partitions.retain(|own| partitions.iter().all(|other| other.id != own.id));
+        card.partitions.retain(|own| cards_of.get(&own.id).is_none_or(|id| **id == card.info.id));
     }
     for raw in answering {
         update(known.card(&raw.info.id.clone()), raw, now);
