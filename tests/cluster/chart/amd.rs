@@ -4,7 +4,6 @@ use std::path::Path;
 
 use linkmap_tests::{
     amd::{KFD_NODES, Machine, address, hide_kfd},
-    assert_contains,
     cluster::*,
     nfd::StandInNfd,
     wait_for,
@@ -56,7 +55,10 @@ fn partitions_need_their_right_and_are_withheld_while_a_pod_holds_their_card() {
     sh(&format!("chown nobody {kfd}/[1-9]*/properties; chmod 600 {kfd}/[1-9]*/properties"));
     install(&root, "");
     wait_for_allocatable("amd.com/gpu", 1);
-    assert_contains(sh("kubectl -n linkmap logs ds/linkmap-plugin"), "needs to be privileged");
+    wait_for(
+        || sh("kubectl -n linkmap logs ds/linkmap-plugin || true"),
+        |log| log.contains("needs to be privileged"),
+    );
     create([pod("whole", "amd.com/gpu", 1)]);
     let whole = Pod::wait_for("whole", "Running");
 
