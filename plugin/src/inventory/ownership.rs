@@ -44,8 +44,10 @@ impl<'a> Owners<'a> {
         let nodes = || [device].into_iter().chain(&device.functions).flat_map(|device| &device.nodes);
         let mut ownership = Ownership::Sole;
         for node in nodes() {
+            // A topology file may list any node for several of its devices.
+            let is_device = is_node || !physical.is_lasting() && node.is_whole_device();
             match self.nodes.get(&*node.number).copied().filter(|(owner, ..)| *owner != resource) {
-                Some((owner, _, is_other_node)) if is_node || is_other_node || node.is_whole_device() => {
+                Some((owner, _, is_other_node)) if is_device || is_other_node => {
                     return Ownership::Taken { what: node.target.clone(), owner };
                 }
                 // The partitions of one card all have its node.

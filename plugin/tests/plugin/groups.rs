@@ -210,3 +210,26 @@ fn a_path_with_a_limit_does_not_make_a_new_device_pass_for_the_held_one() {
         now == "/dev/a1+/dev/ctl  healthy  0 used, 1 free; /dev/a0+/dev/ctl  unhealthy  1 used, 0 free"
     });
 }
+
+#[test]
+fn two_rules_may_not_have_one_usb_device_in_their_groups_but_two_topology_files_may_list_it() {
+    let rig = Rig::new();
+    for (port, serial) in [(1, "A"), (2, "B"), (3, "C")] {
+        plug(&rig, port, port, "1a86:7523", serial);
+    }
+    let entry = |serial| format!("{{vendor: 1a86, product: '7523', serial: {serial}}}");
+    let pair = |name, other| {
+        format!("source: dev, name: a.b/{name}, groups: [{{usb: [{}, {}]}}]", entry("A"), entry(other))
+    };
+    let both = format!("{}}}, {{{}", pair("x", "B"), pair("y", "C"));
+    assert_contains(fails(rig.command(&both).arg("check")), "/dev/bus/usb/001/001 would be offered twice");
+
+    let files = ["x", "y"].map(|name| {
+        write(
+            rig.path(name),
+            r#"{"version": 1, "devices": [{"id": "d", "paths": ["/dev/bus/usb/001/001"]}]}"#,
+        );
+        format!("source: file, name: a.b/{name}, file: {name}")
+    });
+    assert_eq!(offered(&check(&mut rig.command(&files.join("}, {")))), "a.b/x d:1; a.b/y d:1");
+}
