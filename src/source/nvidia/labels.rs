@@ -9,7 +9,7 @@ pub const CLIQUE: &str = "clique";
 pub const COMPUTE: &str = "compute";
 pub const DRIVER_VERSION: &str = "driver-version";
 
-/// Returns the value of a fact on which the cards that have it agree. A lost card counts only if all of those are.
+/// Returns the value that the cards have for a fact, and fails if they differ. Lost cards count only if no other has one.
 fn agreed<'a>(cards: &'a [DriverCard], fact: &str) -> Result<Option<&'a str>, ()> {
     let with_fact = cards.iter().filter_map(|card| Some((card.is_lost, card.facts.get(fact)?.as_str())));
     let values = with_fact.min_set_by_key(|(is_lost, _)| *is_lost).into_iter().map(|(_, value)| value);
