@@ -39,6 +39,12 @@ pub fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)
     );
 }
 
+/// Returns the response of a plugin that has passed one node.
+fn given(path: &str) -> ContainerAllocateResponse {
+    let devices = vec![DeviceSpec { host_path: path.into(), ..DeviceSpec::default() }];
+    ContainerAllocateResponse { devices, ..ContainerAllocateResponse::default() }
+}
+
 /// Admits the one pod as the kubelet would, and returns once the plugin has stored that.
 pub fn hold(rig: &Rig, resource: &str, ids: &str) {
     checkpoint(rig, &[(resource, ids, &rig.kubelet.allocate(resource, ids).unwrap())]);
@@ -396,10 +402,6 @@ fn a_device_that_another_plugin_gave_out_under_another_name_is_not_given_again()
     let (rig, driver) = (Rig::new(), Driver::with("nvml", "", cards));
     Machine::mi300x(&rig.root(), &["DPX"]);
     rig.touch("/dev/net/tun");
-    let given = |path: &str| ContainerAllocateResponse {
-        devices: vec![DeviceSpec { host_path: path.into(), ..DeviceSpec::default() }],
-        ..ContainerAllocateResponse::default()
-    };
     let tun = "15f3f78ead2d7cd29cb3055ab91536afc012b5d6";
     checkpoint(
         &rig,
@@ -427,4 +429,22 @@ fn a_device_that_another_plugin_gave_out_under_another_name_is_not_given_again()
     }
     rig.kubelet.allocate("amd.com/gpu", "0000:c1:00.0").unwrap();
     rig.kubelet.allocate("nvidia.com/gpu", "MIG-1-2-3g").unwrap();
+}
+
+#[test]
+fn a_uuid_shows_which_card_another_plugin_gave_out_unless_the_pod_got_another_cards_node() {
+    // GPU-0 has nvidia7. Under the GPU Operator, NVIDIA's plugin passes the nodes of the driver's container.
+    for (node, is_held) in [
+        ("/dev/nvidia7", true),
+        ("/run/nvidia/driver/dev/nvidia7", true),
+        ("/dev/nvidiactl", true),
+        ("/dev/nvidia6", false),
+    ] {
+        let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+        rig.touch("/dev/nvidia7 /dev/nvidia6 /dev/nvidiactl");
+        checkpoint(&rig, &[("nvidia.com/gpu.shared", "GPU-0::3", &given(node))]);
+        let _plugin = Process::start(rig.command("source: nvidia").envs(driver.env()));
+        rig.kubelet.wait_for_list("nvidia.com/gpu");
+        assert_eq!(rig.kubelet.allocate("nvidia.com/gpu", "GPU-0").is_err(), is_held, "{node}");
+    }
 }

@@ -135,19 +135,23 @@ pub fn adopt_for_dra(
 }
 
 /// Works out which devices an entry holds that another plugin offered under another name, or before MIG mode.
-/// Its ids may only look like ours, so it must have been given the device's own node. Without nodes, a UUID will do.
+/// Its ids may only look like ours, so it must have been given the device's own node. A UUID will do too, since the
+/// node may have another path there, unless the entry was given only other cards' nodes.
 pub fn adopt_from_other_resources(entry: &Entry, served: &Served) -> Vec<Holder> {
     let mut holders = Vec::new();
     for table in served.resources.iter().filter(|table| table.resource.is_exclusive()) {
         let resource = &table.resource;
-        let is_certain = |device: &Device| {
-            let mut given = device.nodes.iter().filter(|node| entry.nodes.contains(&node.path));
-            match device.physical.card {
-                CardId::Uuid(_) => {
-                    entry.nodes.is_empty() || device.nodes.is_empty() || given.next().is_some()
-                }
-                _ => given.any(|node| !is_common(resource, &node.path)),
+        let is_given = |node: &DeviceNode| entry.nodes.contains(&node.path);
+        let has_own_node = |device: &Device| {
+            device.nodes.iter().any(|node| is_given(node) && !is_common(resource, &node.path))
+        };
+        let is_certain = |device: &Device| match device.physical.card {
+            CardId::Uuid(_) => {
+                device.nodes.is_empty()
+                    || device.nodes.iter().any(is_given)
+                    || !resource.all_handed_out().any(has_own_node)
             }
+            _ => has_own_node(device),
         };
         let held = |id: &String| {
             let by_unit = table.unit(id).map(|unit| table.handed_out(unit));
