@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use linkmap::device::{CardId, Device, PhysicalId};
+use linkmap::{
+    device::{CardId, Device, PhysicalId},
+    device_node::DeviceNode,
+};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]
@@ -42,12 +45,12 @@ impl<'a> Owners<'a> {
             return Ownership::Taken { what: physical.card.to_string(), owner };
         }
         let nodes = || [device].into_iter().chain(&device.functions).flat_map(|device| &device.nodes);
+        // A topology file may list any node for several of its devices.
+        let is_device = |node: &DeviceNode| is_node || !physical.is_lasting() && node.is_whole_device();
         let mut ownership = Ownership::Sole;
         for node in nodes() {
-            // A topology file may list any node for several of its devices.
-            let is_device = is_node || !physical.is_lasting() && node.is_whole_device();
             match self.nodes.get(&*node.number).copied().filter(|(owner, ..)| *owner != resource) {
-                Some((owner, _, is_other_node)) if is_device || is_other_node => {
+                Some((owner, _, is_other_device)) if is_device(node) || is_other_device => {
                     return Ownership::Taken { what: node.target.clone(), owner };
                 }
                 // The partitions of one card all have its node.
@@ -61,7 +64,7 @@ impl<'a> Owners<'a> {
             self.cards.entry(&physical.card).or_default().push((physical, resource));
         }
         for node in nodes() {
-            self.nodes.entry(&node.number).or_insert((resource, &physical.card, is_node));
+            self.nodes.entry(&node.number).or_insert((resource, &physical.card, is_device(node)));
         }
         ownership
     }

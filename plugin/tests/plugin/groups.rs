@@ -232,4 +232,13 @@ fn two_rules_may_not_have_one_usb_device_in_their_groups_but_two_topology_files_
         format!("source: file, name: a.b/{name}, file: {name}")
     });
     assert_eq!(offered(&check(&mut rig.command(&files.join("}, {")))), "a.b/x d:1; a.b/y d:1");
+
+    let group = pair("g", "B");
+    for rules in [[&group, &files[0]], [&files[0], &group]] {
+        let rules = rules.map(String::as_str).join("}, {");
+        assert_contains(
+            fails(rig.command(&rules).arg("check")),
+            "/dev/bus/usb/001/001 would be offered twice",
+        );
+    }
 }
