@@ -15,11 +15,16 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
     let partitions =
         answering.iter().flat_map(|raw| raw.partitions.iter().flatten().map(|own| (&own.id, &raw.info.id)));
     let cards_of: HashMap<_, _> = partitions.collect();
+    let is_renumbered = answering.iter().any(|raw| {
+        let earlier = known.cards.get(&raw.info.id).and_then(|card| card.node_number);
+        raw.node_number.is_some_and(|number| earlier != Some(number))
+    });
     for card in known.cards.values_mut() {
         card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
-        // A reloaded driver can give the number, or a partition's id, to another card.
+        // A reloaded driver can give the number, or a partition's id or nodes, to another card.
         card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
-        card.partitions.retain(|own| cards_of.get(&own.id).is_none_or(|id| **id == card.info.id));
+        card.partitions
+            .retain(|own| !is_renumbered && cards_of.get(&own.id).is_none_or(|id| **id == card.info.id));
     }
     for raw in answering {
         update(known.card(&raw.info.id.clone()), raw, now);

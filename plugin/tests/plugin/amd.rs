@@ -202,3 +202,20 @@ fn a_change_of_mode_is_followed_and_never_gives_a_card_to_two_holders() {
         ids.split(' ').for_each(|id| expect_refusal(id, "holds the id \"amdgpu_xcp_2\""));
     }
 }
+
+#[test]
+fn a_partition_that_is_only_remembered_loses_its_nodes_when_the_driver_renumbers_the_cards() {
+    let rig = Rig::new();
+    let machine = Machine::mi300x(&rig.root(), &["DPX", "SPX"]);
+    let _plugin = rig.start("source: amd");
+    rig.kubelet.expect(GPU, &format!("{} {} amdgpu_xcp_0", address(0), address(1)));
+
+    // The two cards swap their nodes, while KFD does not say where the partitions of the first are.
+    amd::hide_kfd(&rig.root());
+    let (first, second, aside) = (machine.file(0, "drm"), machine.file(1, "drm"), rig.path("aside"));
+    for (from, to) in [(&first, &aside), (&second, &first), (&aside, &second)] {
+        fs::rename(from, to).unwrap();
+    }
+    rig.kubelet.expect(GPU, &address(1));
+    rig.kubelet.expect_grant(GPU, &address(1), "rw:/dev/kfd rw:/dev/dri/card0 rw:/dev/dri/renderD128");
+}
