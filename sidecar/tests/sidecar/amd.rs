@@ -33,6 +33,15 @@ fn links(list: &Value) -> Vec<String> {
         .collect()
 }
 
+fn cut_to_nothing(_: &str) -> &str {
+    ""
+}
+
+/// Drops the newline and the last character before it.
+fn cut_short(text: &str) -> &str {
+    &text[..text.len().saturating_sub(2)]
+}
+
 #[test]
 fn each_sample_gives_its_links_and_labels_and_whole_cards_need_no_kfd() {
     for samples in sample_sets("amd") {
@@ -71,14 +80,20 @@ fn kfd_gives_the_links_and_the_memory_where_the_pci_side_is_silent() {
     }
     assert_eq!(show(root.path()), shown);
 
-    // A half-written node, of the CPU or of a card, neither adds a link nor takes one away.
-    for node in [0, 9] {
-        let path = root.path().join(format!("{}/{node}/properties", amd::KFD_NODES));
-        for text in [read(&path), String::new(), read(&path)] {
+    // A half-written file, of the CPU or of a card, neither adds a link nor takes one away.
+    let nodes = root.path().join(amd::KFD_NODES);
+    for directory in ["0", "9", "9/io_links/0", "9/mem_banks/0"] {
+        let path = nodes.join(directory).join("properties");
+        let whole = read(&path);
+        for text in [&whole, "", cut_short(&whole), &whole] {
             write(&path, text);
             succeeds(command(root.path()).arg("--once"));
-            assert_eq!(show(root.path()), shown);
+            assert_eq!(show(root.path()), shown, "{directory}: {text}");
         }
+    }
+    for directory in ["9/io_links", "17"] {
+        fs::remove_dir_all(nodes.join(directory)).unwrap();
+        assert_eq!(show(root.path()), shown, "{directory}");
     }
 }
 
@@ -118,11 +133,12 @@ fn a_file_that_is_missing_or_half_written_changes_no_label() {
     let others = [
         kfd(1),
         kfd(3),
-        kfd(3).replace("properties", "mem_banks"),
+        kfd(3).replace("properties", "mem_banks/0/properties"),
         of_card("xgmi_hive_info/node2"),
         "sys/devices/platform/amdgpu_xcp_1/drm".into(),
     ];
-    for (file, is_removed) in files.map(of_card).into_iter().chain(others).cartesian_product([false, true]) {
+    let damages = [None, Some(cut_to_nothing as fn(&str) -> &str), Some(cut_short)];
+    for (file, damage) in files.map(of_card).into_iter().chain(others).cartesian_product(damages) {
         let root = TempDir::new().unwrap();
         Machine::mi300x(root.path(), &["QPX", "QPX", "SPX"]);
         let labels = || {
@@ -130,9 +146,10 @@ fn a_file_that_is_missing_or_half_written_changes_no_label() {
             read(root.path().join("labels"))
         };
         let (before, path) = (labels(), root.path().join(&file));
+        let text = fs::read_to_string(&path).unwrap_or_default();
         fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
-        if !is_removed {
-            write(path, "");
+        if let Some(damage) = damage {
+            write(path, damage(&text));
         }
         assert_eq!(labels(), before, "{file}");
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io, path::Path, str::FromStr};
 
-use anyhow::{Context, Error, anyhow};
+use anyhow::{Context, Error, anyhow, ensure};
 
 use super::kfd::Kfd;
 use crate::{
@@ -51,13 +51,17 @@ pub fn describe(
 
     let device_id = keep(
         problems,
-        read_as(directory, "device", |id| u16::from_str_radix(id.strip_prefix("0x")?, 16).ok()),
+        read_as(directory, "device", |id| {
+            u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok()
+        }),
     );
     let device_id = device_id.flatten().map(|id| format!("{id:04x}"));
-    let model = keep(problems, read(directory, "product_name")).flatten().filter(|name| !name.is_empty());
-    let bytes = keep(problems, read_number::<u64>(directory, "mem_info_vram_total"));
+    let model = keep(problems, read_line::<String>(directory, "product_name"))
+        .flatten()
+        .filter(|name| !name.is_empty());
+    let bytes = keep(problems, read_line::<u64>(directory, "mem_info_vram_total"));
     let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
-    let numa = keep(problems, read_number::<i32>(directory, "numa_node")).flatten();
+    let numa = keep(problems, read_as(directory, "numa_node", |text| text.parse::<i32>().ok())).flatten();
     let info = DeviceInfo {
         model,
         pci: Some(address),
@@ -107,11 +111,11 @@ fn keep<T>(problems: &mut Vec<Error>, result: Result<T>) -> Option<T> {
     result.map_err(|error| problems.push(error)).ok()
 }
 
-/// Reads a file of sysfs without the space around its text. It returns nothing if the driver has no such file.
-pub fn read(directory: &Path, name: &str) -> Result<Option<String>> {
+/// Reads a file of sysfs. It returns nothing if the driver has no such file.
+fn read(directory: &Path, name: &str) -> Result<Option<String>> {
     match text::read(&directory.join(name)) {
         Ok(text) if text.len() > MAX_BYTES => Err(anyhow!("{name} is over the limit of {MAX_BYTES} bytes")),
-        Ok(text) => Ok(Some(text.trim().to_owned())),
+        Ok(text) => Ok(Some(text)),
         Err(error)
             if error
                 .downcast_ref()
@@ -123,16 +127,21 @@ pub fn read(directory: &Path, name: &str) -> Result<Option<String>> {
     }
 }
 
-/// Reads a file in the same way, and fails if `parse` refuses it.
+/// Reads a file in the same way, and fails if `parse` refuses its text without the space around it.
 pub fn read_as<T>(directory: &Path, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let parse = |text: String| {
-        parse(&text).with_context(|| {
-            format!("cannot make sense of {name}: {:?}", &text[..text.floor_char_boundary(80)])
-        })
-    };
-    read(directory, name)?.map(parse).transpose()
+    read(directory, name)?.map(|text| parse_as(name, &text, parse)).transpose()
 }
 
-fn read_number<T: FromStr>(directory: &Path, name: &str) -> Result<Option<T>> {
-    read_as(directory, name, |text| text.parse().ok())
+/// Reads a name or a size. Only the newline that the kernel ends it with shows that it is whole.
+fn read_line<T: FromStr>(directory: &Path, name: &str) -> Result<Option<T>> {
+    let Some(text) = read(directory, name)? else { return Ok(None) };
+    let value = parse_as(name, &text, |text| text.parse().ok())?;
+    ensure!(text.is_empty() || text.contains('\n'), "{name} may be cut short, since it has no newline");
+    Ok(Some(value))
+}
+
+fn parse_as<T>(name: &str, text: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
+    let text = text.trim();
+    parse(text)
+        .with_context(|| format!("cannot make sense of {name}: {:?}", &text[..text.floor_char_boundary(80)]))
 }

@@ -28,6 +28,7 @@ pub struct Kfd<'a> {
 #[derive(Default)]
 struct Nodes {
     gpus: Vec<Node>,
+    cpus: Vec<u32>,
     /// Lists those whose file is missing or incomplete.
     odd: Vec<u32>,
     is_any_denied: bool,
@@ -97,15 +98,17 @@ impl<'a> Kfd<'a> {
     /// Lists the cards that a whole card is directly linked to, if its own files can be read.
     pub fn peers(&self, node: &Node) -> Option<Vec<Peer>> {
         let (directory, mut peers) = (self.directory(node.number).join("io_links"), Vec::new());
-        for name in list_directory(&directory).ok()? {
+        // Every card has at least its link to a CPU.
+        for name in list_directory(&directory).ok().filter(|names| !names.is_empty())? {
             let link = properties(&directory.join(name)).ok()?;
             let get = |key| link.get(key).copied();
             if (get("type")?, get("weight")?) == (XGMI, DIRECT) {
                 // Some CPUs are on xGMI too. Before MI200, both bandwidths are 0.
                 let to = u32::try_from(get("node_to")?).ok()?;
-                let peer = self.nodes().gpus.iter().find(|peer| peer.number == to).map(Node::address);
+                let peer = self.nodes().gpus.iter().find(|peer| peer.number == to);
+                let address = peer.map(Node::address);
                 let lanes = get("max_bandwidth")?.checked_div(get("min_bandwidth")?).unwrap_or(1);
-                peers.extend((peer.is_some() || self.nodes().odd.contains(&to)).then_some((peer, lanes)));
+                peers.extend((!self.nodes().cpus.contains(&to)).then_some((address, lanes)));
             }
         }
         Some(peers)
@@ -134,7 +137,7 @@ impl<'a> Kfd<'a> {
             let mut nodes = Nodes::default();
             for number in list_numbered(self.host.path(NODES), "").unwrap_or_default() {
                 match properties(&self.directory(number)) {
-                    Ok(cpu) if cpu.get("simd_count") == Some(&0) => {}
+                    Ok(cpu) if cpu.get("simd_count") == Some(&0) => nodes.cpus.push(number),
                     Ok(gpu) if let Some(node) = Node::new(number, &gpu) => nodes.gpus.push(node),
                     other => {
                         nodes.is_any_denied |=
@@ -182,11 +185,11 @@ impl Node {
     }
 }
 
-/// Reads a directory's file of keys and numbers.
+/// Reads a directory's file of keys and numbers. A last line without its newline may be cut short, and is left out.
 fn properties(directory: &Path) -> io::Result<HashMap<String, u64>> {
     let entry = |line: &str| {
-        let (key, value) = line.split_whitespace().collect_tuple()?;
+        let (key, value) = line.strip_suffix('\n')?.split_whitespace().collect_tuple()?;
         Some((key.to_owned(), value.parse().ok()?))
     };
-    Ok(fs::read_to_string(directory.join("properties"))?.lines().filter_map(entry).collect())
+    Ok(fs::read_to_string(directory.join("properties"))?.split_inclusive('\n').filter_map(entry).collect())
 }
