@@ -167,3 +167,18 @@ fn the_other_cards_keep_their_links_when_the_one_with_the_hives_directory_has_go
         (7, 9)
     );
 }
+
+#[test]
+fn a_kernel_whose_kfd_names_no_pci_domain_gives_the_links_of_cards_in_any() {
+    let root = TempDir::new().unwrap();
+    let machine = Machine::mi250x(root.path());
+    let driver = root.path().join("sys/bus/pci/drivers/amdgpu");
+    for card in 0..8 {
+        fs::remove_file(machine.file(card, "xgmi_num_hops")).unwrap();
+        let (address, node) = (amd::address(card), 1 + 8 * card);
+        fs::rename(driver.join(&address), driver.join(address.replace("0000:", "0001:"))).unwrap();
+        let properties = root.path().join(format!("{}/{node}/properties", amd::KFD_NODES));
+        write(&properties, read(&properties).replace("domain 0\n", ""));
+    }
+    assert_eq!(links(&show(root.path())["topology"]["links"]).len(), 12);
+}

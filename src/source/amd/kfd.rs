@@ -96,7 +96,9 @@ impl<'a> Kfd<'a> {
     }
 
     /// Lists the cards that a whole card is directly linked to, if its own files can be read.
-    pub fn peers(&self, node: &Node) -> Option<Vec<Peer>> {
+    ///
+    /// Old kernels give only a part of a card's address, so there `card_with` finds it by its render node.
+    pub fn peers(&self, node: &Node, card_with: impl Fn(u32) -> Option<Address>) -> Option<Vec<Peer>> {
         let (directory, mut peers) = (self.directory(node.number).join("io_links"), Vec::new());
         // Every card has at least its link to a CPU.
         for name in list_directory(&directory).ok().filter(|names| !names.is_empty())? {
@@ -106,7 +108,8 @@ impl<'a> Kfd<'a> {
                 // Some CPUs are on xGMI too. Before MI200, both bandwidths are 0.
                 let to = u32::try_from(get("node_to")?).ok()?;
                 let peer = self.nodes().gpus.iter().find(|peer| peer.number == to);
-                let address = peer.map(Node::address);
+                let address = peer
+                    .and_then(|peer| peer.domain.map(|_| peer.address()).or_else(|| card_with(peer.render)));
                 let lanes = get("max_bandwidth")?.checked_div(get("min_bandwidth")?).unwrap_or(1);
                 peers.extend((!self.nodes().cpus.contains(&to)).then_some((address, lanes)));
             }

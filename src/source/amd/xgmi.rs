@@ -23,7 +23,9 @@ const MAX_MEMBERS: usize = 64;
 /// `driver` has a directory for each of the node's cards, which `all` lists.
 pub fn ports(driver: &Path, all: &[Address], card: &RawDevice, kfd: &Kfd) -> Result<Option<Vec<Port>>> {
     let address = card.info.pci.context("it has no address")?;
-    let by_kfd = || kfd.peers(kfd.only_node(address, card.node_number?)?);
+    let card_with =
+        |render| all.iter().copied().find(|card| driver.join(format!("{card}/drm/renderD{render}")).exists());
+    let by_kfd = || kfd.peers(kfd.only_node(address, card.node_number?)?, card_with);
     let peers = match from_tables(driver, all, address) {
         Ok(Some(peers)) => Some(peers),
         Ok(None) if hive_of(driver, address).is_some() => Some(by_kfd().context(
