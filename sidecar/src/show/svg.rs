@@ -77,15 +77,18 @@ impl Ring {
     const BAND: f64 = 120.0;
 
     fn new(places: usize) -> Self {
-        let radius =
-            if places < 2 { 0.0 } else { f64::max(130.0, 1.2 * PITCH / (2.0 * (PI / places as f64).sin())) };
+        let radius = if places < 2 {
+            0.0
+        } else {
+            f64::max(130.0, 1.2 * PITCH / (2.0 * libm::sin(PI / places as f64)))
+        };
         Self { places, radius }
     }
 
     /// Returns the point of a place. Places run down the left side and up the right.
     fn at(&self, place: f64, radius: f64) -> Point {
         let angle = TAU * (place + 0.5) / self.places.max(1) as f64;
-        (-radius * angle.sin(), -radius * angle.cos())
+        (-radius * libm::sin(angle), -radius * libm::cos(angle))
     }
 
     fn place(&self, place: usize) -> Point {
