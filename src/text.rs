@@ -8,7 +8,8 @@ pub const MAX_BYTES: usize = 16 << 20;
 
 /// Returns the file's text, without a byte order mark.
 pub fn read(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
+    // Most files fit, and then take one read.
+    let mut bytes = Vec::with_capacity(4096);
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
