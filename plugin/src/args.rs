@@ -39,6 +39,9 @@ pub struct Args {
     /// The longest that free-mesh-size outlives the pod watch
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u64).range(4..=86_400))]
     pub expiry: u64,
+    /// Write free-mesh-size to a file named after this node group, so that other groups' plugins can share the node
+    #[arg(long, value_name = "NAME", value_parser = group_name)]
+    pub node_group: Option<String>,
     /// The kubelet's PodResources socket [default: in pod-resources, beside the plugin directory]
     #[arg(long, value_name = "FILE")]
     pod_resources_socket: Option<PathBuf>,
@@ -158,6 +161,13 @@ impl Args {
     fn kubelet_dir(&self) -> &Path {
         self.plugin_dir.parent().unwrap_or(&self.plugin_dir)
     }
+}
+
+fn group_name(text: &str) -> Result<String, String> {
+    let is_name = linkmap::labels::is_name(text) && !text.is_empty();
+    is_name
+        .then(|| text.to_owned())
+        .ok_or("expected up to 63 letters, digits and dashes, such as nvidia".into())
 }
 
 fn host_and_port(text: &str) -> Result<String, String> {

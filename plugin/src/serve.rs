@@ -80,6 +80,7 @@ pub async fn run(args: &Args) -> Result<()> {
         registered: registered.clone(),
     };
     let (holdings, expiry) = (device_plugin.holdings(), Duration::from_secs(args.expiry));
+    let label_file = args.features_dir.join(free_mesh::file_name(args.node_group.as_deref()));
     let usage = UsageWatch {
         holdings: holdings.clone(),
         containers: holders.subscribe(),
@@ -96,7 +97,7 @@ pub async fn run(args: &Args) -> Result<()> {
         Err(error) = device_plugin.run(&api) => Err(error),
         Err(error) = dra.run() => Err(error),
         never = sweep::run(holdings.clone(), &claims, &preparer) => match never {},
-        never = free_mesh::publish(holdings, offer, &args.features_dir, expiry) => match never {},
+        never = free_mesh::publish(holdings, offer, label_file, expiry) => match never {},
         never = node_status::socket::serve(&args.features_dir, usage.clone(), &holders) => match never {},
         never = events::run(&api, usage) => match never {},
         never = node::run(&api, inventory.clone(), &registered) => match never {},

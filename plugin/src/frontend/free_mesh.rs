@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     convert::Infallible,
-    path::Path,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -27,17 +27,23 @@ use super::{
     dra::offer::{Offer, OfferedResource},
 };
 
-const FILE: &str = "linkmap-plugin.txt";
+/// Returns the name of the label file. Each node group has its own, since two groups' plugins may share a node.
+///
+/// NFD reads files in the order of their names, and the last one wins. The `_` puts a group's file after one that a
+/// plugin without a group has left.
+pub fn file_name(node_group: Option<&str>) -> String {
+    node_group.map_or("linkmap-plugin.txt".into(), |group| format!("linkmap-plugin_{group}.txt"))
+}
 
 /// Keeps the label file current, from the time that the flags or the config call for the pod watch.
 pub async fn publish(
     mut holdings: HoldingsWatch,
     mut offer: watch::Receiver<Arc<Offer>>,
-    features_dir: &Path,
+    path: PathBuf,
     expiry: Duration,
 ) -> Infallible {
     let _ = holdings.served.wait_for(|served| served.inventory.needs_pods).await;
-    let file = LabelFile::new(features_dir.join(FILE), None, expiry);
+    let file = LabelFile::new(path, None, expiry);
     let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
     loop {
         let mut current_labels = || {

@@ -86,6 +86,31 @@ fn free_mesh_size_follows_the_watch_and_a_deletion_that_it_missed() {
 }
 
 #[test]
+fn the_plugins_of_two_node_groups_keep_each_others_labels() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    rig.checkpoint(&[]);
+    let start = |group: &str, rule: &str| {
+        let mut command = rig.command(rule);
+        let plugin = Process::start(
+            command.args(["--watch-pods", "--node-group", group]).env("NODE_NAME", "n").envs(api.env()),
+        );
+        plugin.wait_for_log("registered");
+        plugin
+    };
+    let (_cards, labels) = (start("cards", &file_rule("")), rig.path("features/linkmap-plugin_cards.txt"));
+    wait_for_text(&labels, "file.free-mesh-size=2");
+
+    // A plugin without cards removes its label file.
+    rig.touch("/dev/fuse");
+    let stale = rig.path("features/linkmap-plugin_fuse.txt");
+    write(&stale, "a=1\n");
+    let _fuse = start("fuse", "source: dev, name: example.com/fuse, match: fuse");
+    wait_until(|| !stale.exists());
+    assert_contains(read(&labels), "file.free-mesh-size=2");
+    assert_contains(fails(rig.bare().args(["--node-group", "../x"])), "letters, digits and dashes");
+}
+
+#[test]
 fn a_broken_watch_is_resumed_and_only_an_expired_one_lists_again() {
     let (rig, api) = (Rig::new(), ApiServer::start());
     rig.edit_topology(|topology| topology["devices"][0]["healthy"] = json!(false));
