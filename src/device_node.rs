@@ -11,11 +11,10 @@ use itertools::Itertools;
 use rustix::fs::{major, minor};
 
 use crate::{
-    host::Host,
+    host::{Host, MAX_LINKS},
     pci::{Address, attribute},
 };
 
-const MAX_LINKS: usize = 40;
 /// Devices of this major number, such as /dev/zero, have no hardware that two nodes could share.
 const MEMORY_DEVICES: u32 = 1;
 

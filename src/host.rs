@@ -2,10 +2,13 @@
 
 use std::{
     fs, io,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use crate::{edits::ContainerEdits, history::Histories};
+
+/// Linux follows no more links than this in one path.
+pub(crate) const MAX_LINKS: usize = 40;
 
 /// Holds the flags that tell a source about the node. A *host path* lacks the root, and is the only
 /// kind that the kubelet is ever told.
@@ -41,6 +44,26 @@ impl Host {
     /// Returns where this process finds a host path.
     pub fn path(&self, host_path: &str) -> PathBuf {
         self.root.join(host_path.trim_start_matches('/'))
+    }
+
+    /// Returns where this process finds a host path that may lead through absolute links, as `/var/run` does.
+    pub fn follow_links(&self, host_path: &Path) -> anyhow::Result<PathBuf> {
+        let (mut found, mut rest, mut links) = (self.root.clone(), std::path::absolute(host_path)?, 0);
+        while let Some(next) = rest.components().next() {
+            let mut after: PathBuf = rest.components().skip(1).collect();
+            match next {
+                Component::RootDir => found.clone_from(&self.root),
+                Component::ParentDir if found != self.root => drop(found.pop()),
+                Component::Normal(name) => match found.join(name).read_link() {
+                    Ok(target) => (after, links) = (target.join(after), links + 1),
+                    Err(_) => found.push(name),
+                },
+                _ => {}
+            }
+            anyhow::ensure!(links <= MAX_LINKS, "{} leads through a loop of links", host_path.display());
+            rest = after;
+        }
+        Ok(found)
     }
 
     pub fn has(&self, host_path: &str) -> bool {

@@ -22,6 +22,8 @@ use crate::{
 };
 
 pub const FEATURES_DIR: &str = "/etc/kubernetes/node-feature-discovery/features.d";
+/// The labels of Intel's cards go into the file that Intel's own sidecar writes, so that each replaces the other's.
+pub const INTEL_FILE: &str = "xpum-sidecar-labels.txt";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
 const EXPIRY: &str = "# +expiry-time=";

@@ -53,6 +53,10 @@ impl Api {
         Self::at(client, "/apis/resource.k8s.io/v1/resourceslices")
     }
 
+    pub(crate) fn workloads_in(client: &Client, namespace: &str, plural: &str) -> Self {
+        Self::at(client, &format!("/apis/apps/v1/namespaces/{namespace}/{plural}"))
+    }
+
     fn at(client: &Client, path: &str) -> Self {
         Self { client: client.clone(), request: Request::new(path) }
     }

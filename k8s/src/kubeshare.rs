@@ -14,6 +14,8 @@ use tokio_util::{
     codec::{Decoder, FramedRead, LinesCodec},
 };
 
+/// The manager lists a connected node's cards in this annotation of the Node.
+pub const GPU_INFO: &str = "kubeshare/gpu_info";
 pub const HELLO: &str = "hostname:";
 pub const HEARTBEAT: &str = "heartbeat!";
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(15);

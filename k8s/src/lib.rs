@@ -12,3 +12,4 @@ pub mod resource_claim;
 pub mod resource_slice;
 pub mod scheduling;
 pub mod watch;
+pub mod workload;

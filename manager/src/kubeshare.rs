@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use linkmap_k8s::{
     api::Api,
-    kubeshare::{CardList, HEARTBEAT, HELLO, LineReader, QuotaTable, STALE_AFTER, send},
+    kubeshare::{CardList, GPU_INFO, HEARTBEAT, HELLO, LineReader, QuotaTable, STALE_AFTER, send},
     objects::PodObject,
 };
 use tokio::{
@@ -18,7 +18,6 @@ use tokio::{
 
 use crate::{kubeshare_clients::Connection, ledger::Node, state::State};
 
-const GPU_INFO: &str = "kubeshare/gpu_info";
 const MAX_CONNECTIONS: usize = 10_000;
 const GREETING_DEADLINE: Duration = Duration::from_secs(10);
 /// The kubelet reports a pod's address some seconds after the pod has started.

@@ -79,7 +79,7 @@ pub fn node_name() -> Option<String> {
     std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty())
 }
 
-async fn connect() -> Result<ApiAccess> {
+pub async fn connect() -> Result<ApiAccess> {
     let node = node_name().context("NODE_NAME is not set")?;
     Ok(ApiAccess { client: linkmap_k8s::client::connect().await?, node })
 }

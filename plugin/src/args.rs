@@ -18,12 +18,15 @@ pub struct Args {
     #[command(subcommand)]
     pub command: Option<Command>,
 
-    /// What to offer; SIGHUP reloads it [default: every vendor's cards, whole]
+    /// What to offer; SIGHUP reloads it [default: Intel's, NVIDIA's and Cambricon's cards, whole]
     #[arg(long, value_name = "FILE", global = true)]
     pub config: Option<PathBuf>,
-    /// The directory of kubelet.sock; plugins_registry must be beside it for `api: dra`
+    /// The directory of kubelet.sock
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet/device-plugins", global = true)]
     pub plugin_dir: PathBuf,
+    /// Where the kubelet looks for DRA drivers [default: plugins_registry, beside the plugin directory]
+    #[arg(long, value_name = "DIR", global = true)]
+    registry_dir: Option<PathBuf>,
     /// Where the container runtime reads CDI specs, for rules with `api: dra`
     #[arg(long, value_name = "DIR", default_value = "/var/run/cdi", global = true)]
     pub cdi_dir: PathBuf,
@@ -99,6 +102,26 @@ pub enum Command {
         /// The card's UUID or PCI address
         card: String,
     },
+    /// Remove what linkmap has left on the node NODE_NAME, once it is uninstalled. Every directory is looked up under --root
+    CleanUp,
+    /// Wait until the pods of a Helm release are ready. This is what `helm test` runs
+    TestRelease(TestRelease),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TestRelease {
+    /// The release's namespace
+    #[arg(long)]
+    pub namespace: String,
+    /// A DaemonSet of the release; it can be repeated
+    #[arg(long, value_name = "NAME")]
+    pub daemon_set: Vec<String>,
+    /// A Deployment of the release; it can be repeated
+    #[arg(long, value_name = "NAME")]
+    pub deployment: Vec<String>,
+    /// How long to wait
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    pub timeout: u64,
 }
 
 #[derive(Debug, clap::Args)]
@@ -130,8 +153,9 @@ impl Args {
     /// Says whether the command, in the plugin's pod, takes the running plugin's flags as its defaults.
     ///
     /// `verify` does not. Where NVIDIA's driver runs in a container, the cards' nodes are not under `--root`.
+    /// `clean-up` does not either. It would look for the plugin's socket under `--root`, and miss it.
     pub fn uses_service_flags(&self) -> bool {
-        !matches!(self.command, None | Some(Command::Verify { .. }))
+        !matches!(self.command, None | Some(Command::Verify { .. } | Command::CleanUp))
     }
 
     pub fn scan_options(&self) -> anyhow::Result<ScanOptions> {
@@ -155,7 +179,7 @@ impl Args {
 
     /// Returns the directory in which the kubelet looks for DRA drivers.
     pub fn registry_dir(&self) -> PathBuf {
-        self.kubelet_dir().join("plugins_registry")
+        self.registry_dir.clone().unwrap_or_else(|| self.kubelet_dir().join("plugins_registry"))
     }
 
     fn kubelet_dir(&self) -> &Path {

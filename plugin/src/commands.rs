@@ -1,10 +1,12 @@
-//! Implements the subcommands. Only `cordon`, `uncordon` and `forget` change anything.
+//! Implements the subcommands. Only `cordon`, `uncordon`, `forget` and `clean-up` change anything.
 
 mod check;
+mod clean_up;
 mod cordon;
 mod dry_run;
 mod pick;
 mod status;
+mod test_release;
 mod verify;
 
 use anyhow::Result;
@@ -19,6 +21,8 @@ pub async fn run(args: &Args, command: &Command) -> Result<()> {
         Command::Uncordon { id } => cordon::uncordon(args, id).await,
         Command::Pick(pick) => pick::run(args, pick).await,
         Command::Verify { json } => verify::run(args, *json).await,
+        Command::CleanUp => clean_up::run(args).await,
+        Command::TestRelease(release) => test_release::run(release).await,
         Command::Forget { card } => {
             linkmap_daemon::process::print(&linkmap::history::forget(&args.features_dir, card)?)
         }

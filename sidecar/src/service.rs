@@ -125,11 +125,8 @@ struct Rendered {
 
 impl<'a> Publisher<'a> {
     fn new(args: &'a Args, source: &'static str) -> Result<Self> {
-        let name = if source == "intel" {
-            "xpum-sidecar-labels.txt".into()
-        } else {
-            format!("linkmap-{source}.txt")
-        };
+        let name =
+            if source == "intel" { label_file::INTEL_FILE.into() } else { format!("linkmap-{source}.txt") };
         let path =
             args.dst_file_path.clone().unwrap_or_else(|| Path::new(label_file::FEATURES_DIR).join(name));
         let is_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");

@@ -11,7 +11,7 @@ use crate::{
     topology::{DeviceInfo, Topology},
 };
 
-const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
+pub const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
 
 /// Makes the label `<source>.<name>` in linkmap's namespace.
 pub fn label(source: &str, name: &str, value: impl ToString) -> Result<Label> {

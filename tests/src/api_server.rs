@@ -1,4 +1,4 @@
-//! Stands in for the API server, with the calls on pods, nodes, disruption budgets, claims, slices and events that linkmap makes. It can also misbehave.
+//! Stands in for the API server, with the calls on pods, nodes, workloads, disruption budgets, claims, slices and events that linkmap makes. It can also misbehave.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -150,6 +150,7 @@ impl Shared {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let path = path
             .trim_start_matches("/api/v1/")
+            .trim_start_matches("/apis/apps/v1/")
             .trim_start_matches("/apis/policy/v1/")
             .trim_start_matches("/apis/resource.k8s.io/v1/")
             .trim_start_matches("namespaces/default/");

@@ -33,6 +33,8 @@ use crate::{api_server::ApiAccess, inventory::Inventory};
 const RECHECK: Duration = Duration::from_secs(60);
 /// The annotation is renewed once it is this old, so at every third check.
 const RENEW_AFTER: Duration = Duration::from_secs(170);
+/// kube-gpu's scheduler reads a node's cards and cores from these entries of its capacity.
+pub const KUBE_GPU_COUNTS: [&str; 2] = ["doslab.io/gpu-count", "doslab.io/gpu-core"];
 const CORES_PER_CARD: usize = 100;
 
 /// Keeps the Node up to date, from the time that there is API access.
@@ -129,7 +131,7 @@ impl Writer<'_> {
     }
 
     async fn set_counts(&self, cards: usize, capacity: Quantities) -> Result<()> {
-        let counts = [("doslab.io/gpu-count", cards), ("doslab.io/gpu-core", cards * CORES_PER_CARD)];
+        let counts = KUBE_GPU_COUNTS.into_iter().zip([cards, cards * CORES_PER_CARD]).collect_vec();
         let stated = |key| capacity.get(key).map(|quantity| quantity.units());
         if counts.iter().any(|&(key, count)| stated(key) != Some(count as u64)) {
             let counts: serde_json::Map<_, _> =

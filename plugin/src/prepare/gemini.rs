@@ -1,9 +1,13 @@
 //! Sets a container up for Gemini, KubeShare's runtime for time shares.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use linkmap::{
+    atomic_file::hidden_directory,
     device::Device,
     edits::{Access, ContainerEdits},
+    host::Host,
 };
 use linkmap_k8s::{
     annotations::PORT,
@@ -16,6 +20,11 @@ const LIBRARY: &str = "/kubeshare/library";
 pub const HOOK: &str = "/kubeshare/library/libgemhook.so.1";
 /// This file holds the address at which containers reach Gemini.
 pub const ADDRESS: &str = "/kubeshare/library/schedulerIP.txt";
+
+/// Returns where Gemini's files are staged. KubeShare's launcher takes every name beside them for a card's.
+pub fn staging_directory(host: &Host) -> PathBuf {
+    hidden_directory(&host.path("/kubeshare"))
+}
 
 /// Removes the devices whose ids KubeShare's protocol cannot carry.
 pub(super) fn remove_unusable(devices: &mut Vec<Device>) -> Vec<String> {

@@ -3,6 +3,7 @@
 mod amd;
 mod api;
 mod card_filter;
+mod clean_up;
 mod commands;
 mod cordon;
 mod dev;
@@ -22,6 +23,7 @@ mod provisioning;
 mod readiness;
 mod sharing;
 mod status;
+mod test_release;
 mod time_shares;
 mod vendors;
 mod verify;

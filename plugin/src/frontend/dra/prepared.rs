@@ -245,6 +245,14 @@ fn spec_name(uid: &str) -> String {
     format!("linkmap-{uid}.json")
 }
 
+/// Says whether a file in the CDI directory is a claim's spec, or was staged for one.
+pub fn is_spec(name: &str) -> bool {
+    let rest = name.trim_start_matches('.').strip_prefix("linkmap-");
+    let uid = rest.and_then(|rest| rest.split_once(".json")).map_or("", |(uid, _)| uid);
+    let spec = spec_name(uid);
+    check_uid(uid).is_ok() && (name == spec || atomic_file::is_staged_for(name.as_ref(), spec.as_ref()))
+}
+
 /// Removes a file, and what a killed process has staged for it.
 fn remove_with_staged(directory: &Path, name: &str) -> Result<()> {
     let names = list_directory(directory)?.into_iter();

@@ -15,6 +15,8 @@ use linkmap_daemon::log::RetryLog;
 use linkmap_k8s::kubeshare::{Quota, QuotaTable};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
+use crate::prepare::gemini;
+
 /// When KubeShare's launcher starts, it resets the quota files and forgets the ports, and says nothing.
 const RECHECK: Duration = Duration::from_secs(2);
 
@@ -56,8 +58,7 @@ pub fn write(host: &Host, host_path: &str, text: &str) -> Result<()> {
     }
     let directory = atomic_file::directory_of(&path);
     fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
-    // Staged elsewhere, since the launcher takes every name in these directories for a card's.
-    atomic_file::replace(&path, &atomic_file::hidden_directory(&host.path("/kubeshare")), text.as_bytes())?;
+    atomic_file::replace(&path, &gemini::staging_directory(host), text.as_bytes())?;
     announce(&path)
 }
 

@@ -82,3 +82,20 @@ fn a_claims_cards_are_explained_and_its_pod_is_told_of_their_faults() {
     node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
     assert_contains(&wait_for_events(&node.api, 2)[1], "Pod single CardFailed gpu3");
 }
+
+#[test]
+fn clean_up_keeps_a_claims_spec_until_its_pod_has_gone() {
+    let node = Node::new();
+    let mut driver = node.start(&dra_rule(""));
+    node.allocate("a", "gpu0");
+    driver.kubelet.prepare("a").unwrap();
+    driver.process.stop(Signal::KILL);
+    let clean_up = || crate::clean_up::clean_up(&node.rig, &node.api);
+    assert_contains(linkmap_tests::process::fails(&mut clean_up()), "use linkmap's files: default/a");
+    assert_eq!(node.specs(), ["linkmap-a.json"]);
+
+    node.delete("a");
+    linkmap_tests::process::succeeds(&mut clean_up());
+    assert_eq!(node.specs(), [""; 0]);
+    assert_eq!(std::fs::read_dir(node.rig.path("plugins_registry")).unwrap().count(), 0);
+}

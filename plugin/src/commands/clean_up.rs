@@ -1,0 +1,93 @@
+//! Implements `clean-up`, which removes what linkmap has left on a node and on its Node object.
+
+mod files;
+mod node;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use linkmap::{atomic_file::hidden_directory, host::Host};
+use linkmap_daemon::{
+    process::stop_signal,
+    status::{self, Monitored},
+};
+use prometheus_client::registry::Registry;
+
+use self::files::Directories;
+use crate::{
+    api_server,
+    args::Args,
+    frontend::{device_plugin::checkpoint, dra::prepared::PreparedClaims, socket},
+    pods::Pods,
+    prepare,
+};
+
+/// Cleans up. With `--listen` it then stays up and ready, since a DaemonSet would restart a pod that exits.
+pub async fn run(args: &Args) -> Result<()> {
+    let (stop, host) = (stop_signal()?, Host::new(&args.root)?);
+    let directories = Directories::new(args, &host)?;
+    let access = api_server::connect().await?;
+    let pods = api_server::list_pods().await;
+    ensure!(
+        pods.is_synced(),
+        "cannot list the pods of {}, and some may still use linkmap's files",
+        access.node
+    );
+
+    for directory in [&hidden_directory(&directories.features), &directories.plugins, &directories.registry] {
+        // This also removes the sockets of plugins that were killed.
+        let is_running = socket::is_any_live(directory, |_| true).await?;
+        ensure!(!is_running, "a linkmap plugin is still running on {}; uninstall it first", access.node);
+    }
+    let users = users_of_files(&host, &directories, &pods).await?;
+    ensure!(
+        users.is_empty(),
+        "delete these pods first, since they use linkmap's files: {}",
+        users.iter().join(", ")
+    );
+
+    // The Node comes first, since the files show which of its fields are linkmap's.
+    node::clean_up(&access, &host, &directories).await?;
+    files::clean_up(&host, &directories, &pods)?;
+    tracing::info!("nothing of linkmap's is left on {}", access.node);
+
+    if args.common.listen.is_none() {
+        return Ok(());
+    }
+    let server = status::serve(args.common.listen, Arc::new(Done)).await?;
+    tokio::select! {
+        Err(error) = server => Err(error),
+        () = stop => Ok(()),
+    }
+}
+
+/// Names the pods whose containers could not restart without a claim's CDI spec or a share's directory.
+async fn users_of_files(host: &Host, directories: &Directories, pods: &Pods) -> Result<BTreeSet<String>> {
+    let with_state = Host { features_dir: directories.features.clone(), ..host.clone() };
+    let claims = PreparedClaims::load(with_state, directories.cdi.clone()).all();
+    let with_claims = pods
+        .alive()
+        .filter(|pod| claims.iter().any(|prepared| !pod.containers_with(&prepared.claim.key, "").is_empty()));
+    let mut users: BTreeSet<_> = with_claims.map(|pod| pod.key()).collect();
+
+    let shares = prepare::share_directories(host, pods)?;
+    if !shares.is_empty() {
+        let checkpoint = checkpoint::read(&directories.plugins).await.map_err(anyhow::Error::msg)?;
+        let entries = checkpoint.entries.iter().filter(|entry| pods.is_alive(&entry.pod));
+        let with_shares = entries.filter(|entry| entry.mounts.iter().any(|mount| shares.contains(mount)));
+        users.extend(with_shares.map(|entry| pods.describe(&entry.pod)));
+    }
+    Ok(users)
+}
+
+/// Tells the readiness probe that the node is clean.
+struct Done;
+
+impl Monitored for Done {
+    fn ready(&self) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn metrics(&self, _: &mut Registry) {}
+}

@@ -1,0 +1,65 @@
+//! Removes linkmap's files from a node.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use linkmap::{
+    atomic_file::hidden_directory,
+    host::{Host, list_directory},
+    label_file,
+    labels::facts,
+};
+
+use crate::{args::Args, frontend::dra::prepared, pods::Pods, prepare};
+
+/// Holds the host's directories in which linkmap leaves files, as this process finds them under `--root`.
+pub struct Directories {
+    pub features: PathBuf,
+    pub plugins: PathBuf,
+    pub registry: PathBuf,
+    pub cdi: PathBuf,
+}
+
+impl Directories {
+    pub fn new(args: &Args, host: &Host) -> Result<Self> {
+        Ok(Self {
+            features: host.follow_links(&args.features_dir)?,
+            plugins: host.follow_links(&args.plugin_dir)?,
+            registry: host.follow_links(&args.registry_dir())?,
+            cdi: host.follow_links(&args.cdi_dir)?,
+        })
+    }
+}
+
+/// Removes the files, and last of all `.linkmap/`, so that a run that fails can be repeated.
+pub fn clean_up(host: &Host, Directories { features, cdi, .. }: &Directories, pods: &Pods) -> Result<()> {
+    let shares = prepare::share_directories(host, pods)?.into_iter().map(|path| host.path(&path));
+    let specs = list_directory(cdi)?.into_iter().filter(|name| prepared::is_spec(name));
+    let labels = list_directory(features)?.into_iter().filter(|name| is_label_file(features, name));
+    (shares.chain(prepare::own_directories(host)))
+        .chain(specs.map(|name| cdi.join(name)))
+        .chain(labels.map(|name| features.join(name)))
+        .chain([hidden_directory(features)])
+        .try_for_each(|path| remove(&path))
+}
+
+fn is_label_file(directory: &Path, name: &str) -> bool {
+    // Intel's own sidecar writes a file of the same name.
+    let has_our_labels =
+        || linkmap::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE));
+    name.starts_with("linkmap-") && name.ends_with(".txt")
+        || name == label_file::INTEL_FILE && has_our_labels()
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result
+            .map(|()| tracing::info!("removed {}", path.display()))
+            .with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
