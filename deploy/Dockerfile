@@ -1,8 +1,12 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t linkmap:0.1.0 .
-FROM rust:1.95-bookworm AS build
+# deploy/release builds this. By hand, from the repository's root: docker build -f deploy/Dockerfile -t linkmap .
+ARG BASE=docker.io/library/rust:1.95-bookworm
+FROM $BASE AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked -p linkmap-sidecar -p linkmap-plugin -p linkmap-manager \
+# Built in one command, each program would get the features that the others need of the crates that they share.
+RUN cargo build --release --locked -p linkmap-sidecar \
+ && cargo build --release --locked -p linkmap-plugin \
+ && cargo build --release --locked -p linkmap-manager \
  && deploy/image-root target/release /image
 
 FROM scratch
