@@ -3,10 +3,15 @@
 sources:
   - source: intel
 
-# Offer eight imaginary devices as example.com/accel instead of `sources`. Works on any cluster.
+# Several kinds of node in one release, instead of `sources`. deploy/values/fleet.yaml is an example.
+# Each entry has a `name` and its own `sources`, and gets its own pods. It may set `nodeSelector`, `affinity`,
+# `tolerations` and `runtimeClassName`, each of which replaces the value of that name below.
+nodeGroups: []
+
+# Offer eight imaginary devices as example.com/accel, instead of `sources`, `nodeGroups` or `smarter`. Works on any cluster.
 demo: false
 
-# smarter-device-manager's conf.yaml, as a list or as one string, instead of `sources`.
+# smarter-device-manager's conf.yaml, as a list or as one string, instead of `sources` or `nodeGroups`.
 smarter: []
 
 # Topology files by name, for rules with `source: file`.
@@ -22,15 +27,30 @@ image:
   repository: linkmap
   # Defaults to the chart's appVersion.
   tag: ""
+  # As in sha256:0123... With a digest, the tag is only a comment.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 logFormat: text
 
-# For the plugin and the sidecar. Install the chart once for each kind of node.
-nodeSelector: {}
-tolerations: []
+# Objects are named after the release and the chart. The first replaces the chart's name there, and the second both.
+nameOverride: ""
+fullnameOverride: ""
+
+# For the pods of all three programs.
+podLabels: {}
+podAnnotations: {}
 priorityClassName: ""
+
+# For the plugin and the sidecar.
+nodeSelector: {}
+affinity: {}
+tolerations: []
+# Their priority class, unless priorityClassName is set. A full node must not evict them, or keep them from starting.
+nodePriorityClassName: system-node-critical
+# Their DaemonSets' strategy. By default, a tenth of the nodes are upgraded at a time. maxSurge must be 0.
+updateStrategy: {}
 # NVIDIA's library reaches a pod through NVIDIA's runtime.
 runtimeClassName: ""
 # Where SELinux is enforced, a type that may use the kubelet's and NFD's directories, such as {type: spc_t}.
@@ -55,6 +75,9 @@ plugin:
   # Where a rule has `assigned-by` or `api: dra`, confine what the plugin may write. Needs Kubernetes 1.30.
   admissionPolicy: true
   extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {cpu: 500m, memory: 256Mi}
@@ -69,6 +92,9 @@ sidecar:
   # Also write the labels of NVIDIA's and AMD's own labellers. If pods require those, set expiry to 0.
   vendorLabels: false
   extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 5m, memory: 16Mi}
     limits: {cpu: 200m, memory: 128Mi}
@@ -80,7 +106,14 @@ manager:
   # Serve KubeShare's protocol. A rule with `limit: gemini` implies it.
   timeShares: false
   nodeSelector: {}
+  # By default, the replicas prefer different nodes.
+  affinity: {}
   tolerations: []
+  # Defaults to the priorityClassName above.
+  priorityClassName: ""
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 50m, memory: 64Mi}
     limits: {cpu: "1", memory: 1Gi}
@@ -94,3 +127,11 @@ manager:
     resources:
       requests: {cpu: 100m, memory: 128Mi}
       limits: {cpu: "2", memory: 2Gi}
+
+# Both need the Prometheus Operator. `labels` are for the selectors by which your Prometheus finds them.
+monitoring:
+  podMonitor: {enabled: false, labels: {}}
+  prometheusRule: {enabled: false, labels: {}}
+
+# Install nothing but pods that remove what linkmap has left on the nodes. deploy/clean-up uses this.
+cleanUp: false

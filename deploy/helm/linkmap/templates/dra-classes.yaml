@@ -1,14 +1,14 @@
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- /* On an older cluster the plugin says why it cannot serve those rules, and serves the others. */}}
-{{- if semverCompare ">=1.34.0" (include "linkmap.kubeVersion" .) }}
+{{- if and $plan.groups (semverCompare ">=1.34.0" (include "linkmap.kubeVersion" .)) }}
 {{- $classes := (.Values.dra | default dict).classes | default list }}
 {{- $names := list }}
 {{- range $classes }}{{ $names = append $names .name }}{{ end }}
 {{- if or (has "linkmap" $names) (ne (len $names) (len (uniq $names))) }}
 {{- fail "dra.classes: each class needs a name of its own, and linkmap is the chart's" }}
 {{- end }}
-{{- /* A fleet with a release for each kind of node has the class once. The first release that needs it makes it, and leaves it for the others. */}}
-{{- if $plan.needs.dra }}
+{{- /* A cluster with several releases has the class once. The first release that needs it makes it, and leaves it for the others. */}}
+{{- if $plan.dra }}
 {{- $owner := dig "metadata" "annotations" nil (lookup "resource.k8s.io/v1" "DeviceClass" "" "linkmap") | default dict }}
 {{- $release := print (get $owner "meta.helm.sh/release-namespace") "/" (get $owner "meta.helm.sh/release-name") }}
 {{- if has $release (list "/" (print .Release.Namespace "/" .Release.Name)) }}

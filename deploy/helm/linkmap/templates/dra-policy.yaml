@@ -1,7 +1,8 @@
-{{- $plan := include "linkmap.plan" . | fromJson }}
+{{- range $group := (include "linkmap.plan" . | fromJson).groups }}
 {{- /* A cluster without admission policies has no ResourceSlices that the plugin could write. */}}
-{{- if and .Values.plugin.enabled .Values.plugin.admissionPolicy $plan.needs.dra (semverCompare ">=1.30.0" (include "linkmap.kubeVersion" .)) }}
-{{- $name := printf "%s-slices" (include "linkmap.clusterName" .) }}
+{{- if and $.Values.plugin.enabled $.Values.plugin.admissionPolicy $group.dra (semverCompare ">=1.30.0" (include "linkmap.kubeVersion" $)) }}
+{{- $name := include "linkmap.objectClusterName" (list $ "slices" $group) }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -13,7 +14,7 @@ spec:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [resourceslices]}
   matchConditions:
     - name: from-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ include "linkmap.name" . }}-plugin"
+      expression: request.userInfo.username == "system:serviceaccount:{{ $.Release.Namespace }}:{{ include "linkmap.objectName" (list $ "plugin" $group) }}"
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
@@ -35,4 +36,5 @@ metadata:
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

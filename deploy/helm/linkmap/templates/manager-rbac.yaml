@@ -1,9 +1,10 @@
-{{- if .Values.manager.enabled }}
 {{- $plan := include "linkmap.plan" . | fromJson }}
-{{- $role := printf "%s-manager" (include "linkmap.clusterName" .) }}
+{{- if $plan.manager }}
+{{- $account := list . "manager" }}
+{{- $role := include "linkmap.objectClusterName" $account }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
+metadata: {{- include "linkmap.metadata" $account | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -18,9 +19,9 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [{{ include "linkmap.lease" . }}]}
 ---
-{{ include "linkmap.binding" (list . "manager" "manager" $role) }}
+{{ include "linkmap.binding" (list $account $role $role) }}
 ---
-{{ include "linkmap.binding" (list . "manager" "scheduler" "system:kube-scheduler") }}
+{{ include "linkmap.binding" (list $account (include "linkmap.objectClusterName" (list . "scheduler")) "system:kube-scheduler") }}
 ---
-{{ include "linkmap.binding" (list . "manager" "volume-scheduler" "system:volume-scheduler") }}
+{{ include "linkmap.binding" (list $account (include "linkmap.objectClusterName" (list . "volume-scheduler")) "system:volume-scheduler") }}
 {{- end }}

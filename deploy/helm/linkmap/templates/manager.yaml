@@ -18,8 +18,8 @@ extenders:
     nodeCacheCapable: true
     httpTimeout: 30s
 {{- end }}
-{{- if .Values.manager.enabled }}
 {{- $plan := include "linkmap.plan" . | fromJson }}
+{{- if $plan.manager }}
 {{- $name := include "linkmap.name" . }}
 {{- $scheduler := .Values.manager.scheduler }}
 {{- $replicas := .Values.manager.replicas | default 1 | int }}
@@ -51,21 +51,18 @@ spec:
   selector:
     matchLabels: {{- include "linkmap.selector" (list . "manager") | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "linkmap.selector" (list . "manager") | nindent 8 }}
-      annotations:
-        linkmap/scheduler-name: {{ quote $scheduler.name }}
-        linkmap/lease: {{ include "linkmap.lease" . }}
-        checksum/config: {{ include "linkmap.schedulerConfig" . | sha256sum }}
+    {{- $annotations := dict "linkmap/scheduler-name" $scheduler.name "linkmap/lease" (include "linkmap.lease" .)
+          "checksum/config" (include "linkmap.schedulerConfig" . | sha256sum) }}
+    metadata: {{- include "linkmap.podMetadata" (list (list . "manager") $annotations) | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}-manager
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{- include "linkmap.nonRootSecurity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.manager.nodeSelector }}
       tolerations: {{ toJson .Values.manager.tolerations }}
+      {{- with .Values.manager.affinity }}
+      affinity: {{ toJson . }}
+      {{- else }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -74,7 +71,8 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{- include "linkmap.selector" (list . "manager") | nindent 20 }}
-      priorityClassName: {{ quote .Values.priorityClassName }}
+      {{- end }}
+      priorityClassName: {{ .Values.manager.priorityClassName | default .Values.priorityClassName | quote }}
       containers:
         - name: manager
           {{- include "linkmap.image" . | nindent 10 }}
@@ -86,14 +84,20 @@ spec:
             - --kubeshare-listen=:9797
             - --namespace={{ .Release.Namespace }}
             {{- end }}
-          securityContext: {{- include "linkmap.security" (list false list) | nindent 12 }}
+          securityContext: {{- include "linkmap.security" dict | nindent 12 }}
           {{- include "linkmap.probes" 8080 | nindent 10 }}
           resources: {{ toJson .Values.manager.resources }}
+          {{- with .Values.manager.extraEnv }}
+          env: {{ toJson . }}
+          {{- end }}
+          {{- with .Values.manager.extraVolumeMounts }}
+          volumeMounts: {{ toJson . }}
+          {{- end }}
         - name: scheduler
           image: {{ printf "%s:%s" $scheduler.image.repository ($scheduler.image.tag | default (include "linkmap.kubeVersion" .)) | quote }}
           command: [kube-scheduler]
           args: [--config=/etc/linkmap/scheduler.yaml, --authentication-skip-lookup]
-          securityContext: {{- include "linkmap.security" (list false list) | nindent 12 }}
+          securityContext: {{- include "linkmap.security" dict | nindent 12 }}
           livenessProbe:
             httpGet: {path: /healthz, port: 10259, scheme: HTTPS}
             initialDelaySeconds: 15
@@ -107,6 +111,9 @@ spec:
             - {name: config, mountPath: /etc/linkmap, readOnly: true}
       volumes:
         - {name: config, configMap: {name: {{ $name }}-manager}}
+        {{- range .Values.manager.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
 {{- if $plan.timeShares }}
 ---
 apiVersion: v1

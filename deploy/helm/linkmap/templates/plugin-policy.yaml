@@ -6,15 +6,16 @@
 {{- $keys := toJson (last .) -}}
 {{ $new }}.all(k, k in {{ $keys }} || (k in {{ $old }} && {{ $old }}[k] == {{ $new }}[k])) && {{ $old }}.all(k, k in {{ $keys }} || k in {{ $new }})
 {{- end }}
-{{- $plan := include "linkmap.plan" . | fromJson }}
-{{- if and .Values.plugin.enabled .Values.plugin.admissionPolicy $plan.prefixes }}
-{{- if semverCompare "<1.30.0" (include "linkmap.kubeVersion" .) }}
-{{- fail (printf "the admission policy that confines the plugin needs Kubernetes 1.30, not %s; set plugin.admissionPolicy=false to go without it, or give `helm template` a --kube-version" .Capabilities.KubeVersion.Version) }}
+{{- range $group := (include "linkmap.plan" . | fromJson).groups }}
+{{- if and $.Values.plugin.enabled $.Values.plugin.admissionPolicy $group.prefixes }}
+{{- if semverCompare "<1.30.0" (include "linkmap.kubeVersion" $) }}
+{{- fail (printf "the admission policy that confines the plugin needs Kubernetes 1.30, not %s; set plugin.admissionPolicy=false to go without it, or give `helm template` a --kube-version" $.Capabilities.KubeVersion.Version) }}
 {{- end }}
-{{- $name := printf "%s-plugin" (include "linkmap.clusterName" .) }}
+{{- $name := include "linkmap.objectClusterName" (list $ "plugin" $group) }}
 {{- $podKeys := list }}
-{{- range $plan.prefixes }}{{ $podKeys = concat $podKeys (list (print . "/gpu-uuid") (print . "/gpu-assigned")) }}{{ end }}
+{{- range $group.prefixes }}{{ $podKeys = concat $podKeys (list (print . "/gpu-uuid") (print . "/gpu-assigned")) }}{{ end }}
 {{- $counts := list "doslab.io/gpu-count" "doslab.io/gpu-core" }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -26,7 +27,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, nodes, nodes/status]}
   matchConditions:
     - name: from-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ include "linkmap.name" . }}-plugin"
+      expression: request.userInfo.username == "system:serviceaccount:{{ $.Release.Namespace }}:{{ include "linkmap.objectName" (list $ "plugin" $group) }}"
   variables:
     - name: isPod
       expression: request.resource.resource == "pods"
@@ -59,4 +60,5 @@ metadata:
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

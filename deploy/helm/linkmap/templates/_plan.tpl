@@ -1,0 +1,100 @@
+{{/*
+Works out from the values what the release runs, as JSON:
+
+  groups      the node groups in force, each as "linkmap.group" gives it. Without `nodeGroups` there is one, with no name
+  manager     whether there is a manager
+  timeShares  whether the manager serves time shares
+  dra         whether any rule has `api: dra`
+
+`helm upgrade --reuse-values` brings an older chart's defaults, so every template must take a missing value for an empty one.
+*/}}
+{{- define "linkmap.plan" -}}
+{{- $values := .Values }}
+{{- $entries := $values.nodeGroups | default (list (dict "sources" $values.sources)) }}
+{{- if $values.cleanUp }}
+  {{- $entries = list }}
+{{- else if $values.demo }}
+  {{- $entries = list (dict "sources" (list (dict "source" "file" "name" "example.com/accel" "file" "demo.json"))) }}
+{{- else if $values.smarter }}
+  {{- $entries = list (dict "sources" list) }}
+{{- end }}
+{{- $manager := and $values.manager.enabled (not $values.cleanUp) }}
+{{- $plan := dict "groups" list "manager" $manager "timeShares" (and $manager $values.manager.timeShares) "dra" false }}
+{{- $names := list }}
+{{- range $entries }}
+  {{- if has .name $names }}{{ fail (printf "nodeGroups: two groups have the name %s" .name) }}{{ end }}
+  {{- $names = append $names .name }}
+  {{- $group := include "linkmap.group" (list $ .) | fromJson }}
+  {{- $_ := set $plan "groups" (append $plan.groups $group) }}
+  {{- $plan = merge $plan (pick $group "timeShares" "dra") }}
+{{- end }}
+{{- toJson $plan }}
+{{- end }}
+
+{{/*
+Takes (list $ ENTRY), for an entry of `nodeGroups`, and gives as JSON:
+
+  name, rules, files  the group's name, its rules, and the topology files that they can name
+  placement           its nodeSelector, affinity, tolerations and runtimeClassName
+  sidecars            for each source that has a sidecar, its rules
+  prefixes            each `assigned-by` of its rules
+  api                 whether its plugin has API access
+  dra, kubeGpu, timeShares  whether its plugin serves DRA, stands in for kube-gpu's, or takes time shares
+*/}}
+{{- define "linkmap.group" -}}
+{{- $root := first . }}
+{{- $values := $root.Values }}
+{{- $entry := last . }}
+{{- $where := ternary (printf "nodeGroups: %v: sources" $entry.name) "sources" (hasKey $entry "name") }}
+{{- $group := dict "name" ($entry.name | default "") "rules" (deepCopy $entry.sources) "files" (deepCopy $values.files)
+      "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false }}
+{{- /* Time shares are of cards that are shared by memory, so a node group without those does not get their rights. */}}
+{{- $timeShares := and $values.manager.enabled $values.manager.timeShares }}
+{{- $_ := set $group "timeShares" (and $timeShares (not $group.name)) }}
+{{- range list "nodeSelector" "affinity" "tolerations" "runtimeClassName" }}
+  {{- $_ := set $group.placement . (get (ternary $entry $values (hasKey $entry .)) .) }}
+{{- end }}
+{{- range $group.rules }}
+  {{- $share := .share | default dict }}
+  {{- $limit := $share.limit | default "" }}
+  {{- $prefix := get . "assigned-by" }}
+  {{- /* YAML reads a bare `off` as false. */}}
+  {{- if kindIs "bool" .monitoring }}{{ $_ := set . "monitoring" "off" }}{{ end }}
+  {{- if and .library (eq .source "cambricon") }}{{ fail (print $where ": set host.cndevDir instead of `library`") }}{{ end }}
+  {{- if and (eq $limit "gemini") (not $values.manager.enabled) }}{{ fail "`limit: gemini` needs manager.enabled" }}{{ end }}
+  {{- if and (eq .source "file") (not (hasKey $group.files (.file | default ""))) }}
+    {{- if ne (.file | default "") "demo.json" }}{{ fail (printf "%s: the file %v is not in `files`" $where .file) }}{{ end }}
+    {{- $_ := set $group.files "demo.json" ($root.Files.Get "files/demo.json") }}
+  {{- end }}
+  {{- if and $values.sidecar.enabled (ne .source "dev") }}
+    {{- $_ := set $group.sidecars .source (append (get $group.sidecars .source | default list) .) }}
+  {{- end }}
+  {{- if $prefix }}{{ $_ := set $group "prefixes" (append $group.prefixes $prefix | uniq) }}{{ end }}
+  {{- if eq (.api | default "") "dra" }}{{ $_ := set $group "dra" true }}{{ end }}
+  {{- if and (eq $prefix "doslab.io") (eq $limit "vcuda") }}{{ $_ := set $group "kubeGpu" true }}{{ end }}
+  {{- if or (eq $limit "gemini") (and $timeShares $share.memory) }}{{ $_ := set $group "timeShares" true }}{{ end }}
+{{- end }}
+{{- set $group "api" (or $values.plugin.watchPods $group.dra (not (empty $group.prefixes))) | toJson }}
+{{- end }}
+
+{{/*
+Takes (list RULES RULE), and gives, as JSON, the sidecar's flags that keep the cards of every rule with RULE's source and file.
+An entry can name a card in three ways, so only the sidecar can tell which cards two lists have in common.
+*/}}
+{{- define "linkmap.cardFlags" -}}
+{{- $flags := list }}
+{{- $keepsAll := false }}
+{{- range first . }}
+  {{- if and (eq .source (last $).source) (eq (.file | default "") ((last $).file | default "")) }}
+    {{- if not (or .only .except) }}
+      {{- $keepsAll = true }}
+    {{- else if $flags }}
+      {{- $flags = append $flags (print "--also=" (pick . "only" "except" | toJson)) }}
+    {{- else }}
+      {{- with .only }}{{ $flags = append $flags (print "--only=" (join "," .)) }}{{ end }}
+      {{- with .except }}{{ $flags = append $flags (print "--except=" (join "," .)) }}{{ end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- ternary list $flags $keepsAll | toJson }}
+{{- end }}
