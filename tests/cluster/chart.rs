@@ -1,12 +1,14 @@
 mod amd;
 mod dra;
+mod fleet;
+mod image;
 mod intel;
 mod replicas;
 mod vendors;
 mod walk;
 mod week;
 
-use std::process::Command;
+use std::{collections::BTreeMap, process::Command};
 
 use linkmap_tests::{
     amd::Machine,
@@ -22,36 +24,13 @@ use linkmap_tests::{
 };
 use serde_json::json;
 
+use self::image::{image_root, load_images, load_scheduler_image};
 use crate::{I915, assert_has_the_wide_pair, root_with_intel_cards};
 
 const INSTALL: &str =
     "helm upgrade --install linkmap deploy/helm/linkmap -n linkmap --create-namespace --timeout 2m";
 
 const STOCK_SCHEDULER: &str = "--set-string manager.scheduler.image.repository=kube-scheduler.local/stock,manager.scheduler.image.tag=1";
-
-/// Lays out the image's files beside any that the test has put there, and gives their root.
-fn image_root() -> std::path::PathBuf {
-    let binaries = program("linkmap-plugin").with_file_name("");
-    sh(&format!("deploy/image-root {} $TESTBED_STATE/image", binaries.display()));
-    scratch("image")
-}
-
-/// Under the names that the chart and the examples use.
-fn load_images() {
-    image_root();
-    sh(
-        "$TESTBED load-image docker.io/library/linkmap:0.1.0 $TESTBED_STATE/image /usr/local/bin/linkmap-sidecar",
-    );
-    sh("$TESTBED load-image docker.io/library/busybox:1.37 $TESTBED_STATE/busybox /bin/sh");
-}
-
-fn load_scheduler_image() {
-    sh(
-        r#"root=$TESTBED_STATE/scheduler; install -D "$(command -v kube-scheduler)" $root/usr/local/bin/kube-scheduler
-          cp -r $TESTBED_STATE/image/lib* $root # for the loader
-          $TESTBED load-image kube-scheduler.local/stock:1 $root /usr/local/bin/kube-scheduler"#,
-    );
-}
 
 /// Makes the namespace refuse pods that do not meet the Pod Security level `restricted`.
 fn restrict(namespace: &str) {
@@ -249,7 +228,7 @@ fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
 cluster_test!(the_defaults_are_tight_and_every_example_of_values_works);
 fn the_defaults_are_tight_and_every_example_of_values_works() {
     let render = "helm template linkmap deploy/helm/linkmap";
-    let default = sh(&format!("helm lint --strict deploy/helm/linkmap >&2; {render}"));
+    let default = sh(&format!("helm lint --strict deploy/helm/linkmap >&2; {render} --skip-tests"));
     assert_eq!(
         default.lines().filter_map(|line| line.strip_prefix("kind: ")).collect::<Vec<_>>(),
         ["ConfigMap", "DaemonSet", "DaemonSet"]
@@ -274,19 +253,19 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     for values in std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten() {
         let render = format!("{render} -f {}", values.path().display());
         sh(&format!("{render} | kubectl create --dry-run=server -f-"));
-        let data = sh(&format!(
+        let configs = sh(&format!(
             "{render} -s templates/config.yaml | kubectl create --dry-run=client -f- -o jsonpath={{.data}}"
         ));
-        for (name, text) in serde_json::from_str::<std::collections::BTreeMap<String, String>>(&data).unwrap()
-        {
-            write(scratch("config").join(name), text);
-        }
         let check = format!(
             "{env} {} check --root {} --config $TESTBED_STATE/config/config.yaml",
             program("linkmap-plugin").display(),
             root.display()
         );
-        assert_contains(sh(&check), "  healthy");
+        assert!(!configs.is_empty());
+        for files in serde_json::Deserializer::from_str(&configs).into_iter::<BTreeMap<String, String>>() {
+            files.unwrap().into_iter().for_each(|(name, text)| write(scratch("config").join(name), text));
+            assert_contains(sh(&check), "  healthy");
+        }
     }
 }
 

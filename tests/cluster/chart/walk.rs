@@ -27,7 +27,12 @@ type Step = (&'static str, &'static str, &'static str, u32);
 
 /// The steps within one stage keep the ids of their resource.
 const STAGES: &[&[Step]] = &[
-    &[("intel", "", I915, 4), ("intel", SWITCHES, I915, 4), ("replicas", "", I915, 16)],
+    &[
+        ("intel", "", I915, 4),
+        ("intel", SWITCHES, I915, 4),
+        ("fleet", "", I915, 4),
+        ("replicas", "", I915, 16),
+    ],
     &[("dra-intel", "", I915, 0)],
     &[("intel-tiles", "", "gpu.intel.com/tile", 4)],
     &[
@@ -102,6 +107,7 @@ fn under_restricted_the_pods_come_back_after_each_upgrade_and_rollback() {
     let root = root_with_every_kind_of_device();
     let _exporter = Exporter::on(&format!("{NODE_IP}:29999"), Reply::ok(Node::bridged_pairs().body()));
     sh("kubectl label node node1 nvidia.com/gpu.deploy.device-plugin=true; kubectl create namespace linkmap");
+    sh("kubectl label node node1 feature.node.kubernetes.io/pci-0380_8086.present=true");
     ["default", "linkmap"].into_iter().for_each(restrict);
 
     let install = format!("{INSTALL} --history-max 0 {STOCK_SCHEDULER} --set host.root={}", root.display());
