@@ -1,4 +1,4 @@
-//! Chooses the best-linked set of free devices. docs/picking.md gives the objective.
+//! Chooses the best-linked set of free devices. docs/scheduling.md gives the objective.
 
 mod bounded;
 mod bridge;

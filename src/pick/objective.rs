@@ -1,4 +1,4 @@
-//! Ranks candidates, and keeps the best. docs/picking.md gives the reason for each criterion.
+//! Ranks candidates, and keeps the best. docs/scheduling.md gives the reason for each criterion.
 
 use std::cmp::Reverse;
 
