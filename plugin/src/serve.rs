@@ -57,6 +57,7 @@ pub async fn run(args: &Args) -> Result<()> {
     };
     let dra = DraFrontend {
         registry_dir: args.registry_dir(),
+        shares_node: args.node_group.is_some(),
         api: api.clone(),
         inventory: inventory.clone(),
         pods: pods.clone(),

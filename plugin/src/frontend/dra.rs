@@ -53,6 +53,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 /// Holds the front end's flags and channels.
 pub struct DraFrontend {
     pub registry_dir: PathBuf,
+    /// Is true if the node's prepared claims may be those of another node group's plugin.
+    pub shares_node: bool,
     pub api: Arc<SetOnce<ApiAccess>>,
     pub inventory: watch::Receiver<Arc<Inventory>>,
     pub pods: watch::Receiver<Arc<Pods>>,
@@ -69,9 +71,14 @@ impl DraFrontend {
     /// Waits until a rule has `api: dra` or a claim is prepared, and then runs all of the front end's tasks.
     ///
     /// They go on when the last such rule is removed, since the kubelet cannot end a pod without its claims' driver.
+    /// A node group's plugin without such a rule only reads the claims, to keep their devices from its own pods.
     pub async fn run(mut self) -> Result<Infallible> {
-        if !self.prepared.has_files() {
-            self.inventory.wait_for(|inventory| inventory.uses_dra).await?;
+        let has_claims = self.prepared.has_files();
+        if !has_claims || self.shares_node {
+            tokio::select! {
+                inventory = self.inventory.wait_for(|inventory| inventory.uses_dra) => drop(inventory?),
+                never = upkeep::follow(&self.prepared), if has_claims => match never {},
+            }
         }
         // Behind a trait object, the tasks take no memory and their code is not mapped until they are needed.
         Ok(self.run_tasks().boxed_local().await)

@@ -137,6 +137,12 @@ impl PreparedClaims {
         spawn_blocking(locked).await?
     }
 
+    /// Reads the records again on another thread, and changes no file.
+    pub async fn read_again(self: &Arc<Self>) -> Result<()> {
+        let (mut log, claims) = (self.turn.clone().lock_owned().await, self.clone());
+        spawn_blocking(move || claims.read(&mut log).map(drop)).await?
+    }
+
     /// Says whether any claim has a record, even from before the boot. The kubelet remembers those claims too.
     pub fn has_files(&self) -> bool {
         list_directory(&self.directory).is_ok_and(|names| !names.is_empty())

@@ -63,6 +63,21 @@ pub async fn run(
     }
 }
 
+/// Takes in what another driver changes, and changes nothing itself.
+pub async fn follow(claims: &Arc<PreparedClaims>) -> Infallible {
+    let mut retry_log = RetryLog::default();
+    loop {
+        let (files, read) = (claims.watch_files(), claims.read_again().await);
+        if let Err(error) = &read {
+            retry_log.fail(format!("{error:#}; will retry"));
+        }
+        sleep(POLL).await;
+        while read.is_ok() && !files.changed() {
+            sleep(POLL).await;
+        }
+    }
+}
+
 /// Returns the claim with the nodes that its paths lead to now, if any has changed to one that nobody else holds.
 fn with_moved_links(
     claim: &PreparedClaim,

@@ -99,3 +99,20 @@ fn clean_up_keeps_a_claims_spec_until_its_pod_has_gone() {
     assert_eq!(node.specs(), [""; 0]);
     assert_eq!(std::fs::read_dir(node.rig.path("plugins_registry")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_node_group_without_dra_respects_another_groups_claims_and_leaves_them_alone() {
+    let node = Node::new();
+    let mut driver = node.start(&dra_rule(""));
+    node.allocate("a", "gpu0");
+    driver.kubelet.prepare("a").unwrap();
+    driver.process.stop(Signal::TERM);
+    std::fs::remove_dir_all(node.rig.path("cdi")).unwrap();
+
+    let _other = Process::start(node.command(&file_rule("")).args(["--node-group", "plain"]));
+    node.rig.kubelet.expect(ACCEL, "!gpu0 gpu1 gpu2 gpu3");
+    std::fs::remove_file(node.rig.path("features/.linkmap/plugin-claims/a.json")).unwrap();
+    node.rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
+    assert_eq!(node.specs(), [""; 0]);
+    assert_eq!(std::fs::read_dir(node.rig.path("plugins_registry")).unwrap().count(), 0);
+}
