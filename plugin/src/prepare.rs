@@ -3,12 +3,12 @@
 //! Each runtime that limits a memory share has a file here. linkmap ships none of them.
 
 pub mod gemini;
-mod hami;
+pub mod hami;
 mod share;
 mod split;
-mod vcuda;
+pub mod vcuda;
 
-use std::{fs, io::ErrorKind, path::PathBuf, sync::Arc};
+use std::{fs, io::ErrorKind, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -20,8 +20,8 @@ use linkmap::{
 };
 use tokio::{sync::watch, task::spawn_blocking};
 
-pub use self::share::ContainerIdentity;
-use self::share::{MemoryShare, is_uid};
+use self::share::MemoryShare;
+pub use self::share::{ContainerIdentity, is_uid};
 use crate::pods::Pods;
 
 /// Prepares and releases containers, for any front end.
@@ -59,7 +59,9 @@ impl Preparer {
             Limit::Vcuda { .. } if pods.is_synced() => vcuda::PODS,
             Limit::Vcuda { .. } | Limit::Split | Limit::Gemini => return Ok(Vec::new()),
         };
-        directories_in(parent, &self.host, &pods)
+        let names = list_directory(self.host.path(parent))?.into_iter();
+        let unowned = names.filter(|name| is_uid(name) && pods.alive().all(|pod| pod.uid != *name));
+        Ok(unowned.map(|name| format!("{parent}/{name}")).collect())
     }
 
     /// Removes one of those directories, with whatever its container left there. A second call does nothing.
@@ -67,22 +69,6 @@ impl Preparer {
         let (host, directory) = (self.host.clone(), directory.to_owned());
         spawn_blocking(move || remove_directory(&host, &directory)).await?
     }
-}
-
-/// Lists the same directories as [`Preparer::cleanup_candidates`], for every runtime. `pods` must be synced.
-pub fn share_directories(host: &Host, pods: &Pods) -> Result<Vec<String>> {
-    Ok([directories_in(hami::CONTAINERS, host, pods)?, directories_in(vcuda::PODS, host, pods)?].concat())
-}
-
-fn directories_in(parent: &str, host: &Host, pods: &Pods) -> Result<Vec<String>> {
-    let names = list_directory(host.path(parent))?.into_iter();
-    let unowned = names.filter(|name| is_uid(name) && pods.alive().all(|pod| pod.uid != *name));
-    Ok(unowned.map(|name| format!("{parent}/{name}")).collect())
-}
-
-/// Returns the directories that linkmap makes for itself among the runtimes' files.
-pub fn own_directories(host: &Host) -> [PathBuf; 2] {
-    [host.path(hami::CONTAINERS), gemini::staging_directory(host)]
 }
 
 /// Returns the container's edits. Under a `limit` it also sets up that runtime's files, which can block.

@@ -5,22 +5,23 @@ mod node;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{atomic_file::hidden_directory, host::Host};
 use linkmap_daemon::{
     process::stop_signal,
     status::{self, Monitored},
 };
+use linkmap_k8s::api::Api;
 use prometheus_client::registry::Registry;
 
-use self::files::Directories;
+use self::{files::Directories, node::Replaced};
 use crate::{
     api_server,
     args::Args,
     frontend::{device_plugin::checkpoint, dra::prepared::PreparedClaims, socket},
     pods::Pods,
-    prepare,
+    prepare::gemini,
 };
 
 /// Cleans up. With `--listen` it then stays up and ready, since a DaemonSet would restart a pod that exits.
@@ -40,7 +41,14 @@ pub async fn run(args: &Args) -> Result<()> {
         let is_running = socket::is_any_live(directory, |_| true).await?;
         ensure!(!is_running, "a linkmap plugin is still running on {}; uninstall it first", access.node);
     }
-    let users = users_of_files(&host, &directories, &pods).await?;
+    let (api, name) = (Api::nodes(&access.client), &access.node);
+    let node = api.get(name).await.with_context(|| format!("cannot read the node {name}"))?;
+    let replaced = Replaced {
+        kube_gpu: hidden_directory(&directories.features).exists() && !node::runs_kube_gpu(&node),
+        kubeshare: gemini::staging_directory(&host).exists(),
+    };
+    let shares = files::shares(&host, replaced.kube_gpu)?;
+    let users = users_of_files(&host, &directories, &shares, &pods).await?;
     ensure!(
         users.is_empty(),
         "delete these pods first, since they use linkmap's files: {}",
@@ -48,8 +56,10 @@ pub async fn run(args: &Args) -> Result<()> {
     );
 
     // The Node comes first, since the files show which of its fields are linkmap's.
-    node::clean_up(&access, &host, &directories).await?;
-    files::clean_up(&host, &directories, &pods)?;
+    node::clean_up(&api, name, node, &replaced)
+        .await
+        .with_context(|| format!("cannot update the node {name}"))?;
+    files::clean_up(&host, &directories, &shares)?;
     tracing::info!("nothing of linkmap's is left on {}", access.node);
 
     if args.common.listen.is_none() {
@@ -63,7 +73,12 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 /// Names the pods whose containers could not restart without a claim's CDI spec or a share's directory.
-async fn users_of_files(host: &Host, directories: &Directories, pods: &Pods) -> Result<BTreeSet<String>> {
+async fn users_of_files(
+    host: &Host,
+    directories: &Directories,
+    shares: &[String],
+    pods: &Pods,
+) -> Result<BTreeSet<String>> {
     let with_state = Host { features_dir: directories.features.clone(), ..host.clone() };
     let claims = PreparedClaims::load(with_state, directories.cdi.clone()).all();
     let with_claims = pods
@@ -71,7 +86,6 @@ async fn users_of_files(host: &Host, directories: &Directories, pods: &Pods) -> 
         .filter(|pod| claims.iter().any(|prepared| !pod.containers_with(&prepared.claim.key, "").is_empty()));
     let mut users: BTreeSet<_> = with_claims.map(|pod| pod.key()).collect();
 
-    let shares = prepare::share_directories(host, pods)?;
     if !shares.is_empty() {
         let checkpoint = checkpoint::read(&directories.plugins).await.map_err(anyhow::Error::msg)?;
         let entries = checkpoint.entries.iter().filter(|entry| pods.is_alive(&entry.pod));

@@ -31,7 +31,7 @@ pub fn installed_library(host: &Host) -> Result<String> {
     Ok(ranked.max().map_or(LIBRARY.into(), |(.., path)| path))
 }
 
-pub fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Result<()> {
+pub(super) fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Result<()> {
     let name = format!("{:032x}", share.container.id);
     let directory = format!("{CONTAINERS}/{name}");
     let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));

@@ -14,7 +14,7 @@ pub const DRIVER: &str = "/etc/kube-gpu/vdriver/nvidia";
 pub const PODS: &str = "/etc/kube-gpu/vm";
 const DAEMON_DEADLINE: Duration = Duration::from_secs(20);
 
-pub fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
+pub(super) fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
     let (pod, selection, resource) = (share.pod()?, &share.selection, &share.selection.resource);
     ensure!(is_uid(&pod.uid), "the pod's UID {:?} cannot name a directory", pod.uid);
     let directory = format!("{PODS}/{}", pod.uid);

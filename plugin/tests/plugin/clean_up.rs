@@ -4,6 +4,7 @@ use std::{os::unix::fs::symlink, process::Command};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
+use linkmap_plugin::frontend::device_plugin::proto::v1beta1::{ContainerAllocateResponse, Mount};
 use linkmap_tests::{
     api_server::ApiServer,
     assert_contains,
@@ -14,6 +15,8 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use crate::{ACCEL, Rig, add_pod, file_rule};
+
+const UID: &str = "0a1b2c3d-0000-4000-8000-0123456789ab";
 
 /// Makes the command, with the rig's whole directory as the host's root. `/var/run` is an absolute link, as on Debian.
 pub fn clean_up(rig: &Rig, api: &ApiServer) -> Command {
@@ -46,6 +49,16 @@ fn annotate(api: &ApiServer) {
     );
 }
 
+/// Writes the kubelet's checkpoint, with what one pod was given.
+fn record(rig: &Rig, uid: &str, grant: &ContainerAllocateResponse) {
+    let grant = BASE64_STANDARD.encode(grant.encode_to_vec());
+    let entry = json!({"PodUID": uid, "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": ["gpu0::0"], "AllocResp": grant});
+    write(
+        rig.path("plugins/kubelet_internal_checkpoint"),
+        json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),
+    );
+}
+
 fn keys(api: &ApiServer) -> String {
     let node = api.get("nodes/n");
     let maps = ["/metadata/labels", "/metadata/annotations", "/status/capacity"];
@@ -56,13 +69,9 @@ fn keys(api: &ApiServer) -> String {
 fn it_waits_for_the_plugin_and_for_shares_to_end_and_then_leaves_only_what_is_others() {
     let (rig, api) = (Rig::new(), ApiServer::start());
     annotate(&api);
-    rig.touch(
-        "/usr/local/vgpu/libvgpu.so /etc/kube-gpu/vm/0a1b2c3d-0000-4000-8000-0123456789ab/vcuda.config",
-    );
+    rig.touch(&format!("/usr/local/vgpu/libvgpu.so /etc/kube-gpu/vm/{UID}/vcuda.config"));
     for name in [
-        "features/linkmap-amd.txt",
-        "features/linkmap-plugin_a.txt",
-        "features/mine.txt",
+        "features/linkmap-mine.txt",
         "cdi/linkmap-0a-1b.json",
         "cdi/.linkmap-0a-1b.json.staged-abcdef",
         "cdi/nvidia.yaml",
@@ -70,15 +79,12 @@ fn it_waits_for_the_plugin_and_for_shares_to_end_and_then_leaves_only_what_is_ot
     ] {
         write(rig.path(name), "");
     }
-    write(rig.path("features/xpum-sidecar-labels.txt"), "linkmap.feature.node.kubernetes.io/intel.count=1\n");
+    for name in ["xpum-sidecar-labels.txt", "linkmap-amd.txt", "linkmap-plugin_a.txt"] {
+        write(rig.path("features").join(name), "linkmap.feature.node.kubernetes.io/a.count=1\n");
+    }
 
     let mut plugin = rig.start(&file_rule("share: {memory: 1Gi, limit: hami}"));
-    let grant = BASE64_STANDARD.encode(rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap().encode_to_vec());
-    let entry = json!({"PodUID": "p", "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": ["gpu0::0"], "AllocResp": grant});
-    write(
-        rig.path("plugins/kubelet_internal_checkpoint"),
-        json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),
-    );
+    record(&rig, "p", &rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap());
     add_pod(&api, "p");
     assert_contains(fails(&mut clean_up(&rig, &api)), "a linkmap plugin is still running on n");
 
@@ -95,7 +101,7 @@ fn it_waits_for_the_plugin_and_for_shares_to_end_and_then_leaves_only_what_is_ot
         succeeds(&mut clean_up(&rig, &api));
         assert_eq!(
             files(&rig, "features cdi plugins kubeshare root/usr/local/vgpu root/etc/kube-gpu/vm"),
-            "kubelet.sock kubelet_internal_checkpoint ld.so.preload libvgpu.so mine.txt nvidia.yaml"
+            "kubelet.sock kubelet_internal_checkpoint ld.so.preload libvgpu.so linkmap-mine.txt nvidia.yaml"
         );
         assert_eq!(keys(&api), "zone note cpu");
     }
@@ -106,6 +112,7 @@ fn what_intels_sidecar_kube_gpu_and_kubeshare_have_written_stays() {
     let (rig, api) = (Rig::new(), ApiServer::start());
     let theirs = "zone kubeshare/gpu_info note cpu doslab.io/gpu-core doslab.io/gpu-count";
     annotate(&api);
+    rig.touch(&format!("/etc/kube-gpu/vm/{UID}/vcuda.config"));
     write(rig.path("features/xpum-sidecar-labels.txt"), "gpu.intel.com/xe-links=0.0-1.0\n");
     succeeds(&mut clean_up(&rig, &api));
     assert_eq!(keys(&api), theirs);
@@ -117,6 +124,19 @@ fn what_intels_sidecar_kube_gpu_and_kubeshare_have_written_stays() {
     wait_until(|| running.log().contains("nothing of linkmap's is left on n"));
     assert!(running.stop(Signal::TERM).success());
     assert_eq!((&*keys(&api), &*files(&rig, "features")), (theirs, "xpum-sidecar-labels.txt"));
+    assert_contains(files(&rig, "root/etc"), "vcuda.config");
+}
+
+#[test]
+fn a_pod_with_a_share_under_vcuda_is_waited_for() {
+    let (rig, api, directory) = (Rig::new(), ApiServer::start(), format!("/etc/kube-gpu/vm/{UID}"));
+    annotate(&api);
+    add_pod(&api, UID);
+    rig.touch(&format!("{directory}/vcuda.config"));
+    write(rig.path("features/.linkmap/writers.lock"), "");
+    let mounts = vec![Mount { host_path: directory, ..Mount::default() }];
+    record(&rig, UID, &ContainerAllocateResponse { mounts, ..Default::default() });
+    assert_contains(fails(&mut clean_up(&rig, &api)), &format!("use linkmap's files: default/{UID}"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Removes linkmap's files from a node.
+//! Finds and removes linkmap's files on a node.
 
 use std::{
     fs,
@@ -14,7 +14,11 @@ use linkmap::{
     labels::facts,
 };
 
-use crate::{args::Args, frontend::dra::prepared, pods::Pods, prepare};
+use crate::{
+    args::Args,
+    frontend::dra::prepared,
+    prepare::{gemini, hami, is_uid, vcuda},
+};
 
 /// Holds the host's directories in which linkmap leaves files, as this process finds them under `--root`.
 pub struct Directories {
@@ -35,24 +39,36 @@ impl Directories {
     }
 }
 
+/// Lists the host paths of the directories that the plugin has made for memory shares.
+pub fn shares(host: &Host, has_replaced_kube_gpu: bool) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for parent in [hami::CONTAINERS].into_iter().chain(has_replaced_kube_gpu.then_some(vcuda::PODS)) {
+        let names = list_directory(host.path(parent))?.into_iter().filter(|name| is_uid(name));
+        paths.extend(names.map(|name| format!("{parent}/{name}")));
+    }
+    Ok(paths)
+}
+
 /// Removes the files, and last of all `.linkmap/`, so that a run that fails can be repeated.
-pub fn clean_up(host: &Host, Directories { features, cdi, .. }: &Directories, pods: &Pods) -> Result<()> {
-    let shares = prepare::share_directories(host, pods)?.into_iter().map(|path| host.path(&path));
+pub fn clean_up(
+    host: &Host,
+    Directories { features, cdi, .. }: &Directories,
+    shares: &[String],
+) -> Result<()> {
     let specs = list_directory(cdi)?.into_iter().filter(|name| prepared::is_spec(name));
     let labels = list_directory(features)?.into_iter().filter(|name| is_label_file(features, name));
-    (shares.chain(prepare::own_directories(host)))
+    (shares.iter().map(|path| host.path(path)))
+        .chain([host.path(hami::CONTAINERS), gemini::staging_directory(host)])
         .chain(specs.map(|name| cdi.join(name)))
         .chain(labels.map(|name| features.join(name)))
         .chain([hidden_directory(features)])
         .try_for_each(|path| remove(&path))
 }
 
+/// Says whether linkmap has written a file. The name is no proof, since Intel's own sidecar uses the same one.
 fn is_label_file(directory: &Path, name: &str) -> bool {
-    // Intel's own sidecar writes a file of the same name.
-    let has_our_labels =
-        || linkmap::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE));
-    name.starts_with("linkmap-") && name.ends_with(".txt")
-        || name == label_file::INTEL_FILE && has_our_labels()
+    (name.starts_with("linkmap-") || name == label_file::INTEL_FILE)
+        && linkmap::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE))
 }
 
 fn remove(path: &Path) -> Result<()> {
