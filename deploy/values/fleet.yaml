@@ -23,6 +23,7 @@ nodeGroups:
   - name: amd
     sources:
       - source: amd
+    runtimeClassName: ""
     tolerations:
       - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
     affinity:
@@ -39,6 +40,7 @@ nodeGroups:
     sources:
       - source: intel
         monitoring: split
+    runtimeClassName: ""
     affinity:
       nodeAffinity:
         requiredDuringSchedulingIgnoredDuringExecution:

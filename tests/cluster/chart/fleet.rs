@@ -226,7 +226,8 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     let ignored = |own, by| format!("WARNING: your `{own}` is ignored, because `{by}` overrides it.\n");
     let [fleet, nvidia, smarter] =
         ["fleet", "nvidia", "smarter"].map(|name| format!("-f deploy/values/{name}.yaml"));
-    for flags in ["", "--set demo=true", &fleet, &nvidia, &smarter] {
+    for flags in ["", &format!("{fleet} --set-json sources=[]"), "--set demo=true", &fleet, &nvidia, &smarter]
+    {
         assert_eq!(warnings(flags), "");
     }
     assert_eq!(warnings(&format!("{nvidia} {fleet}")), ignored("sources", "nodeGroups"));
@@ -236,7 +237,21 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
         ignored("nodeGroups", "demo") + &ignored("sources", "demo")
     );
 
+    let inherited = sh(&format!("{INSTALL} --dry-run=client {fleet} --set nodeSelector.pool=a"));
+    assert_contains(
+        inherited,
+        r#"The group amd sets no `nodeSelector`, so it takes the top-level one: {"pool":"a"}"#,
+    );
+
     let render = format!("helm template linkmap deploy/helm/linkmap {fleet}");
+    sh(&format!(
+        r#"{render} --set files=null,manager.tolerations=null,podLabels=null,monitoring=null \
+           --set-json 'updateStrategy={{"type": "OnDelete", "rollingUpdate": null}}'"#
+    ));
+    assert_contains(
+        refusal(&format!("{render} --set-json nodeGroups=[],sources=[]")),
+        "give at least one rule",
+    );
     for (setting, reason) in [
         ("nodeGroups[1].name=nvidia", "two groups have the name nvidia"),
         ("nodeGroups[1].name=AMD", "name"),

@@ -46,11 +46,12 @@ Takes (list $ ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 {{- $values := $root.Values }}
 {{- $entry := last . }}
 {{- $where := ternary (printf "nodeGroups: %v: sources" $entry.name) "sources" (hasKey $entry "name") }}
-{{- $group := dict "name" ($entry.name | default "") "rules" (deepCopy $entry.sources) "files" (deepCopy $values.files)
+{{- $group := dict "name" ($entry.name | default "") "rules" (deepCopy ($entry.sources | default list)) "files" (deepCopy ($values.files | default dict))
       "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false }}
 {{- /* Time shares are of cards that are shared by memory, so a node group without those does not get their rights. */}}
 {{- $timeShares := and $values.manager.enabled $values.manager.timeShares }}
 {{- $_ := set $group "timeShares" (and $timeShares (not $group.name)) }}
+{{- if not (or $group.rules $values.smarter) }}{{ fail (print $where ": give at least one rule") }}{{ end }}
 {{- range list "nodeSelector" "affinity" "tolerations" "runtimeClassName" }}
   {{- $_ := set $group.placement . (get (ternary $entry $values (hasKey $entry .)) .) }}
 {{- end }}

@@ -99,7 +99,7 @@ Takes a dict of the `root` context, the `group`, the `program`, each container's
 {{- $values := .root.Values }}
 {{- $object := list .root .program .group }}
 {{- $strategy := $values.updateStrategy | default (dict "rollingUpdate" (dict "maxSurge" 0 "maxUnavailable" "10%")) }}
-{{- if not (has (dig "rollingUpdate" "maxSurge" 0 $strategy | toString) (list "0" "0%")) }}
+{{- if not (has (($strategy.rollingUpdate).maxSurge | default 0 | toString) (list "0" "0%")) }}
 {{- fail "updateStrategy: maxSurge must be 0, since older kubelets drop a new plugin when the one before it exits" }}
 {{- end }}
 {{- $volumes := dict }}

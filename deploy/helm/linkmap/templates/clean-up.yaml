@@ -30,8 +30,8 @@ spec:
       serviceAccountName: {{ include "linkmap.objectName" $object }}
       securityContext: {{- include "linkmap.nodeSecurity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      # linkmap may have run on nodes that its selectors no longer match.
-      nodeSelector: {kubernetes.io/os: linux}
+      nodeSelector: {{ merge dict (.Values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toJson }}
+      affinity: {{ .Values.affinity | default dict | toJson }}
       tolerations: [{operator: Exists}]
       containers:
         - name: clean-up
@@ -54,7 +54,7 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: 8080}
             periodSeconds: 2
-          resources: {{ toJson .Values.plugin.resources }}
+          # It requests no resources, so that it also fits on a full node.
           volumeMounts:
             - {name: host, mountPath: /host}
       volumes:

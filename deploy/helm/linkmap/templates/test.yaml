@@ -7,7 +7,7 @@ annotations: {helm.sh/hook: test, helm.sh/hook-delete-policy: "before-hook-creat
 {{- $name := include "linkmap.objectName" (list . "test") }}
 {{- $daemonSets := list }}
 {{- $deployments := ternary (list (include "linkmap.objectName" (list . "manager"))) list $plan.manager }}
-{{- $tolerations := .Values.manager.tolerations }}
+{{- $tolerations := .Values.manager.tolerations | default list }}
 {{- range $plan.groups }}
   {{- if $.Values.plugin.enabled }}{{ $daemonSets = append $daemonSets (include "linkmap.objectName" (list $ "plugin" .)) }}{{ end }}
   {{- if .sidecars }}{{ $daemonSets = append $daemonSets (include "linkmap.objectName" (list $ "sidecar" .)) }}{{ end }}
@@ -33,7 +33,8 @@ subjects:
 ---
 apiVersion: v1
 kind: Pod
-metadata: {{- include "linkmap.testMetadata" . | nindent 2 }}
+{{- $metadata := include "linkmap.testMetadata" . | fromYaml }}
+metadata: {{- merge $metadata (include "linkmap.podMetadata" (list (list . "test") dict) | fromYaml) | toYaml | nindent 2 }}
 spec:
   restartPolicy: Never
   serviceAccountName: {{ $name }}
@@ -41,6 +42,15 @@ spec:
   imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: {{ toJson $tolerations }}
+  # The image is known to run only where the release's other pods do.
+  affinity:
+    podAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          podAffinityTerm:
+            topologyKey: kubernetes.io/hostname
+            labelSelector:
+              matchLabels: {app.kubernetes.io/name: linkmap, app.kubernetes.io/instance: {{ quote .Release.Name }}}
   containers:
     - name: test
       {{- include "linkmap.image" . | nindent 6 }}
