@@ -252,7 +252,8 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     let env = driver.env().map(|(name, value)| format!("{name}={}", value.display())).join(" ");
     for values in std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten() {
         let render = format!("{render} -f {}", values.path().display());
-        sh(&format!("{render} | kubectl create --dry-run=server -f-"));
+        // A dry run makes no service account, so the server would refuse the pod of `helm test`.
+        sh(&format!("{render} --skip-tests | kubectl create --dry-run=server -f-"));
         let configs = sh(&format!(
             "{render} -s templates/config.yaml | kubectl create --dry-run=client -f- -o jsonpath={{.data}}"
         ));
@@ -316,7 +317,7 @@ fn it_renders_for_any_spelling_of_a_version_and_as_a_subchart() {
     sh("mkdir $TESTBED_STATE/parent/charts; cp -r deploy/helm/linkmap $TESTBED_STATE/parent/charts");
     let render =
         "helm template platform $TESTBED_STATE/parent --set global.team=a,linkmap.demo=true,linkmap.enabled";
-    let made = sh(&format!("{render}=true | kubectl create --dry-run=server -f- -o name"));
+    let made = sh(&format!("{render}=true --skip-tests | kubectl create --dry-run=server -f- -o name"));
     assert_contains(made, "daemonset.apps/platform-linkmap-plugin");
     assert_eq!(sh(&format!("{render}=false")).trim(), "");
 }
