@@ -8,10 +8,8 @@ use std::{
 
 use itertools::Itertools;
 use linkmap::{
-    graph::Graph,
-    mesh,
-    pick::{Request, pick},
-    topology::{DeviceInfo, Link, Topology},
+    model::{DeviceInfo, Graph, Link, Topology},
+    pick::{Request, mesh, pick},
 };
 
 fn main() {

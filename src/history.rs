@@ -15,8 +15,9 @@ use itertools::Itertools;
 
 pub use self::cards::*;
 use crate::{
-    atomic_file::hidden_directory, edits::Access, host::list_directory, path_watch::PathWatch, pci::Address,
-    state_file, topology::DeviceInfo,
+    host::{PathWatch, atomic_file::hidden_directory, list_directory},
+    model::{Access, Address, DeviceInfo},
+    state_file,
 };
 
 const SUFFIX: &str = "-history.json";

@@ -1,14 +1,24 @@
 //! Finds the host's files, which in a pod lie under `--root`.
 
+pub mod atomic_file;
+mod device_node;
+mod path_watch;
+pub mod sysfs;
+pub mod text;
+
 use std::{
     fs, io,
     path::{Component, Path, PathBuf},
 };
 
-use crate::{edits::ContainerEdits, history::Histories};
+pub use self::path_watch::PathWatch;
+use crate::{
+    history::Histories,
+    model::{ContainerEdits, Topology, topology::file::TopologyFile},
+};
 
 /// Linux follows no more links than this in one path.
-pub(crate) const MAX_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// Holds the flags that tell a source about the node. A *host path* lacks the root, and is the only
 /// kind that the kubelet is ever told.
@@ -35,26 +45,42 @@ impl Host {
         anyhow::ensure!(root.is_dir(), "--root {} is not a directory", root.display());
         Ok(Self {
             root: root.canonicalize()?,
-            features_dir: crate::label_file::FEATURES_DIR.into(),
+            features_dir: crate::labels::file::FEATURES_DIR.into(),
             pass_device_specs: false,
             histories: Histories::default(),
         })
     }
 
-    /// Returns where this process finds a host path.
+    /// Returns where this process finds a host path. If that is itself a link, the result is the link.
     pub fn path(&self, host_path: &str) -> PathBuf {
-        self.root.join(host_path.trim_start_matches('/'))
+        match host_path.trim_start_matches('/').rsplit_once('/') {
+            // The kernel makes only relative links in sysfs.
+            Some((directory, name)) if directory.split('/').next() != Some("sys") => {
+                self.resolve(directory).join(name)
+            }
+            _ => self.root.join(host_path.trim_start_matches('/')),
+        }
     }
 
-    /// Returns where this process finds a host path that may lead through absolute links, as `/var/run` does.
+    /// Returns where this process finds what a host path leads to. A loop of links is left as it is.
+    pub fn resolve(&self, host_path: &str) -> PathBuf {
+        self.follow_links(host_path.as_ref())
+            .unwrap_or_else(|_| self.root.join(host_path.trim_start_matches('/')))
+    }
+
+    /// Follows each link in a host path. An absolute one starts at the host's root, and not at this container's.
     pub fn follow_links(&self, host_path: &Path) -> anyhow::Result<PathBuf> {
-        let (mut found, mut rest, mut links) = (self.root.clone(), std::path::absolute(host_path)?, 0);
+        let mut found = self.root.clone();
+        let mut rest = host_path.to_owned();
+        let mut links = 0;
         while let Some(next) = rest.components().next() {
             let mut after: PathBuf = rest.components().skip(1).collect();
             match next {
                 Component::RootDir => found.clone_from(&self.root),
                 Component::ParentDir if found != self.root => drop(found.pop()),
                 Component::Normal(name) => match found.join(name).read_link() {
+                    // This borrows one of the machine's directories, as `ln -s /dev ROOT/dev` does.
+                    Ok(target) if found == self.root && target == Path::new("/").join(name) => found = target,
                     Ok(target) => (after, links) = (target.join(after), links + 1),
                     Err(_) => found.push(name),
                 },
@@ -67,13 +93,18 @@ impl Host {
     }
 
     pub fn has(&self, host_path: &str) -> bool {
-        self.path(host_path).exists()
+        self.resolve(host_path).exists()
     }
 
     /// Gives a container those of these device nodes that exist.
     pub fn existing_nodes(&self, host_paths: impl IntoIterator<Item = impl AsRef<str>>) -> ContainerEdits {
         ContainerEdits::of_nodes(host_paths.into_iter().filter(|path| self.has(path.as_ref())))
     }
+}
+
+/// Reads a topology file.
+pub fn read_topology(path: &Path) -> anyhow::Result<TopologyFile> {
+    Topology::parse_from(path, &text::read(path)?)
 }
 
 /// Returns the names in a directory, sorted. A directory that does not exist has none.

@@ -1,10 +1,13 @@
 //! Makes node labels that are known to be valid, since NFD drops a bad one and tells nobody.
 
 pub mod facts;
+pub mod file;
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
+
+pub use self::file::LabelFile;
 
 const MAX_VALUE: usize = 63;
 const MAX_DOMAIN: usize = 253;

@@ -5,14 +5,16 @@ mod bridge;
 mod candidate;
 mod exact;
 pub mod groups;
+pub mod mesh;
 mod objective;
 mod partitions;
+pub mod share;
 
 use itertools::Itertools;
 
 pub use self::bridge::bridge;
 use self::{candidate::Candidate, objective::Best};
-use crate::graph::Graph;
+use crate::model::Graph;
 
 /// Describes the pick that is wanted. Devices are positions in the graph, and their order and repeats play no
 /// part.

@@ -8,14 +8,18 @@ pub mod intel;
 pub mod nvidia;
 
 mod prelude;
+mod scan;
+pub mod sriov;
+mod tracker;
 
 use itertools::Itertools;
 
+pub use self::scan::*;
 use crate::{
+    config::{CommonSettings, Keys},
     history::History,
     host::Host,
-    scan::{Registered, Scanner, Source},
-    settings::{CommonSettings, Keys, SourceInfo},
+    model::SourceInfo,
 };
 
 /// Defines [`SOURCES`] and [`SourceSettings`] from one list, so that the two cannot differ.

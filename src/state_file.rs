@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
-use crate::{atomic_file, text};
+use crate::host::{atomic_file, text};
 
 const VERSION: u64 = 1;
 /// A container sees the host's.

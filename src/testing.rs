@@ -3,10 +3,7 @@
 use fastrand::Rng;
 use itertools::Itertools;
 
-use crate::{
-    graph::Graph,
-    topology::{DeviceInfo, Link, Topology},
-};
+use crate::model::{DeviceInfo, Graph, Link, Topology};
 
 pub fn topology_of(size: usize, mut lanes: impl FnMut(usize, usize) -> u32) -> Topology {
     let links =

@@ -1,7 +1,7 @@
 //! Fuzzes the reader of the matrix of nvidia-smi and xpu-smi.
 #![no_main]
 
-use linkmap::topology::matrix::Matrix;
+use linkmap::model::topology::matrix::Matrix;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let Ok(matrix) = Matrix::parse(input) else { return };

@@ -2,10 +2,9 @@
 #![no_main]
 
 use linkmap::{
-    graph::Graph,
     labels::facts,
+    model::{Graph, Topology},
     pick::{Request, pick},
-    topology::Topology,
 };
 
 libfuzzer_sys::fuzz_target!(|input: &str| {

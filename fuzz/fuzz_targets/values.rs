@@ -1,7 +1,7 @@
 //! Fuzzes the reader of quantities, PCI addresses and Go's numbers.
 #![no_main]
 
-use linkmap::{pci::Address, quantity};
+use linkmap::model::{Address, quantity};
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     if let Some(value) = quantity::parse(input) {

@@ -7,11 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{
-    graph::Graph,
-    share::Policy,
-    topology::{DeviceInfo, Link, Topology},
-};
+use linkmap::model::{DeviceInfo, Graph, Link, Policy, Topology};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 

@@ -37,7 +37,9 @@ impl TryFrom<resource::Quantity> for Quantity {
     type Error = String;
 
     fn try_from(resource::Quantity(text): resource::Quantity) -> Result<Self, String> {
-        linkmap::quantity::thousandths(&text).map(Self).ok_or_else(|| format!("{text:.40?} is no quantity"))
+        linkmap::model::quantity::thousandths(&text)
+            .map(Self)
+            .ok_or_else(|| format!("{text:.40?} is no quantity"))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use linkmap::share::pod::{ContainerRequest, most_units};
+use linkmap::pick::share::pod::{ContainerRequest, most_units};
 use litemap::LiteMap;
 
 use crate::{

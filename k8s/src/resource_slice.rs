@@ -116,7 +116,7 @@ impl TryFrom<String> for Size {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let bytes = linkmap::quantity::parse(&text).filter(|bytes| bytes % (1 << 20) == 0);
+        let bytes = linkmap::model::quantity::parse(&text).filter(|bytes| bytes % (1 << 20) == 0);
         bytes.map(|bytes| Self(bytes >> 20)).ok_or("a capacity is no whole number of MiB")
     }
 }

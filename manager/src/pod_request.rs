@@ -1,6 +1,6 @@
 //! Reads and checks what a pod asks for.
 
-use linkmap::share::pod::ResourceRequest;
+use linkmap::pick::share::pod::ResourceRequest;
 use linkmap_k8s::{
     annotations::{TIME_LIMIT, TIME_MEMORY, TIME_REQUEST},
     pod::Pod,
@@ -78,7 +78,7 @@ impl TimeShare {
             return Err(format!("{TIME_LIMIT} must be above 0, and at least {TIME_REQUEST}"));
         }
         let bytes = pod.annotation(TIME_MEMORY).map(|text| {
-            let bytes = linkmap::quantity::parse(text).filter(|&bytes| bytes > 0);
+            let bytes = linkmap::model::quantity::parse(text).filter(|&bytes| bytes > 0);
             bytes.ok_or(format!("{TIME_MEMORY} must be a number of bytes above 0, not {text:.40?}"))
         });
         Ok(Some(Self { request, limit, bytes: bytes.transpose()? }))

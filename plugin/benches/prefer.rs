@@ -3,11 +3,7 @@
 use std::{hint::black_box, sync::Arc, time::Instant};
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device},
-    resource::{LinkmapVariable, Resource},
-    topology::{DeviceInfo, Link},
-};
+use linkmap::model::{CardId, Device, DeviceInfo, Link, LinkmapVariable, Resource};
 use linkmap_plugin::{
     config::Config,
     frontend::device_plugin::{
@@ -31,7 +27,7 @@ fn main() {
     let table = UnitTable::new(Arc::new(Resource {
         devices: ids.iter().map(card).collect(),
         links: ids.iter().tuple_combinations().map(|(a, b)| Link::new(a, b, 12)).collect(),
-        ..Resource::new("example.com/memory".into(), &config.rules[0].common, &LinkmapVariable)
+        ..config.rules[0].common.resource("example.com/memory".into(), &LinkmapVariable)
     }));
 
     let mut available = table.units.iter().map(|unit| unit.id.clone()).collect_vec();

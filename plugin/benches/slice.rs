@@ -3,12 +3,7 @@
 use std::{hint::black_box, sync::Arc, time::Instant};
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    resource::{LinkmapVariable, Resource},
-    topology::{DeviceInfo, Link},
-};
+use linkmap::model::{CardId, ContainerEdits, Device, DeviceInfo, Link, LinkmapVariable, Resource};
 use linkmap_plugin::{
     config::Config,
     frontend::dra::{
@@ -53,7 +48,7 @@ fn measure(name: &str, size: usize, mut lanes: impl FnMut(usize, usize) -> u32) 
     let resource = Resource {
         devices: (0..size).map(card).collect(),
         links: links.filter(|link| link.lanes > 0).collect(),
-        ..Resource::new("example.com/gpu".into(), &rule.common, &LinkmapVariable)
+        ..rule.common.resource("example.com/gpu".into(), &LinkmapVariable)
     };
     let inventory = Inventory { resources: vec![Arc::new(resource)], ..Inventory::default() };
     let once = |_| {

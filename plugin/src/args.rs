@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use linkmap::{edits::Access, history::Histories, host::Host};
+use linkmap::{history::Histories, host::Host, model::Access};
 use linkmap_daemon::flags::{Common, go_switches};
 
 use crate::inventory::worker::ScanOptions;
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = "/", global = true)]
     pub root: PathBuf,
     /// NFD's directory, whose .linkmap/ holds the sidecar's snapshots and what must outlive a restart
-    #[arg(long, value_name = "DIR", default_value = linkmap::label_file::FEATURES_DIR, global = true)]
+    #[arg(long, value_name = "DIR", default_value = linkmap::labels::file::FEATURES_DIR, global = true)]
     pub features_dir: PathBuf,
     /// Watch the pods of the node NODE_NAME, publish free-mesh-size, and send Events
     #[arg(long)]

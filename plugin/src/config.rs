@@ -7,11 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    scan::Source,
-    settings::{CommonSettings, Keys, PatternBudget},
+    config::{CommonSettings, Keys, PatternBudget},
     source::{
-        Rule, SOURCES, SourceSettings,
-        dev::{self, generic_config, smarter_config::SmarterConfig},
+        Rule, SOURCES, Source, SourceSettings, dev,
+        dev::{generic_config, smarter_config::SmarterConfig},
     },
 };
 
@@ -46,7 +45,7 @@ impl Config {
             let rules = sources.filter_map(|source| Rule::of_source(source, &mut Keys::default()));
             return Ok(Self { rules: rules.collect(), kind: ConfigKind::Default });
         };
-        Self::parse(&linkmap::text::read(path)?, &path.with_file_name(""))
+        Self::parse(&linkmap::host::text::read(path)?, &path.with_file_name(""))
             .with_context(|| path.display().to_string())
     }
 

@@ -16,7 +16,7 @@ pub mod sweep;
 pub mod usage;
 
 use anyhow::Result;
-use linkmap::resource::Resource;
+use linkmap::model::Resource;
 
 use crate::inventory::plan::Limits;
 

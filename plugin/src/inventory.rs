@@ -17,7 +17,7 @@ pub mod worker;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use linkmap::resource::Resource;
+use linkmap::model::Resource;
 
 /// Holds all that the front ends know of the node's devices.
 #[derive(Debug, Default, PartialEq)]

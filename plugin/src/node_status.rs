@@ -7,13 +7,7 @@ pub mod socket;
 use std::{collections::HashMap, ptr};
 
 use itertools::Itertools;
-use linkmap::{
-    device::Device,
-    pci::Address,
-    resource::{Resource, ResourceKind},
-    share::Policy,
-    topology::{DeviceInfo, Link, Topology},
-};
+use linkmap::model::{Address, Device, DeviceInfo, Link, Policy, Resource, ResourceKind, Topology};
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -13,10 +13,8 @@ use std::{fs, io::ErrorKind, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    edits::ContainerEdits,
     host::{Host, list_directory},
-    resource::{Resource, Selection},
-    settings::Limit,
+    model::{ContainerEdits, Limit, Resource, Selection},
 };
 use tokio::{sync::watch, task::spawn_blocking};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use linkmap::device::Device;
+use linkmap::model::Device;
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{

@@ -1,11 +1,8 @@
 //! Makes rules and resources for the unit tests.
 
 use linkmap::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    resource::{LinkmapVariable, Resource},
+    model::{CardId, ContainerEdits, Device, DeviceInfo, LinkmapVariable, Resource},
     source::Rule,
-    topology::DeviceInfo,
 };
 
 use crate::config::Config;
@@ -20,6 +17,6 @@ pub fn rule(name: &str, settings: &str) -> Rule {
 pub fn resource(rule: &Rule, ids: &[&str]) -> Resource {
     let card =
         |&id: &&str| Device::new(DeviceInfo::new(id), CardId::Uuid(id.into()), ContainerEdits::default());
-    let empty = Resource::new(rule.common.resource_name("", ""), &rule.common, &LinkmapVariable);
+    let empty = rule.common.resource(rule.common.resource_name("", ""), &LinkmapVariable);
     Resource { devices: ids.iter().map(card).collect(), ..empty }
 }

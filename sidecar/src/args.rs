@@ -10,12 +10,13 @@ use clap::{
     builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser},
 };
 use linkmap::{
-    atomic_file::directory_of,
-    card_filter::{CardEntry, CardFilter, CardLists},
-    label_file::FEATURES_DIR,
+    config::{CardEntry, CardFilter, CardLists},
+    host::atomic_file::directory_of,
     labels,
-    settings::SourceInfo,
-    source::{self, SOURCES},
+    labels::file::FEATURES_DIR,
+    model::SourceInfo,
+    source,
+    source::SOURCES,
 };
 use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;

@@ -87,7 +87,7 @@ impl Exporter {
     }
 
     fn client(&mut self) -> Result<Client> {
-        let pem = self.cert.as_deref().map(linkmap::text::read).transpose()?;
+        let pem = self.cert.as_deref().map(linkmap::host::text::read).transpose()?;
         if let Some((client, _)) = self.client.as_ref().filter(|(_, trusted)| *trusted == pem) {
             return Ok(client.clone());
         }
@@ -109,7 +109,7 @@ impl Exporter {
 }
 
 fn credentials(path: &Path) -> Result<(String, String)> {
-    let text = linkmap::text::read(path)?;
+    let text = linkmap::host::text::read(path)?;
     let pair =
         text.trim_matches(['\r', '\n']).split_once(':').filter(|(_, password)| !password.contains('\n'));
     let (user, password) =

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use linkmap::topology::{
+use linkmap::model::{
     Topology,
-    file::{TopologyFile, is_topology_file},
-    matrix::Matrix,
+    topology::{
+        file::{TopologyFile, is_topology_file},
+        matrix::Matrix,
+    },
 };
 
 use crate::{
@@ -36,7 +38,7 @@ pub enum Format {
 
 impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let text = linkmap::text::read(path)?;
+        let text = linkmap::host::text::read(path)?;
         let format = if is_topology_file(path, &text) {
             Format::Topology
         } else if text.contains(xpum::TOPOLOGY) {
@@ -65,6 +67,6 @@ impl InputFile {
     }
 
     fn text(&self) -> Result<String> {
-        self.piped.clone().map_or_else(|| linkmap::text::read(&self.path), Ok)
+        self.piped.clone().map_or_else(|| linkmap::host::text::read(&self.path), Ok)
     }
 }

@@ -5,14 +5,11 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    card_filter::{CardFilter, CardNames},
-    edits::Access,
+    config::{CardFilter, CardNames},
     history::{Histories, History},
     host::Host,
-    scan::Source as _,
-    settings::SourceInfo,
-    source::{file, intel},
-    topology::{Link, file::TopologyFile},
+    model::{Access, Link, SourceInfo, topology::file::TopologyFile},
+    source::{Source as _, file, intel},
 };
 
 use crate::{

@@ -1,10 +1,7 @@
 //! Holds one good reading of the node, and derives its labels.
 
 use anyhow::Result;
-use linkmap::{
-    labels::{self, Label},
-    topology::Topology,
-};
+use linkmap::{labels, labels::Label, model::Topology};
 
 use crate::{
     args::XeLinkFlags,

@@ -7,16 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-
 use itertools::Itertools;
 use linkmap::{
+    config::Keys,
     history::Histories,
-    host::Host,
+    host::{Host, PathWatch},
     labels::{Label, facts},
-    path_watch::PathWatch,
-    scan::{DriverOutage, Scan},
-    settings::{Keys, SourceInfo},
-    source::Rule,
+    model::SourceInfo,
+    source::{DriverOutage, Rule, Scan},
 };
 use serde_json::json;
 use tokio::{sync::oneshot, time::timeout};

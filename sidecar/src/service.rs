@@ -11,11 +11,11 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
-    atomic_file,
-    edits::Access,
-    label_file::{self, LabelFile},
-    labels::{self, Label},
-    scan::restart_error,
+    host::atomic_file,
+    labels,
+    labels::{Label, LabelFile, file},
+    model::Access,
+    source::restart_error,
 };
 use linkmap_daemon::log::{RetryLog, WarningLog};
 use tokio::time::sleep;
@@ -125,16 +125,14 @@ struct Rendered {
 
 impl<'a> Publisher<'a> {
     fn new(args: &'a Args, source: &'static str) -> Result<Self> {
-        let name =
-            if source == "intel" { label_file::INTEL_FILE.into() } else { format!("linkmap-{source}.txt") };
-        let path =
-            args.dst_file_path.clone().unwrap_or_else(|| Path::new(label_file::FEATURES_DIR).join(name));
+        let name = if source == "intel" { file::INTEL_FILE.into() } else { format!("linkmap-{source}.txt") };
+        let path = args.dst_file_path.clone().unwrap_or_else(|| Path::new(file::FEATURES_DIR).join(name));
         let is_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!is_directory, "--dst-file-path {} is a directory; name a file in it", path.display());
         Ok(Self {
             args,
             source,
-            snapshot: label_file::snapshot_path(args.features_dir(), source),
+            snapshot: file::snapshot_path(args.features_dir(), source),
             file: (!args.prints_labels()).then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             logged: Vec::new(),

@@ -6,10 +6,8 @@ mod text;
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use linkmap::{
-    edits::Access,
-    graph::Graph,
     labels,
-    topology::{DeviceInfo, NUMA_GROUP, Topology},
+    model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
 };
 
 use self::text::{printable, state};

@@ -5,7 +5,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use linkmap::{graph::Graph, topology::Link};
+use linkmap::model::{Graph, Link};
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    labels::{self, Label},
-    topology::{TileLink, Topology},
+    labels,
+    labels::Label,
+    model::{TileLink, Topology},
 };
 
 use crate::args::XeLinkFlags;

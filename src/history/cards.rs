@@ -5,11 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    device::Part,
-    pci::Address,
-    topology::{DeviceInfo, Link, Topology},
-};
+use crate::model::{Address, DeviceInfo, Link, Part, Topology};
 
 /// Holds all that a source's history knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,9 +6,8 @@ use itertools::Itertools;
 
 use super::{Label, MAX_VALUE};
 use crate::{
-    graph::Graph,
-    mesh,
-    topology::{DeviceInfo, Topology},
+    model::{DeviceInfo, Graph, Topology},
+    pick::mesh,
 };
 
 pub const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::graph::Graph;
+use crate::model::Graph;
 
 /// The work triples with each group, so more than this are joined in several rounds, perhaps by too many devices.
 const MAX_GROUPS: usize = 8;

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::{graph::Graph, topology::MAX_LANES};
+use crate::model::{Graph, MAX_LANES};
 
 /// Sums one measure of pairs, such as lanes, inside the pick and inside the rest. The limits on lanes and
 /// devices keep one device's sums within 32 bits.

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::{Request, pick};
-use crate::graph::Graph;
+use crate::model::Graph;
 
 /// Lists the sizes of group above one. A device may have only 32 attributes, and each size takes two.
 pub const SIZES: [usize; 8] = [2, 3, 4, 5, 6, 7, 8, 16];

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::{Request, candidate::Candidate, exact, objective::Best, pick_devices};
-use crate::graph::Graph;
+use crate::model::Graph;
 
 /// Holds the free devices of one card. A card that is not partitioned is its own only device.
 struct Card {

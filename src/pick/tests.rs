@@ -2,8 +2,8 @@ use std::{cmp::Reverse, collections::HashMap, fs, path::Path};
 
 use super::*;
 use crate::{
+    model::Topology,
     testing::{graph_of, random_topology, topology_of},
-    topology::Topology,
 };
 
 /// Follows the objective, word for word.
@@ -185,7 +185,7 @@ fn an_impossible_request_gets_what_there_is() {
 #[test]
 fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/topologies/cube-mesh.json");
-    let graph = Graph::new(&Topology::load(&path).unwrap().topology);
+    let graph = Graph::new(&crate::host::read_topology(&path).unwrap().topology);
     let pair =
         |free, must_include| pick(&graph, Request { free, must_include, size: 2, require_links: false });
     assert_eq!(pair(&[0, 1, 2, 3, 4, 5, 6, 7], &[]), [0, 3]);
@@ -224,8 +224,9 @@ fn churn_scores_match_their_reference() {
     for samples in [own].into_iter().chain(std::env::var_os("LINKMAP_SAMPLES").map(Into::into)) {
         let read = |name: &str| fs::read_to_string(samples.join("churn").join(name)).unwrap();
         for row in serde_json::from_str::<Vec<serde_json::Value>>(&read("baseline.json")).unwrap() {
-            let topology =
-                Topology::load(&samples.join("topologies").join(row["topology"].as_str().unwrap()));
+            let topology = crate::host::read_topology(
+                &samples.join("topologies").join(row["topology"].as_str().unwrap()),
+            );
             let graph = Graph::new(&topology.unwrap().topology);
             let score = churn_score(&graph, &read(row["trace"].as_str().unwrap()));
             let lead = score - row["reference"].as_f64().unwrap();

@@ -3,14 +3,12 @@
 pub use anyhow::Result;
 
 pub use crate::{
-    card_filter::CardNames,
-    device::{CardId, Device, Part, PartKind},
-    edits::{Access, ContainerEdits},
+    config::{CardNames, CommonSettings, Keys},
     history::History,
-    host::{Host, list_directory, list_numbered},
-    path_watch::PathWatch,
-    resource::{Conventions, LinkmapVariable, NoVariable, Resource, ResourceKind, Selection},
-    scan::{Scan, Scanner, Source},
-    settings::{CommonSettings, Keys, LimitName, PartitionStrategy, SourceInfo},
-    topology::{DeviceInfo, Link},
+    host::{Host, PathWatch, list_directory, list_numbered, read_topology},
+    model::{
+        Access, CardId, ContainerEdits, Conventions, Device, DeviceInfo, LimitName, Link, LinkmapVariable,
+        NoVariable, Part, PartKind, PartitionStrategy, Resource, ResourceKind, Selection, SourceInfo,
+    },
+    source::scan::{Scan, Scanner, Source},
 };

@@ -3,13 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device},
-    edits::ContainerEdits,
-    graph::Graph,
-    resource::{LinkmapVariable, Resource},
-    topology::{DeviceInfo, Link},
-};
+use linkmap::model::{CardId, ContainerEdits, Device, DeviceInfo, Graph, Link, LinkmapVariable, Resource};
 use linkmap_k8s::{
     resource_claim::{AllocatedDevice, ResourceClaim},
     resource_slice::SliceDevice,
@@ -45,7 +39,7 @@ impl DraNode {
                 .links()
                 .map(|(a, b, lanes)| Link::new(a.to_string(), b.to_string(), lanes))
                 .collect(),
-            ..Resource::new(GPU.into(), &rule.common, &LinkmapVariable)
+            ..rule.common.resource(GPU.into(), &LinkmapVariable)
         };
         let inventory = Inventory { resources: vec![Arc::new(resource)], ..Inventory::default() };
         let mut node = Self { inventory, free: Vec::new() };

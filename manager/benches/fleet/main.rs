@@ -9,9 +9,8 @@ use std::{collections::HashMap, time::SystemTime};
 use fastrand::Rng;
 use itertools::Itertools;
 use linkmap::{
-    graph::Graph,
-    mesh,
-    pick::{Request, pick},
+    model::Graph,
+    pick::{Request, mesh, pick},
 };
 use linkmap_k8s::{
     node_annotation,

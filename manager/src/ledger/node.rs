@@ -9,7 +9,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap::graph::Graph;
+use linkmap::model::Graph;
 use linkmap_k8s::{
     kubeshare::{self, Quota},
     node_annotation::{AnnotatedResource, Decoded},

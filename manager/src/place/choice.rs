@@ -4,8 +4,11 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 use linkmap::{
-    graph::Graph,
-    share::{self, Policy, UnitCounts, pod::ResourceRequest},
+    model::{Graph, Policy},
+    pick::{
+        share,
+        share::{UnitCounts, pod::ResourceRequest},
+    },
 };
 
 use super::{Demand, Rejection, demand::TimeDemand};

@@ -1,7 +1,7 @@
 //! Matches what a pod asks for with one node's resources, whoever holds those now.
 
 use itertools::Itertools;
-use linkmap::share::pod::ResourceRequest;
+use linkmap::pick::share::pod::ResourceRequest;
 use linkmap_k8s::{
     annotations::TIME_MEMORY,
     kubeshare::{self, MAX_POD_KEY},

@@ -3,7 +3,7 @@
 use std::{iter::once, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::share::pod::MAX_STEPS;
+use linkmap::pick::share::pod::MAX_STEPS;
 use linkmap_k8s::pod::Pod;
 
 use super::search::{Candidate, Search, Shortage, Trial};

@@ -5,11 +5,7 @@ mod slice;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    device::Device,
-    graph::Graph,
-    resource::Resource,
-    settings::{Limit, Sharing},
-    share::Policy,
+    model::{Device, Graph, Limit, Policy, Resource, Sharing},
     source::Rule,
 };
 use linkmap_k8s::annotations::LINKMAP;

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use linkmap::{atomic_file::hidden_directory, host::Host};
+use linkmap::host::{Host, atomic_file::hidden_directory};
 use linkmap_daemon::{
     process::stop_signal,
     status::{self, Monitored},

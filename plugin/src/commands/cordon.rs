@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::pci::Address;
+use linkmap::model::Address;
 use linkmap_daemon::process::print;
 
 use super::dry_run::node_status;

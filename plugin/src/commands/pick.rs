@@ -5,15 +5,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    graph::Graph,
-    mesh,
-    pick::{Request, pick},
-    share::{self, Policy, UnitCounts},
-    topology::{
-        MAX_DEVICES, Topology,
-        file::{TopologyFile, is_topology_file},
-        matrix::Matrix,
+    model::{
+        Graph, MAX_DEVICES, Policy, Topology,
+        topology::{
+            file::{TopologyFile, is_topology_file},
+            matrix::Matrix,
+        },
     },
+    pick::{Request, mesh, pick, share, share::UnitCounts},
 };
 
 use super::dry_run::node_status;
@@ -146,7 +145,7 @@ async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
 
 /// Reads a topology file, or the matrix of a vendor's tool.
 fn read(path: &Path) -> Result<Topology> {
-    let text = linkmap::text::read(path)?;
+    let text = linkmap::host::text::read(path)?;
     if is_topology_file(path, &text) {
         let TopologyFile { topology, warnings } = Topology::parse_from(path, &text)?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

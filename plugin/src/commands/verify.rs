@@ -11,10 +11,9 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
+    config::CommonSettings,
     host::Host,
-    scan::Scan,
-    settings::CommonSettings,
-    source::{Rule, SOURCES},
+    source::{Rule, SOURCES, Scan},
 };
 use serde::Serialize;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
-use linkmap::{settings::Entry, source::dev::generic_config};
+use linkmap::{config::Entry, source::dev::generic_config};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_saphyr::{Spanned, Tagged};

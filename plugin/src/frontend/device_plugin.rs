@@ -23,7 +23,7 @@ use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use linkmap::resource::Resource;
+use linkmap::model::Resource;
 use linkmap_daemon::log::WarningLog;
 use tokio::{
     sync::{Mutex, Notify, SetOnce, watch},

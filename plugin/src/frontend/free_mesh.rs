@@ -11,13 +11,9 @@ use std::{
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    device::{Device, PhysicalId},
-    graph::Graph,
-    label_file::LabelFile,
-    labels::{Label, facts},
-    mesh,
-    resource::Resource,
-    topology::{DeviceInfo, Link, Topology},
+    labels::{Label, LabelFile, facts},
+    model::{Device, DeviceInfo, Graph, Link, PhysicalId, Resource, Topology},
+    pick::mesh,
 };
 use linkmap_daemon::log::RetryLog;
 use tokio::{sync::watch, time::sleep};

@@ -2,13 +2,8 @@
 
 use itertools::Itertools;
 use linkmap::{
-    device::Device,
-    graph::Graph,
-    pick::{Request, pick},
-    resource::Resource,
-    settings::Sharing,
-    share::UnitCounts,
-    topology::MAX_DEVICES,
+    model::{Device, Graph, MAX_DEVICES, Resource, Sharing},
+    pick::{Request, pick, share::UnitCounts},
 };
 
 /// Holds what a set of devices was chosen from.

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ptr, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{device::Device, resource::Resource};
+use linkmap::model::{Device, Resource};
 use linkmap_k8s::pod::Pod;
 use tokio::sync::watch;
 

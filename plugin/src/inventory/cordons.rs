@@ -5,11 +5,7 @@ pub mod store;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device, PhysicalId},
-    pci::Address,
-    resource::{Resource, ResourceKind},
-};
+use linkmap::model::{Address, CardId, Device, PhysicalId, Resource, ResourceKind};
 use serde::{Deserialize, Serialize};
 
 /// Keeps new pods from some hardware. This is also the stored format.

@@ -10,10 +10,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap::{
-    device::{Device, PhysicalId},
-    resource::Resource,
-};
+use linkmap::model::{Device, PhysicalId, Resource};
 use serde::{Deserialize, Serialize};
 
 use super::node_users::{NodeUsers, address_id, node_ids, present};

@@ -3,10 +3,7 @@
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device},
-    resource::{Resource, ResourceKind},
-};
+use linkmap::model::{CardId, Device, Resource, ResourceKind};
 
 /// Maps some node ids to the devices that have them, and to how many those are. Tiles of one card count as one.
 pub struct NodeUsers<'a>(HashMap<Cow<'a, str>, (Vec<User<'a>>, usize)>);

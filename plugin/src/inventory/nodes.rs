@@ -3,8 +3,9 @@
 use std::{collections::HashSet, path::Path, sync::Arc};
 
 use linkmap::{
-    device::Device, device_node::DeviceNode, host::Host, path_watch::PathWatch, resource::Resource,
-    scan::Scan,
+    host::{Host, PathWatch},
+    model::{Device, Resource},
+    source::Scan,
 };
 
 /// Fills in each device's nodes, and marks one that lacks a required node as unhealthy, with a warning.
@@ -22,8 +23,8 @@ pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
                     .filter(|&path| watched.insert(path.to_owned()))
                     .for_each(|path| watch.add(host.path(path)));
                 if device.nodes.is_empty() {
-                    let nodes = device.edits.host_nodes().filter_map(|path| DeviceNode::resolve(host, path));
-                    device.nodes = nodes.map(|node| node.with_hardware(host)).collect();
+                    let nodes = device.edits.host_nodes().filter_map(|path| host.device_node(path));
+                    device.nodes = nodes.map(|node| host.with_hardware(node)).collect();
                 }
                 if let Some(missing) = device
                     .required_nodes

@@ -10,11 +10,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap::{
-    device::Device,
-    pci::Address,
-    resource::{Resource, ResourceKind},
-};
+use linkmap::model::{Address, Device, Resource, ResourceKind};
 
 use super::{
     holders::{self, Holder, HolderState, Holding},
@@ -262,7 +258,7 @@ fn identity(
 
 #[cfg(test)]
 mod tests {
-    use linkmap::{device::CardId, device_node::DeviceNode};
+    use linkmap::model::{CardId, DeviceNode};
 
     use super::*;
     use crate::testing;

@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use linkmap::{
-    device::{CardId, Device, PhysicalId},
-    device_node::DeviceNode,
-};
+use linkmap::model::{CardId, Device, DeviceNode, PhysicalId};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]

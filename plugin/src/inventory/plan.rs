@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use anyhow::{Result, ensure};
-use linkmap::{resource::Resource, source::Rule};
+use linkmap::{model::Resource, source::Rule};
 
 use super::{
     ownership::{Owners, Ownership},

@@ -3,7 +3,11 @@
 use std::{collections::HashSet, fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{device::PhysicalId, host::Host, pci::attribute, scan::Scan, settings::Sharing, sriov};
+use linkmap::{
+    host::{Host, sysfs::attribute},
+    model::{PhysicalId, Sharing},
+    source::{Scan, sriov},
+};
 
 /// Provisions the cards of one rule.
 #[derive(Default)]

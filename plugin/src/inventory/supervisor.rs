@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use linkmap::{scan::restart_error, source::Rule};
+use linkmap::source::{Rule, restart_error};
 use linkmap_daemon::log::WarningLog;
 use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking, time::sleep};
 

@@ -11,10 +11,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use linkmap::{
-    host::{Host, ListError},
-    path_watch::PathWatch,
-    scan::{DriverOutage, Scan, Scanner},
-    source::Rule,
+    host::{Host, ListError, PathWatch},
+    source::{DriverOutage, Rule, Scan, Scanner},
 };
 use tokio::sync::{Notify, watch};
 

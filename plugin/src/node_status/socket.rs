@@ -17,9 +17,9 @@ use std::{
 use anyhow::{Context, Result};
 use futures::FutureExt;
 use itertools::Itertools;
-use linkmap::{
+use linkmap::host::{
     atomic_file::{hidden_directory, make_directory},
-    host::list_directory,
+    list_directory,
 };
 use linkmap_daemon::log::RetryLog;
 use tokio::{

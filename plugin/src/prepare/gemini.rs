@@ -4,10 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use linkmap::{
-    atomic_file::hidden_directory,
-    device::Device,
-    edits::{Access, ContainerEdits},
-    host::Host,
+    host::{Host, atomic_file::hidden_directory},
+    model::{Access, ContainerEdits, Device},
 };
 use linkmap_k8s::{
     annotations::PORT,
@@ -46,7 +44,7 @@ pub(super) fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<(
     );
     let port = pod.annotation(PORT).and_then(|port| port.parse::<u16>().ok());
     let port = port.with_context(|| format!("{key} has no {PORT}; schedule it through linkmap-manager"))?;
-    let address = linkmap::text::read(&share.host.path(ADDRESS))
+    let address = linkmap::host::text::read(&share.host.path(ADDRESS))
         .context("Gemini's address is unknown; is --manager set?")?;
     share.add_nvidia_driver(edits);
     edits.set_env("LD_PRELOAD", HOOK);

@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::Result;
 use linkmap::{
-    edits::{Access, ContainerEdits},
     host::{Host, list_directory},
+    model::{Access, ContainerEdits},
 };
 use semver::Version;
 
@@ -36,7 +36,7 @@ pub(super) fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits)
     let directory = format!("{CONTAINERS}/{name}");
     let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));
     if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {
-        linkmap::atomic_file::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
+        linkmap::host::atomic_file::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
     }
     for path in [LOCKS, &directory] {
         share.make_open_directory(path)?;

@@ -6,7 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{edits::ContainerEdits, host::Host, resource::Selection};
+use linkmap::{
+    host::Host,
+    model::{ContainerEdits, Selection},
+};
 use linkmap_k8s::pod::Pod;
 
 /// Identifies the container that is being prepared.

@@ -2,10 +2,7 @@
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use linkmap::{
-    device::Device,
-    edits::{Access, ContainerEdits},
-};
+use linkmap::model::{Access, ContainerEdits, Device};
 
 use super::share::MemoryShare;
 

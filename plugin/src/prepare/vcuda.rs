@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use linkmap::edits::{Access, ContainerEdits};
+use linkmap::model::{Access, ContainerEdits};
 use linkmap_k8s::{annotations::VCUDA_READY, pod::Pod};
 use tokio::{sync::watch, time::timeout};
 

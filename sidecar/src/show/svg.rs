@@ -3,10 +3,7 @@
 use std::f64::consts::{PI, TAU};
 
 use itertools::Itertools;
-use linkmap::{
-    graph::Graph,
-    topology::{DeviceInfo, Topology},
-};
+use linkmap::model::{DeviceInfo, Graph, Topology};
 
 use super::text::{printable, state};
 

@@ -1,6 +1,6 @@
 //! Words the facts that both the table and the picture show.
 
-use linkmap::topology::DeviceInfo;
+use linkmap::model::DeviceInfo;
 
 /// Names what is wrong with a device, if anything.
 pub fn state(device: &DeviceInfo) -> Option<&'static str> {

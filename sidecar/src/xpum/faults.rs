@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use linkmap::{
     history::{Finding, KnownCards},
-    topology::DeviceInfo,
+    model::DeviceInfo,
 };
 
 use super::rows::{Rows, device_id};

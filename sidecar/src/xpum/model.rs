@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use linkmap::{
     history::KnownCards,
-    topology::{DeviceInfo, Link, MAX_LANES, TileLink, Topology},
+    model::{DeviceInfo, Link, MAX_LANES, TileLink, Topology},
 };
 
 use super::rows::{Rows, device_id};

@@ -7,10 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
-use linkmap::{
-    pci::Address,
-    topology::{DeviceInfo, MAX_DEVICES, MAX_LANES},
-};
+use linkmap::model::{Address, DeviceInfo, MAX_DEVICES, MAX_LANES};
 use prometheus_parse::{Sample, Scrape, Value};
 use regex::{Captures, Regex};
 

@@ -2,7 +2,6 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command, time::Duration};
 
 use inotify::{EventMask, Inotify, WatchMask};
 use itertools::Itertools;
-use linkmap::topology::Topology;
 use linkmap_tests::{
     assert_contains,
     http::Reply,
@@ -39,7 +38,7 @@ fn once_leaves_a_readable_file_and_snapshot_whatever_the_umask() {
     let mode = |name| fs::metadata(rig.path(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!(["labels.txt", ".linkmap", ".linkmap/intel.json"].map(mode), [0o644, 0o755, 0o644]);
 
-    let topology = Topology::load(&rig.path(".linkmap/intel.json")).unwrap().topology;
+    let topology = linkmap::host::read_topology(&rig.path(".linkmap/intel.json")).unwrap().topology;
     let last = &topology.devices[3];
     assert_eq!(
         (last.pci.unwrap().to_string(), last.numa, last.degraded),

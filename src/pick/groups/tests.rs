@@ -1,8 +1,5 @@
 use super::*;
-use crate::{
-    testing::{graph_of, random_topology},
-    topology::Topology,
-};
+use crate::testing::{graph_of, random_topology};
 
 /// Returns the group that first fit gives a claim of this size.
 fn first_fit(grouping: &Grouping, size: usize) -> Option<&Group> {
@@ -17,7 +14,7 @@ fn picked(graph: &Graph, free: &[usize], size: usize) -> Option<Vec<usize>> {
 
 fn fixture(name: &str) -> Graph {
     let path = format!("{}/testdata/topologies/{name}.json", env!("CARGO_MANIFEST_DIR"));
-    Graph::new(&Topology::load(path.as_ref()).unwrap().topology)
+    Graph::new(&crate::host::read_topology(path.as_ref()).unwrap().topology)
 }
 
 #[test]

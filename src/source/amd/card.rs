@@ -6,11 +6,13 @@ use anyhow::{Context, Error, anyhow, ensure};
 
 use super::kfd::Kfd;
 use crate::{
-    driver::{Checks, RawDevice},
     history::Finding,
-    pci::{Address, attribute},
-    source::prelude::*,
-    text,
+    host::{sysfs::attribute, text},
+    model::Address,
+    source::{
+        prelude::*,
+        tracker::{Checks, RawDevice},
+    },
 };
 
 /// Names the fact that holds the PCI device id, in four hex digits.

@@ -2,9 +2,11 @@
 
 use super::{card::PRIMARY_NODE, partitions::PROFILE};
 use crate::{
-    driver::{DriverCard, resources::Vendor},
     history::KnownPartition,
-    source::prelude::*,
+    source::{
+        prelude::*,
+        tracker::{DriverCard, resources::Vendor},
+    },
 };
 
 /// All cards share this node, and compute through it.

@@ -10,7 +10,7 @@ use std::{
 
 use itertools::Itertools;
 
-use crate::{pci::Address, source::prelude::*};
+use crate::{model::Address, source::prelude::*};
 
 pub const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 const PLATFORM: &str = "/sys/devices/platform";

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::card::DEVICE_ID;
-use crate::driver::DriverCard;
+use crate::source::tracker::DriverCard;
 
 /// Returns each label's key and value. Like that labeller, it counts each partition as a GPU.
 pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {

@@ -17,11 +17,12 @@ use itertools::Itertools;
 
 use self::{devices::Amd, kfd::Kfd};
 use crate::{
-    driver::{CardTracker, DriverScan, RawScan, SilentCard, resources},
     history::Port,
-    pci::Address,
-    source::prelude::*,
-    topology::MAX_DEVICES,
+    model::{Address, MAX_DEVICES},
+    source::{
+        prelude::*,
+        tracker::{CardTracker, DriverScan, RawScan, SilentCard, resources},
+    },
 };
 
 const DRIVER: &str = "/sys/bus/pci/drivers/amdgpu";
@@ -72,7 +73,7 @@ impl Scanner for AmdScanner {
         scan.vendor_labels = labels::of_node_labeller(&cards);
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
         let common_edits = ContainerEdits::of_nodes([devices::KFD]);
-        let usual = Resource { links, common_edits, ..Resource::new(name, rule, &NoVariable) };
+        let usual = Resource { links, common_edits, ..rule.resource(name, &NoVariable) };
         resources::add(&mut scan, rule, usual, &cards, &Amd { host });
         Ok(scan)
     }

@@ -11,9 +11,8 @@ use super::{
     kfd::{self, Kfd, Node},
 };
 use crate::{
-    driver::RawDevice,
     history::{Finding, KnownCard, KnownPartition},
-    source::prelude::*,
+    source::{prelude::*, tracker::RawDevice},
 };
 
 /// Names the fact that holds the card's compute and memory modes, as in `spx_nps1`.

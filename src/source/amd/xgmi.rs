@@ -9,7 +9,11 @@ use super::{
     card,
     kfd::{Kfd, Peer},
 };
-use crate::{driver::RawDevice, history::Port, pci::Address, source::prelude::*};
+use crate::{
+    history::Port,
+    model::Address,
+    source::{prelude::*, tracker::RawDevice},
+};
 
 const HIVE: &str = "xgmi_hive_info";
 /// The other bits of an entry give the link's generation.

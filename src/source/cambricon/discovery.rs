@@ -12,12 +12,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
 use crate::{
-    driver::{CardTracker, Checks, DriverScan, RawDevice, RawScan, SilentCard, check_id},
+    config::CommonSettings,
     history::{Finding, History, Port},
     host::Host,
-    pci::Address,
-    settings::CommonSettings,
-    topology::{DeviceInfo, MAX_DEVICES},
+    model::{Address, DeviceInfo, MAX_DEVICES},
+    source::tracker::{CardTracker, Checks, DriverScan, RawDevice, RawScan, SilentCard, check_id},
 };
 
 const LIBRARY: &str = "libcndev.so";

@@ -6,10 +6,10 @@ mod discovery;
 use std::path::PathBuf;
 
 use self::discovery::Discovery;
-use crate::{
-    driver::{DriverCard, DriverScan},
-    source::prelude::*,
+use crate::source::{
+    prelude::*,
     sriov,
+    tracker::{DriverCard, DriverScan},
 };
 
 const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
@@ -98,7 +98,7 @@ impl Scanner for CambriconScanner {
         watch.add(host.path("dev"));
         let name = rule.resource_name("cambricon.com/mlu", "cambricon.com/mlu-mem");
         let common_edits = self.settings.common_edits(host, &mut scan);
-        let mut resource = Resource { links, common_edits, ..Resource::new(name, rule, &MluConventions) };
+        let mut resource = Resource { links, common_edits, ..rule.resource(name, &MluConventions) };
         for DriverCard { info, node_number: slot, .. } in cards {
             if !scan.matches_model(rule, &info, None) {
                 continue;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::walk::Match;
-use crate::{settings::Pattern, source::prelude::*};
+use crate::{config::Pattern, source::prelude::*};
 
 /// Returns the matches whose nodes the rule keeps. An entry may name a node by any of its paths that match.
 pub fn keep_chosen(

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::groups::{Groups, config};
-use crate::settings::ResourceName;
+use crate::config::ResourceName;
 
 /// Before its version 0.2.0, the default was squat.ai.
 const DEFAULT_DOMAIN: &str = "devic.es";

@@ -9,7 +9,11 @@ use std::{collections::HashMap, num::NonZeroU32};
 use itertools::Itertools;
 
 use self::config::{Group, Members, PathKind, PathSpec};
-use crate::{device_node::DeviceNode, edits::NodeEdit, settings::ResourceName, source::prelude::*};
+use crate::{
+    config::ResourceName,
+    model::{DeviceNode, NodeEdit},
+    source::prelude::*,
+};
 
 /// Joins the paths of a device into its id.
 const SEPARATOR: &str = "+";
@@ -44,7 +48,7 @@ impl Groups {
 impl Scanner for Groups {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let mut scan = Scan { warnings: self.warnings.clone(), ..Scan::default() };
-        let mut resource = Resource::new(self.name.as_str().into(), rule, &HashedIds);
+        let mut resource = rule.resource(self.name.as_str().into(), &HashedIds);
         let replicas = self.most_replicas();
         replicas.inspect(|&count| resource.allocation.share_by_replicas(count));
 
@@ -166,7 +170,7 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
     let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
     // A path that may be in several devices does not tell which of them a pod holds.
     let own = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
-    let nodes = own.into_iter().map(|(node, _)| node.with_hardware(host)).collect_vec();
+    let nodes = own.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
     if rule.allocation.is_dra() && id.len() > MAX_DRA_ID {
         id = HashedIds.unit_id(&id, None);
     }

@@ -13,7 +13,8 @@ use itertools::Itertools;
 
 use self::{groups::Groups, smarter::SmarterScanner, smarter_config::SmarterConfig, walk::Match};
 use crate::{
-    settings::{Pattern, ResourceName, Sharing},
+    config::{Pattern, ResourceName},
+    model::Sharing,
     source::prelude::*,
 };
 
@@ -102,7 +103,7 @@ impl Scanner for MatchScanner {
         let rank = |found: &Match| (self.ids.get(&found.node.target) != Some(&found.name), found.is_link);
         let ranked = matches.into_iter().sorted_by_key(rank);
 
-        let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
+        let mut resource = rule.resource(self.name.as_str().into(), &LinkmapVariable);
         self.ids.clear();
         // A second id would let two pods hold a node.
         let mut by_number = HashMap::new();

@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use super::{smarter_config::SmarterConfig, walk};
 use crate::{
-    settings::ResourceName,
+    config::ResourceName,
     source::{nvidia, prelude::*},
 };
 
@@ -67,7 +67,7 @@ impl Scanner for SmarterScanner {
                         let mut resource = Resource {
                             devices: vec![device],
                             kind: ResourceKind::OneNode,
-                            ..Resource::new(name, rule, &CodePointIds)
+                            ..rule.resource(name, &CodePointIds)
                         };
                         resource.allocation.share_by_replicas(entry.count);
                         scan.resources.push(resource.into());

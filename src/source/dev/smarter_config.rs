@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::settings::{Pattern, PatternBudget};
+use crate::config::{Pattern, PatternBudget};
 
 const MATCH: &str = "devicematch";
 const COUNT: &str = "nummaxdevices";

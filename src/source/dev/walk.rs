@@ -4,7 +4,7 @@ use std::{collections::HashSet, path::Path};
 
 use walkdir::WalkDir;
 
-use crate::{device_node::DeviceNode, host::ListError, source::prelude::*};
+use crate::{host::ListError, model::DeviceNode, source::prelude::*};
 
 const MAX_DEPTH: usize = 11;
 const MAX_ENTRIES: usize = 100_000;
@@ -88,7 +88,7 @@ pub fn find(
             walk.skip_current_dir();
         }
         let Some(name) = name.filter(|_| is_inside(path)) else { continue };
-        let node = DeviceNode::resolve(host, &format!("/dev/{name}"));
+        let node = host.device_node(&format!("/dev/{name}"));
         let target = node
             .as_ref()
             .and_then(|node| Some(dev.join(Path::new(&node.target).strip_prefix(&host_dev).ok()?)));
@@ -97,7 +97,7 @@ pub fn find(
                 with_matches.extend([path, &target].into_iter().filter_map(Path::parent).map(Path::to_owned));
                 found.push(Match {
                     name: name.to_owned(),
-                    node: node.with_hardware(host),
+                    node: host.with_hardware(node),
                     is_link: target != path,
                 });
             }

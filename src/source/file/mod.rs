@@ -2,11 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{
-    settings::ResourceName,
-    source::prelude::*,
-    topology::{Topology, file::TopologyFile},
-};
+use crate::{config::ResourceName, model::topology::file::TopologyFile, source::prelude::*};
 
 /// Holds the keys of `source: file`. It needs no other state, so it is its own scanner.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,13 +40,13 @@ impl Source for Settings {
 impl Scanner for Settings {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         watch.add(&self.file);
-        let TopologyFile { topology, warnings } = Topology::load(&self.file)?;
+        let TopologyFile { topology, warnings } = read_topology(&self.file)?;
         // A pipe has no canonical path. A ConfigMap's has a directory such as ..2026_01_02, which is new in each version.
         let file = self.file.canonicalize().unwrap_or_else(|_| self.file.clone());
         let file: PathBuf = file.iter().filter(|name| !name.as_encoded_bytes().starts_with(b"..")).collect();
 
         let mut scan = Scan { warnings, ..Scan::default() };
-        let mut resource = Resource::new(self.name.as_str().into(), rule, &LinkmapVariable);
+        let mut resource = rule.resource(self.name.as_str().into(), &LinkmapVariable);
         resource.links = topology.links;
         let names = CardNames::of_devices(&topology.devices);
         for (mut info, slot) in

@@ -8,8 +8,8 @@ use itertools::Itertools;
 
 use super::{Settings, sysfs};
 use crate::{
-    card_filter::{CardFilter, CardNames},
-    pci::Address,
+    config::{CardFilter, CardNames},
+    model::Address,
     source::prelude::*,
 };
 

@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use crate::{
+    model::{MAX_LANES, TileLink, Topology},
     source::prelude::*,
-    topology::{MAX_LANES, TileLink, Topology},
 };
 
 /// The other tile of a card has been measured as 8 to 11 times faster than a tile across an Xe Link.

@@ -17,7 +17,11 @@ use self::{
     monitoring::Monitoring,
     sysfs::{BY_PATH, DrmCard},
 };
-use crate::{device::PhysicalId, label_file, source::prelude::*, sriov, topology::Topology};
+use crate::{
+    labels::file,
+    model::{PhysicalId, Topology},
+    source::{prelude::*, sriov},
+};
 
 /// Holds the keys of `source: intel`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,8 +98,7 @@ impl Scanner for IntelScanner {
             device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));
-            let resource =
-                resources.entry(name.clone()).or_insert_with(|| Resource::new(name, rule, conventions));
+            let resource = resources.entry(name.clone()).or_insert_with(|| rule.resource(name, conventions));
             if rule.by_tile { resource.devices.extend(tiles(&device)) } else { resource.devices.push(device) }
         }
         for resource in resources.values_mut() {
@@ -111,10 +114,10 @@ impl Scanner for IntelScanner {
 
 impl IntelScanner {
     fn read_snapshot(&mut self, host: &Host, watch: &mut PathWatch, scan: &mut Scan) {
-        let path = label_file::snapshot_path(&host.features_dir, Settings::INFO.name);
+        let path = file::snapshot_path(&host.features_dir, Settings::INFO.name);
         watch.add(&path);
         let is_absent = matches!(path.try_exists(), Ok(false));
-        match (!is_absent).then(|| Topology::load(&path)) {
+        match (!is_absent).then(|| read_topology(&path)) {
             None => self.snapshot = Topology::default(),
             Some(Ok(file)) => {
                 self.snapshot = file.topology;

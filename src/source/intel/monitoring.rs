@@ -37,7 +37,7 @@ impl Monitoring {
         by_name.into_iter().map(|(name, edits)| Resource {
             devices: vec![Device::new(DeviceInfo::new("all"), CardId::Path("/dev/dri".into()), edits)],
             kind: ResourceKind::Monitoring,
-            ..Resource::new(name, &CommonSettings::new(rule.source), &NoVariable)
+            ..CommonSettings::new(rule.source).resource(name, &NoVariable)
         })
     }
 }

@@ -6,8 +6,8 @@ use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
 use crate::{
-    device::PhysicalId,
-    pci::{self, Address, attribute},
+    host::{sysfs, sysfs::attribute},
+    model::{Address, PhysicalId},
     source::prelude::*,
 };
 
@@ -96,7 +96,7 @@ fn card(host: &Host, name: &str, directory: &Path) -> Result<DrmCard> {
         model: model.map(|(_, model)| format!("Intel(R) Data Center GPU {model}")),
         pci: Some(address),
         numa: attribute(directory.join("numa_node")),
-        pcie: pci::ancestors(directory),
+        pcie: sysfs::pci_ancestors(directory),
         memory_mib: attribute::<u64>(drm.join("lmem_total_bytes")).map(|bytes| bytes >> 20),
         tiles: Some(count_tiles(directory, &drm, address)?),
         ..DeviceInfo::new(name)

@@ -6,7 +6,7 @@ use nvml_wrapper::{
     error::{NvmlError, nvml_sym, nvml_try},
 };
 
-use crate::{driver::Checks, history::Finding};
+use crate::{history::Finding, source::tracker::Checks};
 
 /// A DGX Station has one of these for its monitors. It is not meant for computing.
 pub const DISPLAY_CARDS: [&str; 2] = ["NVIDIA DGX Display", "DGX Display"];

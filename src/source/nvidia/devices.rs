@@ -1,9 +1,11 @@
 //! Says what a container needs of one of NVIDIA's cards or MIG instances, and which resource has it.
 
 use crate::{
-    driver::{DriverCard, resources::Vendor},
     history::KnownPartition,
-    source::prelude::*,
+    source::{
+        prelude::*,
+        tracker::{DriverCard, resources::Vendor},
+    },
 };
 
 /// Makes the devices of one scan.

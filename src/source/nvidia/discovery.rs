@@ -11,11 +11,11 @@ use super::{
     nvml::{self, MissingLibrary, XidEvent},
 };
 use crate::{
-    driver::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard, leaves_out},
+    config::CommonSettings,
     history::{Finding, History, boot_time},
     host::Host,
-    settings::CommonSettings,
-    topology::{DeviceInfo, MAX_DEVICES},
+    model::{DeviceInfo, MAX_DEVICES},
+    source::tracker::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard, leaves_out},
 };
 
 const KERNEL_MODULE: &str = "sys/module/nvidia";

@@ -5,7 +5,6 @@ use nvml_wrapper::{
     Device as Gpu,
     error::{NvmlError, nvml_sym, nvml_try},
 };
-
 use nvml_wrapper_sys::bindings::nvmlGpuFabricInfoV_t;
 
 use super::nvml::is_unsupported;

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::{driver::DriverCard, settings::PartitionStrategy};
+use crate::{model::PartitionStrategy, source::tracker::DriverCard};
 
 /// These name a card's facts: its NVLink domain, its compute capability as in `9.0`, and the driver's version.
 pub const CLIQUE: &str = "clique";

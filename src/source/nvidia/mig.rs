@@ -10,10 +10,10 @@ use nvml_wrapper::{
 
 use super::nvml;
 use crate::{
-    device::{Part, PartKind},
-    driver::{RawDevice, check_id},
     history::KnownPartition,
     host::Host,
+    model::{Part, PartKind},
+    source::tracker::{RawDevice, check_id},
 };
 
 const CAPABILITIES: &str = "/proc/driver/nvidia-caps/mig-minors";

@@ -18,9 +18,9 @@ use self::{
     devices::Nvidia,
     discovery::{Discovery, NvmlSettings},
 };
-use crate::{
-    driver::{DriverCard, DriverScan, Recovery, resources},
-    source::prelude::*,
+use crate::source::{
+    prelude::*,
+    tracker::{DriverCard, DriverScan, Recovery, resources},
 };
 
 const CONTROL_NODES: [&str; 4] =
@@ -128,7 +128,7 @@ impl Scanner for NvidiaScanner {
         if self.imex && !cards.is_empty() {
             add_imex_channel(host, &mut common_edits, &mut scan);
         }
-        let usual = Resource { links, common_edits, ..Resource::new(name, rule, conventions) };
+        let usual = Resource { links, common_edits, ..rule.resource(name, conventions) };
         resources::add(&mut scan, rule, usual, &cards, &Nvidia { host, cdi_kind });
         Ok(scan)
     }

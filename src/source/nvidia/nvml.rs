@@ -12,10 +12,9 @@ use nvml_wrapper::{
 
 use super::{checks, fabric, labels, mig};
 use crate::{
-    driver::{RawDevice, check_id},
     history::Port,
-    pci::Address,
-    topology::DeviceInfo,
+    model::{Address, DeviceInfo},
+    source::tracker::{RawDevice, check_id},
 };
 
 const LIBRARY: &str = "libnvidia-ml.so.1";

@@ -8,10 +8,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use linkmap::{
-    atomic_file::hidden_directory,
-    host::{Host, list_directory},
-    label_file,
-    labels::facts,
+    host::{Host, atomic_file::hidden_directory, list_directory},
+    labels::{facts, file},
 };
 
 use crate::{
@@ -30,11 +28,12 @@ pub struct Directories {
 
 impl Directories {
     pub fn new(args: &Args, host: &Host) -> Result<Self> {
+        let find = |path: &Path| host.follow_links(&std::path::absolute(path)?);
         Ok(Self {
-            features: host.follow_links(&args.features_dir)?,
-            plugins: host.follow_links(&args.plugin_dir)?,
-            registry: host.follow_links(&args.registry_dir())?,
-            cdi: host.follow_links(&args.cdi_dir)?,
+            features: find(&args.features_dir)?,
+            plugins: find(&args.plugin_dir)?,
+            registry: find(&args.registry_dir())?,
+            cdi: find(&args.cdi_dir)?,
         })
     }
 }
@@ -67,8 +66,8 @@ pub fn clean_up(
 
 /// Says whether linkmap has written a file. The name is no proof, since Intel's own sidecar uses the same one.
 fn is_label_file(directory: &Path, name: &str) -> bool {
-    (name.starts_with("linkmap-") || name == label_file::INTEL_FILE)
-        && linkmap::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE))
+    (name.starts_with("linkmap-") || name == file::INTEL_FILE)
+        && linkmap::host::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE))
 }
 
 fn remove(path: &Path) -> Result<()> {

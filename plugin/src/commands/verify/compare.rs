@@ -1,11 +1,9 @@
 //! Finds where linkmap's cards differ from a tool's. No I/O.
 
-use std::collections::BTreeMap;
-
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{device::Device, pci::Address, resource::Resource};
+use linkmap::model::{Address, Device, Resource};
 use serde::Serialize;
 
 /// A driver reserves some of a card's physical memory, but less than this.

@@ -1,7 +1,7 @@
 //! Reads what `nvidia-smi` says of NVIDIA's cards.
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{source::nvidia::DISPLAY_CARDS, topology::matrix::Matrix};
+use linkmap::{model::topology::matrix::Matrix, source::nvidia::DISPLAY_CARDS};
 use roxmltree::{Document, Node, ParsingOptions};
 
 use super::{

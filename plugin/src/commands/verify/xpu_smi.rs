@@ -3,10 +3,9 @@
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::{
-    host::{Host, list_directory},
-    label_file,
-    pci::{self, Address},
-    topology::matrix::Matrix,
+    host::{Host, list_directory, sysfs},
+    labels::file,
+    model::{Address, topology::matrix::Matrix},
 };
 use serde_json::Value;
 
@@ -38,7 +37,7 @@ pub async fn read(host: &Host) -> Result<Expected> {
     let functions = list_directory(host.path("sys/bus/pci/devices"))?.into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
-    let snapshot = label_file::snapshot_path(&host.features_dir, "intel");
+    let snapshot = file::snapshot_path(&host.features_dir, "intel");
     let links = if lanes.is_empty() || snapshot.exists() {
         Ok(lanes)
     } else {
@@ -56,7 +55,7 @@ fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard>
         properties["pci_bdf_address"].as_str().context("it has no pci_bdf_address")?.parse()?;
     let node = properties["drm_device"].as_str().filter(|path| !path.is_empty());
     let functions: Option<u32> =
-        pci::attribute(host.path(&format!("sys/bus/pci/devices/{pci}/sriov_numvfs")));
+        sysfs::attribute(host.path(&format!("sys/bus/pci/devices/{pci}/sriov_numvfs")));
     Ok(ExpectedCard {
         number: device_id,
         id: node.and_then(|path| path.strip_prefix("/dev/dri/")).map(String::from),

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
-use linkmap::resource::Resource;
+use linkmap::model::Resource;
 use linkmap_daemon::log::RetryLog;
 use linkmap_k8s::pod::Pod;
 use tokio::{

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Instant};
 
 use anyhow::{Result, bail, ensure};
-use linkmap::edits::ContainerEdits;
+use linkmap::model::ContainerEdits;
 use tokio::sync::watch;
 
 use super::{

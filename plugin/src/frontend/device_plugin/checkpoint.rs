@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, convert::Infallible, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use linkmap::path_watch::PathWatch;
+use linkmap::host::PathWatch;
 use prost::Message;
 use serde::Deserialize;
 use tokio::{sync::watch, task::spawn_blocking};
@@ -126,7 +126,7 @@ impl Checkpoint {
 pub async fn read(plugin_dir: &Path) -> CheckpointResult {
     let path = plugin_dir.join(FILE);
     let load = move || {
-        Checkpoint::parse(&linkmap::text::read(&path)?)
+        Checkpoint::parse(&linkmap::host::text::read(&path)?)
             .with_context(|| format!("cannot read {}", path.display()))
     };
     let result = spawn_blocking(load).await.map_err(Into::into).flatten();

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, ops::Range};
 
 use anyhow::{Result, bail};
-use linkmap::{device::Device, resource::Resource};
+use linkmap::model::{Device, Resource};
 use prost::Message;
 
 use super::{

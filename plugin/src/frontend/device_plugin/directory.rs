@@ -4,7 +4,7 @@ use std::{convert::Infallible, future::pending, path::Path, time::Duration};
 
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
-use linkmap::path_watch::PathWatch;
+use linkmap::host::PathWatch;
 use tokio::{sync::watch, time::sleep};
 
 /// Polling alone would do, but inotify is quicker. The directory may also be replaced, unwatched.

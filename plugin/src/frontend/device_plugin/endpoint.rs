@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use linkmap::path_watch::PathWatch;
+use linkmap::host::PathWatch;
 use linkmap_daemon::{backoff::Backoff, log::RetryLog};
 use tokio::{
     sync::{Mutex, Notify, watch},

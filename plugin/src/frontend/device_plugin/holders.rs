@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::{device_node::DeviceNode, host::Host};
+use linkmap::host::Host;
 use linkmap_daemon::log::RetryLog;
 use tokio::{
     sync::watch,
@@ -95,7 +95,7 @@ impl Holders {
                         pods.by_kubelet_uid(uid).map(|pod| pod.key()),
                     )
                 },
-                |path| DeviceNode::resolve(&self.host, path),
+                |path| self.host.device_node(path),
             );
         });
     }
@@ -138,7 +138,7 @@ impl Holders {
     fn check_paths(&self, table: &UnitTable, ids: &[String], holders: &[Holder]) -> Result<()> {
         let units = ids.iter().filter_map(|id| table.unit(id));
         for device in units.map(|unit| table.handed_out(unit)).unique_by(|device| &device.info.id) {
-            for now in device.nodes.iter().filter_map(|scanned| scanned.moved(&self.host)) {
+            for now in device.nodes.iter().filter_map(|scanned| self.host.moved(scanned)) {
                 let holds_it = |holder: &Holder| {
                     holder.state != HolderState::Ended
                         && holder.node_ids.contains(&now.number)

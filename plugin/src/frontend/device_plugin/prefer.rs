@@ -3,9 +3,12 @@
 use std::collections::HashSet;
 
 use itertools::Itertools;
-use linkmap::share::{
-    self, UnitCounts,
-    pod::{ContainerRequest, ResourceRequest},
+use linkmap::pick::{
+    share,
+    share::{
+        UnitCounts,
+        pod::{ContainerRequest, ResourceRequest},
+    },
 };
 
 use super::{proto::v1beta1::ContainerPreferredAllocationRequest, units::UnitTable};

@@ -10,7 +10,7 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use linkmap::edits::{Access, ContainerEdits, NodeEdit};
+use linkmap::model::{Access, ContainerEdits, NodeEdit};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use linkmap::{device::Device, resource::Resource};
+use linkmap::model::{Device, Resource};
 
 use super::{
     checkpoint::{Checkpoint, Entry},

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::{share::pod::ContainerRequest, topology::Link};
+use linkmap::{model::Link, pick::share::pod::ContainerRequest};
 use prost::Message;
 
 use super::{

@@ -4,11 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::{
-    device::Device,
-    graph::Graph,
-    resource::{Resource, Selection},
-};
+use linkmap::model::{Device, Graph, Resource, Selection};
 use linkmap_k8s::pod::Pod;
 
 use crate::inventory::Inventory;

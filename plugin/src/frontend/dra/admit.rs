@@ -3,7 +3,7 @@
 //! The scheduler goes by a slice that may be out of date, and some versions can allocate a device twice.
 
 use itertools::Itertools;
-use linkmap::graph::Graph;
+use linkmap::model::Graph;
 use linkmap_k8s::resource_claim::{AllocatedDevice, ResourceClaim};
 
 use super::{

@@ -4,9 +4,8 @@ use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use itertools::Itertools;
 use linkmap::{
-    device_node::DeviceNode,
-    edits::{Access, ContainerEdits, NodeEdit},
     host::Host,
+    model::{Access, ContainerEdits, DeviceNode, NodeEdit},
 };
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
@@ -112,7 +111,7 @@ impl Spec {
 /// Lists the nodes that a path stands for. For a device plugin the runtime follows a link, and takes a directory
 /// to mean all the nodes in it. In a CDI spec it does neither.
 fn nodes(NodeEdit { container_path, host_path, permissions }: &NodeEdit, host: &Host) -> Vec<Node> {
-    let target = DeviceNode::resolve(host, host_path).map_or(host_path.clone(), |node| node.target);
+    let target = host.device_node(host_path).map_or(host_path.clone(), |node| node.target);
     let node = |path, host_path| Node { path, host_path, permissions: permissions.to_string() };
     let directory = host.path(&target);
     if !directory.is_dir() {

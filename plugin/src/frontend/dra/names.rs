@@ -4,10 +4,7 @@
 //! reboot and after an upgrade. It is a DNS label: at most 63 lower-case letters, digits and dashes.
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device, Part, PartKind},
-    resource::Resource,
-};
+use linkmap::model::{CardId, Device, Part, PartKind, Resource};
 
 use crate::hash::short_name;
 

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{device::Device, resource::Resource};
+use linkmap::model::{Device, Resource};
 use linkmap_k8s::resource_claim::{AllocatedDevice, ResourceClaim};
 use tokio::sync::watch;
 

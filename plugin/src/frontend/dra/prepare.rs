@@ -2,7 +2,10 @@
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use linkmap::{edits::ContainerEdits, host::Host, resource::Selection};
+use linkmap::{
+    host::Host,
+    model::{ContainerEdits, Selection},
+};
 
 use super::{
     admit::AdmittedDevice,

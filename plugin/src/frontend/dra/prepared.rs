@@ -14,11 +14,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    atomic_file::{self, hidden_directory, make_directory},
-    device::Device,
-    host::{Host, list_directory},
-    path_watch::PathWatch,
-    resource::Resource,
+    host::{
+        Host, PathWatch, atomic_file,
+        atomic_file::{hidden_directory, make_directory},
+        list_directory,
+    },
+    model::{Device, Resource},
     state_file,
 };
 use linkmap_daemon::log::WarningLog;

@@ -5,8 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
-
-use linkmap::{graph::Graph, share::UnitCounts};
+use linkmap::{model::Graph, pick::share::UnitCounts};
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::{
     sync::SetOnce,
@@ -165,7 +164,7 @@ impl Service {
 
         let host = &self.prepared.host;
         let mut nodes = devices.iter().flat_map(|own| &own.resource.handed_out(own.device).nodes);
-        if let Some(node) = nodes.find(|scanned| scanned.moved(host).is_some()) {
+        if let Some(node) = nodes.find(|scanned| host.moved(scanned).is_some()) {
             return Err(Refusal::Moved(node.path.clone()).into());
         }
 

@@ -5,12 +5,8 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    device::{Device, PartKind},
-    graph::Graph,
-    pick::groups::Grouping,
-    resource::Resource,
-    settings::Sharing,
-    share::{self, Policy, UnitCounts},
+    model::{Device, Graph, PartKind, Policy, Resource, Sharing},
+    pick::{groups::Grouping, share, share::UnitCounts},
 };
 use linkmap_k8s::resource_slice::{Attribute, Capacity, GROUP, MEMORY, Size, SliceDevice, Taint};
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap::{device_node::DeviceNode, host::Host};
+use linkmap::host::Host;
 use linkmap_daemon::log::{RetryLog, WarningLog};
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::{sync::watch, time::sleep};
@@ -95,7 +95,7 @@ fn with_moved_links(
             .paths
             .iter()
             .filter(|path| path.starts_with("/dev/"))
-            .filter_map(|path| DeviceNode::resolve(host, path));
+            .filter_map(|path| host.device_node(path));
         for node in nodes.filter(|node| claim.spec.is_outdated_by(node)) {
             // The other shares of its own device follow the same link.
             let is_another =

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-
 use linkmap_k8s::{
     api::Api,
     client::ApiError,

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{device::PhysicalId, graph::Graph, resource::Resource};
+use linkmap::model::{Graph, PhysicalId, Resource};
 use linkmap_k8s::pod::Pod;
 
 use crate::frontend::{

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use linkmap::{atomic_file, host::Host};
+use linkmap::host::{Host, atomic_file};
 use linkmap_daemon::log::RetryLog;
 use linkmap_k8s::kubeshare::{Quota, QuotaTable};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};

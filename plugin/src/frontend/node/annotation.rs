@@ -4,13 +4,7 @@ use std::{collections::BTreeMap, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use linkmap::{
-    device::Device,
-    graph::Graph,
-    resource::Resource,
-    settings::Limit,
-    topology::{DeviceInfo, MAX_DEVICES},
-};
+use linkmap::model::{Device, DeviceInfo, Graph, Limit, MAX_DEVICES, Resource};
 use linkmap_k8s::{
     annotations::LINKMAP,
     node_annotation::{self, ANNOTATION, AnnotatedDevice, AnnotatedResource},

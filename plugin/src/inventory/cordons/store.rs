@@ -8,11 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use linkmap::{
-    atomic_file::{self, hidden_directory},
-    host::list_directory,
-    path_watch::PathWatch,
-};
+use linkmap::host::{PathWatch, atomic_file, atomic_file::hidden_directory, list_directory};
 use serde::{Deserialize, Serialize};
 use tokio::{
     task::spawn_blocking,
@@ -129,7 +125,7 @@ impl CordonStore {
 }
 
 fn read_file(path: &Path) -> Result<Cordon> {
-    let text = linkmap::text::read(path)?;
+    let text = linkmap::host::text::read(path)?;
     let parse = || {
         let Document::<&serde_json::value::RawValue> { version, cordon } = serde_json::from_str(&text)?;
         ensure!(version == VERSION, "it has version {version}, and this program reads {VERSION}");

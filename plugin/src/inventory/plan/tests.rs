@@ -1,7 +1,7 @@
 use itertools::Itertools;
 use linkmap::{
-    device::{Part, PartKind},
-    scan::Scan,
+    model::{Part, PartKind},
+    source::Scan,
 };
 
 use super::*;

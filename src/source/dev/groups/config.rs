@@ -8,7 +8,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::glob::Glob;
-use crate::edits::Access;
+use crate::model::Access;
 
 const MAX_GROUPS: usize = 1024;
 const MAX_MEMBERS: usize = 256;

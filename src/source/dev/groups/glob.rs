@@ -7,7 +7,7 @@ use glob::Pattern;
 use itertools::Itertools;
 
 use super::MAX_PATHS;
-use crate::{device_node::DeviceNode, source::prelude::*};
+use crate::{model::DeviceNode, source::prelude::*};
 
 const MAX_BYTES: usize = 4096;
 /// Matching takes time that grows steeply with the number of stars in one name.
@@ -101,7 +101,7 @@ pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) ->
     let (odd, plain): (Vec<_>, Vec<_>) = paths
         .iter()
         .sorted()
-        .filter_map(|path| DeviceNode::resolve(host, path))
+        .filter_map(|path| host.device_node(path))
         .partition(|node| node.path.contains(|c: char| c == ',' || c.is_control()));
     scan.warnings.extend(
         odd.iter().map(|node| {

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::config::UsbSpec;
-use crate::{device_node::DeviceNode, pci::attribute, source::prelude::*};
+use crate::{host::sysfs::attribute, model::DeviceNode, source::prelude::*};
 
 const DEVICES: &str = "/sys/bus/usb/devices";
 const NODES: &str = "/dev/bus/usb";
@@ -40,7 +40,7 @@ pub fn find(
             let path = number("busnum")
                 .zip(number("devnum"))
                 .map(|(bus, device)| format!("{NODES}/{bus:03}/{device:03}"));
-            match path.and_then(|path| DeviceNode::resolve(host, &path)) {
+            match path.and_then(|path| host.device_node(&path)) {
                 Some(node) => nodes.push(node),
                 None => scan.warnings.push(format!("{name} is skipped: it has no node under {NODES}")),
             }

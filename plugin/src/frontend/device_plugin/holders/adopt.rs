@@ -3,11 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::{
-    device::{CardId, Device},
-    device_node::DeviceNode,
-    resource::{Resource, ResourceKind},
-};
+use linkmap::model::{CardId, Device, DeviceNode, Resource, ResourceKind};
 
 use crate::{
     frontend::device_plugin::{

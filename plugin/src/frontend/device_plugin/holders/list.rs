@@ -6,7 +6,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap::device_node::DeviceNode;
+use linkmap::model::DeviceNode;
 
 use super::adopt::{adopt, adopt_for_dra, adopt_from_other_resources, holders_of};
 use crate::{

@@ -9,8 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use linkmap::{
-    atomic_file::hidden_directory,
-    host::{Host, list_directory},
+    host::{Host, atomic_file::hidden_directory, list_directory},
     state_file,
 };
 

@@ -1,4 +1,4 @@
-use linkmap::{device::Part, device_node::DeviceNode, edits::ContainerEdits, topology::DeviceInfo};
+use linkmap::model::{ContainerEdits, DeviceInfo, DeviceNode, Part};
 
 use super::*;
 use crate::testing;

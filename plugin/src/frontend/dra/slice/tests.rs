@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use linkmap::topology::Link;
+use linkmap::model::Link;
 use linkmap_k8s::resource_claim::{AllocatedDevice, ResourceClaim};
 
 use super::*;

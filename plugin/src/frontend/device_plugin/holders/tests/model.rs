@@ -12,7 +12,10 @@ use std::{
 
 use fastrand::Rng;
 use itertools::Itertools;
-use linkmap::{host::Host, path_watch::PathWatch, resource::Resource};
+use linkmap::{
+    host::{Host, PathWatch},
+    model::Resource,
+};
 use linkmap_k8s::{pod::Pod, watch::WatchEvent};
 use serde_json::json;
 

@@ -1,0 +1,94 @@
+//! Reads the keys that mean the same for every source.
+
+use serde::Deserialize;
+
+use super::{allocation, card_filter::CardFilter, keys::Keys, pattern::Pattern, values::ResourceName};
+use crate::model::{AllocationSettings, Conventions, PartitionStrategy, Resource, ResourceKind, SourceInfo};
+
+/// Says which of a source's devices a rule offers, under which name, and how they are handed out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CommonSettings {
+    pub source: &'static SourceInfo,
+    pub name: Option<ResourceName>,
+    pub model: Option<Pattern>,
+    pub cards: CardFilter,
+    /// Is true if each tile is offered as a device, in place of its card.
+    pub by_tile: bool,
+    pub partitions: PartitionStrategy,
+    pub allocation: AllocationSettings,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum UnitKey {
+    Card,
+    Tile,
+}
+
+impl CommonSettings {
+    /// Offers all of the source's cards, whole and under their default names.
+    pub fn new(source: &'static SourceInfo) -> Self {
+        Self {
+            source,
+            name: None,
+            model: None,
+            cards: CardFilter::default(),
+            by_tile: false,
+            partitions: source.partitions.unwrap_or(PartitionStrategy::Skip),
+            allocation: AllocationSettings::default(),
+        }
+    }
+
+    /// Reads the keys. The result is of use only if `keys` has recorded no error.
+    pub fn read(keys: &mut Keys, source: &'static SourceInfo) -> Self {
+        let name = keys.optional("name");
+        keys.check(
+            source.works_without_keys || keys.has("name"),
+            "source",
+            &format!("the source {} needs a `name`", source.name),
+        );
+        let model = source.has_cards.then(|| keys.pattern("model")).flatten();
+        let cards = CardFilter::read(keys);
+
+        let by_tile = keys.optional("unit") == Some(UnitKey::Tile);
+        if by_tile {
+            keys.check(
+                source.has_tiles,
+                "unit",
+                &format!("`unit` does not apply to the source {}", source.name),
+            );
+            keys.check(keys.has("name"), "unit", "`unit: tile` needs a `name`");
+            keys.check(!keys.has("share.sriov"), "share.sriov", "`sriov` needs whole cards, not tiles");
+        }
+        let partitions = source.partitions.map(|default| keys.optional("partitions").unwrap_or(default));
+        let partitions = partitions.unwrap_or(PartitionStrategy::Skip);
+        let allocation = allocation::read(keys, source);
+        keys.check(
+            partitions == PartitionStrategy::Skip || allocation.limit().is_none() || source.limits.is_empty(),
+            "share.limit",
+            "`limit` needs whole cards, and so `partitions: skip`",
+        );
+        Self { source, name, model, cards, by_tile, partitions, allocation }
+    }
+
+    /// Makes a resource with no devices yet, which is handed out as the rule says.
+    pub fn resource(&self, name: String, conventions: &'static dyn Conventions) -> Resource {
+        Resource {
+            name,
+            source: self.source,
+            allocation: self.allocation.clone(),
+            kind: ResourceKind::Exclusive,
+            devices: Vec::new(),
+            links: Vec::new(),
+            are_links_unknown: false,
+            common_edits: Default::default(),
+            conventions,
+        }
+    }
+
+    /// Returns the rule's `name`, or else the vendor's. Memory has its own, since its units are not cards.
+    pub fn resource_name(&self, for_cards: &str, for_memory: &str) -> String {
+        let default = if self.allocation.memory().is_some() { for_memory } else { for_cards };
+        self.name.as_ref().map_or(default, ResourceName::as_str).to_owned()
+    }
+}

@@ -1,0 +1,18 @@
+//! Reads what sysfs says of a device.
+
+use std::{fs, path::Path, str::FromStr};
+
+use crate::model::Address;
+
+/// Reads the value of a one-line sysfs file.
+pub fn attribute<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// Lists the host bridge and ports above a device's sysfs directory, from the root down.
+pub fn pci_ancestors(directory: &Path) -> Vec<String> {
+    let resolved = directory.canonicalize().unwrap_or_default();
+    let names = resolved.parent().into_iter().flatten().filter_map(|name| name.to_str());
+    let is_bridge = |name: &str| name.starts_with("pci") && name.contains(':');
+    names.filter(|name| is_bridge(name) || name.parse::<Address>().is_ok()).map(str::to_owned).collect()
+}

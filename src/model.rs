@@ -1,0 +1,15 @@
+//! Models devices, their links, and the resources that they are offered as. No I/O.
+
+mod allocation;
+mod device;
+mod edits;
+mod graph;
+mod pci;
+pub mod quantity;
+mod resource;
+mod source_info;
+pub mod topology;
+
+pub use self::{
+    allocation::*, device::*, edits::*, graph::*, pci::*, resource::*, source_info::*, topology::*,
+};

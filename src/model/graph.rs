@@ -1,0 +1,125 @@
+//! Holds a topology as matrices, with each device known by its position.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use super::topology::{DeviceInfo, Topology};
+
+/// Holds the lanes and the closeness of every pair of devices.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Graph {
+    size: usize,
+    /// This and `closeness` are empty when nothing tells the devices apart, so that a large resource costs
+    /// nothing.
+    lanes: Vec<u32>,
+    closeness: Vec<u32>,
+    /// Holds, for each device, the position of the first on its card. It is empty if none is a partition.
+    cards: Vec<usize>,
+}
+
+impl Graph {
+    /// Builds the matrices, and leaves out links to devices that are not listed.
+    pub fn new(topology: &Topology) -> Self {
+        let Topology { devices, links, .. } = topology;
+        let size = devices.len();
+        let cards = cards_of(devices);
+        let has_place = |device: &DeviceInfo| device.numa.is_some() || !device.pcie.is_empty();
+        if links.is_empty() && cards.is_empty() && !devices.iter().any(has_place) {
+            return Self { size, lanes: Vec::new(), closeness: Vec::new(), cards };
+        }
+
+        let positions: HashMap<_, _> = devices.iter().map(|device| &device.id).zip(0..size).collect();
+        let mut lanes = vec![0; size * size];
+        for link in links {
+            if let (Some(a), Some(b)) = (positions.get(&link.a), positions.get(&link.b))
+                && a != b
+            {
+                lanes[a * size + b] = link.lanes;
+                lanes[b * size + a] = link.lanes;
+            }
+        }
+        let pairs = (0..size).flat_map(|a| (0..size).map(move |b| (a, b)));
+        let closeness =
+            pairs.map(|(a, b)| if a == b { 0 } else { closeness_of(&devices[a], &devices[b]) }).collect();
+        Self { size, lanes, closeness, cards }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Says whether every set of devices is as good as any other.
+    pub fn is_flat(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub fn has_partitions(&self) -> bool {
+        !self.cards.is_empty()
+    }
+
+    /// Returns a number that the partitions of one card have in common, and no other device.
+    pub fn card(&self, device: usize) -> usize {
+        self.cards.get(device).copied().unwrap_or(device)
+    }
+
+    pub fn lanes(&self, a: usize, b: usize) -> u32 {
+        self.lanes.get(a * self.size + b).copied().unwrap_or(0)
+    }
+
+    /// Counts the PCIe ancestors that two devices share, plus one each for a common NUMA node and a common card.
+    pub fn closeness(&self, a: usize, b: usize) -> u32 {
+        self.closeness.get(a * self.size + b).copied().unwrap_or(0)
+    }
+
+    /// Lists each linked pair of devices, with its lanes.
+    pub fn links(&self) -> impl Iterator<Item = (usize, usize, u32)> {
+        (0..if self.is_flat() { 0 } else { self.size })
+            .tuple_combinations()
+            .map(|(a, b)| (a, b, self.lanes(a, b)))
+            .filter(|&(.., lanes)| lanes > 0)
+    }
+
+    /// Returns the sum of the lanes between the devices of `set`.
+    pub fn lanes_within(&self, set: &[usize]) -> u64 {
+        let from =
+            |(at, &a): (usize, &usize)| set[..at].iter().map(|&b| u64::from(self.lanes(a, b))).sum::<u64>();
+        set.iter().enumerate().map(from).sum()
+    }
+
+    /// Splits `set` into the groups that its own links connect.
+    pub fn groups(&self, set: &[usize]) -> Vec<Vec<usize>> {
+        let mut left: Vec<_> = set.iter().rev().copied().collect();
+        let mut groups = Vec::new();
+        while let Some(first) = left.pop() {
+            let mut group = vec![first];
+            let mut visited = 0;
+            while let Some(&a) = group.get(visited) {
+                group.extend(left.extract_if(.., |b| self.lanes(a, *b) > 0));
+                visited += 1;
+            }
+            group.sort_unstable();
+            groups.push(group);
+        }
+        groups
+    }
+
+    pub fn is_connected(&self, set: &[usize]) -> bool {
+        self.groups(set).len() <= 1
+    }
+}
+
+fn cards_of(devices: &[DeviceInfo]) -> Vec<usize> {
+    if devices.iter().all(|device| device.partition_of.is_none()) {
+        return Vec::new();
+    }
+    let mut first = HashMap::new();
+    let cards = devices.iter().map(|device| device.partition_of.as_ref()).enumerate();
+    cards.map(|(at, card)| card.map_or(at, |card| *first.entry(card).or_insert(at))).collect()
+}
+
+fn closeness_of(a: &DeviceInfo, b: &DeviceInfo) -> u32 {
+    let common = a.pcie.iter().zip(&b.pcie).take_while(|(a, b)| a == b).count() as u32;
+    let shares_card = a.partition_of.is_some() && a.partition_of == b.partition_of;
+    common + u32::from(a.numa.is_some() && a.numa == b.numa) + u32::from(shares_card)
+}

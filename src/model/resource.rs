@@ -1,0 +1,181 @@
+//! Models a resource: the devices that pods ask for under one name, and how they are handed out.
+
+use std::{any::Any, fmt::Debug, sync::Arc};
+
+use itertools::Itertools;
+
+use super::{
+    allocation::{AllocationSettings, Sharing},
+    device::Device,
+    edits::ContainerEdits,
+    source_info::SourceInfo,
+    topology::{Link, Topology},
+};
+
+/// Represents one extended resource of this node, such as nvidia.com/gpu.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resource {
+    pub name: String,
+    pub source: &'static SourceInfo,
+    pub allocation: AllocationSettings,
+    pub kind: ResourceKind,
+    pub devices: Vec<Device>,
+    pub links: Vec<Link>,
+    /// Is true while its source has no reading of the links, so that their absence says nothing.
+    pub are_links_unknown: bool,
+    /// Holds what every container gets, whichever devices it has.
+    pub common_edits: ContainerEdits,
+    pub conventions: &'static dyn Conventions,
+}
+
+/// Says how a resource stands to its hardware.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ResourceKind {
+    /// No other resource may offer its devices.
+    Exclusive,
+    /// It is made for one path under /dev, and goes with it. Another path to the same node makes another resource.
+    OneNode,
+    /// It opens the cards of other resources in order to watch them, and so holds none.
+    Monitoring,
+}
+
+/// Holds what one container gets of a resource. Each device appears once.
+pub struct Selection {
+    pub resource: Arc<Resource>,
+    pub devices: Vec<Device>,
+    /// Lists the virtual functions of those devices that the container gets, under `share.sriov`.
+    pub functions: Vec<Device>,
+    /// Counts the units that the container gets of each of `devices`.
+    pub units: Vec<u32>,
+}
+
+/// Supplies the ids and variables of a vendor's own plugin, so that users keep their pod specs.
+pub trait Conventions: Any + Debug + Sync {
+    /// Returns the kubelet's id for a whole device, or for one of its shares, counted from 0.
+    fn unit_id(&self, device_id: &str, share: Option<u32>) -> String {
+        share.map_or_else(|| device_id.into(), |share| format!("{device_id}::{share}"))
+    }
+
+    /// Adds what depends on all of a container's devices together, such as NVIDIA_VISIBLE_DEVICES.
+    fn edit_container(&self, _: &Selection, _: &mut ContainerEdits) {}
+}
+
+/// Conventions hold no state, so those of one type are equal.
+impl PartialEq for dyn Conventions {
+    fn eq(&self, other: &Self) -> bool {
+        (self as &dyn Any).type_id() == (other as &dyn Any).type_id()
+    }
+}
+
+/// Uses the default ids, and sets no variable.
+#[derive(Debug)]
+pub struct NoVariable;
+
+impl Conventions for NoVariable {}
+
+/// Uses the default ids, and lists the devices in the variable `LINKMAP_<RESOURCE>`.
+#[derive(Debug)]
+pub struct LinkmapVariable;
+
+impl Conventions for LinkmapVariable {
+    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
+        edits.set_env(&selection.resource.variable(), selection.device_ids());
+    }
+}
+
+impl Resource {
+    pub fn is_exclusive(&self) -> bool {
+        self.kind == ResourceKind::Exclusive
+    }
+
+    /// Returns what containers are given of a device: its functions under `share.sriov`, and else itself.
+    pub fn handed_out<'a>(&self, device: &'a Device) -> &'a [Device] {
+        if self.allocation.functions().is_some() { &device.functions } else { std::slice::from_ref(device) }
+    }
+
+    /// Lists all that containers are given.
+    pub fn all_handed_out(&self) -> impl Iterator<Item = &Device> {
+        self.devices.iter().flat_map(|device| self.handed_out(device))
+    }
+
+    /// Lists the same for a change.
+    pub fn all_handed_out_mut(&mut self) -> Vec<&mut Device> {
+        match self.allocation.functions() {
+            Some(_) => self.devices.iter_mut().flat_map(|device| &mut device.functions).collect(),
+            None => self.devices.iter_mut().collect(),
+        }
+    }
+
+    /// Returns the kubelet's id for the unit at `index` of a device that is handed out.
+    pub fn unit_id(&self, device_id: &str, index: u32) -> String {
+        let is_shared = matches!(self.allocation.sharing(), Sharing::Replicas { .. } | Sharing::Memory(_));
+        self.conventions.unit_id(device_id, is_shared.then_some(index))
+    }
+
+    /// Returns how many units a device that is handed out has.
+    pub fn shares_of(&self, device: &Device) -> u32 {
+        if self.allocation.functions().is_some() { 1 } else { self.units_of(device) }
+    }
+
+    /// Returns the size of a unit, if the resource is shared by memory.
+    pub fn unit_mib(&self) -> Option<u64> {
+        Some(self.allocation.memory()?.unit.get())
+    }
+
+    /// Says whether any two of its cards are linked. The tiles of one card always are.
+    pub fn has_linked_cards(&self) -> bool {
+        let card = |id: &String| {
+            self.devices.iter().find(|device| device.info.id == *id).map(|device| &device.physical.card)
+        };
+        self.links
+            .iter()
+            .any(|link| link.lanes > 0 && card(&link.a).zip(card(&link.b)).is_some_and(|(a, b)| a != b))
+    }
+
+    pub fn topology(&self) -> Topology {
+        let devices = self.devices.iter().map(|device| device.info.clone()).collect();
+        Topology { devices, links: self.links.clone(), degraded: false }
+    }
+
+    /// Returns a device's memory: what its source reports, or else its part of `card-memory`.
+    pub fn memory_mib(&self, device: &Device) -> Option<u64> {
+        let stated = || Some(device.physical.part_of(self.allocation.memory()?.card_memory?.get()));
+        device.info.memory_mib.or_else(stated)
+    }
+
+    /// Returns how many units of this resource a device gives, healthy or not.
+    pub fn units_of(&self, device: &Device) -> u32 {
+        let count = match self.allocation.sharing() {
+            Sharing::Whole => 1,
+            Sharing::Replicas { count, .. } => device.replicas.unwrap_or(count.get()).into(),
+            Sharing::Sriov { .. } => device.functions.len() as u64,
+            Sharing::Memory(memory) => self.memory_mib(device).map_or(0, |mib| mib / memory.unit.get()),
+        };
+        count.try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Returns the name of this resource's variable: LINKMAP_EXAMPLE_COM_ACCEL for example.com/accel.
+    pub fn variable(&self) -> String {
+        format!(
+            "LINKMAP_{}",
+            self.name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+        )
+    }
+}
+
+impl Selection {
+    /// Returns the ids of the devices, joined by commas.
+    pub fn device_ids(&self) -> String {
+        self.devices.iter().map(|device| &device.info.id).join(",")
+    }
+
+    pub fn total_units(&self) -> u32 {
+        self.units.iter().sum()
+    }
+
+    /// Returns the size of the share on each device, if the resource is shared by memory.
+    pub fn memory_mib(&self) -> Option<Vec<u64>> {
+        let unit = self.resource.unit_mib()?;
+        Some(self.units.iter().map(|&units| unit.saturating_mul(units.into())).collect())
+    }
+}

@@ -1,0 +1,146 @@
+//! Describes a node's devices and the links between them, as the labels, the picker and the topology file see
+//! them.
+
+pub mod file;
+pub mod matrix;
+
+use std::ops::Not;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::pci::Address;
+
+pub const MAX_DEVICES: usize = 256;
+pub const MAX_LANES: u32 = 1_000_000;
+/// A first PCIe ancestor whose name starts with this stands for a NUMA node whose number is unknown.
+pub const NUMA_GROUP: &str = "numa-group";
+
+/// Holds a node's devices and the links between them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topology {
+    pub devices: Vec<DeviceInfo>,
+    /// Lists at most one link for each pair of devices.
+    pub links: Vec<Link>,
+    /// Is true for a fault that the source cannot pin on a listed device.
+    pub degraded: bool,
+}
+
+/// Holds the facts about one device. These are also its keys in a topology file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci: Option<Address>,
+    #[serde(default, deserialize_with = "numa_node", skip_serializing_if = "Option::is_none")]
+    pub numa: Option<u32>,
+    /// Lists its PCIe ancestors, from the root down.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pcie: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tiles: Option<u32>,
+    /// Counts its healthy partitions, if it is a card that is set up for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<u32>,
+    /// Holds the id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
+    #[serde(skip)]
+    pub partition_of: Option<String>,
+    #[serde(default = "yes")]
+    pub healthy: bool,
+    /// Is true if it is still usable, but has a failed port or uncorrectable errors.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub degraded: bool,
+    /// Says why it is unhealthy or degraded. No file stores this.
+    #[serde(skip)]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<String>,
+}
+
+/// Joins two devices, by their ids.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub a: String,
+    pub b: String,
+    #[serde(default = "one")]
+    pub lanes: u32,
+    /// Lists the links between tiles that make up `lanes`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tiles: Vec<TileLink>,
+}
+
+/// Joins a tile of one card to a tile of another, by their indexes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TileLink {
+    pub a: u32,
+    pub b: u32,
+    #[serde(default = "one")]
+    pub lanes: u32,
+}
+
+impl Topology {
+    pub fn is_degraded(&self) -> bool {
+        self.degraded || self.devices.iter().any(|device| device.degraded || !device.healthy)
+    }
+
+    pub fn position(&self, id: &str) -> Option<usize> {
+        self.devices.iter().position(|device| device.id == id)
+    }
+}
+
+impl DeviceInfo {
+    pub fn new(id: impl Into<String>) -> Self {
+        Self {
+            id: id.into(),
+            model: None,
+            pci: None,
+            numa: None,
+            pcie: Vec::new(),
+            memory_mib: None,
+            tiles: None,
+            partitions: None,
+            partition_of: None,
+            healthy: true,
+            degraded: false,
+            reason: None,
+            paths: Vec::new(),
+        }
+    }
+
+    /// Marks it as unhealthy. If it is already, the earlier reason stays.
+    pub fn fail(&mut self, reason: impl Into<String>) {
+        if std::mem::take(&mut self.healthy) {
+            self.reason = Some(reason.into());
+        }
+    }
+
+    /// Keeps the earlier answer to each query that failed now, since a failed query must change nothing.
+    pub fn fill_gaps(&mut self, earlier: &Self) {
+        self.model = self.model.take().or_else(|| earlier.model.clone());
+        self.memory_mib = self.memory_mib.or(earlier.memory_mib);
+        self.pci = self.pci.or(earlier.pci);
+        self.numa = self.numa.or(earlier.numa);
+    }
+}
+
+impl Link {
+    pub fn new(a: impl Into<String>, b: impl Into<String>, lanes: u32) -> Self {
+        Self { a: a.into(), b: b.into(), lanes, tiles: Vec::new() }
+    }
+}
+
+/// Reads a NUMA node. People copy it from sysfs, where -1 means unknown.
+fn numa_node<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    Ok(Option::<i32>::deserialize(input)?.and_then(|node| node.try_into().ok()))
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn one() -> u32 {
+    1
+}

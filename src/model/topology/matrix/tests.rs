@@ -1,0 +1,155 @@
+use fastrand::Rng;
+
+use super::*;
+use crate::model::Graph;
+
+const NVIDIA: &str = "\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\x1b[0m\n\
+                      GPU0\t X \tSYS\tNV12\tPIX\t0-3\t0\t\tN/A\n\
+                      GPU1\tSYS\t X \tPHB\tSYS\t4-7\t1\t\tN/A\n\
+                      GPU2\tNV12\tPHB\t X \tSYS\t0-3\t1\t\tN/A\n\
+                      NIC0\tPIX\tSYS\tSYS\t X \n";
+const INTEL: &str = "         GPU 4/0  GPU 4/1  GPU 10/0 GPU 10/1 CPU Affinity\n\
+                     GPU 4/0  S        MDF      XL8      XL*      0-7\n\
+                     GPU 4/1  MDF      S        XL*      XL4      0-7\n\
+                     GPU 10/0 XL8      XL*      S        MDF      0-7\n\
+                     GPU 10/1 XL*      XL4      MDF      S        0-7\n";
+const PEER_ACCESS: &str = " \tGPU0\tGPU1\t\n GPU0\tX\tOK\t\n GPU1\tOK\tX\t\n";
+
+fn cause(text: &str) -> String {
+    format!("{:#}", Matrix::parse(text).unwrap_err())
+}
+
+#[test]
+fn each_tools_matrix_gives_the_lanes_between_cards() {
+    let nvidia = Matrix::parse(NVIDIA).unwrap();
+    assert_eq!((nvidia.source, nvidia.lanes()), ("nvidia", [((0, 2), 12)].into()));
+    assert_eq!(nvidia.topology.devices.iter().flat_map(|card| card.numa).collect_vec(), [0, 1, 1]);
+
+    let intel = Matrix::parse(INTEL).unwrap();
+    assert_eq!((intel.source, intel.lanes()), ("intel", [((4, 10), 12)].into()));
+    assert_eq!((intel.numbers, intel.topology.devices[0].tiles), (vec![4, 10], Some(2)));
+    let tiles = [TileLink { a: 0, b: 0, lanes: 8 }, TileLink { a: 1, b: 1, lanes: 4 }];
+    assert_eq!(intel.topology.links[0].tiles, tiles);
+}
+
+#[test]
+fn a_matrix_reads_the_same_however_it_was_pasted() {
+    for whole in [NVIDIA, INTEL] {
+        let each_line = |start, end| whole.lines().map(|line| format!("{start}{line}{end}")).join("");
+        for pasted in [
+            each_line("> ", "\r\n"),
+            each_line("2026-01-02T03:04:05Z GPU worker | ", "\n\n"),
+            each_line("", "\r"),
+            each_line("gpu01: ", "\n"),
+            whole.replace("GPU0", "**GPU0**").replace('\t', " \u{2502} "),
+            whole.replace("GPU2\tNIC0", "GPU2\nNIC0"),
+            format!(
+                "GPU0 has no CPU affinity\nGPU0 CPU affinity is odd\nGPU1 x 2\n{whole}GPU1 x 2\nGPU0 PIX NIC0\n"
+            ),
+            format!("{whole}\tNVMe0\nGPU0\tPIX\nGPU1\tSYS\nGPU2\tSYS\n"),
+            whole.to_lowercase(),
+            whole.replace(['\t', ' '], "\u{a0}"),
+            whole.replace('\t', " | "),
+            whole.replace('\x1b', ""),
+            whole.replace('\x1b', "\u{fffd}"),
+            whole.replace('\x1b', "^["),
+            whole.replace("SYS\tNV12\t", "SYSNV12").replace("GPU1\tGPU2\t", "GPU1GPU2"),
+            format!(
+                "GPU 0: NVIDIA A40\nGPU0 GPU2 are slow\nme@gpu01:~$ topo\n```\n{whole}```\nGPU1 is not\n"
+            ),
+            format!("{PEER_ACCESS}{whole}{PEER_ACCESS}{whole}"),
+        ] {
+            assert_eq!(Matrix::parse(&pasted).unwrap(), Matrix::parse(whole).unwrap(), "{pasted}");
+        }
+    }
+}
+
+#[test]
+fn a_cut_or_wrapped_matrix_is_refused_or_still_holds_every_link() {
+    for whole in [NVIDIA, INTEL] {
+        let links = |matrix: Matrix| (matrix.numbers, matrix.topology.links);
+        let expected = links(Matrix::parse(whole).unwrap());
+        let lines = |edit: &dyn Fn(&str) -> String| whole.lines().map(edit).join("\n");
+        for cut in 0..whole.len() {
+            let narrow = lines(&|line| line.chars().take(cut).collect());
+            let wrapped =
+                lines(&|line| line.as_bytes().chunks(cut + 1).map(String::from_utf8_lossy).join("\n"));
+            for part in [&whole[..cut], &whole[cut..], &narrow, &wrapped] {
+                assert!(Matrix::parse(part).ok().is_none_or(|matrix| links(matrix) == expected), "{part}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_matrix_that_loses_any_word_or_line_is_refused_or_still_holds_every_link() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..2000 {
+        let (whole, separator) =
+            (*rng.choice(&[NVIDIA, INTEL]).unwrap(), *rng.choice(&['\t', ' ', '\n']).unwrap());
+        let mut parts = whole.split_inclusive(separator).collect_vec();
+        parts.remove(rng.usize(..parts.len()));
+        let (text, expected) = (parts.concat(), Matrix::parse(whole).unwrap().lanes());
+        assert!(Matrix::parse(&text).ok().is_none_or(|matrix| matrix.lanes() == expected), "{text}");
+    }
+}
+
+#[test]
+fn each_refusal_names_its_cause() {
+    let edited = |from, to| cause(&NVIDIA.replacen(from, to, 1));
+    assert_eq!(edited("NV12", "NV10"), "the rows of GPU0 and GPU2 disagree on their link");
+    assert_eq!(edited("PHB", "PIX"), "the rows of GPU1 and GPU2 disagree on their link");
+    assert_eq!(edited("NV12", "FAST"), "the row of GPU0 is cut, or \"FAST\" is no known kind of connection");
+    assert_eq!(cause(NVIDIA.split_once('\n').unwrap().1), "the matrix is cut: its header is missing");
+    assert_eq!(cause(&NVIDIA.replace("GPU2", "GPU3")), "the matrix is cut: it lacks GPU2");
+    assert_eq!(cause(&format!("{NVIDIA}{INTEL}")), "it has 2 matrices that differ; keep one");
+    for header in ["GPU0 GPU1 ... GPU7 CPU Affinity", "GPU0 GPU1 GP"] {
+        assert_eq!(
+            cause(&format!("{header}\nGPU0 X NV2\nGPU1 NV2 X\n")),
+            "the matrix is cut: its header lacks some GPUs"
+        );
+    }
+    assert!(cause("GPU0 GPU1 NIC0\nGPU0 X NV2 NV2\nGPU1 NV2 X NV2").ends_with("is longer than the header"));
+    let both =
+        format!("$ nvidia-smi topo -m; nvidia-smi topo -mp\n{NVIDIA}{}", NVIDIA.replace("NV12", "PHB"));
+    assert_eq!(cause(&both), "it has 2 matrices that differ; keep one");
+    assert!(cause(PEER_ACCESS).starts_with("this matrix is from `nvidia-smi topo -p2p`"));
+    for command in [
+        "$ nvidia-smi topo -mp",
+        "ssh node1 'nvidia-smi topo -mp'",
+        "Output of nvidia-smi topo -mp:",
+        "nvidia-smi topo -mp>out\n# nvidia-smi is from driver 550",
+    ] {
+        assert!(cause(&format!("{command}\n{NVIDIA}")).contains("`nvidia-smi topo -mp`"), "{command}");
+    }
+    assert!(cause("  GPU0 GPU1\nGPU0 0 XGMI\nGPU1 XGMI 0\n").contains("show --source amd"));
+    assert_eq!(cause(&"GPU0 X\n".repeat(5000)), "it is over the limit of 4096 rows");
+    assert_eq!(Matrix::find("a shopping list").unwrap(), None);
+}
+
+#[test]
+fn cards_behind_one_switch_are_closer_than_those_behind_one_host_bridge() {
+    let text = "GPU0 GPU1 GPU2 GPU3 GPU4 CPU Affinity\n\
+                GPU0 X PHB PHB PHB SYS\nGPU1 PHB X PXB PXB SYS\nGPU2 PHB PXB X PIX SYS\n\
+                GPU3 PHB PXB PIX X SYS\nGPU4 SYS SYS SYS SYS X\n";
+    let graph = Graph::new(&Matrix::parse(text).unwrap().topology);
+    assert_eq!([2, 1, 0, 4].map(|other| graph.closeness(3, other)), [4, 3, 2, 0]);
+}
+
+#[test]
+fn a_blank_affinity_leaves_the_numa_node_unknown() {
+    let matrix = Matrix::parse(&NVIDIA.replace("0-3\t0\t\tN/A", "\t0\t\t7")).unwrap();
+    assert_eq!(matrix.topology.devices[0].numa, None);
+}
+
+#[test]
+fn cards_of_one_numa_node_are_close_even_if_the_matrix_does_not_number_the_nodes() {
+    let text =
+        "GPU 0/0 GPU 1/0 GPU 2/0 CPU Affinity\nGPU 0/0 S SYS SYS\nGPU 1/0 SYS S NODE\nGPU 2/0 SYS NODE S\n";
+    let topology = Matrix::parse(text).unwrap().topology;
+    assert_eq!([0, 2].map(|other| Graph::new(&topology).closeness(1, other)), [0, 1]);
+    assert_eq!(topology.devices[1].numa, None);
+
+    let linked = Matrix::parse("GPU0 GPU1 GPU2\nGPU0 X NV2 NODE\nGPU1 NV2 X NODE\nGPU2 NODE NODE X").unwrap();
+    assert_eq!(Graph::new(&linked.topology).closeness(1, 2), 1);
+}

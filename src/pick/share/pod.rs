@@ -1,0 +1,130 @@
+//! Chooses the cards of all of a pod's containers together. The kubelet serves them one by one, so a
+//! choice for the first alone can leave the next without linked cards.
+
+mod search;
+
+use std::iter::repeat_n;
+
+use itertools::Itertools;
+
+pub use self::search::MAX_STEPS;
+use self::search::search;
+use super::{Policy, UnitCounts, take, taken_cards, taken_units};
+use crate::model::Graph;
+
+/// Describes what a pod's containers ask for of one resource.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ResourceRequest {
+    /// Lists the containers that are still to be served, in the kubelet's order.
+    pub containers: Vec<ContainerRequest>,
+    /// Is true if links must connect the cards of each container, as under the rule `links: require`.
+    pub links_each_container: bool,
+    /// Is true if links must connect all of the pod's cards, as under the annotation `linkmap/links: require`.
+    pub links_whole_pod: bool,
+}
+
+/// Describes what one container asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ContainerRequest {
+    pub units: u32,
+    /// Is true for an ordinary init container, whose units the kubelet passes on to later containers.
+    pub is_init: bool,
+}
+
+/// Lists, for each container, the card of each unit that it gets beyond those passed on to it.
+pub type PodPlan = Vec<Vec<usize>>;
+
+/// Returns the most units that these containers hold at one time, as Kubernetes counts them.
+pub fn most_units(containers: impl IntoIterator<Item = ContainerRequest>) -> u32 {
+    let (mut running, mut most) = (0_u32, 0);
+    for container in containers {
+        let now = running.saturating_add(container.units);
+        (running, most) = (if container.is_init { running } else { now }, most.max(now));
+    }
+    most
+}
+
+impl ResourceRequest {
+    pub fn units(&self) -> u32 {
+        most_units(self.containers.iter().copied())
+    }
+
+    /// Chooses each container's cards. It returns nothing if there is no room, or links do not connect what they must.
+    /// In `counts`, `taken` is what earlier init containers have left.
+    pub fn plan(&self, graph: &Graph, policy: Policy, counts: &[UnitCounts]) -> Option<PodPlan> {
+        let need = self.units().saturating_sub(taken_units(counts));
+        if counts.iter().map(|card| card.free).sum::<u32>() < need {
+            return None;
+        }
+        let has_one_set = self.containers.iter().filter(|container| !container.is_init).count() == 1;
+        let mut best = counts.to_vec();
+        take(
+            graph,
+            policy,
+            &mut best,
+            need,
+            self.links_whole_pod || self.links_each_container && has_one_set,
+        );
+        if self.links_whole_pod && !graph.is_connected(&taken_cards(&best)) {
+            return None;
+        }
+
+        let only_best = counts.iter().zip(&best).map(|(before, after)| UnitCounts {
+            free: after.taken - before.taken,
+            used: 0,
+            ..*before
+        });
+        [&only_best.collect_vec()[..], counts].into_iter().find_map(|counts| {
+            self.serve_in_turn(graph, policy, counts)
+                .or_else(|| search(self, graph, counts, &mut { MAX_STEPS }))
+        })
+    }
+
+    /// Says whether `plan` would find cards, without choosing the best. A search takes from `steps_left`.
+    pub fn fits(&self, graph: &Graph, counts: &[UnitCounts], steps_left: &mut usize) -> bool {
+        let has_room =
+            |cards: &[usize]| cards.iter().map(|&card| counts[card].free).sum::<u32>() >= self.units();
+        let free = counts.iter().positions(|card| card.free > 0).collect_vec();
+        if !has_room(&free) {
+            false
+        } else if self.links_each_container && !self.passes_cards_on() {
+            search(self, graph, counts, steps_left).is_some()
+        } else {
+            !self.needs_one_group() || graph.groups(&free).iter().any(|group| has_room(group))
+        }
+    }
+
+    /// Says whether all of the pod's cards must come from one group of linked cards.
+    pub fn needs_one_group(&self) -> bool {
+        self.links_whole_pod || self.links_each_container && self.passes_cards_on()
+    }
+
+    /// Says whether each container but the last leaves its cards to the next.
+    fn passes_cards_on(&self) -> bool {
+        self.containers.iter().rev().skip(1).all(|container| container.is_init)
+    }
+
+    /// Gives each container the best cards that those before it have left. That can fail where a search would not.
+    fn serve_in_turn(&self, graph: &Graph, policy: Policy, counts: &[UnitCounts]) -> Option<PodPlan> {
+        let (mut counts, mut plan, mut pod_cards) = (counts.to_vec(), PodPlan::new(), Vec::new());
+        for container in &self.containers {
+            let (before, need) = (counts.clone(), container.units.saturating_sub(taken_units(&counts)));
+            take(graph, policy, &mut counts, need, self.links_each_container || self.links_whole_pod);
+            let (mut new, mut own, mut left) = (Vec::new(), Vec::new(), container.units);
+            for (at, card) in counts.iter_mut().enumerate() {
+                new.extend(repeat_n(at, (card.taken - before[at].taken) as usize));
+                let units = left.min(card.taken);
+                let kept = if container.is_init { 0 } else { units };
+                own.extend((units > 0).then_some(at));
+                (card.taken, card.used, left) = (card.taken - kept, card.used + kept, left - units);
+            }
+            if left > 0 || self.links_each_container && !graph.is_connected(&own) {
+                return None;
+            }
+            plan.push(new);
+            pod_cards.extend(own);
+        }
+        (!self.links_whole_pod || graph.is_connected(&pod_cards.into_iter().unique().collect_vec()))
+            .then_some(plan)
+    }
+}

@@ -1,0 +1,345 @@
+//! Turns what a vendor's driver answers, through a library or sysfs, into cards and links that outlast a failed query.
+
+mod health;
+mod links;
+mod order;
+mod record;
+pub mod resources;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use itertools::Itertools;
+
+pub use self::health::Recovery;
+use self::{order::LibraryOrder, record::record};
+use crate::{
+    config::CommonSettings,
+    history::{BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, boot_time},
+    host::{Host, sysfs},
+    model::{Address, DeviceInfo, Link, PartitionStrategy},
+    source::scan::{DriverOutage, Scan},
+};
+
+/// A driver that is known to be there is given this long to answer. It is less than half of the
+/// default expiry, so that a restarted sidecar can renew the labels before they lapse.
+pub const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
+
+/// Holds what the library answered just now.
+#[derive(Default)]
+pub struct RawScan {
+    pub cards: Vec<RawDevice>,
+    pub silent: Vec<SilentCard>,
+    pub warnings: Vec<String>,
+}
+
+/// Describes a card that the library counts, and that does not answer.
+#[derive(Clone, Copy)]
+pub struct SilentCard {
+    /// Holds its place in the library's list.
+    pub index: usize,
+    pub pci: Option<Address>,
+}
+
+/// Describes one card as the library does. What a failed query would have said is left out.
+pub struct RawDevice {
+    pub info: DeviceInfo,
+    /// Holds the number in the names of its nodes under /dev.
+    pub node_number: Option<u32>,
+    pub ports: Option<Vec<Port>>,
+    pub checks: Checks,
+    /// Lists the queries of the source's own that were answered, each by its name and with its value, if any.
+    pub facts: Vec<(&'static str, Option<String>)>,
+    pub partitions: Option<Vec<KnownPartition>>,
+    /// Names the right without which this program cannot list the card's partitions, and how to grant it.
+    pub missing_right: Option<String>,
+}
+
+impl RawDevice {
+    /// Describes a card of which no other query has been answered.
+    pub fn new(info: DeviceInfo) -> Self {
+        let (node_number, ports, checks, facts, partitions, missing_right) = Default::default();
+        Self { info, node_number, ports, checks, facts, partitions, missing_right }
+    }
+
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.iter().find(|(own, _)| *own == name)?.1.as_deref()
+    }
+}
+
+/// Lists the checks that were answered, each by its name and with what it found, if anything.
+pub type Checks = Vec<(String, Option<Finding>)>;
+
+/// Holds every card that has been seen since the boot. One that does not answer now is unhealthy.
+pub struct DriverScan {
+    pub cards: Vec<DriverCard>,
+    pub links: Vec<Link>,
+    /// Holds the warnings and the outage, and no resources yet.
+    pub scan: Scan,
+}
+
+/// Describes one card by all that is known of it.
+pub struct DriverCard {
+    pub info: DeviceInfo,
+    /// Holds the number in the names of its nodes, if that is known.
+    pub node_number: Option<u32>,
+    pub facts: BTreeMap<String, String>,
+    pub is_lost: bool,
+    /// Lists its partitions, each with its health, unless it is whole.
+    pub partitions: Option<Vec<(KnownPartition, DeviceInfo)>>,
+    pub missing_right: Option<String>,
+}
+
+/// Combines the library's answers with the source's history.
+#[derive(Default)]
+pub struct CardTracker {
+    pub recovery: Recovery,
+    failing_since: Option<Instant>,
+    order: LibraryOrder,
+    /// Maps a card's id to the right that was missing when it last answered.
+    missing_rights: HashMap<String, String>,
+    /// Says when the next card will have been free of faults for long enough.
+    next_recovery: Option<BootTime>,
+}
+
+impl CardTracker {
+    pub fn new(recovery: Recovery) -> Self {
+        Self { recovery, ..Self::default() }
+    }
+
+    /// Says whether a card has been free of faults for long enough since the last update.
+    pub fn is_recovery_due(&self) -> bool {
+        self.next_recovery.is_some_and(|time| time <= boot_time())
+    }
+
+    /// Takes in the library's answer, or its failure, and returns all that is known of the cards that the rule keeps.
+    pub fn update(
+        &mut self,
+        host: &Host,
+        history: &History,
+        rule: &CommonSettings,
+        raw: Result<RawScan>,
+        now: Instant,
+    ) -> DriverScan {
+        let has_worked = history.has_driver_worked(raw.as_ref().is_ok_and(|raw| !raw.cards.is_empty()));
+        let raw = raw.and_then(|raw| {
+            let is_silent = raw.cards.is_empty() && history.update(|known| known.cards.is_empty());
+            anyhow::ensure!(!is_silent, "no card answers: {}", raw.warnings.join("; "));
+            Ok(raw)
+        });
+        self.failing_since = raw.is_err().then(|| self.failing_since.unwrap_or(now));
+        let needs_restart =
+            has_worked && self.failing_since.is_some_and(|since| now - since >= LONGEST_OUTAGE);
+
+        let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
+        let known = match raw {
+            Ok(raw) => {
+                self.order.update(&raw);
+                let missing = raw
+                    .cards
+                    .iter()
+                    .filter_map(|card| Some((card.info.id.clone(), card.missing_right.clone()?)));
+                self.missing_rights = missing.collect();
+                scan.warnings = raw.warnings;
+                history.update(|known| {
+                    record(known, raw.cards, boot_time());
+                    known.clone()
+                })
+            }
+            // A driver that fails for a moment says nothing against any one card.
+            Err(error) => {
+                scan.outage = Some(DriverOutage { cause: format!("{error:#}"), needs_restart, has_worked });
+                history.update(|known| known.clone())
+            }
+        };
+        scan.warnings.extend(history.warnings());
+        let kept = self.choose(host, rule, &known, &mut scan);
+        self.describe(host, rule, kept, scan)
+    }
+
+    /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
+    fn choose<'a>(
+        &self,
+        host: &Host,
+        rule: &CommonSettings,
+        known: &'a KnownCards,
+        scan: &mut Scan,
+    ) -> Vec<&'a KnownCard> {
+        let addresses = known
+            .cards
+            .values()
+            .map(|card| card.info.pci)
+            .chain(self.order.silent.iter().map(|card| card.pci));
+        let places = self
+            .order
+            .places(known, &host.histories.remember_addresses(rule.source.name, addresses.flatten()));
+        if known.cards.is_empty() {
+            return Vec::new();
+        }
+        let names = order::names(&places);
+        let kept = scan.keep_chosen(&rule.cards, places, &names);
+        let is_unused =
+            |card: &KnownCard| card.findings.values().any(|found| matches!(found, Finding::Skipped(_)));
+        scan.degraded = scan.outage.is_none()
+            && kept.iter().any(|place| place.is_silent && !place.card.is_some_and(is_unused));
+        kept.into_iter().filter_map(|place| place.card).collect()
+    }
+
+    /// Leaves out the cards that are not to be listed, and judges the health of the others.
+    fn describe(
+        &mut self,
+        host: &Host,
+        rule: &CommonSettings,
+        kept: Vec<&KnownCard>,
+        mut scan: Scan,
+    ) -> DriverScan {
+        let (now, mut listed) = (boot_time(), Vec::new());
+        for card in kept {
+            match card.findings.values().find(|finding| leaves_out(finding, rule)) {
+                Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
+                Some(Finding::Partitioned(mode)) => scan.warnings.push(format!(
+                    "{} is skipped: {mode}; `partitions: single` or `mixed` offers its partitions",
+                    card.info.id
+                )),
+                _ => listed.push(card),
+            }
+        }
+        let answering =
+            listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
+        self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, now)).min();
+        let cards = listed.into_iter().map(|card| self.describe_card(host, card, now, &mut scan)).collect();
+        DriverScan { cards, links: links::between(&answering), scan }
+    }
+
+    fn describe_card(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
+        let fault = match card.is_lost || scan.outage.is_some() {
+            true => Some("it does not answer".into()),
+            false => health::fault(card, &self.recovery, now),
+        };
+        let degradation = health::degradation(card);
+        let reason = fault.clone().or(degradation.clone());
+        let mut info = DeviceInfo {
+            healthy: fault.is_none(),
+            degraded: degradation.is_some(),
+            reason,
+            ..card.info.clone()
+        };
+        scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
+        scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
+        add_pci_position(host, &mut info);
+
+        let partition = |known: &KnownPartition| {
+            let (id, partition_of) = (known.id.clone(), Some(info.id.clone()));
+            let mut own = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
+            if let Some(fault) = health::partition_fault(card, known, &self.recovery, now) {
+                scan.warnings.push(format!("{} is unhealthy: {fault}", own.id));
+                own.fail(fault);
+            }
+            (known.clone(), own)
+        };
+        DriverCard {
+            partitions: card.partition_mode().map(|_| card.partitions.iter().map(partition).collect()),
+            missing_right: self.missing_rights.get(&info.id).cloned(),
+            node_number: card.node_number,
+            facts: card.facts.clone(),
+            is_lost: card.is_lost,
+            info,
+        }
+    }
+}
+
+/// Says whether the rule does not list a card with this finding at all.
+pub fn leaves_out(finding: &Finding, rule: &CommonSettings) -> bool {
+    match finding {
+        Finding::Skipped(_) => true,
+        Finding::Partitioned(_) => rule.partitions == PartitionStrategy::Skip,
+        Finding::Degraded(_) | Finding::Unhealthy(_) => false,
+    }
+}
+
+fn add_pci_position(host: &Host, info: &mut DeviceInfo) {
+    if let Some(address) = info.pci {
+        let directory = host.path(&format!("sys/bus/pci/devices/{address}"));
+        info.pcie = sysfs::pci_ancestors(&directory);
+        info.numa = sysfs::attribute(directory.join("numa_node")).or(info.numa);
+    }
+}
+
+/// Accepts only an id that is safe in environment variables, file names and comma-joined lists.
+pub fn check_id(id: String) -> Result<String> {
+    let is_plain = id.len() > "GPU-".len() && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    anyhow::ensure!(is_plain, "its UUID {id:?} is not usable");
+    Ok(id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule() -> CommonSettings {
+        CommonSettings::new(crate::source::SOURCES[0])
+    }
+
+    fn answer(cards: &[(&str, Option<u32>)]) -> Result<RawScan> {
+        let card = |&(id, node_number)| RawDevice { node_number, ..RawDevice::new(DeviceInfo::new(id)) };
+        Ok(RawScan { cards: cards.iter().map(card).collect(), ..RawScan::default() })
+    }
+
+    #[test]
+    fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
+        let (mut tracker, history, start) = (CardTracker::default(), History::default(), Instant::now());
+        // A card that only an earlier process has seen does not count.
+        history.update(|known| known.card("GPU-0").most_ports = 0);
+        for (seconds, answers, needs_restart) in [
+            (0, false, Some(false)),
+            (1000, false, Some(false)),
+            (1001, true, None),
+            (1002, false, Some(false)),
+            (1121, false, Some(false)),
+            (1122, true, None),
+            (1123, false, Some(false)),
+            (1242, false, Some(false)),
+            (1243, false, Some(true)),
+        ] {
+            let raw = if answers { answer(&[("GPU-0", None)]) } else { Err(anyhow::anyhow!("down")) };
+            let result = tracker.update(
+                &Host::new("/".as_ref()).unwrap(),
+                &history,
+                &rule(),
+                raw,
+                start + Duration::from_secs(seconds),
+            );
+            assert_eq!(
+                result.scan.outage.map(|outage| outage.needs_restart),
+                needs_restart,
+                "at {seconds} s"
+            );
+        }
+    }
+
+    #[test]
+    fn a_known_node_number_is_kept_until_another_card_has_it() {
+        let (mut tracker, history) = (CardTracker::default(), History::default());
+        for (answered, known) in [
+            ([Some(1), Some(0)], [Some(1), Some(0)]),
+            ([None, Some(0)], [Some(1), Some(0)]),
+            ([None, Some(1)], [None, Some(1)]),
+        ] {
+            let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
+            let cards = tracker
+                .update(&Host::new("/".as_ref()).unwrap(), &history, &rule(), raw, Instant::now())
+                .cards;
+            assert_eq!(
+                cards
+                    .into_iter()
+                    .sorted_by_key(|card| card.info.id.clone())
+                    .map(|card| card.node_number)
+                    .collect_vec(),
+                known
+            );
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Adds a driver's answer to what is known of its cards. No I/O.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use super::{RawDevice, health, links};
+use crate::{
+    history::{BootTime, KnownCard, KnownCards, Port},
+    model::Topology,
+};
+
+/// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
+pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
+    let partitions =
+        answering.iter().flat_map(|raw| raw.partitions.iter().flatten().map(|own| (&own.id, &raw.info.id)));
+    let cards_of: HashMap<_, _> = partitions.collect();
+    let is_renumbered = answering.iter().any(|raw| {
+        let earlier = known.cards.get(&raw.info.id).and_then(|card| card.node_number);
+        raw.node_number.is_some_and(|number| earlier != Some(number))
+    });
+    for card in known.cards.values_mut() {
+        card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
+        // A reloaded driver can give the number, or a partition's id or nodes, to another card.
+        card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
+        card.partitions
+            .retain(|own| !is_renumbered && cards_of.get(&own.id).is_none_or(|id| **id == card.info.id));
+    }
+    for raw in answering {
+        update(known.card(&raw.info.id.clone()), raw, now);
+    }
+    let cards: Vec<&KnownCard> = known.cards.values().collect();
+    let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
+    let devices = cards.iter().map(|card| card.info.clone()).collect();
+    known.note_links(&Topology { devices, links: links::between(&cards), degraded: false });
+    for (card, expected) in known.cards.values_mut().zip(expected) {
+        card.most_ports = card.most_ports.max(expected);
+    }
+}
+
+fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
+    let RawDevice { mut info, node_number, ports, checks, facts, partitions, missing_right: _ } = raw;
+    info.fill_gaps(&card.info);
+    (card.info, card.node_number) = (info, node_number.or(card.node_number));
+    if let Some(mut ports) = ports {
+        for (port, earlier) in ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown) {
+            port.clone_from(earlier);
+        }
+        card.ports = ports;
+    }
+    let mode = card.partition_mode().map(str::to_owned);
+    checks.into_iter().for_each(|(check, finding)| card.note(&check, finding));
+    if card.partition_mode() != mode.as_deref() {
+        card.partitions.clear();
+        card.partition_xids.clear();
+    }
+    if let Some(mut partitions) = partitions {
+        for new in &mut partitions {
+            let earlier =
+                card.partitions.iter().find(|own| (&own.id, &own.profile) == (&new.id, &new.profile));
+            new.memory_mib = new.memory_mib.or_else(|| earlier?.memory_mib);
+        }
+        card.partitions = partitions;
+    }
+    for (name, value) in facts {
+        match value {
+            Some(value) => card.facts.insert(name.into(), value),
+            None => card.facts.remove(name),
+        };
+    }
+    if std::mem::take(&mut card.is_lost) {
+        card.returned = Some(now);
+    }
+}
