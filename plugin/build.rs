@@ -1,7 +1,5 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    println!("cargo::rerun-if-changed=layout.ld");
-    println!("cargo::rustc-link-arg-bins=-T{}/layout.ld", std::env::var("CARGO_MANIFEST_DIR")?);
     let files = ["deviceplugin", "podresources", "pluginregistration", "dra", "drahealth"];
     let descriptors = protox::compile(files.map(|name| format!("{name}.proto")), ["proto"])?;
     Ok(tonic_prost_build::configure().build_transport(false).compile_fds(descriptors)?)
