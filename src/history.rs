@@ -1,179 +1,127 @@
-//! Remembers each card's faults and widest links, so that neither a restart nor a reload ends a fault.
+//! Remembers each source's cards since the boot, so that neither a restart nor a reload ends a fault.
 //!
-//! A program has one history for each source, which all of that source's rules share.
+//! A program has one history for each source, which all of that source's rules share. It has the cards with their
+//! faults and widest links, the order in which they are numbered, and the sidecar's last reading.
 
 mod cards;
+mod order;
+mod snapshot;
 
 use std::{
     collections::HashMap,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    path::Path,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-pub use self::cards::*;
+use self::order::Order;
+pub use self::{cards::*, snapshot::Snapshot};
 use crate::{
-    host::{PathWatch, atomic_file::hidden_directory, list_directory},
     model::{Access, Address, DeviceInfo},
-    state_file,
+    state::{Place, StateDir, Store, lock},
 };
 
-const SUFFIX: &str = "-history.json";
-const ORDER_SUFFIX: &str = "-order.json";
-/// Nodes under /dev can keep coming under new names, so the order of only this many is remembered.
-const MAX_ORDERED: usize = 1024;
-
-/// Holds a program's histories. By default they are kept in memory only.
-#[derive(Clone, Debug, Default)]
+/// Opens a program's histories. By default they are kept in memory only.
+#[derive(Clone, Default)]
 pub struct Histories {
-    files: Option<(PathBuf, &'static str, Access)>,
-    by_name: Arc<Mutex<HashMap<String, History>>>,
+    state: Option<(StateDir, &'static str)>,
+    by_source: Arc<Mutex<HashMap<String, History>>>,
 }
 
-/// Holds one source's history. Clones share it.
-#[derive(Clone, Debug, Default)]
-pub struct History(Arc<Mutex<Shared>>);
-
-#[derive(Debug, Default)]
-struct Shared {
-    known: KnownCards,
-    file: Option<(PathBuf, Access)>,
-    /// Watches the file since it was last read or written.
-    watch: Option<PathWatch>,
-    is_unsaved: bool,
-    read_error: Option<String>,
-    write_error: Option<String>,
-    has_driver_worked: bool,
+/// Remembers one source's cards. Clones share what they remember.
+#[derive(Clone, Default)]
+pub struct History {
+    cards: Store<KnownCards>,
+    order: Store<Order>,
+    pub snapshot: Store<Snapshot>,
+    has_driver_worked: Arc<AtomicBool>,
 }
 
 impl Histories {
-    /// Keeps the histories of `program` in `.linkmap/` under `features_dir`.
-    pub fn in_files(features_dir: &Path, program: &'static str, access: Access) -> Self {
-        Self { files: Some((hidden_directory(features_dir), program, access)), ..Self::default() }
+    pub fn in_files(state: &StateDir, program: &'static str) -> Self {
+        Self { state: Some((state.clone(), program)), ..Self::default() }
     }
 
     pub fn of(&self, source: &str) -> History {
-        let program = self.files.as_ref().map_or("", |(_, program, _)| program);
-        self.named(format!("{program}-{source}{SUFFIX}"))
-    }
-
-    /// Adds to the cards of a source that either program has seen since the boot, and returns them all.
-    ///
-    /// `only` and `except` count these. So a card that is lost or forgotten moves no other to a new number, and both
-    /// programs agree. Each card's `id` must be its address, or its node's path.
-    pub fn remember_order(
-        &self,
-        source: &str,
-        present: impl IntoIterator<Item = DeviceInfo>,
-    ) -> Vec<DeviceInfo> {
-        self.named(format!("{source}{ORDER_SUFFIX}")).update(|known| {
-            for info in present {
-                if known.cards.len() < MAX_ORDERED {
-                    let card = known.card(&info.id);
-                    card.info = info;
-                }
-            }
-            known.cards.values().map(|card| card.info.clone()).collect()
-        })
-    }
-
-    /// Does the same for cards that have PCI addresses, and returns those in order.
-    pub fn remember_addresses(
-        &self,
-        source: &str,
-        present: impl IntoIterator<Item = Address>,
-    ) -> Vec<Address> {
-        let card = |address: Address| DeviceInfo { pci: Some(address), ..DeviceInfo::new(address) };
-        self.remember_order(source, present.into_iter().map(card))
-            .iter()
-            .filter_map(|card| card.pci)
-            .sorted()
-            .collect()
-    }
-
-    fn named(&self, name: String) -> History {
-        let file = self.files.as_ref().map(|(directory, _, access)| (directory.join(&name), *access));
-        let new = || History(Arc::new(Mutex::new(Shared { file, ..Shared::default() })));
-        lock(&self.by_name).entry(name).or_insert_with(new).clone()
+        let open = |(state, program): &(StateDir, &str)| History {
+            cards: state.open(Place::History { name: &format!("{program}-{source}") }),
+            order: state.open(Place::Order { source }),
+            snapshot: state.open(Place::Snapshot { source }),
+            has_driver_worked: Arc::default(),
+        };
+        let new = || self.state.as_ref().map(open).unwrap_or_default();
+        lock(&self.by_source).entry(source.to_owned()).or_insert_with(new).clone()
     }
 }
 
 impl History {
     /// Reads or changes what is known, and saves any change. `change` must not call a driver, which can hang.
     pub fn update<T>(&self, change: impl FnOnce(&mut KnownCards) -> T) -> T {
-        let mut shared = lock(&self.0);
-        shared.reload();
-        let before = shared.known.clone();
-        let result = change(&mut shared.known);
-        shared.is_unsaved |= shared.known != before;
-        shared.save();
-        result
+        self.cards.update(|stored| {
+            let was_stored = stored.is_some();
+            let result = change(stored.get_or_insert_default());
+            stored.take_if(|known| !was_stored && *known == KnownCards::default());
+            result
+        })
     }
 
-    /// Says what is wrong with the file, if anything.
-    pub fn warnings(&self) -> Vec<String> {
-        let shared = lock(&self.0);
-        let unread = shared.read_error.iter().map(|error| format!("{error}; the faults in it are unknown"));
-        unread
-            .chain(
-                shared
-                    .write_error
-                    .iter()
-                    .map(|error| format!("{error}; a restart will forget the cards' faults")),
-            )
+    /// Adds to the cards that either program has seen since the boot, and returns them all.
+    ///
+    /// `only` and `except` count these. So a card that is lost or forgotten moves no other to a new number, and both
+    /// programs agree. Each card's `id` must be its address, or its node's path.
+    pub fn remember_order(&self, present: impl IntoIterator<Item = DeviceInfo>) -> Vec<DeviceInfo> {
+        self.order.update(|order| {
+            present.into_iter().for_each(|card| order.get_or_insert_default().add(card));
+            order.iter().flat_map(Order::cards).cloned().collect()
+        })
+    }
+
+    /// Does the same for cards that have PCI addresses, and returns those in order.
+    pub fn remember_addresses(&self, present: impl IntoIterator<Item = Address>) -> Vec<Address> {
+        let card = |address: Address| DeviceInfo { pci: Some(address), ..DeviceInfo::new(address) };
+        self.remember_order(present.into_iter().map(card))
+            .iter()
+            .filter_map(|card| card.pci)
+            .sorted()
             .collect()
+    }
+
+    /// Says what is wrong with the files of the cards and of the snapshot, if anything.
+    pub fn warnings(&self) -> Vec<String> {
+        [self.cards.contents().warnings(), self.snapshot.contents().warnings()].concat()
     }
 
     /// Notes whether the driver answered just now, and says whether it has ever answered this process.
     pub fn has_driver_worked(&self, answers: bool) -> bool {
-        let mut shared = lock(&self.0);
-        shared.has_driver_worked |= answers;
-        shared.has_driver_worked
-    }
-}
-
-impl Shared {
-    /// Takes in what another process has written, such as [`forget`]. A file that is gone or damaged ends no fault.
-    fn reload(&mut self) {
-        let Some((path, _)) = &self.file else { return };
-        if self.watch.as_ref().is_some_and(|watch| !watch.changed()) {
-            return;
-        }
-        self.watch = Some(PathWatch::of(path));
-        let loaded = state_file::load(path);
-        self.read_error = loaded.as_ref().err().map(|error| format!("{error:#}"));
-        match loaded {
-            Ok(Some(known)) => self.known = known,
-            _ => self.is_unsaved |= self.known != KnownCards::default(),
-        }
-    }
-
-    fn save(&mut self) {
-        if let (true, Some((path, Access::ReadWrite))) = (self.is_unsaved, &self.file) {
-            self.write_error = state_file::save(path, &self.known).err().map(|error| format!("{error:#}"));
-            self.is_unsaved = self.write_error.is_some();
-            self.watch = Some(PathWatch::of(path));
-        }
+        self.has_driver_worked.fetch_or(answers, SeqCst) || answers
     }
 }
 
 /// Removes a card from the history of every program on the node, and returns a line for each file that had it.
 /// `card` is its id or its PCI address.
 pub fn forget(features_dir: &Path, card: &str) -> Result<String> {
-    let (directory, mut report, mut others) = (hidden_directory(features_dir), String::new(), Vec::new());
-    for name in list_directory(&directory)?.into_iter().filter(|name| name.ends_with(SUFFIX)) {
-        let path = directory.join(name);
-        // A file that cannot be read holds nothing that a program would go by.
-        let Ok(Some::<KnownCards>(mut known)) = state_file::load(&path) else { continue };
-        if known.forget(card.trim()) {
-            state_file::save(&path, &known)?;
-            report += &format!("forgot {card} in {}\n", path.display());
+    let state = StateDir::new(features_dir, Access::ReadWrite);
+    let mut report = String::new();
+    let mut others = Vec::new();
+    for name in state.history_names()? {
+        let store = state.open::<KnownCards>(Place::History { name: &name });
+        let mut locked = store.lock();
+        for (name, mut known) in locked.contents().records.clone() {
+            if known.forget(card.trim()) {
+                locked.set(&name, known.clone());
+                locked.save()?;
+                report += &format!("forgot {card} in {}\n", store.path(&name).display());
+            }
+            others.extend(known.cards.into_keys());
         }
-        others.extend(known.cards.into_keys());
     }
     let others = if others.is_empty() { "none".into() } else { others.iter().unique().join(", ") };
+    let directory = StateDir::path_in(features_dir);
     ensure!(
         !report.is_empty(),
         "no history in {} has the card {card:?}; they have {others}",
@@ -182,13 +130,9 @@ pub fn forget(features_dir: &Path, card: &str) -> Result<String> {
     Ok(report)
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{fs, path::PathBuf};
 
     use super::*;
 
@@ -205,9 +149,9 @@ mod tests {
     /// Opens a history whose file has this text.
     fn open(directory: &Path, text: &str) -> (History, PathBuf) {
         let path = directory.join(".linkmap/plugin-nvidia-history.json");
-        fs::create_dir_all(hidden_directory(directory)).unwrap();
+        fs::create_dir_all(StateDir::path_in(directory)).unwrap();
         fs::write(&path, text).unwrap();
-        (Histories::in_files(directory, "plugin", Access::ReadWrite).of("nvidia"), path)
+        (Histories::in_files(&StateDir::new(directory, Access::ReadWrite), "plugin").of("nvidia"), path)
     }
 
     #[test]

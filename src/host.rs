@@ -11,11 +11,10 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use anyhow::Context;
+
 pub use self::path_watch::PathWatch;
-use crate::{
-    history::Histories,
-    model::{ContainerEdits, Topology, topology::file::TopologyFile},
-};
+use crate::model::{ContainerEdits, Topology, topology::file::TopologyFile};
 
 /// Linux follows no more links than this in one path.
 const MAX_LINKS: usize = 40;
@@ -25,11 +24,8 @@ const MAX_LINKS: usize = 40;
 #[derive(Clone, Debug)]
 pub struct Host {
     pub root: PathBuf,
-    /// Names NFD's directory, which also holds the sidecar's snapshots.
-    pub features_dir: PathBuf,
     /// Is true if smarter-device-manager's keyword nvidia-gpu also gives containers NVIDIA's control nodes.
     pub pass_device_specs: bool,
-    pub histories: Histories,
 }
 
 /// Says that a directory exists, but that what it holds is unknown.
@@ -43,12 +39,7 @@ pub struct ListError {
 impl Host {
     pub fn new(root: &Path) -> anyhow::Result<Self> {
         anyhow::ensure!(root.is_dir(), "--root {} is not a directory", root.display());
-        Ok(Self {
-            root: root.canonicalize()?,
-            features_dir: crate::labels::file::FEATURES_DIR.into(),
-            pass_device_specs: false,
-            histories: Histories::default(),
-        })
+        Ok(Self { root: root.canonicalize()?, pass_device_specs: false })
     }
 
     /// Returns where this process finds a host path. If that is itself a link, the result is the link.
@@ -81,7 +72,12 @@ impl Host {
                 Component::Normal(name) => match found.join(name).read_link() {
                     // This borrows one of the machine's directories, as `ln -s /dev ROOT/dev` does.
                     Ok(target) if found == self.root && target == Path::new("/").join(name) => found = target,
-                    Ok(target) => (after, links) = (target.join(after), links + 1),
+                    Ok(target) => {
+                        // In a root that was put together by hand, a link may have the root in front.
+                        let below = target.strip_prefix(&self.root).map(|below| Path::new("/").join(below));
+                        after = below.unwrap_or(target).join(after);
+                        links += 1;
+                    }
                     Err(_) => found.push(name),
                 },
                 _ => {}
@@ -99,6 +95,14 @@ impl Host {
     /// Gives a container those of these device nodes that exist.
     pub fn existing_nodes(&self, host_paths: impl IntoIterator<Item = impl AsRef<str>>) -> ContainerEdits {
         ContainerEdits::of_nodes(host_paths.into_iter().filter(|path| self.has(path.as_ref())))
+    }
+}
+
+/// Removes a file, or a directory with all that is in it, and says whether it was there.
+pub fn remove_if_present(path: &Path) -> anyhow::Result<bool> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        removed => removed.map(|()| true).with_context(|| format!("cannot remove {}", path.display())),
     }
 }
 

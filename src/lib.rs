@@ -10,7 +10,7 @@ pub mod model;
 pub mod pick;
 #[cfg(feature = "sources")]
 pub mod source;
-pub mod state_file;
+pub mod state;
 
 #[cfg(test)]
 mod testing;

@@ -17,8 +17,7 @@ use itertools::Itertools;
 pub use self::scan::*;
 use crate::{
     config::{CommonSettings, Keys},
-    history::History,
-    host::Host,
+    history::Histories,
     model::SourceInfo,
 };
 
@@ -29,7 +28,7 @@ macro_rules! sources {
         pub const SOURCES: &[&SourceInfo] = &[$(&<$settings>::INFO),*];
 
         /// Holds the keys of a rule that are particular to its source.
-        #[derive(Clone, Debug, PartialEq)]
+        #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum SourceSettings {
             $($variant($settings),)*
         }
@@ -44,9 +43,9 @@ macro_rules! sources {
                 None
             }
 
-            fn scanner(&self, history: History) -> Box<dyn Scanner> {
+            fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
                 match self {
-                    $(Self::$variant(settings) => settings.scanner(history),)*
+                    $(Self::$variant(settings) => settings.scanner(histories),)*
                 }
             }
 
@@ -71,7 +70,7 @@ sources! {
 }
 
 /// Holds one entry of a config's `resources`, checked.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub common: CommonSettings,
     pub source: SourceSettings,
@@ -104,8 +103,8 @@ impl Rule {
     }
 
     /// Makes the rule's scanner, which shares its history with the source's other rules.
-    pub fn scanner(&self, host: &Host) -> Box<dyn Scanner> {
-        self.source.scanner(host.histories.of(self.common.source.name))
+    pub fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        self.source.scanner(histories)
     }
 
     /// Makes a rule from those of `keys` that apply to `source`, and ignores the others.

@@ -1,8 +1,8 @@
 //! Holds what all of linkmap's programs do the same way: flags, logs, signals, retries and health
 //! endpoints. The crate is internal, and promises no API.
 
-pub mod backoff;
 pub mod flags;
 pub mod log;
 pub mod process;
+pub mod retry;
 pub mod status;

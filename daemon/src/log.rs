@@ -27,34 +27,6 @@ pub fn init(format: Format, verbosity: i32) {
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("linkmap", level)).init();
 }
 
-/// Logs the failures of something that is retried: each cause once, and then the recovery.
-#[derive(Debug, Default)]
-pub struct RetryLog {
-    causes: BTreeSet<String>,
-}
-
-impl RetryLog {
-    const MAX_CAUSES: usize = 32;
-
-    pub fn fail(&mut self, message: String) {
-        self.fail_with(&message, &message);
-    }
-
-    /// Logs `message` unless `cause` has been logged, for messages whose details vary while their cause does
-    /// not.
-    pub fn fail_with(&mut self, cause: &str, message: &str) {
-        if self.causes.len() < Self::MAX_CAUSES && self.causes.insert(cause.to_owned()) {
-            tracing::warn!("{message}");
-        }
-    }
-
-    pub fn recover(&mut self, message: &str) {
-        if !std::mem::take(&mut self.causes).is_empty() {
-            tracing::info!("{message}");
-        }
-    }
-}
-
 /// Logs each standing warning once, when it starts to apply.
 #[derive(Debug, Default)]
 pub struct WarningLog {

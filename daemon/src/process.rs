@@ -43,11 +43,10 @@ fn runtime() -> Result<Runtime> {
 
 /// Leaves the reason for a failed run where `kubectl describe pod` shows it.
 pub(crate) fn record_fatal(message: &str) {
-    // A command that fails under `kubectl exec` is not why the container has ended.
-    if crate::flags::service_args().is_some() {
+    // The kubelet sets this variable in each container. A command that fails under `kubectl exec` is not why one ends.
+    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() || crate::flags::service_args().is_some() {
         return;
     }
-    // Outside a pod the file does not exist, and is not made.
     if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(TERMINATION_LOG) {
         let _ = writeln!(file, "{message}");
     }

@@ -1,7 +1,7 @@
 //! Fuzzes the reader of the kubelet's checkpoint.
 #![no_main]
 
-use linkmap_plugin::frontend::device_plugin::checkpoint::Checkpoint;
+use linkmap_plugin::holders::checkpoint::Checkpoint;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     assert_eq!(Checkpoint::parse(input).ok(), Checkpoint::parse(&format!("{input}\r\n")).ok());

@@ -90,6 +90,10 @@ impl QuotaTable {
         let millionths: f64 = quotas().map(|quota| (quota.request * 1e6).round()).sum();
         ensure!(millionths <= 1e6, "its requests sum to more than 1");
         ensure!(quotas().all(|quota| quota.request <= quota.limit), "a request is above its limit");
+        ensure!(
+            quotas().all(|quota| quota.pod.len() <= MAX_POD_KEY),
+            "Gemini takes at most {MAX_POD_KEY} bytes for a name"
+        );
         ensure!(quotas().all(|quota| quota.port != 0), "it has the port 0");
         ensure!(quotas().map(|quota| quota.port).all_unique(), "it has a pod or a port twice");
         Ok(table)

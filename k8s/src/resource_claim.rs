@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Holds a claim, with those of its devices that are linkmap's on one node.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceClaim {
     pub uid: String,
     /// Holds its namespace and name.
@@ -27,7 +27,7 @@ pub struct ResourceClaim {
 }
 
 /// Says that one request of a claim has a device, or a share of it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AllocatedDevice {
     /// Holds the name by which containers ask for the request, which is never that of a subrequest.
     pub request: String,

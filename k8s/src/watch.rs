@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use futures::{AsyncBufReadExt, TryFutureExt};
 use itertools::Itertools;
 use kube::api::{ListParams, WatchParams};
-use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use linkmap_daemon::retry::Retry;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
@@ -54,13 +54,13 @@ pub async fn watch<T: Watched>(
     mut apply: impl FnMut(WatchEvent<T>),
 ) -> Infallible {
     let kind = api.plural();
-    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
+    let mut retry = Retry::default();
     let mut watcher = Watcher { api: &api, fields, version: None, unreadable: HashSet::new() };
     loop {
         let mut synced_since = None;
         let apply_and_log = |event| {
             if matches!(event, WatchEvent::Listed(_) | WatchEvent::Resumed) {
-                retry_log.recover(&format!("recovered: watching {kind} again"));
+                retry.log_recovery(&format!("recovered: watching {kind} again"));
                 synced_since = Some(Instant::now());
             }
             apply(event);
@@ -76,11 +76,11 @@ pub async fn watch<T: Watched>(
             ended = Box::pin(probe) => ended,
         };
         apply(WatchEvent::Disconnected);
-        retry_log.fail(format!("cannot watch {kind}: {error}. Until that is mended, {consequence}"));
+        retry.failed(format!("cannot watch {kind}: {error}. Until that is mended, {consequence}"));
         if synced_since.is_some_and(|time| time.elapsed() > STEADY) {
-            backoff.reset();
+            retry.reset_delay();
         }
-        backoff.wait().await;
+        retry.wait().await;
     }
 }
 

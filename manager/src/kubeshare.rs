@@ -4,7 +4,7 @@
 use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use linkmap_daemon::{backoff::Backoff, log::RetryLog};
+use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{
     api::Api,
     kubeshare::{CardList, GPU_INFO, HEARTBEAT, HELLO, LineReader, QuotaTable, STALE_AFTER, send},
@@ -86,10 +86,10 @@ async fn node_of(hello: &str, address: IpAddr, pods: &Api) -> Result<String> {
 async fn annotate(state: &State, node: &str, devices: &CardList) -> Infallible {
     let api = Api::nodes(&state.client);
     let patch = serde_json::json!({"metadata": {"annotations": {GPU_INFO: devices.to_string()}}});
-    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
+    let mut retry = Retry::default();
     while let Err(error) = api.patch(node, patch.clone()).await {
-        retry_log.fail(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
-        backoff.wait().await;
+        retry.failed(format!("cannot set {GPU_INFO} on {node}: {error:#}; will retry"));
+        retry.wait().await;
     }
     std::future::pending().await
 }

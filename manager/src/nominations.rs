@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use linkmap_daemon::log::RetryLog;
+use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{api::Api, client::ApiError, pod::Pod};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -92,7 +92,7 @@ pub async fn wait_for_earlier_preemptions(state: &State, pod: &Pod, proposed: &B
 
 /// Clears the nomination of each pod that the scheduler has tried, and that will not fit on its node.
 pub async fn clear_stale(state: &State) -> Infallible {
-    let mut retry_log = RetryLog::default();
+    let mut retry = Retry::default();
     loop {
         sleep(PERIOD).await;
         let due = state.nominations().take_due(Instant::now());
@@ -104,7 +104,7 @@ pub async fn clear_stale(state: &State) -> Infallible {
                 Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => {
                     state.nominations().note_attempt(&pod)
                 }
-                Err(error) => retry_log.fail_with(
+                Err(error) => retry.failed_with(
                     &format!("{:?}", ApiError::code_of(&error)),
                     &format!("cannot clear the nomination of {}, whose room has gone: {error:#}", pod.key()),
                 ),

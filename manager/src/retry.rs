@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use linkmap_daemon::log::RetryLog;
+use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{api::Api, client::ApiError, pod::Pod};
 use tokio::time::sleep;
 
@@ -22,7 +22,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 /// Annotates each waiting pod that has come to fit.
 pub async fn run(state: &State) -> Infallible {
-    let mut retry_log = RetryLog::default();
+    let mut retry = Retry::default();
     loop {
         let changed_nodes = state.waiting().take_changed_nodes();
         sleep(PERIOD).await;
@@ -32,8 +32,8 @@ pub async fn run(state: &State) -> Infallible {
             let result = Api::pods_in(&state.client, &pod.namespace).patch(&pod.name, patch).await;
             let code = result.as_ref().err().and_then(ApiError::code_of);
             match &result {
-                Ok(_) => retry_log.recover("recovered: waiting pods are prompted again"),
-                Err(error) => retry_log.fail_with(
+                Ok(_) => retry.succeeded("recovered: waiting pods are prompted again"),
+                Err(error) => retry.failed_with(
                     &format!("{code:?}"),
                     &format!("{} fits now, but cannot be prompted: {error:#}", pod.key()),
                 ),

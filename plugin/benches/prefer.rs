@@ -6,11 +6,9 @@ use itertools::Itertools;
 use linkmap::model::{CardId, Device, DeviceInfo, Link, LinkmapVariable, Resource};
 use linkmap_plugin::{
     config::Config,
-    frontend::device_plugin::{
-        prefer::{PodHints, prefer},
-        proto::v1beta1::{ContainerPreferredAllocationRequest, ContainerPreferredAllocationResponse},
-        units::UnitTable,
-    },
+    device_plugin::prefer::{PodHints, prefer},
+    inventory::units::UnitTable,
+    kubelet::proto::v1beta1::{ContainerPreferredAllocationRequest, ContainerPreferredAllocationResponse},
 };
 use prost::Message;
 

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use linkmap::model::{CardId, ContainerEdits, Device, DeviceInfo, Link, LinkmapVariable, Resource};
 use linkmap_plugin::{
     config::Config,
-    frontend::dra::{
+    dra::{
         offer::Offer,
         slice::{self, Features},
     },

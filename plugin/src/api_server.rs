@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::Client;
-use linkmap_daemon::{backoff::Backoff, log::RetryLog, process::on_own_thread};
+use linkmap_daemon::{process::on_own_thread, retry::Retry};
 use linkmap_k8s::{api::Api, watch::WatchEvent};
 use tokio::{
     sync::{SetOnce, watch},
@@ -54,16 +54,16 @@ pub async fn run(
 ) -> Result<Infallible> {
     inventory.wait_for(|inventory| inventory.needs_pods).await?;
     let apply = move |event| pods.send_modify(|pods| Arc::make_mut(pods).apply(event));
-    let (mut retry_log, mut backoff) = (RetryLog::default(), Backoff::default());
+    let mut retry = Retry::default();
     let access = loop {
         match Box::pin(connect()).await {
             Ok(access) => break access,
             Err(error) => {
-                retry_log.fail(format!("cannot watch pods: {error:#}. Until that is mended, {WITHOUT_WATCH}"))
+                retry.failed(format!("cannot watch pods: {error:#}. Until that is mended, {WITHOUT_WATCH}"))
             }
         }
         apply(WatchEvent::Disconnected);
-        backoff.wait().await;
+        retry.wait().await;
     };
     let (all_pods, selector) = access.pods();
     let _ = api.set(access);

@@ -6,10 +6,10 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use linkmap::{history::Histories, host::Host, model::Access};
+use linkmap::{history::Histories, host::Host, model::Access, state::StateDir};
 use linkmap_daemon::flags::{Common, go_switches};
 
-use crate::inventory::worker::ScanOptions;
+use crate::{clock::Clock, inventory::worker::ScanOptions};
 
 /// Offers a node's devices to the kubelet, and hands out the best-linked ones.
 #[derive(Debug, Parser)]
@@ -57,6 +57,9 @@ pub struct Args {
     /// How long a call to a driver may take before it counts as hung. Tests shorten it
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, hide = true)]
     driver_timeout: Duration,
+    /// How many times as fast the waits for a rescan, a clean-up or the kubelet pass. Tests raise it
+    #[arg(long, default_value = "1", hide = true)]
+    clock_speed: std::num::NonZeroU32,
 
     #[command(flatten)]
     pub common: Common,
@@ -127,7 +130,7 @@ pub struct TestRelease {
 #[derive(Debug, clap::Args)]
 pub struct Pick {
     /// A topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints [default: this node's cards]
-    #[arg(long, value_name = "FILE", alias = "topology")]
+    #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
     /// Which of this node's resources, if it has several. --from ignores it
     #[arg(long, value_name = "NAME")]
@@ -159,16 +162,21 @@ impl Args {
     }
 
     pub fn scan_options(&self) -> anyhow::Result<ScanOptions> {
-        let (features_dir, pass_device_specs) = (self.features_dir.clone(), self.pass_device_specs);
         let access = if self.command.is_none() { Access::ReadWrite } else { Access::ReadOnly };
-        let histories = Histories::in_files(&features_dir, "plugin", access);
-        let host = Host { features_dir, pass_device_specs, histories, ..Host::new(&self.root)? };
+        let state = StateDir::new(&self.features_dir, access);
         Ok(ScanOptions {
-            host,
+            host: Host { pass_device_specs: self.pass_device_specs, ..Host::new(&self.root)? },
+            histories: Histories::in_files(&state, "plugin"),
+            state,
+            clock: self.clock(),
             driver_timeout: self.driver_timeout,
             changed: Default::default(),
             large_watches: Default::default(),
         })
+    }
+
+    pub fn clock(&self) -> Clock {
+        Clock(self.clock_speed)
     }
 
     pub fn pod_resources_socket(&self) -> PathBuf {

@@ -9,8 +9,8 @@ use itertools::Itertools;
 use linkmap::{
     config::{CommonSettings, Keys, PatternBudget},
     source::{
-        Rule, SOURCES, Source, SourceSettings, dev,
-        dev::{generic_config, smarter_config::SmarterConfig},
+        Rule, SOURCES, Source, SourceSettings,
+        dev::{self, generic_config, smarter_config::SmarterConfig},
     },
 };
 

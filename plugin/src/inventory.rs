@@ -1,18 +1,15 @@
-//! Runs the sources, and decides which resource has which device. It knows no Kubernetes API.
+//! Runs the sources, and decides which resource has which device. It knows nothing of holders.
 //!
-//! A [`worker`] scans for each rule, the [`plan`] combines their scans, [`offers`] adapts that to the
-//! devices' [`holders`], and the [`supervisor`] adds the [`cordons`] and publishes the result as an [`Inventory`].
-//! Only `provision` ever changes hardware.
+//! A [`worker`] scans for each rule, the [`plan`] combines their scans, and [`cordons`] take devices out of service.
+//! [`units`] and [`dra_names`] give the devices their ids under each API. Only `provision` ever changes hardware.
 
 pub mod cordons;
-pub mod holders;
-mod node_users;
+pub mod dra_names;
 mod nodes;
-pub mod offers;
 mod ownership;
 pub mod plan;
 mod provision;
-pub mod supervisor;
+pub mod units;
 pub mod worker;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -20,7 +17,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use linkmap::model::Resource;
 
 /// Holds all that the front ends know of the node's devices.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     pub resources: Vec<Arc<Resource>>,
     /// Is true once every rule has been scanned, and its hardware provisioned.
@@ -35,8 +32,6 @@ pub struct Inventory {
     pub outages: BTreeMap<&'static str, Option<String>>,
     /// Names the rights without which some devices cannot be listed.
     pub missing_rights: Vec<String>,
-    /// Is true if what is offered depends on whether some holder has ended.
-    pub waits_for_holders: bool,
     /// Counts the bad files and rules that are being worked around.
     pub errors: usize,
     /// Describes those, and all else that is amiss apart from the outages.

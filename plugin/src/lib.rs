@@ -1,23 +1,30 @@
 //! Implements a Kubernetes device plugin and DRA driver that hands out the best-linked devices, whole or shared.
 //! The crate is internal, and promises no API.
 //!
-//! The [`inventory`] finds the devices, the [`frontend`]s offer them to Kubernetes, and [`prepare`]
-//! works out what a container gets. `serve` connects them.
+//! The [`inventory`] finds the devices, [`holders`] knows who has them, and the `supervisor` decides from both what is
+//! advertised. The front ends ([`device_plugin`], [`dra`], `node_annotation` and `time_shares`) offer that,
+//! [`prepare`] works out what a container gets, and `report` tells people and the scheduler. `serve` connects them.
 
 pub mod api_server;
 pub mod args;
+mod clock;
 mod commands;
 pub mod config;
-pub mod frontend;
+pub mod device_plugin;
+pub mod dra;
 mod hash;
+pub mod holders;
 pub mod inventory;
-pub mod node_status;
+pub mod kubelet;
+mod node_annotation;
 pub mod pods;
 pub mod prepare;
+mod report;
 mod serve;
-mod status;
+mod supervisor;
 #[cfg(test)]
 mod testing;
+mod time_shares;
 
 use futures::FutureExt;
 use linkmap_daemon::{flags, log, process};

@@ -19,7 +19,7 @@ pub enum WatchState {
 }
 
 /// Holds the node's pods as the watch has shown them.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pods {
     pub state: WatchState,
     /// Lists the pods in the order first seen, each with the time of its deletion.
@@ -73,16 +73,8 @@ impl Pods {
         self.by_kubelet_uid(kubelet_uid).map_or(kubelet_uid.into(), Pod::key)
     }
 
-    pub fn alive(&self) -> impl Iterator<Item = &Pod> {
+    /// Lists the pods that the API server has, and that have not finished. `holders` says which still run.
+    pub fn active(&self) -> impl Iterator<Item = &Pod> {
         self.entries.iter().filter(|(pod, deleted)| !pod.ended && deleted.is_none()).map(|(pod, _)| pod)
-    }
-
-    /// Says whether the pod was seen to end. A pod that is merely unknown may be one that the watch has yet to show.
-    pub fn has_ended(&self, kubelet_uid: &str) -> bool {
-        self.all().any(|pod| pod.kubelet_uid == kubelet_uid) && !self.is_alive(kubelet_uid)
-    }
-
-    pub fn is_alive(&self, kubelet_uid: &str) -> bool {
-        self.alive().any(|pod| pod.kubelet_uid == kubelet_uid)
     }
 }

@@ -2,18 +2,19 @@
 //!
 //! Each runtime that limits a memory share has a file here. linkmap ships none of them.
 
+pub mod cdi;
 pub mod gemini;
 pub mod hami;
 mod share;
 mod split;
 pub mod vcuda;
 
-use std::{fs, io::ErrorKind, sync::Arc};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    host::{Host, list_directory},
+    host::{Host, list_directory, remove_if_present},
     model::{ContainerEdits, Limit, Resource, Selection},
 };
 use tokio::{sync::watch, task::spawn_blocking};
@@ -22,7 +23,7 @@ use self::share::MemoryShare;
 pub use self::share::{ContainerIdentity, is_uid};
 use crate::pods::Pods;
 
-/// Prepares and releases containers, for any front end.
+/// Prepares the containers of the device plugin API.
 #[derive(Clone)]
 pub struct Preparer {
     pub host: Host,
@@ -46,27 +47,12 @@ impl Preparer {
         }
         Ok(edits)
     }
+}
 
-    /// Lists the host paths of the directories that were made under `limit`, except those named after a live pod.
-    /// Some may be in use, so the caller must leave out those that any front end's containers mount.
-    pub fn cleanup_candidates(&self, limit: Limit) -> Result<Vec<String>> {
-        let pods = self.pods.borrow().clone();
-        let parent = match limit {
-            Limit::Hami { .. } => hami::CONTAINERS,
-            // vCUDA's daemon makes a pod's directory before the pod is admitted.
-            Limit::Vcuda { .. } if pods.is_synced() => vcuda::PODS,
-            Limit::Vcuda { .. } | Limit::Split | Limit::Gemini => return Ok(Vec::new()),
-        };
-        let names = list_directory(self.host.path(parent))?.into_iter();
-        let unowned = names.filter(|name| is_uid(name) && pods.alive().all(|pod| pod.uid != *name));
-        Ok(unowned.map(|name| format!("{parent}/{name}")).collect())
-    }
-
-    /// Removes one of those directories, with whatever its container left there. A second call does nothing.
-    pub async fn release(&self, directory: &str) -> Result<()> {
-        let (host, directory) = (self.host.clone(), directory.to_owned());
-        spawn_blocking(move || remove_directory(&host, &directory)).await?
-    }
+/// Lists the host paths of the containers' or pods' directories in `parent`.
+pub fn share_directories(host: &Host, parent: &str) -> Result<Vec<String>> {
+    let names = list_directory(host.resolve(parent))?.into_iter().filter(|name| is_uid(name));
+    Ok(names.map(|name| format!("{parent}/{name}")).collect())
 }
 
 /// Returns the container's edits. Under a `limit` it also sets up that runtime's files, which can block.
@@ -95,16 +81,10 @@ pub fn container_edits(
 
 /// Removes the directories of the containers whose ids are known to have ended.
 pub fn release_containers(host: &Host, has_ended: impl Fn(u128) -> bool) -> Result<()> {
-    let names = list_directory(host.path(hami::CONTAINERS))?.into_iter();
+    let parent = host.resolve(hami::CONTAINERS);
+    let names = list_directory(&parent)?.into_iter();
     let mut ended = names.filter(|name| u128::from_str_radix(name, 16).is_ok_and(&has_ended));
-    ended.try_for_each(|name| remove_directory(host, &format!("{}/{name}", hami::CONTAINERS)))
-}
-
-fn remove_directory(host: &Host, directory: &str) -> Result<()> {
-    match fs::remove_dir_all(host.path(directory)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result.with_context(|| format!("cannot remove {directory}")),
-    }
+    ended.try_for_each(|name| remove_if_present(&parent.join(name)).map(drop))
 }
 
 /// Fails if the runtime for `limit` is not on the node. Without it a container would start, and use the whole card.
@@ -118,7 +98,8 @@ pub fn check_runtime(limit: Option<Limit>, host: &Host) -> Result<()> {
     };
     for path in paths {
         // Mounting a missing path leaves an empty directory of that name.
-        let is_empty_directory = host.path(path).is_dir() && list_directory(host.path(path))?.is_empty();
+        let is_empty_directory =
+            host.resolve(path).is_dir() && list_directory(host.resolve(path))?.is_empty();
         ensure!(
             host.has(path) && !is_empty_directory,
             "`limit: {}` needs {path} on the node; install that runtime, since no container is started without it",

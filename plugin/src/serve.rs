@@ -1,11 +1,9 @@
 //! Starts the plugin's tasks, and gives each the channels that it uses.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use linkmap::state::Place;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{Notify, SetOnce, watch},
@@ -14,19 +12,16 @@ use tokio::{
 use crate::{
     api_server,
     args::Args,
-    frontend::{
-        self,
-        device_plugin::{DevicePluginFrontend, checkpoint, holders::Holders},
-        dra::{DraFrontend, prepared::PreparedClaims},
-        events, free_mesh, kubeshare,
-        metrics::Metrics,
-        node, sweep,
-        usage::UsageWatch,
-    },
-    inventory::supervisor::Supervisor,
-    node_status,
+    device_plugin::{DevicePluginFrontend, sweep},
+    dra::{DraFrontend, specs::SpecDir},
+    holders::Holders,
+    inventory::worker::ScanOptions,
+    kubelet::directory,
+    node_annotation,
     prepare::Preparer,
-    status::Status,
+    report::{events, labels, metrics::Metrics, node_status, readiness::Status},
+    supervisor::Supervisor,
+    time_shares,
 };
 
 /// Serves until a signal stops it, or a task fails. Every socket is removed when the runtime drops its task.
@@ -34,74 +29,73 @@ pub async fn run(args: &Args) -> Result<()> {
     let stop = linkmap_daemon::process::stop_signal()?;
     let reload = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
     let scanning = args.scan_options()?;
-    let host = scanning.host.clone();
+    let ScanOptions { host, state, clock, .. } = scanning.clone();
 
     let (inventory_sender, inventory) = watch::channel(Arc::default());
     let (pods_sender, pods) = watch::channel(Arc::default());
-
-    let (offer_sender, offer) = watch::channel(Arc::default());
+    let (directory_sender, directory) = watch::channel(());
     let (dra_problem_sender, dra_problem) = watch::channel(None);
-    let (api, metrics, registered) =
-        (Arc::new(SetOnce::new()), Arc::<Metrics>::default(), Arc::<Notify>::default());
+    let api = Arc::new(SetOnce::new());
+    let metrics = Arc::<Metrics>::default();
+    let registered = Arc::<Notify>::default();
 
     tracing::info!("linkmap-plugin {} is starting", env!("CARGO_PKG_VERSION"));
 
-    let holders = Arc::new(Holders::load(host.clone(), Instant::now()));
-    let claims = Arc::new(PreparedClaims::load(host.clone(), args.cdi_dir.clone()));
-    let preparer = Preparer { host: host.clone(), pods: pods.clone() };
+    let holders =
+        Arc::new(Holders::load(host.clone(), &state, &args.plugin_dir, inventory.clone(), pods.clone()));
+    holders.refresh().await;
+    // A node group's plugin leaves them to the group that has the rule.
+    let serves_earlier_claims = args.node_group.is_none() && holders.claims.contents().has_files();
     let supervisor = Supervisor {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,
         scanning,
-        limits: frontend::LIMITS,
+        cordons: state.open(Place::Cordons),
+        serves_earlier_claims,
     };
     let dra = DraFrontend {
         registry_dir: args.registry_dir(),
-        shares_node: args.node_group.is_some(),
+        specs: SpecDir(args.cdi_dir.clone()),
+        serves_earlier_claims,
         api: api.clone(),
         inventory: inventory.clone(),
         pods: pods.clone(),
-        container_holders: holders.subscribe(),
-        prepared: claims.clone(),
+        holders: holders.clone(),
         metrics: metrics.clone(),
-        offer: offer_sender,
         problem: dra_problem_sender,
     };
     let device_plugin = DevicePluginFrontend {
         plugin_dir: args.plugin_dir.clone(),
+        directory: directory.clone(),
         pod_resources_socket: args.pod_resources_socket(),
-        inventory: inventory.clone(),
-        preparer: preparer.clone(),
+        preparer: Preparer { host: host.clone(), pods },
         holders: holders.clone(),
-        claims: claims.subscribe_to_holders(),
-        pods,
-        served: watch::Sender::default(),
-        checkpoint: watch::Sender::new(checkpoint::read(&args.plugin_dir).await),
         metrics: metrics.clone(),
         registered: registered.clone(),
+        clock,
     };
-    let (holdings, expiry) = (device_plugin.holdings(), Duration::from_secs(args.expiry));
-    let label_file = args.features_dir.join(free_mesh::file_name(args.node_group.as_deref()));
-    let usage = UsageWatch {
-        holdings: holdings.clone(),
-        containers: holders.subscribe(),
-        claims: claims.subscribe(),
-    };
-    let status = Status { usage: usage.clone(), dra_problem, metrics };
+    let label_file = args.features_dir.join(labels::file_name(args.node_group.as_deref()));
+    let status = Status { holders: holders.subscribe(), dra_problem, metrics };
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
-    let all_holders = [holders.subscribe(), claims.subscribe_to_holders()];
-    tokio::select! {
+    let ended = tokio::select! {
         () = stop => Ok(()),
         Err(error) = health => Err(error),
-        Err(error) = supervisor.run(reload, all_holders, inventory_sender) => Err(error),
+        Err(error) = state.follow() => Err(error),
+        Err(error) = holders.run(directory, clock) => Err(error),
+        Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),
         Err(error) = device_plugin.run(&api) => Err(error),
         Err(error) = dra.run() => Err(error),
-        never = sweep::run(holdings.clone(), &claims, &preparer) => match never {},
-        never = free_mesh::publish(holdings, offer, label_file, expiry) => match never {},
-        never = node_status::socket::serve(&args.features_dir, usage.clone(), &holders) => match never {},
-        never = events::run(&api, usage) => match never {},
-        never = node::run(&api, inventory.clone(), &registered) => match never {},
-        never = kubeshare::run(args.manager.as_deref(), inventory, &host) => match never {},
-    }
+        never = directory::watch(&args.plugin_dir, directory_sender) => match never {},
+        never = sweep::run(&holders, clock) => match never {},
+        never = labels::publish(holders.subscribe(), label_file, Duration::from_secs(args.expiry)) => match never {},
+        never = node_status::socket::serve(&args.features_dir, &holders) => match never {},
+        never = events::run(&api, holders.subscribe()) => match never {},
+        never = node_annotation::run(&api, inventory.clone(), &registered) => match never {},
+        never = time_shares::run(args.manager.as_deref(), inventory, &host) => match never {},
+    };
+    // The next process knows only what is in the files.
+    holders.save();
+    state.refresh();
+    ended
 }

@@ -12,11 +12,9 @@ use clap::{
 use linkmap::{
     config::{CardEntry, CardFilter, CardLists},
     host::atomic_file::directory_of,
-    labels,
-    labels::file::FEATURES_DIR,
+    labels::{self, file::FEATURES_DIR},
     model::SourceInfo,
-    source,
-    source::SOURCES,
+    source::{self, SOURCES},
 };
 use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;
@@ -51,6 +49,9 @@ pub struct Args {
     /// The longest that labels outlive the last good reading; 0 is for ever
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     pub expiry: Duration,
+    /// NFD's directory. Tests move it
+    #[arg(long = "features-dir", default_value = FEATURES_DIR, hide = true, global = true)]
+    default_features_dir: PathBuf,
     /// What happens to the label file on SIGTERM or SIGINT
     #[arg(long, default_value = "remove", ignore_case = true)]
     pub on_exit: OnExit,
@@ -182,7 +183,7 @@ impl Args {
         self.dst_file_path
             .as_deref()
             .filter(|_| !self.prints_labels())
-            .map_or(FEATURES_DIR.as_ref(), directory_of)
+            .map_or(&self.default_features_dir, directory_of)
     }
 
     pub fn tmp_dir_prefix(&self) -> Option<&Path> {

@@ -8,8 +8,9 @@ use linkmap::{
     config::{CardFilter, CardNames},
     history::{Histories, History},
     host::Host,
-    model::{Access, Link, SourceInfo, topology::file::TopologyFile},
+    model::{Link, SourceInfo, topology::file::TopologyFile},
     source::{Source as _, file, intel},
+    state::StateDir,
 };
 
 use crate::{
@@ -34,7 +35,7 @@ pub struct Reader {
     pub place: String,
     kind: Kind,
     parser: ScrapeParser,
-    history: History,
+    pub history: History,
     filter: CardFilter,
     /// Is set if there is a filter, which needs sysfs to number Intel's cards.
     host: Option<Host>,
@@ -48,12 +49,12 @@ enum Kind {
 }
 
 impl Reader {
-    /// Sets up the source. `access` says whether its history may be written.
-    pub fn new(args: &Args, access: Access) -> Result<Self> {
+    /// Sets up the source, whose history is in `state`.
+    pub fn new(args: &Args, state: &StateDir) -> Result<Self> {
         let (input, source) = (&args.input, args.input.source.unwrap_or(INTEL));
         let histories = match input.from {
             Some(_) => Histories::default(),
-            None => Histories::in_files(args.features_dir(), "sidecar", access),
+            None => Histories::in_files(state, "sidecar"),
         };
         let (name, place, kind) = match input.from.as_deref().map(InputFile::open).transpose()? {
             Some(file) => {
@@ -96,10 +97,7 @@ impl Reader {
         };
         let history = histories.of(name);
         let filter = input.card_filter();
-        let host = (!filter.keeps_all())
-            .then(|| Host::new(&input.root))
-            .transpose()?
-            .map(|host| Host { histories, ..host });
+        let host = (!filter.keeps_all()).then(|| Host::new(&input.root)).transpose()?;
         Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, filter, host })
     }
 
@@ -109,7 +107,7 @@ impl Reader {
         self.history.update(|known| {
             // A scanner notes its links itself, also those of cards that the reading leaves out.
             if !matches!(self.kind, Kind::Scanner(_)) {
-                known.note_links(reading.snapshot());
+                known.note_links(&reading.snapshot().links, |id| reading.snapshot().position(id).is_some());
             }
             let is_listed =
                 |link: &&Link| topology.position(&link.a).and(topology.position(&link.b)).is_some();
@@ -142,7 +140,7 @@ impl Reader {
                         .collect_vec()
                 });
                 let all = listed.iter().chain(lost.iter().flatten()).copied().collect_vec();
-                let (left_out, warnings) = intel::filter::left_out(host, &self.filter, &all)?;
+                let (left_out, warnings) = intel::filter::left_out(host, &self.history, &self.filter, &all)?;
                 reading.topology.degraded &=
                     lost.iter().any(|card| card.is_none_or(|card| !left_out.contains(&card)));
                 (listed.iter().map(|card| !left_out.contains(card)).collect(), warnings)

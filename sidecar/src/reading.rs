@@ -1,7 +1,10 @@
 //! Holds one good reading of the node, and derives its labels.
 
 use anyhow::Result;
-use linkmap::{labels, labels::Label, model::Topology};
+use linkmap::{
+    labels::{self, Label},
+    model::Topology,
+};
 
 use crate::{
     args::XeLinkFlags,
@@ -9,7 +12,7 @@ use crate::{
 };
 
 /// Holds what one scrape, scan or file says of the node.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub topology: Topology,
     /// Lists the links between tiles, which only Intel's cards have.

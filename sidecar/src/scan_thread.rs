@@ -38,7 +38,7 @@ pub struct ScanThread {
 
 impl ScanThread {
     pub fn start(source: &'static SourceInfo, input: &Input, histories: Histories) -> Result<Self> {
-        let host = Host { histories, ..Host::new(&input.root)? };
+        let host = Host::new(&input.root)?;
         // These flags mean what the keys of the same names do in the plugin's config.
         let mut keys = Keys::from([
             ("library", serde_json::to_value(&input.library)?),
@@ -53,7 +53,7 @@ impl ScanThread {
 
         let (requests, received) = mpsc::sync_channel::<oneshot::Sender<_>>(1);
         let work = move || {
-            let mut scanner = rule.scanner(&host);
+            let mut scanner = rule.scanner(&histories);
             loop {
                 match received.recv_timeout(HEALTH_POLL) {
                     Ok(reply) => _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default())),

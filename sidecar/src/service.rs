@@ -2,8 +2,6 @@
 
 use std::{
     convert::Infallible,
-    fs,
-    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -11,13 +9,13 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
-    host::atomic_file,
-    labels,
-    labels::{Label, LabelFile, file},
+    history::Snapshot,
+    labels::{self, Label, LabelFile, file},
     model::Access,
     source::restart_error,
+    state::{Place, StateDir, Store},
 };
-use linkmap_daemon::log::{RetryLog, WarningLog};
+use linkmap_daemon::{log::WarningLog, retry::Retry};
 use tokio::time::sleep;
 
 use crate::{
@@ -30,11 +28,12 @@ use crate::{
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn run(args: &Args) -> Result<()> {
+    let access = if args.prints_labels() { Access::ReadOnly } else { Access::ReadWrite };
+    let state = StateDir::new(args.features_dir(), access);
     // This may wait on a pipe, which only an unhandled signal would interrupt.
-    let mut reader =
-        Reader::new(args, if args.prints_labels() { Access::ReadOnly } else { Access::ReadWrite })?;
+    let mut reader = Reader::new(args, &state)?;
     let stop = linkmap_daemon::process::stop_signal()?;
-    let mut publisher = Publisher::new(args, reader.name)?;
+    let mut publisher = Publisher::new(args, reader.name, &state)?;
     if args.once {
         let once = async { publisher.publish(&reader.read_settled().await?).await };
         tokio::select! {
@@ -48,10 +47,11 @@ pub async fn run(args: &Args) -> Result<()> {
     tracing::info!("linkmap-sidecar {} reads {}", env!("CARGO_PKG_VERSION"), reader.place);
     tokio::select! {
         // The labels stay whatever --on-exit says, since a bad reading never changes them.
-        Err(error) = keep_current(&mut reader, &mut publisher, &status) => return Err(error),
+        Err(error) = keep_current(&mut reader, &mut publisher, &status, &state) => return Err(error),
         Err(error) = server => return Err(error),
         () = stop => {}
     }
+    state.refresh();
     match &publisher.file {
         Some(file) if args.on_exit == OnExit::Remove => file.remove().await,
         _ => Ok(()),
@@ -62,19 +62,23 @@ async fn keep_current(
     reader: &mut Reader,
     publisher: &mut Publisher<'_>,
     status: &Status,
+    state: &StateDir,
 ) -> Result<Infallible> {
     let interval = publisher.args.interval;
     let wait_until = |time: Option<SystemTime>| {
         let left = time.and_then(|time| time.duration_since(SystemTime::now()).ok());
         left.map_or(interval, |left| left.clamp(SHORTEST_WAIT, interval))
     };
-    let (mut reads, mut writes) = (RetryLog::default(), RetryLog::default());
+    let (mut reads, mut writes) = (Retry::default(), Retry::default());
+    // What an earlier run has stored is kept whole even if no reading ever succeeds.
+    publisher.snapshots.refresh();
+    reader.history.update(|_| ());
     sleep(publisher.args.startup_delay).await;
     loop {
         let (written, next) = match reader.read().await {
             Ok(reading) => {
                 tracing::debug!("read {reading:?}");
-                reads.recover(&format!("recovered: readings from {} are good again", reader.place));
+                reads.succeeded(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
                 let expires = publisher.file.as_ref().and_then(LabelFile::expires);
                 status.read(
@@ -84,7 +88,7 @@ async fn keep_current(
                     expires.unwrap_or(SystemTime::now() + interval * 3),
                 );
                 if written.is_ok() {
-                    writes.recover("recovered: the labels are written again");
+                    writes.succeeded("recovered: the labels are written again");
                 }
                 // An interval longer than the expiry must not let the labels lapse.
                 (written, publisher.file.as_ref().and_then(LabelFile::renews))
@@ -93,14 +97,15 @@ async fn keep_current(
             Err(failure) => {
                 let message =
                     format!("reading failed, so the labels stay as they are: {}", reader.describe(&failure));
-                reads.fail_with(failure.cause.name(), &message);
+                reads.failed_with(failure.cause.name(), &message);
                 status.failed(&failure);
                 (publisher.expire(), publisher.file.as_ref().and_then(LabelFile::expires))
             }
         };
         if let Err(error) = written {
-            writes.fail(format!("{error:#}; will retry"));
+            writes.failed(format!("{error:#}; will retry"));
         }
+        state.refresh();
         sleep(wait_until(next)).await;
     }
 }
@@ -110,48 +115,44 @@ struct Publisher<'a> {
     source: &'static str,
     /// Is `None` when the labels are printed.
     file: Option<LabelFile>,
-    snapshot: PathBuf,
+    snapshots: Store<Snapshot>,
     last: Option<Rendered>,
     logged: Vec<Label>,
     warnings: WarningLog,
-    snapshots: RetryLog,
+    snapshot_warnings: WarningLog,
 }
 
 struct Rendered {
     reading: Arc<Reading>,
     labels: Vec<Label>,
-    snapshot: String,
+    snapshot: Snapshot,
 }
 
 impl<'a> Publisher<'a> {
-    fn new(args: &'a Args, source: &'static str) -> Result<Self> {
+    fn new(args: &'a Args, source: &'static str, state: &StateDir) -> Result<Self> {
         let name = if source == "intel" { file::INTEL_FILE.into() } else { format!("linkmap-{source}.txt") };
-        let path = args.dst_file_path.clone().unwrap_or_else(|| Path::new(file::FEATURES_DIR).join(name));
+        let path = args.dst_file_path.clone().unwrap_or_else(|| args.features_dir().join(name));
         let is_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!is_directory, "--dst-file-path {} is a directory; name a file in it", path.display());
         Ok(Self {
             args,
             source,
-            snapshot: file::snapshot_path(args.features_dir(), source),
+            snapshots: state.open(Place::Snapshot { source }),
             file: (!args.prints_labels()).then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             logged: Vec::new(),
             warnings: WarningLog::default(),
-            snapshots: RetryLog::default(),
+            snapshot_warnings: WarningLog::default(),
         })
     }
 
     async fn publish(&mut self, reading: &Arc<Reading>) -> Result<()> {
         let rendered = match self.last.take() {
-            Some(last) if Arc::ptr_eq(&last.reading, reading) || last.reading == *reading => last,
+            Some(last) if last.reading == *reading => last,
             _ => {
                 self.warnings.set(reading.warnings(&self.args.xe_links));
                 let labels = reading.labels(self.source, &self.args.xe_links)?;
-                Rendered {
-                    reading: reading.clone(),
-                    labels,
-                    snapshot: format!("{:#}\n", reading.snapshot().to_json()),
-                }
+                Rendered { reading: reading.clone(), labels, snapshot: Snapshot::new(reading.snapshot())? }
             }
         };
         let Rendered { labels, snapshot, .. } = self.last.insert(rendered);
@@ -159,10 +160,8 @@ impl<'a> Publisher<'a> {
 
         if let Some(file) = &self.file {
             let seen = SystemTime::now();
-            match save(&self.snapshot, snapshot) {
-                Ok(()) => self.snapshots.recover("recovered: the snapshot is written again"),
-                Err(error) => self.snapshots.fail(format!("{error:#}; the plugin will not see new links")),
-            }
+            self.snapshots.update(|stored| *stored = Some(snapshot.clone()));
+            self.snapshot_warnings.set(self.snapshots.contents().warnings());
             if file.is_due(labels, seen) {
                 file.write(labels, seen).await?;
             }
@@ -187,11 +186,4 @@ impl<'a> Publisher<'a> {
         }
         Ok(())
     }
-}
-
-fn save(path: &Path, text: &str) -> Result<()> {
-    if fs::read(path).is_ok_and(|stored| stored == text.as_bytes()) {
-        return Ok(());
-    }
-    atomic_file::replace(path, atomic_file::directory_of(path), text.as_bytes())
 }

@@ -8,6 +8,7 @@ use comfy_table::{Table, presets};
 use linkmap::{
     labels,
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
+    state::StateDir,
 };
 
 use self::text::{printable, state};
@@ -27,7 +28,7 @@ SYS   no link; different NUMA nodes
 ";
 
 pub async fn run(args: &Args, show: &Show) -> Result<()> {
-    let mut reader = Reader::new(args, Access::ReadOnly)?;
+    let mut reader = Reader::new(args, &StateDir::new(args.features_dir(), Access::ReadOnly))?;
     let reading = reader.read_settled().await?;
     let labels = reading.labels(reader.name, &args.xe_links)?;
     for warning in reading.warnings(&args.xe_links) {

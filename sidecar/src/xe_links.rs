@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    labels,
-    labels::Label,
+    labels::{self, Label},
     model::{TileLink, Topology},
 };
 

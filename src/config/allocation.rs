@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-#[derive(Default, PartialEq, Deserialize)]
+#[derive(Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum LinksKey {
     #[default]

@@ -13,11 +13,11 @@ const MAX_ENTRIES: usize = 1024;
 /// Keeps the cards that any of its rules keeps. With no rule, it keeps all.
 ///
 /// A rule of the plugin has at most its own. The sidecar has one for each rule of its source.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CardFilter(Vec<CardLists>);
 
 /// Holds the two keys of one rule.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CardLists {
     pub only: Option<Vec<CardEntry>>,
@@ -26,7 +26,7 @@ pub struct CardLists {
 }
 
 /// Names a card by its id, its PCI address or its number.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct CardEntry(String);
 
@@ -44,7 +44,7 @@ pub struct CardNames {
 }
 
 /// Says which of some cards a filter keeps.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Chosen {
     pub is_kept: Vec<bool>,
     /// Names the entries that match no card.

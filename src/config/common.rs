@@ -6,7 +6,7 @@ use super::{allocation, card_filter::CardFilter, keys::Keys, pattern::Pattern, v
 use crate::model::{AllocationSettings, Conventions, PartitionStrategy, Resource, ResourceKind, SourceInfo};
 
 /// Says which of a source's devices a rule offers, under which name, and how they are handed out.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CommonSettings {
     pub source: &'static SourceInfo,
     pub name: Option<ResourceName>,
@@ -18,7 +18,7 @@ pub struct CommonSettings {
     pub allocation: AllocationSettings,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum UnitKey {
     Card,
@@ -80,7 +80,7 @@ impl CommonSettings {
             kind: ResourceKind::Exclusive,
             devices: Vec::new(),
             links: Vec::new(),
-            are_links_unknown: false,
+            widest_links: None,
             common_edits: Default::default(),
             conventions,
         }

@@ -36,6 +36,8 @@ impl PartialEq for Pattern {
     }
 }
 
+impl Eq for Pattern {}
+
 impl PatternBudget {
     /// Compiles a regex, and counts its memory. The caller must [`check`](Self::check) now and then.
     pub fn compile(&mut self, text: &str) -> Result<Pattern> {

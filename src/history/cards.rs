@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Address, DeviceInfo, Link, Part, Topology};
+use crate::{
+    model::{Address, DeviceInfo, Link, Part, TileLink},
+    state::{Lifetime, Record},
+};
 
 /// Holds all that a source's history knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +16,12 @@ pub struct KnownCards {
     /// Lists every card seen since the boot, by its UUID, or else by its PCI address.
     pub cards: BTreeMap<String, KnownCard>,
     pub widest_links: Vec<Link>,
+}
+
+impl Record for KnownCards {
+    const LIFETIME: Lifetime = Lifetime::Boot;
+    const IF_UNREADABLE: &str = "the faults in it may be unknown";
+    const IF_UNWRITTEN: &str = "a restart will forget the cards' faults";
 }
 
 /// Holds the latest answer to each query about one card, and what has happened to it.
@@ -111,15 +120,25 @@ impl KnownCards {
         })
     }
 
-    /// Takes in the links of a reading, and keeps the widest that each pair of its cards has had.
-    pub fn note_links(&mut self, topology: &Topology) {
+    /// Takes in the links of a reading, and keeps the widest that each pair of cards, and of their tiles, has had.
+    /// It drops the links of a card whose id is not `is_listed`.
+    pub fn note_links(&mut self, links: &[Link], is_listed: impl Fn(&str) -> bool) {
         let mut widest = BTreeMap::new();
-        for Link { a, b, lanes, .. } in self.widest_links.iter().chain(&topology.links) {
-            let most = widest.entry((a, b)).or_insert(0);
-            *most = (*lanes).max(*most);
+        for link in
+            self.widest_links.iter().chain(links).filter(|link| is_listed(&link.a) && is_listed(&link.b))
+        {
+            let pair = ((&link.a).min(&link.b), (&link.a).max(&link.b));
+            let most = widest.entry(pair).or_insert_with(|| link.clone());
+            most.lanes = most.lanes.max(link.lanes);
+            for &tile in &link.tiles {
+                let (a, b) = if most.a == link.a { (tile.a, tile.b) } else { (tile.b, tile.a) };
+                match most.tiles.iter_mut().find(|known| (known.a, known.b) == (a, b)) {
+                    Some(known) => known.lanes = known.lanes.max(tile.lanes),
+                    None => most.tiles.push(TileLink { a, b, ..tile }),
+                }
+            }
         }
-        widest.retain(|(a, b), _| topology.position(a).and(topology.position(b)).is_some());
-        self.widest_links = widest.into_iter().map(|((a, b), lanes)| Link::new(a, b, lanes)).collect();
+        self.widest_links = widest.into_values().collect();
     }
 
     /// Removes the card with this id or PCI address, and says whether there was one.
@@ -132,7 +151,12 @@ impl KnownCards {
                 || address.is_some() && card.info.pci == address
         };
         let forgotten: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info).collect();
-        let has_end = |link: &Link, card: &DeviceInfo| [&link.a, &link.b].contains(&&card.id);
+        // A card whose id can change is linked by its address.
+        let has_end = |link: &Link, card: &DeviceInfo| {
+            [&link.a, &link.b]
+                .iter()
+                .any(|end| **end == card.id || card.pci.is_some() && end.parse().ok() == card.pci)
+        };
         let dropped: Vec<_> = self
             .widest_links
             .extract_if(.., |link| forgotten.iter().any(|card| has_end(link, card)))

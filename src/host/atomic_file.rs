@@ -2,21 +2,16 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
 };
 
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
 const RANDOM_CHARACTERS: usize = 6;
-
-/// Returns the subdirectory of `directory` where NFD does not look.
-pub fn hidden_directory(directory: &Path) -> PathBuf {
-    directory.join(".linkmap")
-}
 
 pub fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."))
@@ -32,16 +27,17 @@ pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFi
     let name = path.file_name().unwrap_or_default();
     let write = || {
         make_directory(staging)?;
-        // Remove what a killed run left of this file, and no more, since other writers share the directory.
-        for entry in fs::read_dir(staging)?.flatten() {
-            if is_staged_for(&entry.file_name(), name) {
-                let _ = fs::remove_file(entry.path());
+        remove_staged(staging, name);
+        let mut file = loop {
+            let mut builder = tempfile::Builder::new();
+            let file =
+                builder.prefix(&staged_prefix(name)).rand_bytes(RANDOM_CHARACTERS).tempfile_in(staging)?;
+            // The lock tells other writers that it is in use. One of them may have removed it just before.
+            file.as_file().lock()?;
+            if file.as_file().metadata()?.nlink() > 0 {
+                break file;
             }
-        }
-        let mut file = tempfile::Builder::new()
-            .prefix(&staged_prefix(name))
-            .rand_bytes(RANDOM_CHARACTERS)
-            .tempfile_in(staging)?;
+        };
         file.as_file_mut().write_all(contents)?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.as_file().sync_all()?;
@@ -50,6 +46,28 @@ pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFi
     // Only the kind is kept: the message would hold the random name, and so never repeat.
     let file = write().map_err(|error| io::Error::from(error.kind()));
     file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))
+}
+
+/// Does the same as [`replace`], unless the file has these contents already. It says whether it has written.
+pub fn update(path: &Path, staging: &Path, contents: &[u8]) -> Result<bool> {
+    let differs = !fs::read(path).is_ok_and(|stored| stored == contents);
+    if differs { replace(path, staging, contents).map(|()| true) } else { Ok(false) }
+}
+
+/// Removes a file if it is there, and what killed writers have staged beside it.
+pub fn remove(path: &Path) -> Result<()> {
+    remove_staged(directory_of(path), path.file_name().unwrap_or_default());
+    super::remove_if_present(path).map(drop)
+}
+
+/// Removes what killed writers have staged for the file with this name.
+fn remove_staged(staging: &Path, name: &OsStr) {
+    let entries = fs::read_dir(staging).into_iter().flatten().flatten();
+    for path in entries.filter(|entry| is_staged_for(&entry.file_name(), name)).map(|entry| entry.path()) {
+        if let Ok(_locked) = File::open(&path).and_then(|file| Ok(file.try_lock().map(|()| file)?)) {
+            drop(fs::remove_file(path));
+        }
+    }
 }
 
 /// Says whether `staged` is the name of a file that was staged for one named `name`.
@@ -89,7 +107,7 @@ mod tests {
     #[test]
     fn a_writer_cleans_only_its_own_staging_files() {
         let directory = tempfile::tempdir().unwrap();
-        let staging = hidden_directory(directory.path());
+        let staging = directory.path().join("staging");
         fs::create_dir(&staging).unwrap();
         for name in [".a.staged-123456", ".ab.staged-123456", "intel.json"] {
             fs::write(staging.join(name), "").unwrap();
@@ -99,5 +117,15 @@ mod tests {
             fs::read_dir(staging).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         left.sort();
         assert_eq!(left, [".ab.staged-123456", "intel.json"]);
+    }
+
+    #[test]
+    fn writers_of_one_file_leave_each_others_staged_files_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a");
+        let slow = stage(&path, directory.path(), b"slow").unwrap();
+        replace(&path, directory.path(), b"quick").unwrap();
+        move_into_place(slow, &path).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"slow");
     }
 }

@@ -6,20 +6,21 @@
 mod turn;
 
 use std::{
-    fs,
-    io::ErrorKind,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 
 use self::turn::Turn;
 use crate::{
-    host::atomic_file::{directory_of, hidden_directory, move_into_place, stage},
-    labels,
-    labels::Label,
+    host::{
+        atomic_file::{directory_of, move_into_place, stage},
+        remove_if_present,
+    },
+    labels::{self, Label},
+    state::StateDir,
 };
 
 pub const FEATURES_DIR: &str = "/etc/kubernetes/node-feature-discovery/features.d";
@@ -28,11 +29,6 @@ pub const INTEL_FILE: &str = "xpum-sidecar-labels.txt";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
 const EXPIRY: &str = "# +expiry-time=";
-
-/// Returns where the sidecar leaves its last reading of `source` for the plugin, as a topology file.
-pub fn snapshot_path(features_dir: &Path, source: &str) -> PathBuf {
-    hidden_directory(features_dir).join(format!("{source}.json"))
-}
 
 /// Represents one file in NFD's directory. What it holds is read from disk each time, so that a restart, a
 /// deletion and an edit need no handling of their own.
@@ -46,7 +42,7 @@ pub struct LabelFile {
 impl LabelFile {
     /// Describes the file at `path`. An `expiry` of zero is for ever.
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
-        let staging = hidden_directory(staging_parent.unwrap_or(directory_of(&path)));
+        let staging = StateDir::path_in(staging_parent.unwrap_or(directory_of(&path)));
         Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()) }
     }
 
@@ -106,7 +102,7 @@ impl LabelFile {
     pub fn remove_if_expired(&self, now: SystemTime) -> Result<bool> {
         let expired = self.expires().is_some_and(|expires| expires <= now);
         if expired {
-            self.unlink()?;
+            remove_if_present(&self.path)?;
         }
         Ok(expired)
     }
@@ -119,16 +115,9 @@ impl LabelFile {
         let turn = self.turn();
         loop {
             turn.wait().await;
-            if let Some(removed) = turn.try_change(|| self.unlink()).await {
+            if let Some(removed) = turn.try_change(|| remove_if_present(&self.path).map(drop)).await {
                 return removed;
             }
-        }
-    }
-
-    fn unlink(&self) -> Result<()> {
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.with_context(|| format!("cannot remove {}", self.path.display())),
         }
     }
 
@@ -147,6 +136,8 @@ impl LabelFile {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn at(seconds: u64) -> SystemTime {

@@ -10,7 +10,7 @@ use super::quantity;
 /// Says how a resource's devices are handed out. The default gives whole devices by the plugin's own pick.
 ///
 /// The fields are private because some limits need `assigned_by`, and DRA takes only some settings.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AllocationSettings {
     pub(crate) api: AllocationApi,
     pub(crate) sharing: Sharing,
@@ -20,7 +20,7 @@ pub struct AllocationSettings {
 }
 
 /// Names the API through which Kubernetes is offered a resource.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum AllocationApi {
     #[default]
@@ -29,7 +29,7 @@ pub(crate) enum AllocationApi {
 }
 
 /// Says what one unit of a resource is.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sharing {
     /// A unit is a device.
     #[default]
@@ -43,7 +43,7 @@ pub enum Sharing {
 }
 
 /// Says whether units are spread over the cards, or fill as few as possible.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SharePolicy {
     Spread,
@@ -51,7 +51,7 @@ pub enum SharePolicy {
 }
 
 /// Holds the settings of `share.memory`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemorySharing {
     pub unit: Mib,
     /// States the size of a whole card, for those whose source does not know it.
@@ -61,7 +61,7 @@ pub struct MemorySharing {
 }
 
 /// Names the runtime on the node that holds a container to its memory share.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
     /// HAMi-core also limits compute to `cores` percent, unless that is 0.
     Hami {
@@ -172,7 +172,7 @@ impl Limit {
 }
 
 /// Holds a size in MiB, above zero.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Mib(u64);
 

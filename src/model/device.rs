@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{edits::ContainerEdits, pci::Address, topology::DeviceInfo};
 
 /// Represents something that containers can be given: a card, a part of one, or a node under /dev.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub info: DeviceInfo,
     pub physical: PhysicalId,
@@ -110,6 +110,12 @@ impl Device {
         self.info.fail(reason);
     }
 
+    /// Describes it as it is listed once its source no longer finds it.
+    pub fn as_gone(&self) -> Self {
+        let info = DeviceInfo { healthy: false, reason: Some("it is gone".into()), ..self.info.clone() };
+        Self { info, is_gone: true, is_withheld: false, functions: Vec::new(), ..self.clone() }
+    }
+
     /// Returns the id from which those of its units are made.
     pub fn offered_id(&self) -> &str {
         self.held_id.as_ref().unwrap_or(&self.info.id)
@@ -124,7 +130,7 @@ impl Device {
 }
 
 /// Describes what a host path leads to.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
     pub path: String,
     /// Holds the host path with every link resolved.

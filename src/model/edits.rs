@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 /// Holds the variables, device nodes, mounts and CDI devices that are added to a container.
 ///
 /// The name is CDI's. Nodes and mounts are keyed by their path in the container, so none appears twice.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ContainerEdits {
     pub env: BTreeMap<String, String>,
     /// Is sorted. A map would take ten times the memory for the one node that most devices have.
@@ -16,7 +16,7 @@ pub struct ContainerEdits {
 }
 
 /// Gives a container one device node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeEdit {
     pub container_path: String,
     pub host_path: String,
@@ -25,7 +25,7 @@ pub struct NodeEdit {
 }
 
 /// Says whether a mount or a file may be written to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     ReadOnly,
     ReadWrite,

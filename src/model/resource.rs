@@ -13,7 +13,7 @@ use super::{
 };
 
 /// Represents one extended resource of this node, such as nvidia.com/gpu.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Resource {
     pub name: String,
     pub source: &'static SourceInfo,
@@ -21,15 +21,15 @@ pub struct Resource {
     pub kind: ResourceKind,
     pub devices: Vec<Device>,
     pub links: Vec<Link>,
-    /// Is true while its source has no reading of the links, so that their absence says nothing.
-    pub are_links_unknown: bool,
+    /// Lists the widest links that its devices have had since the boot, if those may differ from `links`.
+    pub widest_links: Option<Vec<Link>>,
     /// Holds what every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
     pub conventions: &'static dyn Conventions,
 }
 
 /// Says how a resource stands to its hardware.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResourceKind {
     /// No other resource may offer its devices.
     Exclusive,
@@ -67,6 +67,8 @@ impl PartialEq for dyn Conventions {
     }
 }
 
+impl Eq for dyn Conventions {}
+
 /// Uses the default ids, and sets no variable.
 #[derive(Debug)]
 pub struct NoVariable;
@@ -84,6 +86,11 @@ impl Conventions for LinkmapVariable {
 }
 
 impl Resource {
+    /// Takes in the widest links that its devices have had.
+    pub fn set_widest_links(&mut self, widest: Vec<Link>) {
+        self.widest_links = (widest != self.links).then_some(widest);
+    }
+
     pub fn is_exclusive(&self) -> bool {
         self.kind == ResourceKind::Exclusive
     }
@@ -96,6 +103,12 @@ impl Resource {
     /// Lists all that containers are given.
     pub fn all_handed_out(&self) -> impl Iterator<Item = &Device> {
         self.devices.iter().flat_map(|device| self.handed_out(device))
+    }
+
+    /// Lists the same by position: that of the card, and that among what the card hands out.
+    pub fn positions(&self) -> impl Iterator<Item = (usize, usize)> {
+        let cards = self.devices.iter().enumerate();
+        cards.flat_map(|(at, card)| (0..self.handed_out(card).len()).map(move |part| (at, part)))
     }
 
     /// Lists the same for a change.

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 /// States a source's name and what it supports. No field has a default, so none can be forgotten.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct SourceInfo {
     /// Names the source in configs, flags, labels and metrics.
     pub name: &'static str,
@@ -25,7 +25,7 @@ pub struct SourceInfo {
 }
 
 /// Says how a rule offers a card that is set up for partitions.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PartitionStrategy {
     /// It leaves the card out.
@@ -37,7 +37,7 @@ pub enum PartitionStrategy {
 }
 
 /// Lists the values of `share.limit`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LimitName {
     #[default]

@@ -16,7 +16,7 @@ pub const MAX_LANES: u32 = 1_000_000;
 pub const NUMA_GROUP: &str = "numa-group";
 
 /// Holds a node's devices and the links between them.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     pub devices: Vec<DeviceInfo>,
     /// Lists at most one link for each pair of devices.
@@ -26,7 +26,7 @@ pub struct Topology {
 }
 
 /// Holds the facts about one device. These are also its keys in a topology file.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub id: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -61,7 +61,7 @@ pub struct DeviceInfo {
 }
 
 /// Joins two devices, by their ids.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub a: String,
     pub b: String,
@@ -73,7 +73,7 @@ pub struct Link {
 }
 
 /// Joins a tile of one card to a tile of another, by their indexes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TileLink {
     pub a: u32,
     pub b: u32,

@@ -4,7 +4,7 @@ pub use anyhow::Result;
 
 pub use crate::{
     config::{CardNames, CommonSettings, Keys},
-    history::History,
+    history::{Histories, History},
     host::{Host, PathWatch, list_directory, list_numbered, read_topology},
     model::{
         Access, CardId, ContainerEdits, Conventions, Device, DeviceInfo, LimitName, Link, LinkmapVariable,

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::{
     config::{CardFilter, CardNames, CommonSettings, Keys},
-    history::History,
+    history::Histories,
     host::{Host, PathWatch},
     model::{DeviceInfo, Resource, SourceInfo, Topology},
 };
@@ -22,8 +22,8 @@ pub trait Source: Registered + Sized {
     /// and may return `None` only after `keys` has recorded an error.
     fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self>;
 
-    /// Makes a scanner, without any I/O. `history` is for a source that must remember faults.
-    fn scanner(&self, history: History) -> Box<dyn Scanner>;
+    /// Makes a scanner, without any I/O. `histories` is for a source that must remember its cards.
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner>;
 
     /// Says whether two rules look at the same devices, so that only `model`, `only` and `except` can set them apart.
     fn finds_same_devices(&self, _other: &Self) -> bool {

@@ -77,6 +77,7 @@ pub type Checks = Vec<(String, Option<Finding>)>;
 pub struct DriverScan {
     pub cards: Vec<DriverCard>,
     pub links: Vec<Link>,
+    pub widest_links: Vec<Link>,
     /// Holds the warnings and the outage, and no resources yet.
     pub scan: Scan,
 }
@@ -156,14 +157,14 @@ impl CardTracker {
             }
         };
         scan.warnings.extend(history.warnings());
-        let kept = self.choose(host, rule, &known, &mut scan);
-        self.describe(host, rule, kept, scan)
+        let kept = self.choose(history, rule, &known, &mut scan);
+        DriverScan { widest_links: known.widest_links.clone(), ..self.describe(host, rule, kept, scan) }
     }
 
     /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
     fn choose<'a>(
         &self,
-        host: &Host,
+        history: &History,
         rule: &CommonSettings,
         known: &'a KnownCards,
         scan: &mut Scan,
@@ -173,9 +174,7 @@ impl CardTracker {
             .values()
             .map(|card| card.info.pci)
             .chain(self.order.silent.iter().map(|card| card.pci));
-        let places = self
-            .order
-            .places(known, &host.histories.remember_addresses(rule.source.name, addresses.flatten()));
+        let places = self.order.places(known, &history.remember_addresses(addresses.flatten()));
         if known.cards.is_empty() {
             return Vec::new();
         }
@@ -211,7 +210,7 @@ impl CardTracker {
             listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
         self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, now)).min();
         let cards = listed.into_iter().map(|card| self.describe_card(host, card, now, &mut scan)).collect();
-        DriverScan { cards, links: links::between(&answering), scan }
+        DriverScan { cards, links: links::between(&answering), widest_links: Vec::new(), scan }
     }
 
     fn describe_card(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
@@ -306,7 +305,7 @@ mod tests {
         ] {
             let raw = if answers { answer(&[("GPU-0", None)]) } else { Err(anyhow::anyhow!("down")) };
             let result = tracker.update(
-                &Host::new("/".as_ref()).unwrap(),
+                &Host::new(tempfile::tempdir().unwrap().path()).unwrap(),
                 &history,
                 &rule(),
                 raw,
@@ -330,7 +329,13 @@ mod tests {
         ] {
             let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
             let cards = tracker
-                .update(&Host::new("/".as_ref()).unwrap(), &history, &rule(), raw, Instant::now())
+                .update(
+                    &Host::new(tempfile::tempdir().unwrap().path()).unwrap(),
+                    &history,
+                    &rule(),
+                    raw,
+                    Instant::now(),
+                )
                 .cards;
             assert_eq!(
                 cards

@@ -10,7 +10,7 @@ use linkmap_k8s::{
 };
 use linkmap_plugin::{
     config::Config,
-    frontend::dra::{
+    dra::{
         offer::Offer,
         slice::{self, Features},
     },

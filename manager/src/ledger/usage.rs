@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::pick::{share, share::UnitCounts};
+use linkmap::pick::share::{self, UnitCounts};
 use linkmap_k8s::{
     annotations::{LINKMAP, PORT},
     node_annotation::AnnotatedResource,

@@ -5,10 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use linkmap::{
     model::{Graph, Policy},
-    pick::{
-        share,
-        share::{UnitCounts, pod::ResourceRequest},
-    },
+    pick::share::{self, UnitCounts, pod::ResourceRequest},
 };
 
 use super::{Demand, Rejection, demand::TimeDemand};

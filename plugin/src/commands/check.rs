@@ -15,13 +15,14 @@ use self::slice::Slice;
 use super::dry_run::DryRun;
 use crate::{
     args::Args,
-    frontend::{device_plugin::units::Served, dra::offer::Offer},
-    inventory::plan::Plan,
+    dra::offer::Offer,
+    inventory::{plan::Plan, units::Served},
 };
 
 /// Prints what would be offered and skipped, and fails if the plugin would refuse the config or lacks a right.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let DryRun { config, mut plan, usage, offer, .. } = DryRun::new(args).await?;
+    let DryRun { config, mut plan, snapshot } = DryRun::new(args).await?;
+    let offer = Offer::of(&snapshot);
     plan.warnings.splice(..0, std::mem::take(&mut plan.outages));
     plan.errors.append(&mut plan.missing_rights);
     plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
@@ -32,7 +33,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
         )
     }));
 
-    let listings = Listing::all(&usage.holdings.served, &offer);
+    let listings = Listing::all(&snapshot.served, &offer);
     let slice = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then(|| Slice::new(&offer));
     linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", to_json(&listings, slice, &plan))
@@ -66,7 +67,7 @@ impl<'a> Listing<'a> {
 
     fn all(served: &'a Served, offer: &'a Offer) -> Vec<Self> {
         let tables = served
-            .resources
+            .tables
             .iter()
             .map(|table| Self::new(&table.resource, table.units.iter().map(|unit| (unit.device, &unit.id))));
         let offered = offer.resources.iter().map(|own| {

@@ -7,20 +7,21 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use linkmap::host::{Host, atomic_file::hidden_directory};
+use linkmap::{host::Host, model::Access, state::StateDir};
 use linkmap_daemon::{
     process::stop_signal,
     status::{self, Monitored},
 };
 use linkmap_k8s::api::Api;
 use prometheus_client::registry::Registry;
+use tokio::sync::watch;
 
 use self::{files::Directories, node::Replaced};
 use crate::{
     api_server,
     args::Args,
-    frontend::{device_plugin::checkpoint, dra::prepared::PreparedClaims, socket},
-    pods::Pods,
+    holders::{Holders, Snapshot},
+    kubelet::socket,
     prepare::gemini,
 };
 
@@ -36,7 +37,8 @@ pub async fn run(args: &Args) -> Result<()> {
         access.node
     );
 
-    for directory in [&hidden_directory(&directories.features), &directories.plugins, &directories.registry] {
+    for directory in [&StateDir::path_in(&directories.features), &directories.plugins, &directories.registry]
+    {
         // This also removes the sockets of plugins that were killed.
         let is_running = socket::is_any_live(directory, |_| true).await?;
         ensure!(!is_running, "a linkmap plugin is still running on {}; uninstall it first", access.node);
@@ -44,11 +46,20 @@ pub async fn run(args: &Args) -> Result<()> {
     let (api, name) = (Api::nodes(&access.client), &access.node);
     let node = api.get(name).await.with_context(|| format!("cannot read the node {name}"))?;
     let replaced = Replaced {
-        kube_gpu: hidden_directory(&directories.features).exists() && !node::runs_kube_gpu(&node),
+        kube_gpu: StateDir::path_in(&directories.features).exists() && !node::runs_kube_gpu(&node),
         kubeshare: gemini::staging_directory(&host).exists(),
     };
     let shares = files::shares(&host, replaced.kube_gpu)?;
-    let users = users_of_files(&host, &directories, &shares, &pods).await?;
+    let state = StateDir::new(&directories.features, Access::ReadOnly);
+    let (_, inventory) = watch::channel(Arc::default());
+    let holders = Holders::load(
+        host.clone(),
+        &state,
+        &directories.plugins,
+        inventory,
+        watch::channel(Arc::new(pods)).1,
+    );
+    let users = users_of_files(&*holders.refresh().await, &shares)?;
     ensure!(
         users.is_empty(),
         "delete these pods first, since they use linkmap's files: {}",
@@ -73,26 +84,24 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 /// Names the pods whose containers could not restart without a claim's CDI spec or a share's directory.
-async fn users_of_files(
-    host: &Host,
-    directories: &Directories,
-    shares: &[String],
-    pods: &Pods,
-) -> Result<BTreeSet<String>> {
-    let with_state = Host { features_dir: directories.features.clone(), ..host.clone() };
-    let claims = PreparedClaims::load(with_state, directories.cdi.clone()).all();
-    let with_claims = pods
-        .alive()
-        .filter(|pod| claims.iter().any(|prepared| !pod.containers_with(&prepared.claim.key, "").is_empty()));
-    let mut users: BTreeSet<_> = with_claims.map(|pod| pod.key()).collect();
-
+fn users_of_files(now: &Snapshot, shares: &[String]) -> Result<BTreeSet<String>> {
+    let with_claims = now.liveness.live_pods().filter(|pod| now.claims().any(|claim| claim.is_used_by(pod)));
+    let mut users = with_claims
+        .map(|pod| &*pod.kubelet_uid)
+        .chain(now.claims().flat_map(|claim| claim.reserved_for()))
+        .collect_vec();
     if !shares.is_empty() {
-        let checkpoint = checkpoint::read(&directories.plugins).await.map_err(anyhow::Error::msg)?;
-        let entries = checkpoint.entries.iter().filter(|entry| pods.is_alive(&entry.pod));
-        let with_shares = entries.filter(|entry| entry.mounts.iter().any(|mount| shares.contains(mount)));
-        users.extend(with_shares.map(|entry| pods.describe(&entry.pod)));
+        users.extend(
+            now.container_mounts()?
+                .filter(|(_, path)| shares.iter().any(|share| share == path))
+                .map(|(pod, _)| pod),
+        );
     }
-    Ok(users)
+    Ok(users
+        .into_iter()
+        .filter(|pod| now.liveness.of(pod).may_be_alive())
+        .map(|pod| now.pods().describe(pod))
+        .collect())
 }
 
 /// Tells the readiness probe that the node is clean.

@@ -4,14 +4,17 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::model::Address;
+use linkmap::{
+    model::{Access, Address},
+    state::{Locked, Place, StateDir, Store},
+};
 use linkmap_daemon::process::print;
 
 use super::dry_run::node_status;
 use crate::{
     args::Args,
-    inventory::cordons::{Cordon, Target, store::CordonStore},
-    node_status::{CardStatus, NodeStatus, socket},
+    inventory::cordons::{Cordon, CordonRecord, Target},
+    report::node_status::{CardStatus, NodeStatus, socket},
 };
 
 const MAX_REASON_BYTES: usize = 1024;
@@ -25,37 +28,48 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
         reason.map_or(0, str::len) <= MAX_REASON_BYTES,
         "--reason is over the limit of {MAX_REASON_BYTES} bytes"
     );
-    let (status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
+    let status = node_status(args).await?;
     let found = find(&status, id)?;
     ensure!(!found.is_empty(), unknown(&status, id, &[]));
+    let store = open(args);
+    let mut cordons = store.lock();
     for (target, card) in &found {
-        let earlier = store.all().into_iter().find(|cordon| cordon.target == *target);
+        let earlier = all(&cordons).into_iter().find(|cordon| cordon.target == *target);
         let (earlier_reason, since) = earlier.map(|cordon| (cordon.reason, cordon.since)).unzip();
-        store.add(&Cordon {
-            target: target.clone(),
-            id: card
-                .partition_of
-                .clone()
-                .filter(|_| *target == card.identity.whole_card())
-                .unwrap_or(card.id.clone()),
-            pci: card.pci,
-            reason: reason.map(String::from).or(earlier_reason.flatten()),
-            since: since.unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
-        })?;
+        add(
+            &mut cordons,
+            Cordon {
+                target: target.clone(),
+                id: card
+                    .partition_of
+                    .clone()
+                    .filter(|_| *target == card.identity.whole_card())
+                    .unwrap_or(card.id.clone()),
+                pci: card.pci,
+                reason: reason.map(String::from).or(earlier_reason.flatten()),
+                since: since
+                    .unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
+            },
+        );
     }
+    cordons.save()?;
+    drop(cordons);
     report(args, &covered(&status, &found), true).await
 }
 
 pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
-    let (status, store, id) = (node_status(args).await?, CordonStore::load(&args.features_dir), id.trim());
+    let status = node_status(args).await?;
+    let id = id.trim();
     let found = find(&status, id)?;
     let (cards, others): (Vec<_>, Vec<_>) =
         status.cards.iter().partition(|card| found.iter().any(|(target, _)| target.covers(&card.identity)));
     let covers_any = |cordon: &Cordon, cards: &[&CardStatus]| {
         cards.iter().any(|card| cordon.target.covers(&card.identity))
     };
+    let store = open(args);
+    let mut cordons = store.lock();
     let (own, rest): (Vec<_>, Vec<_>) =
-        store.all().into_iter().partition(|cordon| covers_any(cordon, &cards));
+        all(&cordons).into_iter().partition(|cordon| covers_any(cordon, &cards));
     let of_absent_cards = rest.into_iter().filter(|cordon| !covers_any(cordon, &others)).collect_vec();
 
     // The id that an absent card had may be another's now, and then its address names it, if it has one.
@@ -64,24 +78,26 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
             || cordon.pci.is_some() && cordon.pci == Address::from_typed(id)
     };
     if own.is_empty() && of_absent_cards.iter().any(|cordon| is_named(&cordon)) {
-        of_absent_cards.iter().filter(is_named).try_for_each(|cordon| store.remove(cordon))?;
+        of_absent_cards.iter().filter(is_named).for_each(|cordon| remove(&mut cordons, cordon));
+        cordons.save()?;
         return print(&format!(
             "removed the cordon of {}, which was for hardware that is not offered\n",
             id.escape_debug()
         ));
     }
     ensure!(!cards.is_empty(), unknown(&status, id, &of_absent_cards));
+    let errors = cordons.contents().warnings();
     ensure!(
-        !own.is_empty() || store.errors.is_empty() || !cards.iter().any(|card| card.cordoned),
-        store.errors.join("; ")
+        !own.is_empty() || errors.is_empty() || !cards.iter().any(|card| card.cordoned),
+        errors.join("; ")
     );
 
     // A cordon can cover more, such as the other tile of a card. Each of those gets one of its own.
-    let all = status.cards.iter().map(|card| &card.identity).collect_vec();
+    let identities = status.cards.iter().map(|card| &card.identity).collect_vec();
     let mut kept = Vec::new();
     for cordon in &own {
         for other in others.iter().filter(|card| cordon.target.covers(&card.identity)) {
-            let target = other.identity.target(&all);
+            let target = other.identity.target(&identities);
             let narrower = Cordon { target, id: other.id.clone(), pci: other.pci, ..cordon.clone() };
             ensure!(
                 !covers_any(&narrower, &cards),
@@ -91,9 +107,33 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
             kept.push(narrower);
         }
     }
-    kept.iter().try_for_each(|cordon| store.add(cordon))?;
-    own.iter().try_for_each(|cordon| store.remove(cordon))?;
+    kept.into_iter().for_each(|cordon| add(&mut cordons, cordon));
+    own.iter().for_each(|cordon| remove(&mut cordons, cordon));
+    cordons.save()?;
+    drop(cordons);
     report(args, &cards, false).await
+}
+
+fn open(args: &Args) -> Store<CordonRecord> {
+    StateDir::new(&args.features_dir, Access::ReadWrite).open(Place::Cordons)
+}
+
+fn all(cordons: &Locked<CordonRecord>) -> Vec<Cordon> {
+    cordons.contents().records.values().map(|record| record.cordon.clone()).collect()
+}
+
+fn add(cordons: &mut Locked<CordonRecord>, cordon: Cordon) {
+    let (name, record) = cordon.into_record(&cordons.contents());
+    cordons.set(&name, record);
+}
+
+fn remove(cordons: &mut Locked<CordonRecord>, cordon: &Cordon) {
+    let stored = cordons.contents();
+    stored
+        .records
+        .iter()
+        .filter(|(_, record)| record.cordon.target == cordon.target)
+        .for_each(|(name, _)| cordons.remove(name));
 }
 
 /// Returns what an id or a PCI address stands for, each with the first of its cards. Under `share.sriov`, a

@@ -12,7 +12,10 @@ use linkmap::{
             matrix::Matrix,
         },
     },
-    pick::{Request, mesh, pick, share, share::UnitCounts},
+    pick::{
+        Request, mesh, pick,
+        share::{self, UnitCounts},
+    },
 };
 
 use super::dry_run::node_status;

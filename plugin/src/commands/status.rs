@@ -1,9 +1,14 @@
 //! Implements `linkmap-plugin status`, which says who holds what.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use anyhow::Result;
 use itertools::Itertools;
+use linkmap::{
+    host::Host,
+    model::Access,
+    state::{Place, StateDir},
+};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -11,40 +16,53 @@ use super::dry_run::node_status;
 use crate::{
     api_server,
     args::Args,
-    frontend::{device_plugin::holders::liveness, grant::count_lanes},
-    inventory::cordons::{Cordon, store::CordonStore},
-    node_status::{CardStatus, Health, HolderStatus, NodeStatus, Shares},
+    holders::{CgroupReader, Liveness},
+    inventory::cordons::{Cordon, CordonRecord},
+    report::{
+        grant::count_lanes,
+        node_status::{CardStatus, Health, HolderStatus, NodeStatus, Shares},
+    },
 };
 
 const WITHOUT_PODS: &str =
     "without API access, pods are given by UID, and the kubelet's checkpoint may list pods that have ended";
 
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let (mut status, store) = (node_status(args).await?, CordonStore::load(&args.features_dir));
+    let mut status = node_status(args).await?;
     if !status.knows_pods {
-        match api_server::list_pods().await {
-            pods if pods.is_synced() => {
-                status.add_pods(&pods, &liveness::pods_with_cgroups(&args.scan_options()?.host))
-            }
+        match Arc::new(api_server::list_pods().await) {
+            pods if pods.is_synced() => status
+                .add_pods(&Liveness { pods, cgroups: CgroupReader::default().read(&Host::new(&args.root)?) }),
             _ => status.warnings.push(WITHOUT_PODS.into()),
         }
     }
-    let cordons = store.all();
-    let of_absent_cards =
-        cordons.iter().filter(|cordon| !status.cards.iter().any(|card| cordon.target.covers(&card.identity)));
-    let of_absent_cards = of_absent_cards.map(|cordon| {
+    let store = StateDir::new(&args.features_dir, Access::ReadOnly).open::<CordonRecord>(Place::Cordons);
+    let stored = store.contents();
+    let cordons = stored.records.values().map(|record| record.cordon.clone()).collect_vec();
+    let of_absent_cards = stored
+        .records
+        .keys()
+        .zip(&cordons)
+        .filter(|(_, cordon)| !status.cards.iter().any(|card| cordon.target.covers(&card.identity)));
+    let of_absent_cards = of_absent_cards.map(|(name, cordon)| {
         let address = cordon.pci.map(|address| format!(" at {address}")).unwrap_or_default();
         format!(
             "the card that was {}{address} is not offered, and stays cordoned {} ({})",
             cordon.id,
             describe(cordon),
-            store.path(cordon).display()
+            store.path(name).display()
         )
     });
     let reasons: HashSet<_> = status.cards.iter().flat_map(|card| &card.reason).collect();
     let warnings =
         status.warnings.iter().filter(|warning| !reasons.iter().any(|reason| warning.ends_with(*reason)));
-    status.warnings = warnings.cloned().chain(of_absent_cards).chain(store.errors.clone()).unique().collect();
+    status.warnings = warnings
+        .chain(status.not_offered.values())
+        .cloned()
+        .chain(of_absent_cards)
+        .chain(stored.warnings())
+        .unique()
+        .collect();
     linkmap_daemon::process::print(&if as_json {
         to_json(&status, &cordons)?
     } else {

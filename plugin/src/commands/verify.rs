@@ -12,7 +12,6 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     config::CommonSettings,
-    host::Host,
     source::{Rule, SOURCES, Scan},
 };
 use serde::Serialize;
@@ -51,7 +50,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
         // The tools list whole cards, however the rule selects or shares them.
         let scan = scan(&Rule { common: CommonSettings::new(source), source: rule.source.clone() }, &options)
             .await?;
-        outcomes.extend(verify(source.name, &scan, &options.host, config.kind != ConfigKind::Default).await);
+        outcomes.extend(verify(source.name, &scan, &options, config.kind != ConfigKind::Default).await);
     }
     linkmap_daemon::process::print(&if as_json {
         format!("{:#}\n", serde_json::json!({"sources": outcomes}))
@@ -83,9 +82,17 @@ async fn scan(rule: &Rule, options: &ScanOptions) -> Result<Scan> {
 
 /// Compares one source's scan with its tool. It returns nothing for a vendor that has neither cards nor
 /// its tool on the node, unless that vendor is configured.
-async fn verify(source: &'static str, scan: &Scan, host: &Host, is_configured: bool) -> Option<Outcome> {
+async fn verify(
+    source: &'static str,
+    scan: &Scan,
+    options: &ScanOptions,
+    is_configured: bool,
+) -> Option<Outcome> {
     let (tool, expected): (_, Result<Expected>) = match source {
-        "intel" => (Some(xpu_smi::TOOL), xpu_smi::read(host).await),
+        "intel" => (
+            Some(xpu_smi::TOOL),
+            xpu_smi::read(&options.host, &options.histories.of(source).snapshot.path(source)).await,
+        ),
         "nvidia" => (Some(nvidia_smi::TOOL), nvidia_smi::read().await),
         _ => (None, Err(anyhow::anyhow!("no tool is known for these cards"))),
     };

@@ -175,7 +175,7 @@ fn every_folder_of_a_source_is_in_the_registry() {
     let folders = linkmap::host::list_directory(&directory)
         .unwrap()
         .into_iter()
-        .filter(|name| directory.join(name).is_dir());
+        .filter(|name| directory.join(name).join("mod.rs").exists());
     assert_eq!(folders.collect_vec(), SOURCES.iter().map(|source| source.name).sorted().collect_vec());
 }
 

@@ -1,14 +1,17 @@
 //! Decides which devices a cordon takes out of service, whatever they are called now. No I/O.
 
-pub mod store;
-
 use std::sync::Arc;
 
 use itertools::Itertools;
-use linkmap::model::{Address, CardId, Device, PhysicalId, Resource, ResourceKind};
+use linkmap::{
+    model::{Address, CardId, Device, PhysicalId, Resource, ResourceKind},
+    state::{Contents, Lifetime, Record, Store, VERSION},
+};
 use serde::{Deserialize, Serialize};
 
-/// Keeps new pods from some hardware. This is also the stored format.
+use crate::hash::short_name;
+
+/// Keeps new pods from some hardware.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cordon {
     pub target: Target,
@@ -18,6 +21,31 @@ pub struct Cordon {
     pub reason: Option<String>,
     /// Holds the time, as in RFC 3339.
     pub since: String,
+}
+
+/// Wraps a cordon for its file.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct CordonRecord {
+    version: u64,
+    pub cordon: Cordon,
+}
+
+impl Record for CordonRecord {
+    const LIFETIME: Lifetime = Lifetime::Forever;
+    const IF_UNREADABLE: &str = "unless a running plugin mends it, its cordon may not be in force, so remove the file and cordon the card again";
+    const IF_UNWRITTEN: &str = "a restart may end a cordon";
+}
+
+impl Cordon {
+    /// Returns its record, and the name under which that replaces an earlier cordon of the same target.
+    pub fn into_record(self, stored: &Contents<CordonRecord>) -> (String, CordonRecord) {
+        let earlier = stored.records.iter().find(|(_, record)| record.cordon.target == self.target);
+        let name = earlier.map_or_else(
+            || short_name(&serde_json::json!(self.target).to_string()),
+            |(name, _)| name.clone(),
+        );
+        (name, CordonRecord { version: VERSION, cordon: self })
+    }
 }
 
 /// Names hardware in a way that a reboot does not change.
@@ -97,35 +125,38 @@ impl Target {
     }
 }
 
-/// Warns of each cordon that covers no device, while one with its id is offered, as after a topology file was renamed.
-pub fn warnings(resources: &[Arc<Resource>], store: &store::CordonStore) -> Vec<String> {
+/// Warns of bad files, and of each cordon that covers no device while one with its id is offered, as after a
+/// topology file was renamed.
+pub fn warnings(resources: &[Arc<Resource>], store: &Store<CordonRecord>) -> Vec<String> {
     let devices = || resources.iter().flat_map(|resource| &resource.devices);
-    let is_missed = |cordon: &Cordon| {
+    let contents = store.contents();
+    let missed = contents.records.iter().filter(|(_, CordonRecord { cordon, .. })| {
         devices().any(|device| device.info.id == cordon.id && !device.is_cordoned)
             && !devices().any(|device| device.is_cordoned && cordon.target.covers(&device.into()))
-    };
-    let warning = |cordon: Cordon| {
+    });
+    let missed = missed.map(|(name, record)| {
         format!(
             "{} is offered, since the cordon in {} is for other hardware that had this id",
-            cordon.id,
-            store.path(&cordon).display()
+            record.cordon.id,
+            store.path(name).display()
         )
-    };
-    store.all().into_iter().filter(is_missed).map(warning).collect()
+    });
+    contents.warnings().into_iter().chain(missed).collect()
 }
 
 /// Marks the devices that are cordoned, and copies only their resources. Intel's monitoring resource is never cordoned.
 pub fn apply<'a>(
     resources: impl Iterator<Item = &'a Arc<Resource>>,
-    cordons: &[Cordon],
+    cordons: &Contents<CordonRecord>,
 ) -> Vec<Arc<Resource>> {
     let mut resources = resources.cloned().collect_vec();
     let is_cordoned = |device: &Device| {
         let identity = DeviceIdentity::from(device);
-        cordons.iter().any(|cordon| cordon.target.covers(&identity))
+        cordons.records.values().any(|record| record.cordon.target.covers(&identity))
     };
-    for resource in
-        resources.iter_mut().filter(|own| !cordons.is_empty() && own.kind != ResourceKind::Monitoring)
+    for resource in resources
+        .iter_mut()
+        .filter(|resource| !cordons.records.is_empty() && resource.kind != ResourceKind::Monitoring)
     {
         for at in resource.devices.iter().positions(is_cordoned).collect_vec() {
             Arc::make_mut(resource).devices[at].is_cordoned = true;

@@ -6,7 +6,7 @@ use linkmap::model::{CardId, Device, DeviceNode, PhysicalId};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]
-pub struct Owners<'a> {
+pub struct Assignments<'a> {
     cards: HashMap<&'a CardId, Vec<(&'a PhysicalId, &'a str)>>,
     /// Maps a node's number to its first owner and card, and whether it is offered as a device of its own.
     nodes: HashMap<&'a str, (&'a str, &'a CardId, bool)>,
@@ -28,7 +28,7 @@ pub enum Ownership<'a> {
     },
 }
 
-impl<'a> Owners<'a> {
+impl<'a> Assignments<'a> {
     /// Gives a device to `resource`, unless another resource has any of it.
     ///
     /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice. A device

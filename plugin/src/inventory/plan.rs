@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use linkmap::{model::Resource, source::Rule};
 
 use super::{
-    ownership::{Owners, Ownership},
+    ownership::{Assignments, Ownership},
     worker::RuleState,
 };
 use crate::config::ConfigKind;
@@ -22,7 +22,7 @@ const MAX_NAMED: usize = 16;
 
 /// Says what the front ends can offer.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct FrontEndChecks {
     /// Removes the devices that a sharing runtime or DRA cannot be told of, and returns the reason for each.
     pub remove_unusable: fn(&mut Resource) -> Vec<String>,
     /// Fails if a resource cannot be offered beside the others.
@@ -63,8 +63,8 @@ pub struct PlannedResource {
 
 impl Plan {
     /// Makes the plan that follows `before`. A resource stays as it was if its new form is not valid.
-    pub fn new(rules: &[RuleState], kind: ConfigKind, before: &Self, limits: Limits) -> Self {
-        let mut owners = earlier_owners(rules, before);
+    pub fn new(rules: &[RuleState], kind: ConfigKind, before: &Self, checks: FrontEndChecks) -> Self {
+        let mut assignments = earlier_assignments(rules, before);
         let mut plan =
             Self { rules: rules.iter().map(|state| state.rule.clone()).collect(), ..Self::default() };
         for (index, RuleState { rule, scans, is_hung }) in rules.iter().enumerate() {
@@ -95,15 +95,14 @@ impl Plan {
                 plan.warnings.push(format!("{place} matches nothing"));
             }
             for found in &scan.resources {
-                let old = before
-                    .resources
-                    .iter()
-                    .find(|old| Arc::ptr_eq(&old.rule, rule) && old.resource.name == found.name);
-                let Some(resource) = plan.without_conflicts(&place, kind, found, &mut owners, limits) else {
+                let old =
+                    before.resources.iter().find(|old| old.rule == *rule && old.resource.name == found.name);
+                let Some(resource) = plan.without_conflicts(&place, kind, found, &mut assignments, checks)
+                else {
                     continue;
                 };
                 plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
-                let resource = plan.validated(&place, resource, old.map(|old| &old.resource), limits);
+                let resource = plan.validated(&place, resource, old.map(|old| &old.resource), checks);
                 let keeps_gone_devices = !scan.lists_gone_devices && scans.pending.is_empty();
                 plan.resources.extend(resource.map(|resource| PlannedResource {
                     rule: rule.clone(),
@@ -112,17 +111,17 @@ impl Plan {
                 }));
             }
         }
-        plan.carry_over(rules, before, &mut owners);
+        plan.carry_over(rules, before, &mut assignments);
         plan
     }
 
     /// Says whether the rule is in force.
     pub fn has_rule(&self, rule: &Arc<Rule>) -> bool {
-        self.rules.iter().any(|own| Arc::ptr_eq(own, rule))
+        self.rules.contains(rule)
     }
 
     /// Keeps the resources of a replaced rule as last seen, while a rule of the same source has yet to see anything.
-    fn carry_over<'a>(&mut self, rules: &[RuleState], before: &'a Self, owners: &mut Owners<'a>) {
+    fn carry_over<'a>(&mut self, rules: &[RuleState], before: &'a Self, assignments: &mut Assignments<'a>) {
         for old in &before.resources {
             let Resource { name, source, devices, .. } = &*old.resource;
             let is_blind = |state: &RuleState| {
@@ -130,7 +129,7 @@ impl Plan {
             };
             let mut is_free = |device| {
                 !old.resource.is_exclusive()
-                    || !matches!(owners.assign(device, name), Ownership::Taken { .. })
+                    || !matches!(assignments.assign(device, name), Ownership::Taken { .. })
             };
             if !self.has_rule(&old.rule)
                 && rules.iter().any(is_blind)
@@ -148,8 +147,8 @@ impl Plan {
         place: &str,
         kind: ConfigKind,
         found: &'a Arc<Resource>,
-        owners: &mut Owners<'a>,
-        limits: Limits,
+        assignments: &mut Assignments<'a>,
+        checks: FrontEndChecks,
     ) -> Option<Arc<Resource>> {
         let name = &found.name;
         let mut others = self.resources.iter().map(|other| &other.resource).chain(&self.unprovisioned);
@@ -163,12 +162,12 @@ impl Plan {
         }
         let mut resource = found.clone();
         if found.allocation.limit().is_some() || found.allocation.is_dra() {
-            let reasons = (limits.remove_unusable)(Arc::make_mut(&mut resource));
+            let reasons = (checks.remove_unusable)(Arc::make_mut(&mut resource));
             self.errors.extend(reasons.iter().map(|reason| format!("{place}: {reason}")));
         }
         let mut taken = HashSet::new();
-        for device in found.devices.iter().filter(|_| found.is_exclusive()) {
-            match owners.assign(device, name) {
+        for device in found.devices.iter().filter(|device| found.is_exclusive() && !device.is_gone) {
+            match assignments.assign(device, name) {
                 Ownership::Sole => {}
                 Ownership::SharesNode { node, owner } => {
                     self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
@@ -202,14 +201,12 @@ impl Plan {
         place: &str,
         new: Arc<Resource>,
         old: Option<&Arc<Resource>>,
-        limits: Limits,
+        checks: FrontEndChecks,
     ) -> Option<Arc<Resource>> {
         let checked = match old {
             // All of DRA's resources are in one slice, so one that has not changed can still cease to fit.
-            Some(old) if !new.allocation.is_dra() && (Arc::ptr_eq(old, &new) || *old == new) => {
-                Ok(old.clone())
-            }
-            _ => (limits.validate)(
+            Some(old) if !new.allocation.is_dra() && *old == new => Ok(old.clone()),
+            _ => (checks.validate)(
                 &new,
                 &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>(),
             )
@@ -264,18 +261,18 @@ fn count_units(resource: &Resource) -> u64 {
 }
 
 /// Leaves each device with the resource that had it, as long as that resource's rule still finds it.
-fn earlier_owners<'a>(rules: &'a [RuleState], before: &Plan) -> Owners<'a> {
-    let mut owners = Owners::default();
+fn earlier_assignments<'a>(rules: &'a [RuleState], before: &Plan) -> Assignments<'a> {
+    let mut assignments = Assignments::default();
     for found in rules.iter().flat_map(|state| &state.scans.last_good).flat_map(|scan| &scan.resources) {
         let old =
             before.resources.iter().filter(|old| old.resource.name == found.name && found.is_exclusive());
         let had: HashSet<_> =
             old.flat_map(|old| &old.resource.devices).map(|device| &device.physical).collect();
         for device in found.devices.iter().filter(|device| had.contains(&device.physical)) {
-            owners.assign(device, &found.name);
+            assignments.assign(device, &found.name);
         }
     }
-    owners
+    assignments
 }
 
 #[cfg(test)]

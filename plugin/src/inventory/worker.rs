@@ -11,17 +11,19 @@ use std::{
 
 use anyhow::{Context, Result};
 use linkmap::{
+    history::Histories,
     host::{Host, ListError, PathWatch},
     source::{DriverOutage, Rule, Scan, Scanner},
+    state::StateDir,
 };
 use tokio::sync::{Notify, watch};
 
 use super::{nodes, provision::Provisioner};
-use crate::prepare;
+use crate::{clock::Clock, prepare};
 
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_PER_HEALTH_POLL: usize = 4;
-const TICKS_PER_SCAN: usize = 20;
+const SCAN_PERIOD: Duration = Duration::from_secs(5);
 /// Unprompted scans read about this many directory entries in that time, so those of a large /dev are rarer.
 const ENTRIES_PER_SCAN: usize = 500;
 /// A /dev with more directories than this is large too, since every tick looks at them.
@@ -31,6 +33,9 @@ const MANY_PATHS: usize = 64;
 #[derive(Clone)]
 pub struct ScanOptions {
     pub host: Host,
+    pub state: StateDir,
+    pub histories: Histories,
+    pub clock: Clock,
     /// Says after how long in one call a driver counts as hung.
     pub driver_timeout: Duration,
     /// Is notified whenever a worker has a new result.
@@ -70,7 +75,8 @@ pub struct Worker {
 impl Worker {
     /// Starts scanning. Nothing on the node is changed before [`Self::accept`].
     pub fn start(rule: &Rule, options: &ScanOptions) -> Result<Arc<Self>> {
-        let ScanOptions { host, driver_timeout, changed, large_watches } = options.clone();
+        let ScanOptions { host, histories, clock, driver_timeout, changed, large_watches, .. } =
+            options.clone();
         let (scans_sender, scans) = watch::channel(Scans::default());
         let (ticks, last_tick) = watch::channel(Instant::now());
         let (stop, stopped) = mpsc::channel();
@@ -84,8 +90,9 @@ impl Worker {
         };
         let (rule, is_accepted) = (worker.rule.clone(), worker.is_accepted.clone());
 
+        let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
         let work = move || {
-            let mut task = ScanTask::new(rule, host, is_accepted);
+            let mut task = ScanTask::new(rule, host, &histories, is_accepted);
             let mut has_path_changed = false;
             loop {
                 let mut paths = PathWatch::default();
@@ -101,7 +108,7 @@ impl Worker {
                 let watches = || large.as_ref().map_or(1, Weak::weak_count);
                 // File times are coarse, so a second change can hide behind the first: scan once more.
                 let is_settling = std::mem::take(&mut has_path_changed);
-                let last_tick = || if is_settling { 1 } else { TICKS_PER_SCAN * size * watches() };
+                let last_tick = || if is_settling { 1 } else { ticks_per_scan * size * watches() };
                 for tick in (1..).take_while(|&tick| tick <= last_tick()) {
                     ticks.send_replace(Instant::now());
                     if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
@@ -187,8 +194,14 @@ pub struct ScanTask {
 }
 
 impl ScanTask {
-    pub fn new(rule: Arc<Rule>, host: Host, is_accepted: Arc<AtomicBool>) -> Self {
-        Self { scanner: rule.scanner(&host), provisioner: Provisioner::default(), rule, host, is_accepted }
+    pub fn new(rule: Arc<Rule>, host: Host, histories: &Histories, is_accepted: Arc<AtomicBool>) -> Self {
+        Self {
+            scanner: rule.scanner(histories),
+            provisioner: Provisioner::default(),
+            rule,
+            host,
+            is_accepted,
+        }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use linkmap::{
-    host::{Host, atomic_file::hidden_directory},
+    host::Host,
     model::{Access, ContainerEdits, Device},
+    state::StateDir,
 };
 use linkmap_k8s::{
     annotations::PORT,
@@ -21,7 +22,7 @@ pub const ADDRESS: &str = "/kubeshare/library/schedulerIP.txt";
 
 /// Returns where Gemini's files are staged. KubeShare's launcher takes every name beside them for a card's.
 pub fn staging_directory(host: &Host) -> PathBuf {
-    hidden_directory(&host.path("/kubeshare"))
+    StateDir::path_in(&host.path("/kubeshare"))
 }
 
 /// Removes the devices whose ids KubeShare's protocol cannot carry.

@@ -1,10 +1,8 @@
 //! Sets a container up to be limited by HAMi-core.
 
-use std::fs;
-
 use anyhow::Result;
 use linkmap::{
-    host::{Host, list_directory},
+    host::{Host, atomic_file, list_directory},
     model::{Access, ContainerEdits},
 };
 use semver::Version;
@@ -21,8 +19,9 @@ const LOCKS: &str = "/tmp/vgpulock";
 /// Returns the host path of HAMi-core. From 2.5, HAMi installs it only as `libvgpu.so.<version>`, and
 /// leaves earlier versions behind. So without the plain name, this is the newest of those.
 pub fn installed_library(host: &Host) -> Result<String> {
-    let paths = list_directory(host.path(DIRECTORY))?.into_iter().map(|name| format!("{DIRECTORY}/{name}"));
-    let files = paths.filter(|path| host.path(path).is_file());
+    let paths =
+        list_directory(host.resolve(DIRECTORY))?.into_iter().map(|name| format!("{DIRECTORY}/{name}"));
+    let files = paths.filter(|path| host.resolve(path).is_file());
     let ranked = files.filter_map(|path| match path.strip_prefix(LIBRARY)? {
         "" => Some((true, None, path)),
         // A suffix that is no version, such as a branch's name, ranks below every version.
@@ -34,10 +33,11 @@ pub fn installed_library(host: &Host) -> Result<String> {
 pub(super) fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Result<()> {
     let name = format!("{:032x}", share.container.id);
     let directory = format!("{CONTAINERS}/{name}");
-    let (preload, line) = (share.host.path(PRELOAD), format!("{LIBRARY}\n"));
-    if fs::read(&preload).ok().as_deref() != Some(line.as_bytes()) {
-        linkmap::host::atomic_file::replace(&preload, &share.host.path(DIRECTORY), line.as_bytes())?;
-    }
+    atomic_file::update(
+        &share.host.path(PRELOAD),
+        &share.host.resolve(DIRECTORY),
+        format!("{LIBRARY}\n").as_bytes(),
+    )?;
     for path in [LOCKS, &directory] {
         share.make_open_directory(path)?;
     }

@@ -17,13 +17,13 @@ async fn preparing_and_releasing_twice_is_the_same_as_once() {
         };
         preparer.prepare(selection, ContainerIdentity { id, pod: None }).await.unwrap()
     };
-    let directories = || preparer.cleanup_candidates(Limit::Hami { cores: 0 }).unwrap();
+    let directories = || share_directories(&preparer.host, hami::CONTAINERS).unwrap();
 
     assert_eq!(prepare(1).await, prepare(1).await);
     assert_ne!(prepare(1).await, prepare(2).await);
-    let [first, second] = directories().try_into().unwrap();
+    let [_, second] = directories().try_into().unwrap();
     for _ in 0..2 {
-        preparer.release(&first).await.unwrap();
+        release_containers(&preparer.host, |id| id == 1).unwrap();
         assert_eq!(directories(), [second.as_str()]);
     }
 }

@@ -4,7 +4,7 @@ use std::{os::unix::fs::symlink, process::Command};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
-use linkmap_plugin::frontend::device_plugin::proto::v1beta1::{ContainerAllocateResponse, Mount};
+use linkmap_plugin::kubelet::proto::v1beta1::{ContainerAllocateResponse, Mount};
 use linkmap_tests::{
     api_server::ApiServer,
     assert_contains,

@@ -8,7 +8,7 @@ mod sources;
 use std::process::Command;
 
 use itertools::Itertools;
-use linkmap_plugin::frontend::dra::proto::v1::Device;
+use linkmap_plugin::dra::proto::v1::Device;
 use linkmap_tests::{
     api_server::ApiServer,
     assert_contains,

@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
-use linkmap_plugin::frontend::{
-    device_plugin::proto::connect,
+use linkmap_plugin::{
     dra::proto::{
         health::{HealthReport, WatchRequest},
         registration::{
@@ -12,6 +11,7 @@ use linkmap_plugin::frontend::{
         },
         v1::{Claim, Claims, Device, dra_plugin_client::DraPluginClient},
     },
+    kubelet::proto::connect,
 };
 use linkmap_tests::wait_for;
 use tokio::runtime::Handle;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use linkmap_plugin::frontend::device_plugin::proto::v1beta1::{ContainerAllocateResponse, DeviceSpec};
+use linkmap_plugin::kubelet::proto::v1beta1::{ContainerAllocateResponse, DeviceSpec};
 use linkmap_tests::{
     amd::Machine,
     api_server::ApiServer,

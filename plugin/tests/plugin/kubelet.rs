@@ -7,7 +7,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use linkmap_plugin::frontend::device_plugin::proto::{
+use linkmap_plugin::kubelet::proto::{
     connect,
     v1beta1::{
         device_plugin_client::DevicePluginClient,

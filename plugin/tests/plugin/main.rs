@@ -83,7 +83,7 @@ impl Rig {
         {
             command.arg(flag).arg(self.path(name));
         }
-        command.arg("--cdi-dir").arg(self.path("cdi"));
+        command.arg("--cdi-dir").arg(self.path("cdi")).arg("--clock-speed=4");
         // No test here may reach a cluster that happens to be configured.
         command.env_remove("NODE_NAME");
         command

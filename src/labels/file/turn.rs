@@ -12,7 +12,7 @@ use std::{
 
 use tokio::time::sleep;
 
-use crate::host::atomic_file::{hidden_directory, make_directory};
+use crate::{host::atomic_file::make_directory, state::StateDir};
 
 const LOCK_FILE: &str = "writers.lock";
 const QUIET: Duration = Duration::from_millis(1050);
@@ -30,9 +30,9 @@ pub struct Turn {
 
 impl Turn {
     pub fn new(directory: &Path) -> Self {
-        let lock_path = hidden_directory(directory).join(LOCK_FILE);
+        let lock_path = StateDir::path_in(directory).join(LOCK_FILE);
         // Making these counts as a change too, so it comes before the wait.
-        let _ = make_directory(&hidden_directory(directory)).and_then(|()| File::create_new(&lock_path));
+        let _ = make_directory(&StateDir::path_in(directory)).and_then(|()| File::create_new(&lock_path));
         Self { directory: directory.to_owned(), lock_path, started: Instant::now() }
     }
 

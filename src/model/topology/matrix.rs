@@ -15,7 +15,7 @@ const AMD_WORDS: [&str; 7] =
     ["ROCM-SMI", "ROCM SYSTEM", "BETWEEN TWO GPUS", "AMD-SMI", "WEIGHT TABLE", "LINK TYPE TABLE", "XGMI"];
 
 /// Holds what a matrix says of a node.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Matrix {
     /// Names the source that finds these cards.
     pub source: &'static str,

@@ -28,7 +28,7 @@ use crate::{
 const DRIVER: &str = "/sys/bus/pci/drivers/amdgpu";
 
 /// Holds the keys of `source: amd`. It has none of its own.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings;
 
 impl Source for Settings {
@@ -48,7 +48,8 @@ impl Source for Settings {
         Some(Self)
     }
 
-    fn scanner(&self, history: History) -> Box<dyn Scanner> {
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        let history = histories.of(Self::INFO.name);
         Box::new(AmdScanner { tracker: CardTracker::default(), history })
     }
 }
@@ -60,9 +61,9 @@ struct AmdScanner {
 
 impl Scanner for AmdScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        [DRIVER, "/dev/dri"].into_iter().for_each(|path| watch.add(host.path(path)));
+        [DRIVER, "/dev/dri"].into_iter().for_each(|path| watch.add(host.resolve(path)));
         let raw = self.query(host, rule);
-        let DriverScan { mut cards, links, mut scan } =
+        let DriverScan { mut cards, links, widest_links, mut scan } =
             self.tracker.update(host, &self.history, rule, raw, Instant::now());
         // A new process would see the same files.
         scan.outage.iter_mut().for_each(|outage| outage.needs_restart = false);
@@ -73,7 +74,12 @@ impl Scanner for AmdScanner {
         scan.vendor_labels = labels::of_node_labeller(&cards);
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
         let common_edits = ContainerEdits::of_nodes([devices::KFD]);
-        let usual = Resource { links, common_edits, ..rule.resource(name, &NoVariable) };
+        let usual = Resource {
+            links,
+            widest_links: Some(widest_links),
+            common_edits,
+            ..rule.resource(name, &NoVariable)
+        };
         resources::add(&mut scan, rule, usual, &cards, &Amd { host });
         Ok(scan)
     }

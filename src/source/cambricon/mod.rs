@@ -27,7 +27,7 @@ const FUNCTION_NODES: [&str; 2] = ["/dev/cambricon_dev", "/dev/commu"];
 const RPMSG: &str = "/dev/cambricon";
 
 /// Holds the keys of `source: cambricon`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     library: Option<PathBuf>,
     console: bool,
@@ -58,7 +58,8 @@ impl Source for Settings {
         Some(Self { library: keys.optional("library"), console, rpmsg, cnmon })
     }
 
-    fn scanner(&self, history: History) -> Box<dyn Scanner> {
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        let history = histories.of(Self::INFO.name);
         Box::new(CambriconScanner {
             settings: self.clone(),
             discovery: Discovery::new(self.library.clone(), history),
@@ -90,7 +91,7 @@ struct CambriconScanner {
 
 impl Scanner for CambriconScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { cards, links, mut scan } = self.discovery.scan(host, rule);
+        let DriverScan { cards, links, widest_links, mut scan } = self.discovery.scan(host, rule);
         // Without a driver, a change in /dev is no reason to load the library again.
         if cards.is_empty() {
             return Ok(scan);
@@ -99,6 +100,7 @@ impl Scanner for CambriconScanner {
         let name = rule.resource_name("cambricon.com/mlu", "cambricon.com/mlu-mem");
         let common_edits = self.settings.common_edits(host, &mut scan);
         let mut resource = Resource { links, common_edits, ..rule.resource(name, &MluConventions) };
+        resource.set_widest_links(widest_links);
         for DriverCard { info, node_number: slot, .. } in cards {
             if !scan.matches_model(rule, &info, None) {
                 continue;

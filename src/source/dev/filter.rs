@@ -9,7 +9,7 @@ use crate::{config::Pattern, source::prelude::*};
 
 /// Returns the matches whose nodes the rule keeps. An entry may name a node by any of its paths that match.
 pub fn keep_chosen(
-    host: &Host,
+    history: &History,
     rule: &CommonSettings,
     pattern: &Pattern,
     matches: Vec<Match>,
@@ -26,8 +26,7 @@ pub fn keep_chosen(
     };
     let mut nodes: BTreeMap<_, _> = by_node.map(describe).collect();
     if rule.cards.has_numbers() {
-        let seen =
-            host.histories.remember_order(rule.source.name, nodes.values().map(|(info, _)| info.clone()));
+        let seen = history.remember_order(nodes.values().map(|(info, _)| info.clone()));
         for info in seen.into_iter().filter(|info| info.paths.iter().any(|name| pattern.is_match(name))) {
             // A node that has gone keeps its number. Its names may be another's by now.
             nodes.entry(sort_key(&info.id)).or_insert((DeviceInfo { paths: Vec::new(), ..info }, Vec::new()));

@@ -23,7 +23,7 @@ const MAX_DRA_ID: usize = 64;
 const MAX_PATHS: usize = 50_000;
 
 /// Holds a rule's `groups`. It needs no other state, so it is its own scanner.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Groups {
     pub name: ResourceName,
     pub groups: Vec<Group>,

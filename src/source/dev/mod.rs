@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Says which nodes a `dev` rule offers.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Settings {
     /// Every node that the key `match` matches joins one resource.
     Match { name: ResourceName, pattern: Pattern },
@@ -50,9 +50,14 @@ impl Source for Settings {
         }
     }
 
-    fn scanner(&self, _: History) -> Box<dyn Scanner> {
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
         match self.clone() {
-            Self::Match { name, pattern } => Box::new(MatchScanner { name, pattern, ids: HashMap::new() }),
+            Self::Match { name, pattern } => Box::new(MatchScanner {
+                name,
+                pattern,
+                ids: HashMap::new(),
+                history: histories.of(Self::INFO.name),
+            }),
             Self::Groups(groups) => Box::new(groups),
             Self::Smarter(config) => Box::new(SmarterScanner::new(config)),
         }
@@ -90,6 +95,7 @@ struct MatchScanner {
     pattern: Pattern,
     /// Maps each node's own path to the id under which it was last offered.
     ids: HashMap<String, String>,
+    history: History,
 }
 
 impl Scanner for MatchScanner {
@@ -97,7 +103,7 @@ impl Scanner for MatchScanner {
         let mut scan = Scan::default();
         let mut matches = walk::find(host, |name| self.pattern.is_match(name), watch, &mut scan)?;
         if !rule.cards.keeps_all() {
-            matches = filter::keep_chosen(host, rule, &self.pattern, matches, &mut scan);
+            matches = filter::keep_chosen(&self.history, rule, &self.pattern, matches, &mut scan);
         }
         // A node keeps the id that it has. A new one gets its own name rather than that of a link.
         let rank = |found: &Match| (self.ids.get(&found.node.target) != Some(&found.name), found.is_link);

@@ -14,14 +14,14 @@ const MAX_COUNT: u64 = 0xD800;
 const MAX_ENTRIES: usize = 1024;
 
 /// Holds the usable entries, and a warning for each of the others.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SmarterConfig {
     pub entries: Vec<Entry>,
     pub warnings: Vec<String>,
 }
 
 /// Lets `count` containers use each node that `pattern` matches.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub pattern: Pattern,
     pub count: NonZeroU32,

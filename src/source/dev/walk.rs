@@ -2,8 +2,6 @@
 
 use std::{collections::HashSet, path::Path};
 
-use walkdir::WalkDir;
-
 use crate::{host::ListError, model::DeviceNode, source::prelude::*};
 
 const MAX_DEPTH: usize = 11;
@@ -44,64 +42,59 @@ pub fn find(
     watch: &mut PathWatch,
     scan: &mut Scan,
 ) -> Result<Vec<Match>, ListError> {
-    let dev = host.path("dev");
-    watch.add(&dev);
+    let given = host.path("dev");
+    watch.add(&given);
+    let dev = host.resolve("dev");
     list_directory(&dev)?;
-    let (given, dev) = (dev.clone(), dev.canonicalize().unwrap_or(dev));
     let excluded = EXCLUDED.map(|name| dev.join(name));
     let is_inside =
         |path: &Path| path.starts_with(&dev) && !excluded.iter().any(|excluded| path.starts_with(excluded));
 
-    // This is where resolved host paths have /dev, which may itself be a link.
-    let host_dev = Path::new("/").join(dev.strip_prefix(&host.root).unwrap_or(&dev));
-    let (mut found, mut with_matches) = (Vec::new(), HashSet::from([given]));
-    let mut walk = WalkDir::new(&dev).follow_links(true).min_depth(1).max_depth(MAX_DEPTH).into_iter();
-    while let Some(entry) = walk.next() {
-        if watch.entries == MAX_ENTRIES || found.len() == MAX_MATCHES {
-            scan.warnings.push(format!(
-                "/dev has over {MAX_ENTRIES} entries or {MAX_MATCHES} matches, and the rest are not looked at"
-            ));
-            break;
-        }
-        watch.entries += 1;
-        let (path, is_directory) = match &entry {
-            Ok(entry) => (entry.path(), entry.file_type().is_dir()),
-            Err(error) if error.loop_ancestor().is_some() => continue,
-            Err(error) => {
-                let path = error.path().unwrap_or(&dev);
-                if path.is_dir() && is_inside(path) {
-                    scan.warnings.push(format!("cannot list part of /dev: {error}"));
-                    continue;
+    let mut found = Vec::new();
+    let mut with_matches = HashSet::from([given]);
+    // Each entry is a directory's path below /dev, and the real directories on the way there.
+    let mut directories = vec![(String::new(), vec![dev.clone()])];
+    'walk: while let Some((prefix, way)) = directories.pop() {
+        let directory = &way[way.len() - 1];
+        let warn =
+            |error| scan.warnings.push(format!("cannot list part of /dev: {}: {error}", directory.display()));
+        for entry in directory.read_dir().map_err(warn).into_iter().flatten().flatten() {
+            if watch.entries == MAX_ENTRIES || found.len() == MAX_MATCHES {
+                scan.warnings.push(format!(
+                    "/dev has over {MAX_ENTRIES} entries or {MAX_MATCHES} matches, and the rest are not looked at"
+                ));
+                break 'walk;
+            }
+            watch.entries += 1;
+            let (Ok(kind), Ok(name)) = (entry.file_type(), entry.file_name().into_string()) else { continue };
+            let name = prefix.clone() + &name;
+            let is_wanted = is_match(&name) && !name.contains(char::is_control);
+            if !is_wanted && !kind.is_dir() && !kind.is_symlink() || !is_inside(&entry.path()) {
+                continue;
+            }
+            let target = if kind.is_symlink() { host.resolve(&format!("/dev/{name}")) } else { entry.path() };
+            if way.contains(&target) {
+                continue;
+            }
+            if (kind.is_dir() || target.is_dir()) && is_inside(&target) {
+                watch.add(&target);
+                if way.len() < MAX_DEPTH {
+                    directories
+                        .push((format!("{name}/"), [&way[..], std::slice::from_ref(&target)].concat()));
                 }
-                // A link that is broken here may lead somewhere on the host.
-                (path, false)
             }
-        };
-        let name = path.strip_prefix(&dev).ok().and_then(|name| name.to_str());
-        let name = name.filter(|name| !name.is_empty() && is_match(name) && !name.contains(char::is_control));
-        if !is_directory && name.is_none() {
-            continue;
-        }
-        if is_directory && is_inside(path) && path.canonicalize().is_ok_and(|target| is_inside(&target)) {
-            watch.add(path);
-        } else if is_directory {
-            walk.skip_current_dir();
-        }
-        let Some(name) = name.filter(|_| is_inside(path)) else { continue };
-        let node = host.device_node(&format!("/dev/{name}"));
-        let target = node
-            .as_ref()
-            .and_then(|node| Some(dev.join(Path::new(&node.target).strip_prefix(&host_dev).ok()?)));
-        match node.zip(target.filter(|target| is_inside(target))) {
-            Some((node, target)) => {
-                with_matches.extend([path, &target].into_iter().filter_map(Path::parent).map(Path::to_owned));
-                found.push(Match {
-                    name: name.to_owned(),
-                    node: host.with_hardware(node),
-                    is_link: target != path,
-                });
+            if !is_wanted {
+                continue;
             }
-            None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
+            match host.device_node(&format!("/dev/{name}")).filter(|_| is_inside(&target)) {
+                Some(node) => {
+                    with_matches
+                        .extend([&**directory].into_iter().chain(target.parent()).map(Path::to_owned));
+                    let is_link = target != dev.join(&name);
+                    found.push(Match { name, node: host.with_hardware(node), is_link });
+                }
+                None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
+            }
         }
     }
     watch.prioritize(|directory| with_matches.contains(directory));

@@ -1,11 +1,11 @@
 //! Offers the devices that a topology file describes.
 
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf};
 
 use crate::{config::ResourceName, model::topology::file::TopologyFile, source::prelude::*};
 
-/// Holds the keys of `source: file`. It needs no other state, so it is its own scanner.
-#[derive(Clone, Debug, PartialEq)]
+/// Holds the keys of `source: file`.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     name: ResourceName,
     file: PathBuf,
@@ -28,8 +28,10 @@ impl Source for Settings {
         Some(Self { name: rule.name.clone()?, file: keys.directory.join(file) })
     }
 
-    fn scanner(&self, _: History) -> Box<dyn Scanner> {
-        Box::new(self.clone())
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        // Two files may use the same ids, so each has a history of its own.
+        let digest = sha1_smol::Sha1::from(self.file.as_os_str().as_encoded_bytes()).digest().to_string();
+        Box::new(FileScanner { settings: self.clone(), history: histories.of(&format!("file-{digest:.12}")) })
     }
 
     fn finds_same_devices(&self, other: &Self) -> bool {
@@ -37,17 +39,32 @@ impl Source for Settings {
     }
 }
 
-impl Scanner for Settings {
+struct FileScanner {
+    settings: Settings,
+    history: History,
+}
+
+impl Scanner for FileScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        watch.add(&self.file);
-        let TopologyFile { topology, warnings } = read_topology(&self.file)?;
+        let Settings { name, file } = &self.settings;
+        watch.add(file);
+        let TopologyFile { topology, warnings } = read_topology(file)?;
         // A pipe has no canonical path. A ConfigMap's has a directory such as ..2026_01_02, which is new in each version.
-        let file = self.file.canonicalize().unwrap_or_else(|_| self.file.clone());
+        let file = file.canonicalize().unwrap_or_else(|_| file.clone());
         let file: PathBuf = file.iter().filter(|name| !name.as_encoded_bytes().starts_with(b"..")).collect();
 
         let mut scan = Scan { warnings, ..Scan::default() };
-        let mut resource = rule.resource(self.name.as_str().into(), &LinkmapVariable);
+        let mut resource = rule.resource(name.as_str().into(), &LinkmapVariable);
         resource.links = topology.links;
+        // The file says which devices there are and how they stand, so only their links are remembered.
+        let ids: HashSet<_> = topology.devices.iter().map(|device| device.id.as_str()).collect();
+        let widest = self.history.update(|known| {
+            known.note_links(&resource.links, |id| ids.contains(id));
+            known.cards.retain(|id, _| ids.contains(id.as_str()));
+            ids.iter().filter(|_| !resource.links.is_empty()).for_each(|id| _ = known.card(id));
+            known.widest_links.clone()
+        });
+        resource.set_widest_links(widest);
         let names = CardNames::of_devices(&topology.devices);
         for (mut info, slot) in
             scan.keep_chosen(&rule.cards, topology.devices.into_iter().zip(0..).collect(), &names)

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
 
-use super::{Settings, sysfs};
+use super::sysfs;
 use crate::{
     config::{CardFilter, CardNames},
     model::Address,
@@ -19,12 +19,13 @@ use crate::{
 /// and they are numbered among themselves.
 pub fn left_out(
     host: &Host,
+    history: &History,
     filter: &CardFilter,
     others: &[Address],
 ) -> Result<(HashSet<Address>, Vec<String>)> {
     let mut card_of: BTreeMap<_, _> = sysfs::addresses(host)?.into_iter().collect();
     // This is done without a filter too, since one is often added after a card has failed.
-    let seen = host.histories.remember_addresses(Settings::INFO.name, card_of.values().copied());
+    let seen = history.remember_addresses(card_of.values().copied());
     card_of.extend(seen.into_iter().map(|card| (card, card)));
     if !others.is_empty() && !others.iter().any(|address| card_of.contains_key(address)) {
         card_of.clear();

@@ -11,16 +11,24 @@ use crate::{
 const SIBLING_FACTOR: u32 = 8;
 const PORT_LANES: u32 = 4;
 
-/// Returns the links among `devices`, which are all tiles if `by_tile`, and else all cards.
-pub fn between(devices: &[Device], snapshot: &Topology, by_tile: bool) -> Vec<Link> {
-    let find = |id: &str, tile: u32| {
-        let address = snapshot.devices[snapshot.position(id)?].pci?;
-        devices.iter().find(|device| {
-            device.info.pci == Some(address) && device.physical.tile().is_none_or(|own| own == tile)
+/// Returns the snapshot's links, with the cards' addresses at their ends.
+pub fn by_address(snapshot: &Topology) -> Vec<Link> {
+    let address = |id: &str| snapshot.devices[snapshot.position(id)?].pci.map(String::from);
+    let link = |link: &Link| Some(Link { a: address(&link.a)?, b: address(&link.b)?, ..link.clone() });
+    snapshot.links.iter().filter_map(link).collect()
+}
+
+/// Returns those links among `devices`, which are all tiles if `by_tile`, and else all cards.
+pub fn between(devices: &[Device], by_address: &[Link], by_tile: bool) -> Vec<Link> {
+    let present = devices.iter().filter(|device| !device.is_gone);
+    let find = |address: &str, tile: u32| {
+        let address = address.parse().ok();
+        present.clone().find(|device| {
+            device.info.pci == address && device.physical.tile().is_none_or(|index| index == tile)
         })
     };
     let mut links = Vec::new();
-    for link in &snapshot.links {
+    for link in by_address {
         let whole = [TileLink { a: 0, b: 0, lanes: link.lanes }];
         for part in if by_tile && !link.tiles.is_empty() { &link.tiles } else { &whole[..] } {
             let ends = find(&link.a, part.a).zip(find(&link.b, part.b));
@@ -28,7 +36,7 @@ pub fn between(devices: &[Device], snapshot: &Topology, by_tile: bool) -> Vec<Li
         }
     }
     let widest = links.iter().map(|link| link.lanes).fold(PORT_LANES, u32::max);
-    let siblings = devices.iter().tuple_combinations().filter(|(a, b)| a.info.pci == b.info.pci);
+    let siblings = present.tuple_combinations().filter(|(a, b)| a.info.pci == b.info.pci);
     links.extend(
         siblings.map(|(a, b)| Link::new(&a.info.id, &b.info.id, MAX_LANES.min(widest * SIBLING_FACTOR))),
     );

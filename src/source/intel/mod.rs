@@ -4,34 +4,36 @@
 
 mod conventions;
 pub mod filter;
+mod history;
 mod links;
 mod monitoring;
 mod sysfs;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+pub use self::monitoring::is_monitoring_resource;
 use self::{
     conventions::{CardConventions, TileConventions},
     monitoring::Monitoring,
     sysfs::{BY_PATH, DrmCard},
 };
 use crate::{
-    labels::file,
-    model::{PhysicalId, Topology},
+    history::Snapshot,
+    model::Topology,
     source::{prelude::*, sriov},
 };
 
 /// Holds the keys of `source: intel`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     monitoring: Monitoring,
     by_path: ByPath,
 }
 
 /// Says what a container gets of /dev/dri/by-path.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum ByPath {
     /// It gets its own cards' entries, which arrive as device nodes and not as links.
@@ -59,32 +61,30 @@ impl Source for Settings {
         Some(Self { monitoring, by_path: keys.optional("by-path").unwrap_or_default() })
     }
 
-    fn scanner(&self, _: History) -> Box<dyn Scanner> {
-        Box::new(IntelScanner { settings: *self, snapshot: Topology::default(), known: HashMap::new() })
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        Box::new(IntelScanner { settings: *self, history: histories.of(Self::INFO.name) })
     }
 }
 
 struct IntelScanner {
     settings: Settings,
-    snapshot: Topology,
-    /// Holds each card's facts as last read.
-    known: HashMap<PhysicalId, DeviceInfo>,
+    history: History,
 }
 
 impl Scanner for IntelScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        let mut scan = Scan::default();
-        self.read_snapshot(host, watch, &mut scan);
-        let mut cards = sysfs::cards(host, watch, &mut scan)?;
-        let earlier = std::mem::take(&mut self.known);
-        for Device { info, physical, .. } in cards.iter_mut().map(|card| &mut card.device) {
-            earlier.get(physical).inspect(|earlier| info.fill_gaps(earlier));
-            self.known.insert(physical.clone(), info.clone());
-        }
+        let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
+        let snapshot = self.read_snapshot(watch, &mut scan)?;
+        let present = sysfs::cards(host, watch, &mut scan)?;
+        let links = links::by_address(&snapshot);
+        let (cards, widest) = self.history.update(|known| {
+            known.note_links(&links, |_| true);
+            (history::record(known, present, &snapshot), known.widest_links.clone())
+        });
         let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
 
-        let (left_out, warnings) = filter::left_out(host, &rule.cards, &[])?;
-        scan.warnings.extend(warnings);
+        let (left_out, warnings) = filter::left_out(host, &self.history, &rule.cards, &[])?;
+        scan.warnings.extend(warnings.into_iter().chain(self.history.warnings()));
         let is_left_out =
             |device: &Device| device.info.pci.is_some_and(|address| left_out.contains(&address));
 
@@ -94,7 +94,7 @@ impl Scanner for IntelScanner {
                 scan.leave_out(&card.device.info.id);
                 continue;
             }
-            let Some(mut device) = self.device(host, rule, card, &mut scan) else { continue };
+            let Some(mut device) = self.device(host, rule, card, &cards, &mut scan) else { continue };
             device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));
@@ -102,55 +102,68 @@ impl Scanner for IntelScanner {
             if rule.by_tile { resource.devices.extend(tiles(&device)) } else { resource.devices.push(device) }
         }
         for resource in resources.values_mut() {
-            resource.links = links::between(&resource.devices, &self.snapshot, rule.by_tile);
-            resource.are_links_unknown = self.snapshot.devices.is_empty();
+            resource.links = links::between(&resource.devices, &links, rule.by_tile);
+            // Without a reading, the absence of links says nothing.
+            if !snapshot.devices.is_empty() {
+                resource.set_widest_links(links::between(&resource.devices, &widest, rule.by_tile));
+            }
         }
-        scan.resources.extend(
-            resources.into_values().chain(self.settings.monitoring.resources(&cards, rule)).map(Into::into),
-        );
+        let monitoring = self.settings.monitoring.resources(&cards, rule);
+        scan.resources.extend(resources.into_values().chain(monitoring).map(Into::into));
         Ok(scan)
     }
 }
 
 impl IntelScanner {
-    fn read_snapshot(&mut self, host: &Host, watch: &mut PathWatch, scan: &mut Scan) {
-        let path = file::snapshot_path(&host.features_dir, Settings::INFO.name);
+    /// Returns the sidecar's last reading that this process has seen, or else an empty one.
+    fn read_snapshot(&self, watch: &mut PathWatch, scan: &mut Scan) -> Result<Topology> {
+        let store = &self.history.snapshot;
+        let path = store.path(Settings::INFO.name);
         watch.add(&path);
-        let is_absent = matches!(path.try_exists(), Ok(false));
-        match (!is_absent).then(|| read_topology(&path)) {
-            None => self.snapshot = Topology::default(),
-            Some(Ok(file)) => {
-                self.snapshot = file.topology;
-                scan.warnings.extend(file.warnings);
-            }
-            Some(Err(error)) => scan.warnings.push(format!("{error:#}; the links stay as they were")),
-        }
+        store.refresh();
+        let Some(file) = store.contents().records.values().next().map(Snapshot::parse).transpose()? else {
+            return Ok(Topology::default());
+        };
+        scan.warnings.extend(file.warnings.iter().map(|warning| format!("{}: {warning}", path.display())));
+        Ok(file.topology)
     }
 
     /// Returns the card as the rule offers it, if it does.
-    fn device(&self, host: &Host, rule: &CommonSettings, card: &DrmCard, scan: &mut Scan) -> Option<Device> {
-        let (mut device, id) = (card.device.clone(), &card.device.info.id);
-        let in_snapshot = self.snapshot.devices.iter().find(|info| info.pci == device.info.pci);
-        device.info.model = device.info.model.or_else(|| in_snapshot?.model.clone());
-        device.info.degraded = in_snapshot.is_some_and(|info| info.degraded);
-        device.info.reason =
-            device.info.degraded.then(|| "xpumanager reports a bad port or uncorrectable errors".into());
+    fn device(
+        &self,
+        host: &Host,
+        rule: &CommonSettings,
+        card: &DrmCard,
+        all: &[DrmCard],
+        scan: &mut Scan,
+    ) -> Option<Device> {
+        let mut device = card.device.clone();
+        let id = &card.device.info.id;
         let wanted = rule.allocation.functions();
-        if wanted.is_some() && card.is_function
+        if wanted.is_some() && card.is_function()
             || !scan.matches_model(rule, &device.info, card.pci_device_id.as_deref())
         {
             return None;
         }
         if let Some(wanted) = wanted {
-            let count = sriov::count_functions(host, &device.info, wanted, scan);
-            let functions = sysfs::functions(host, card, scan).into_iter();
-            device.functions = functions.map(|function| self.with_by_path(host, function)).collect();
-            let ready = device.functions.len();
-            if ready < count as usize {
-                scan.warnings.push(format!("{id}: only {ready} of its {count} VFs have device nodes"));
+            if !device.is_gone {
+                let count = sriov::count_functions(host, &device.info, wanted, scan);
+                let functions = sysfs::functions(host, card, scan).into_iter();
+                device.functions = functions.map(|function| self.with_by_path(host, function)).collect();
+                let ready = device.functions.len();
+                if ready < count as usize {
+                    scan.warnings.push(format!("{id}: only {ready} of its {count} VFs have device nodes"));
+                }
             }
+            let lost = all
+                .iter()
+                .filter(|other| other.device.is_gone && other.is_function())
+                .map(|other| &other.device);
+            device
+                .functions
+                .extend(lost.filter(|function| function.physical.card == card.device.physical.card).cloned());
             Some(Device { edits: ContainerEdits::default(), ..device })
-        } else if card.has_functions {
+        } else if card.functions > 0 {
             scan.skipped.push(format!("{id}: it has VFs, which are offered in its place"));
             None
         } else {
@@ -168,7 +181,7 @@ impl IntelScanner {
             (ByPath::All, _) => vec![BY_PATH.to_owned()],
             (ByPath::None, _) | (ByPath::Single, None) => Vec::new(),
         };
-        for path in paths.iter().filter(|path| host.has(path)) {
+        for path in paths.iter().filter(|path| !device.is_gone && host.has(path)).collect::<Vec<_>>() {
             device.edits.add_mount(path, path, Access::ReadOnly);
         }
         device

@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
 use crate::{
-    host::{sysfs, sysfs::attribute},
+    host::sysfs::{self, attribute},
     model::{Address, PhysicalId},
     source::prelude::*,
 };
@@ -25,15 +25,21 @@ pub struct DrmCard {
     pub driver: String,
     /// Holds the management nodes, which only monitoring needs.
     pub firmware_nodes: ContainerEdits,
-    pub has_functions: bool,
-    pub is_function: bool,
-    directory: PathBuf,
+    /// Counts its virtual functions.
+    pub functions: u32,
+    pub directory: PathBuf,
+}
+
+impl DrmCard {
+    pub fn is_function(&self) -> bool {
+        !self.device.physical.parts().is_empty()
+    }
 }
 
 /// Lists Intel's cards in PCI order.
 pub fn cards(host: &Host, watch: &mut PathWatch, scan: &mut Scan) -> Result<Vec<DrmCard>> {
     let class = host.path("sys/class/drm");
-    [&class, &host.path("dev/dri"), &host.path(BY_PATH)].into_iter().for_each(|path| watch.add(path));
+    [&class, &host.resolve("dev/dri"), &host.resolve(BY_PATH)].into_iter().for_each(|path| watch.add(path));
     let mut cards = Vec::new();
     for name in list_numbered(&class, "card")?.into_iter().map(|number| format!("card{number}")) {
         let directory = class.join(&name).join("device");
@@ -104,20 +110,23 @@ fn card(host: &Host, name: &str, directory: &Path) -> Result<DrmCard> {
     let mut device = Device::new(info, CardId::Pci(address), nodes(host, directory)?);
     let parent = directory.join("physfn");
     if parent.is_symlink() {
-        // Its routing id tells a function from its siblings, with no search through the parent's links.
-        let index = address.bus << 8 | address.device << 3 | address.function;
-        let part = Part { kind: PartKind::Function, index, count: count_functions(&parent) };
-        device.physical = PhysicalId::from(CardId::Pci(address_of(&parent)?)).part(part);
+        device.physical = function_id(address_of(&parent)?, address, count_functions(&parent));
     }
     Ok(DrmCard {
         device,
         pci_device_id,
         driver: last_name(directory.join("driver").read_link()).unwrap_or("i915".into()),
         firmware_nodes: firmware_nodes(host, directory)?,
-        has_functions: count_functions(directory) > 0 || directory.join("virtfn0").is_symlink(),
-        is_function: parent.is_symlink(),
+        functions: count_functions(directory).max(directory.join("virtfn0").is_symlink().into()),
         directory: directory.to_owned(),
     })
+}
+
+/// Identifies one of the `count` virtual functions of a card.
+pub fn function_id(card: Address, function: Address, count: u32) -> PhysicalId {
+    // Its routing id tells a function from its siblings, with no search through the card's links.
+    let index = function.bus << 8 | function.device << 3 | function.function;
+    PhysicalId::from(CardId::Pci(card)).part(Part { kind: PartKind::Function, index, count })
 }
 
 fn last_name(path: std::io::Result<PathBuf>) -> Option<String> {

@@ -22,7 +22,7 @@ const KERNEL_MODULE: &str = "sys/module/nvidia";
 const MAX_EVENTS_AT_ONCE: usize = 256;
 
 /// Holds the keys that say how NVML is used.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NvmlSettings {
     pub library: Option<PathBuf>,
     pub recovery: Recovery,

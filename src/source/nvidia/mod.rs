@@ -30,7 +30,7 @@ const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
 const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 
 /// Holds the keys of `source: nvidia`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     nvml: NvmlSettings,
     device_list: DeviceListStrategy,
@@ -38,7 +38,7 @@ pub struct Settings {
 }
 
 /// Says how the container runtime is told which cards a container has.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum DeviceListStrategy {
     Variable,
     /// `cdi: true` adds CDI names of the kind nvidia.com/gpu.
@@ -85,7 +85,8 @@ impl Source for Settings {
         Some(Self { nvml, device_list, imex: keys.optional("imex") == Some(true) })
     }
 
-    fn scanner(&self, history: History) -> Box<dyn Scanner> {
+    fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
+        let history = histories.of(Self::INFO.name);
         Box::new(NvidiaScanner {
             discovery: Discovery::new(self.nvml.clone(), history),
             device_list: self.device_list.clone(),
@@ -102,11 +103,13 @@ struct NvidiaScanner {
 
 impl Scanner for NvidiaScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { mut cards, mut links, mut scan } = self.discovery.scan(host, rule);
+        let DriverScan { mut cards, mut links, mut widest_links, mut scan } = self.discovery.scan(host, rule);
         cards.retain(|card| scan.matches_model(rule, &card.info, None));
         for card in cards.iter().filter(|card| card.partitions.is_some()) {
             // Instances cannot use NVLink, whatever the ports say.
-            links.retain(|link| link.a != card.info.id && link.b != card.info.id);
+            for links in [&mut links, &mut widest_links] {
+                links.retain(|link| link.a != card.info.id && link.b != card.info.id);
+            }
         }
         scan.facts.extend(labels::clique(&cards, &mut scan.warnings).map(|clique| (labels::CLIQUE, clique)));
         scan.vendor_labels = labels::of_feature_discovery(&cards, rule.partitions);
@@ -128,7 +131,12 @@ impl Scanner for NvidiaScanner {
         if self.imex && !cards.is_empty() {
             add_imex_channel(host, &mut common_edits, &mut scan);
         }
-        let usual = Resource { links, common_edits, ..rule.resource(name, conventions) };
+        let usual = Resource {
+            links,
+            widest_links: Some(widest_links),
+            common_edits,
+            ..rule.resource(name, conventions)
+        };
         resources::add(&mut scan, rule, usual, &cards, &Nvidia { host, cdi_kind });
         Ok(scan)
     }
@@ -164,7 +172,7 @@ impl Conventions for VisibleDevices {
 }
 
 /// Holds the `kind` of a CDI spec: a vendor and a class, such as nvidia.com/gpu.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 struct CdiKind(String);
 

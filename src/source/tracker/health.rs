@@ -6,7 +6,7 @@ use super::links::switch_ports;
 use crate::history::{BootTime, Finding, KnownCard, KnownPartition, Port, Xids};
 
 /// Says how a card recovers from the faults whose end no driver reports. By default it does so at once.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Recovery {
     pub ignored_xids: Vec<u64>,
     /// Says how long a card must be free of such faults to be healthy again.

@@ -5,10 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::{RawDevice, health, links};
-use crate::{
-    history::{BootTime, KnownCard, KnownCards, Port},
-    model::Topology,
-};
+use crate::history::{BootTime, KnownCard, KnownCards, Port};
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
 pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
@@ -31,8 +28,7 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
     }
     let cards: Vec<&KnownCard> = known.cards.values().collect();
     let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
-    let devices = cards.iter().map(|card| card.info.clone()).collect();
-    known.note_links(&Topology { devices, links: links::between(&cards), degraded: false });
+    known.note_links(&links::between(&cards), |_| true);
     for (card, expected) in known.cards.values_mut().zip(expected) {
         card.most_ports = card.most_ports.max(expected);
     }

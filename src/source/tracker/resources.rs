@@ -33,7 +33,9 @@ pub fn add<V: Vendor>(
     cards: &[DriverCard],
     vendor: &V,
 ) {
-    let (links, mut by_name) = (std::mem::take(&mut usual.links), BTreeMap::<_, Vec<_>>::new());
+    let links = std::mem::take(&mut usual.links);
+    let widest = usual.widest_links.take().unwrap_or_default();
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for card in cards {
         let partitions = card.partitions.iter().flatten().map(Some);
         for partition in partitions.chain(card.partitions.is_none().then_some(None)) {
@@ -59,7 +61,10 @@ pub fn add<V: Vendor>(
     }
     for (name, devices) in by_name {
         let links = links_among(&devices, &links, V::SIBLING_LANES);
-        scan.resources.push(Arc::new(Resource { name, devices, links, ..usual.clone() }));
+        let widest = links_among(&devices, &widest, V::SIBLING_LANES);
+        let mut resource = Resource { name, devices, links, ..usual.clone() };
+        resource.set_widest_links(widest);
+        scan.resources.push(Arc::new(resource));
     }
     scan.whole_cards =
         Some(Topology { devices: cards.iter().map(whole_card).collect(), links, degraded: false });

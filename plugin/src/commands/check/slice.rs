@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use crate::{
     api_server::node_name,
-    frontend::dra::{
+    dra::{
         offer::Offer,
         slice::{self, Features},
-        slice_name,
     },
+    inventory::dra_names::slice_name,
 };
 
 /// `check` does not probe the cluster, so it shows memory shares as offered, and unhealthy devices as left out.

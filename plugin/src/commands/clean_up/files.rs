@@ -1,21 +1,19 @@
 //! Finds and removes linkmap's files on a node.
 
-use std::{
-    fs,
-    io::ErrorKind,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use itertools::Itertools;
 use linkmap::{
-    host::{Host, atomic_file::hidden_directory, list_directory},
+    host::{Host, list_directory, remove_if_present},
     labels::{facts, file},
+    state::StateDir,
 };
 
 use crate::{
     args::Args,
-    frontend::dra::prepared,
-    prepare::{gemini, hami, is_uid, vcuda},
+    dra::specs::is_spec,
+    prepare::{gemini, hami, share_directories, vcuda},
 };
 
 /// Holds the host's directories in which linkmap leaves files, as this process finds them under `--root`.
@@ -40,12 +38,8 @@ impl Directories {
 
 /// Lists the host paths of the directories that the plugin has made for memory shares.
 pub fn shares(host: &Host, has_replaced_kube_gpu: bool) -> Result<Vec<String>> {
-    let mut paths = Vec::new();
-    for parent in [hami::CONTAINERS].into_iter().chain(has_replaced_kube_gpu.then_some(vcuda::PODS)) {
-        let names = list_directory(host.path(parent))?.into_iter().filter(|name| is_uid(name));
-        paths.extend(names.map(|name| format!("{parent}/{name}")));
-    }
-    Ok(paths)
+    let parents = [hami::CONTAINERS].into_iter().chain(has_replaced_kube_gpu.then_some(vcuda::PODS));
+    parents.map(|parent| share_directories(host, parent)).flatten_ok().collect()
 }
 
 /// Removes the files, and last of all `.linkmap/`, so that a run that fails can be repeated.
@@ -54,13 +48,13 @@ pub fn clean_up(
     Directories { features, cdi, .. }: &Directories,
     shares: &[String],
 ) -> Result<()> {
-    let specs = list_directory(cdi)?.into_iter().filter(|name| prepared::is_spec(name));
+    let specs = list_directory(cdi)?.into_iter().filter(|name| is_spec(name));
     let labels = list_directory(features)?.into_iter().filter(|name| is_label_file(features, name));
     (shares.iter().map(|path| host.path(path)))
         .chain([host.path(hami::CONTAINERS), gemini::staging_directory(host)])
         .chain(specs.map(|name| cdi.join(name)))
         .chain(labels.map(|name| features.join(name)))
-        .chain([hidden_directory(features)])
+        .chain([StateDir::path_in(features)])
         .try_for_each(|path| remove(&path))
 }
 
@@ -71,10 +65,8 @@ fn is_label_file(directory: &Path, name: &str) -> bool {
 }
 
 fn remove(path: &Path) -> Result<()> {
-    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result
-            .map(|()| tracing::info!("removed {}", path.display()))
-            .with_context(|| format!("cannot remove {}", path.display())),
+    if remove_if_present(path)? {
+        tracing::info!("removed {}", path.display());
     }
+    Ok(())
 }

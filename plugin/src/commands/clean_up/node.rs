@@ -7,7 +7,7 @@ use linkmap::labels::facts;
 use linkmap_k8s::{api::Api, kubeshare::GPU_INFO, node_annotation::ANNOTATION, objects::NodeObject};
 use serde_json::{Map, Value, json};
 
-use crate::frontend::node::KUBE_GPU_COUNTS;
+use crate::node_annotation::KUBE_GPU_COUNTS;
 
 /// Says which other projects linkmap has stood in for on a node.
 pub struct Replaced {

@@ -1,10 +1,11 @@
 //! Reads what `xpu-smi` says of Intel's cards.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use linkmap::{
     host::{Host, list_directory, sysfs},
-    labels::file,
     model::{Address, topology::matrix::Matrix},
 };
 use serde_json::Value;
@@ -16,7 +17,7 @@ use super::{
 
 pub const TOOL: &str = "xpu-smi";
 
-pub async fn read(host: &Host) -> Result<Expected> {
+pub async fn read(host: &Host, snapshot: &Path) -> Result<Expected> {
     let list = tool::ask(TOOL, &["discovery", "-j"], json).await?;
     let listed = list["device_list"].as_array().into_iter().flatten();
     let listed = listed.filter_map(|device| u32::try_from(number(&device["device_id"])?).ok()).collect_vec();
@@ -37,7 +38,6 @@ pub async fn read(host: &Host) -> Result<Expected> {
     let functions = list_directory(host.path("sys/bus/pci/devices"))?.into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
-    let snapshot = file::snapshot_path(&host.features_dir, "intel");
     let links = if lanes.is_empty() || snapshot.exists() {
         Ok(lanes)
     } else {

@@ -18,7 +18,7 @@ fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
 
 /// Makes a plan under which a resource may have at most two devices.
 fn plan(states: &[RuleState], before: &Plan) -> Plan {
-    Plan::new(states, ConfigKind::Resources, before, Limits { validate, ..crate::frontend::LIMITS })
+    Plan::new(states, ConfigKind::Resources, before, FrontEndChecks { validate, ..crate::supervisor::CHECKS })
 }
 
 fn validate(resource: &Resource, _: &[&Resource]) -> Result<()> {

@@ -30,14 +30,14 @@ const CELLS: [(&str, Cell); 11] = [
 const PEER_ACCESS: [&str; 7] = ["OK", "NS", "CNS", "GNS", "TNS", "DR", "U"];
 
 /// Names a row or a column: NVIDIA's `GPU3`, or Intel's `GPU 3/1`, which is a tile of that card.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub struct Name {
     pub card: u32,
     pub tile: Option<u32>,
 }
 
 /// Says how two cards or tiles are connected.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell {
     Itself(char),
     /// Counts the lanes of a direct link.

@@ -23,14 +23,14 @@ pub static USB_NODE: PathSpec = PathSpec {
 };
 
 /// Describes devices that `count` containers may use at once.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     pub count: u32,
     pub members: Members,
 }
 
 /// Says what a group's devices are made of.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Members {
     /// Each device has one match of each path.
     Paths(Vec<PathSpec>),
@@ -39,7 +39,7 @@ pub enum Members {
 }
 
 /// Describes one path of a group.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathSpec {
     pub path: Glob,
     /// Holds the path in the container, or its directory if it ends in a slash. If empty, that is the host's.
@@ -51,14 +51,14 @@ pub struct PathSpec {
 }
 
 /// Says whether a path is a device node with these permissions, or is mounted.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PathKind {
     Device(Cow<'static, str>),
     Mount(Access),
 }
 
 /// Describes the USB devices to look for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UsbSpec {
     pub vendor: u16,
     pub product: u16,

@@ -14,10 +14,10 @@ const MAX_BYTES: usize = 4096;
 const MAX_STARS: usize = 8;
 
 /// Holds a glob, one name for each level of directories.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob(Vec<Name>);
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Name {
     Literal(String),
     Pattern(Pattern),
@@ -80,7 +80,7 @@ pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) ->
     for name in &glob.0 {
         let mut next = Vec::new();
         for directory in paths {
-            let here = host.path(&directory);
+            let here = host.resolve(&directory);
             watch.add_once(&here);
             let names = match name {
                 Name::Literal(name) => vec![name.clone()],

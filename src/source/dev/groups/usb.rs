@@ -16,8 +16,10 @@ pub fn find(
     scan: &mut Scan,
 ) -> Result<Vec<DeviceNode>> {
     // The times of sysfs do not show a new device, but those of /dev do.
-    watch.add_once(&host.path(NODES));
-    list_directory(host.path(NODES))?.iter().for_each(|bus| watch.add_once(&host.path(NODES).join(bus)));
+    watch.add_once(&host.resolve(NODES));
+    list_directory(host.resolve(NODES))?
+        .iter()
+        .for_each(|bus| watch.add_once(&host.resolve(NODES).join(bus)));
     let directories =
         list_directory(host.path(DEVICES))?.into_iter().map(|name| host.path(DEVICES).join(name));
     let with_ids = directories.filter_map(|directory| {

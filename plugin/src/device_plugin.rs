@@ -1,0 +1,125 @@
+//! Serves the inventory through the kubelet's device plugin API.
+//!
+//! Each resource gets an `endpoint` that keeps its `service` registered. The `allocator` decides whether a container
+//! may have its ids, and the [`sweep`] removes the container's files once it has ended.
+
+mod admission_history;
+mod admissions;
+mod allocator;
+pub mod device_list;
+mod endpoint;
+pub mod prefer;
+mod service;
+pub mod sweep;
+mod write_back;
+
+use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc};
+
+use anyhow::{Result, bail};
+use linkmap::model::Resource;
+use tokio::{
+    sync::{Mutex, Notify, SetOnce, watch},
+    task::{AbortHandle, JoinSet},
+};
+
+use self::{admissions::Admissions, allocator::Allocator, endpoint::Kubelet};
+use crate::{
+    api_server::ApiAccess, clock::Clock, holders::Holders, inventory::units::UnitTable, kubelet::socket,
+    prepare::Preparer, report::metrics::Metrics,
+};
+
+/// Holds the front end's flags and channels.
+pub struct DevicePluginFrontend {
+    pub plugin_dir: PathBuf,
+    /// Ticks when something in `plugin_dir` may have changed.
+    pub directory: watch::Receiver<()>,
+    pub pod_resources_socket: PathBuf,
+    pub preparer: Preparer,
+    pub holders: Arc<Holders>,
+    pub metrics: Arc<Metrics>,
+    /// Is notified whenever the kubelet has accepted a resource.
+    pub registered: Arc<Notify>,
+    pub clock: Clock,
+}
+
+impl DevicePluginFrontend {
+    /// Runs all of the front end's tasks.
+    pub async fn run(self, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
+        socket::remove_dead(&self.plugin_dir).await;
+        let kubelet = Kubelet {
+            plugin_dir: self.plugin_dir.clone(),
+            directory: self.directory.clone(),
+            registering: Mutex::default(),
+            registered: self.registered.clone(),
+            clock: self.clock,
+        };
+        let allocator = Allocator {
+            admissions: Admissions::new(
+                self.pod_resources_socket.clone(),
+                self.holders.subscribe(),
+                self.preparer.pods.clone(),
+            ),
+            holders: self.holders.clone(),
+            preparer: self.preparer.clone(),
+            metrics: self.metrics.clone(),
+            relist: Default::default(),
+        };
+        tokio::select! {
+            ended = self.keep_endpoints(Arc::new(kubelet), Arc::new(allocator)) => ended,
+            never = write_back::run(self.holders.subscribe(), api) => match never {},
+        }
+    }
+
+    /// Keeps one endpoint running for each resource that has `api: device-plugin`.
+    async fn keep_endpoints(&self, kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Result<Infallible> {
+        let mut endpoints = HashMap::<String, (watch::Sender<Arc<UnitTable>>, AbortHandle)>::new();
+        let mut snapshots = self.holders.subscribe();
+        let mut tasks = JoinSet::new();
+        loop {
+            let served = snapshots.borrow_and_update().served.clone();
+            for (name, (_, task)) in endpoints.extract_if(|name, _| served.table(name).is_none()) {
+                tracing::info!("{name} is no longer offered");
+                task.abort();
+                self.metrics.remove(&name);
+            }
+            for table in &served.tables {
+                match endpoints.get(table.name()) {
+                    Some((sender, _)) if *sender.borrow() == *table => {}
+                    Some((sender, _)) => {
+                        log_health(&sender.send_replace(table.clone()).resource, &table.resource)
+                    }
+                    None => {
+                        let (sender, receiver) = watch::channel(table.clone());
+                        let task = tasks.spawn(endpoint::run(receiver, kubelet.clone(), allocator.clone()));
+                        endpoints.insert(table.name().to_owned(), (sender, task));
+                    }
+                }
+            }
+
+            tokio::select! {
+                Ok(()) = snapshots.changed() => {}
+                Some(Err(ended)) = tasks.join_next() => if !ended.is_cancelled() {
+                    bail!("a resource's task failed: {ended}");
+                },
+            }
+        }
+    }
+}
+
+fn log_health(before: &Resource, now: &Resource) {
+    let was_healthy: HashMap<_, _> =
+        before.devices.iter().map(|old| (&old.info.id, old.info.healthy)).collect();
+    for info in now.devices.iter().map(|device| &device.info) {
+        if was_healthy.get(&info.id) != Some(&info.healthy) {
+            tracing::info!(
+                "{} of {} is {}",
+                info.id,
+                now.name,
+                if info.healthy { "healthy" } else { "unhealthy" }
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,144 @@
+//! Decides whether a container may have the ids that the kubelet names, and has it prepared.
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use linkmap::model::{ContainerEdits, DeviceNode};
+use tokio::{sync::watch, time::timeout};
+
+use super::admissions::Admissions;
+use crate::{
+    holders::{Holder, Holders, Owner, PodState, Snapshot},
+    inventory::units::UnitTable,
+    prepare::{ContainerIdentity, Preparer},
+    report::{
+        grant::{Choice, Grant},
+        metrics::Metrics,
+    },
+};
+
+/// The kubelet writes its checkpoint within milliseconds of a device list. Every other pod on the node waits meanwhile.
+const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(2);
+
+/// Holds what the calls for all resources have in common.
+pub struct Allocator {
+    pub admissions: Admissions,
+    pub holders: Arc<Holders>,
+    pub preparer: Preparer,
+    pub metrics: Arc<Metrics>,
+    /// Names a resource whose device list is to be sent again.
+    pub relist: watch::Sender<String>,
+}
+
+impl Allocator {
+    /// Returns what the container gets, or the reason why it is refused. `choice` is what the kubelet last
+    /// asked about. It does not ask when it has no choice.
+    pub async fn allocate(
+        &self,
+        table: &UnitTable,
+        ids: &[String],
+        choice: Option<Choice>,
+    ) -> Result<ContainerEdits> {
+        let (name, admission) = (table.name(), self.admissions.on_allocate(&table.resource, ids));
+        if let Some(id) = ids.iter().find(|id| admission.hints.ids_in_use.contains(*id)) {
+            bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
+        }
+        let (selection, given) = table.select(ids)?;
+        let is_connected = table.graph.is_connected(&given);
+        let given = given.into_iter().zip(selection.units.clone()).collect();
+        let (units, devices) = (selection.total_units(), selection.device_ids());
+        if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
+            ensure!(
+                selection.memory_mib().is_none() || earlier.info.id == devices,
+                "a pod's memory shares must sit on one card, but {} has no room left for this container's",
+                earlier.info.id
+            );
+        }
+        ensure!(
+            is_connected || !table.resource.allocation.requires_links(),
+            "{name} has `links: require`, and links do not connect {devices}"
+        );
+
+        self.check_paths(table, ids)?;
+        self.check_free(table, ids).await?;
+
+        let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
+        // The kubelet does not say which container this is, so each call counts as a new one.
+        let edits = self
+            .preparer
+            .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
+            .await?;
+        self.holders.admit(table, ids, Instant::now());
+        let grant = Grant::new(&table.resource, &table.graph, given, choice);
+        self.metrics.count_grant(&grant);
+        tracing::info!("gave {units} of {name}{pod}, on {devices}{}", grant.explain());
+        tracing::debug!("that container gets {edits:?}");
+        Ok(edits)
+    }
+
+    /// Fails if a container or a claim holds one of these ids' devices in a way that the kubelet does not count.
+    ///
+    /// The kubelet has just dropped the pods that have ended, and a device list makes it write that down.
+    async fn check_free(&self, table: &UnitTable, ids: &[String]) -> Result<()> {
+        let is_settled =
+            |now: &Arc<Snapshot>| now.obstacles(table, ids).iter().all(|held| held.holder.owner.is_claim());
+        if !is_settled(&self.holders.now()) {
+            self.relist.send_replace(table.name().to_owned());
+            drop(timeout(CHECKPOINT_DEADLINE, self.holders.subscribe().wait_for(is_settled)).await);
+        }
+        // An allocation that is still not recorded was for a pod that the kubelet then rejected.
+        let now = self.holders.now();
+        let obstacle =
+            now.obstacles(table, ids).into_iter().find(|held| held.holder.owner != Owner::Admitting);
+        obstacle.map_or(Ok(()), |held| bail!(held.describe()))
+    }
+
+    /// Fails if a path of these ids' devices has come to lead to another holder's device since the last scan.
+    fn check_paths(&self, table: &UnitTable, ids: &[String]) -> Result<()> {
+        let holders = self.holders.now().holders.clone();
+        let units = ids.iter().filter_map(|id| table.unit(id));
+        for device in units.map(|unit| table.handed_out(unit)).unique_by(|device| &device.info.id) {
+            for now in device.nodes.iter().filter_map(|scanned| self.holders.host.moved(scanned)) {
+                let holds_it = |holder: &Holder| {
+                    holder.owner.state() != PodState::Ended
+                        && holder.node_ids.contains(&now.number)
+                        && !holder.is_named(&table.resource, device)
+                };
+                let DeviceNode { path, target, .. } = &now;
+                ensure!(
+                    !holders.iter().any(holds_it),
+                    "{path} has just come to lead to {target}, which another pod holds"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists the ids that `check_free` may refuse, so that a pick can avoid them.
+    pub fn doubtful_ids(&self, table: &UnitTable) -> Vec<String> {
+        let now = self.holders.now();
+        let doubtful = now.conflicts().filter(|held| {
+            held.holder.is_live()
+                && held.holder.owner.state() == PodState::Unknown
+                && held.resource.name == table.name()
+        });
+        let devices: HashSet<_> = doubtful.map(|held| &held.device.info.id).collect();
+        let units = table.units.iter().filter(|unit| devices.contains(&table.handed_out(unit).info.id));
+        units.map(|unit| unit.id.clone()).collect()
+    }
+
+    /// Lists the ids of cordoned devices that live pods hold.
+    pub async fn held_and_cordoned(&self, table: &UnitTable) -> HashSet<String> {
+        let now = self.holders.refresh().await;
+        let cordoned = now
+            .usage()
+            .into_iter()
+            .filter(|usage| usage.held.resource.name == table.name() && usage.held.card().is_cordoned);
+        cordoned.flat_map(|usage| usage.shares).map(|(id, _)| id).collect()
+    }
+}

@@ -1,0 +1,233 @@
+//! Keeps one resource's socket registered with the kubelet.
+//!
+//! A starting kubelet wipes the directory before it listens, and never redials a plugin. So the
+//! order is: wait until it accepts, bind a fresh name, serve, register; and on any doubt, again.
+
+use std::{
+    convert::Infallible,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use linkmap::host::PathWatch;
+use linkmap_daemon::retry::Retry;
+use tokio::{
+    sync::{Mutex, Notify, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Channel;
+
+use super::{
+    allocator::Allocator,
+    service::{OPTIONS, Service, Streams},
+};
+use crate::{
+    clock::Clock,
+    hash::short_name,
+    inventory::units::UnitTable,
+    kubelet::{
+        proto::{
+            self,
+            v1beta1::{
+                RegisterRequest, device_plugin_server::DevicePluginServer,
+                registration_client::RegistrationClient,
+            },
+        },
+        socket::{self, GrpcService, Socket},
+    },
+};
+
+const KUBELET: &str = "kubelet.sock";
+const POLL: Duration = Duration::from_millis(50);
+/// The kubelet itself gives up on reaching us after 10 s.
+const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
+const STREAM_DEADLINE: Duration = Duration::from_secs(5);
+/// A registration that has lasted this long counts as a success.
+const STEADY: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY: Duration = Duration::from_millis(500);
+/// A kubelet that starts admits its pods again within this time. It kills some of those whose ids are unhealthy, such
+/// as one whose init container has used them. So until then, a cordon spares the ids that pods hold.
+const READMISSION: Duration = Duration::from_secs(20);
+const MAX_REQUEST: usize = 64 << 20;
+
+/// Holds what every endpoint knows of the kubelet.
+pub struct Kubelet {
+    pub plugin_dir: PathBuf,
+    /// Ticks when something in `plugin_dir` may have changed.
+    pub directory: watch::Receiver<()>,
+    /// Lets one resource register at a time.
+    pub registering: Mutex<()>,
+    /// Is notified after each registration.
+    pub registered: Arc<Notify>,
+    pub clock: Clock,
+}
+
+/// Serves one resource, and registers it again whenever the kubelet has lost it.
+pub async fn run(
+    table: watch::Receiver<Arc<UnitTable>>,
+    kubelet: Arc<Kubelet>,
+    allocator: Arc<Allocator>,
+) -> Infallible {
+    let name = table.borrow().name().to_owned();
+    let mut endpoint = Endpoint {
+        prefix: socket_prefix(&name),
+        name,
+        table,
+        allocator,
+        retry: Retry::default(),
+        last_kubelet: None,
+        readmitted_at: Instant::now(),
+    };
+    let mut delay = Retry::new(FIRST_RETRY, LONGEST_RETRY);
+    loop {
+        let mut registered = None;
+        let Err(error) = endpoint.register_and_serve(&kubelet, &mut registered).await;
+        let name = &endpoint.name;
+        match registered {
+            Some(_) => tracing::info!("{name} must register again: {error:#}"),
+            None => endpoint.retry.failed(format!("cannot register {name}: {error:#}; will keep trying")),
+        }
+        if registered.is_some_and(|time| time.elapsed() > STEADY) {
+            delay.reset_delay();
+        }
+        delay.wait().await;
+    }
+}
+
+struct Endpoint {
+    name: String,
+    prefix: String,
+    table: watch::Receiver<Arc<UnitTable>>,
+    allocator: Arc<Allocator>,
+    retry: Retry,
+    /// Watches the socket on which the kubelet was last reached.
+    last_kubelet: Option<PathWatch>,
+    readmitted_at: Instant,
+}
+
+impl Endpoint {
+    /// Runs one registration until it is lost, and sets `registered` to the time at which it succeeded.
+    async fn register_and_serve(
+        &mut self,
+        kubelet: &Kubelet,
+        registered: &mut Option<Instant>,
+    ) -> Result<Infallible> {
+        let lock = kubelet.registering.lock().await;
+        let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
+        if self.last_kubelet.replace(kubelet_socket.clone()).is_some_and(|last| last.changed()) {
+            self.readmitted_at = Instant::now() + kubelet.clock.real(READMISSION);
+        }
+        let table = self.table.borrow().clone();
+        let spared = match Instant::now() < self.readmitted_at {
+            true => self.allocator.held_and_cordoned(&table).await,
+            false => Default::default(),
+        };
+        drop(table);
+        let file = format!("{}{:08x}.sock", self.prefix, fastrand::u32(..));
+        let (socket, listener) = Socket::bind(kubelet.plugin_dir.join(&file))?;
+
+        let (streams, ended) = (watch::Sender::new(Streams::default()), CancellationToken::new());
+        let _ends_streams = ended.clone().drop_guard();
+        let service = Service {
+            table: self.table.clone(),
+            allocator: self.allocator.clone(),
+            streams: streams.clone(),
+            ended,
+            spared: (spared, self.readmitted_at.into()),
+            last_choice: Default::default(),
+        };
+        let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);
+        let serve = socket::serve(GrpcService::new(service), listener);
+
+        let register = async {
+            // What was counted of a pod's containers may have died with the last kubelet.
+            self.allocator.admissions.forget(&self.name);
+            let request = RegisterRequest {
+                version: "v1beta1".into(),
+                endpoint: file.clone(),
+                resource_name: self.name.clone(),
+                options: Some(OPTIONS),
+            };
+            let reply = timeout(REGISTER_DEADLINE, RegistrationClient::new(channel).register(request)).await;
+            reply
+                .context("the kubelet does not answer")?
+                .map_err(|status| anyhow!("{}", status.message()))?;
+            drop(lock);
+            kubelet.registered.notify_one();
+            *registered = Some(Instant::now());
+            self.retry = Retry::default();
+            let _registration = self.allocator.metrics.count_registration(&self.name);
+            tracing::info!("registered {} with {} ids", self.name, self.table.borrow().units.len());
+
+            let mut streams = streams.subscribe();
+            let opened =
+                timeout(STREAM_DEADLINE, streams.wait_for(|streams| streams.ever_opened)).await.is_ok();
+            anyhow::ensure!(opened, "the kubelet did not ask for the devices");
+            let _ = streams.wait_for(|streams| streams.open == 0).await;
+            bail!("the kubelet closed the stream")
+        };
+        tokio::select! {
+            ended = register => ended,
+            error = serve => Err(error),
+            cause = wait_until_registration_lost(kubelet.directory.clone(), &socket.0, &self.prefix, &kubelet_socket) => Err(anyhow!(cause)),
+        }
+    }
+}
+
+/// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
+/// since a socket's path has only 107 bytes.
+fn socket_prefix(resource: &str) -> String {
+    format!("{}{}-", socket::PREFIX, short_name(resource))
+}
+
+/// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.
+async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
+    let mut attempts = 0_u64;
+    loop {
+        let file = PathWatch::of(socket);
+        match proto::connect(socket).await {
+            Ok(channel) => return (channel, file),
+            Err(error) if attempts == 0 => {
+                tracing::info!("waiting for the kubelet at {}: {}", socket.display(), error.root_cause())
+            }
+            Err(_) => {}
+        }
+        attempts += 1;
+        sleep(POLL).await;
+    }
+}
+
+/// Waits until the directory shows that the kubelet no longer uses our `own` socket, and returns the cause.
+async fn wait_until_registration_lost(
+    mut changes: watch::Receiver<()>,
+    own: &Path,
+    prefix: &str,
+    kubelet: &PathWatch,
+) -> &'static str {
+    let (mut other_seen, mut retry) = (None, Retry::default());
+    loop {
+        if !own.exists() {
+            return "its socket was removed";
+        }
+        if kubelet.changed() {
+            return "the kubelet has a new socket";
+        }
+        // The newest registration wins, and the kubelet does not fall back when that one leaves.
+        // Another plugin that is only registering again is back within moments.
+        let is_other = |name: &str| name.starts_with(prefix) && !own.ends_with(name);
+        match socket::is_any_live(&own.with_file_name(""), is_other).await {
+            Ok(true) => other_seen = Some(Instant::now()),
+            Ok(false) if other_seen.is_some_and(|time| time.elapsed() > STEADY * 2) => {
+                return "the plugin that had taken over has left";
+            }
+            Ok(false) => {}
+            Err(error) => retry.failed(format!("cannot look for other plugins: {error}")),
+        }
+        let _ =
+            timeout(if other_seen.is_some() { STEADY / 2 } else { Duration::MAX }, changes.changed()).await;
+    }
+}

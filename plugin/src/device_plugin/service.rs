@@ -1,0 +1,156 @@
+//! Answers the kubelet's calls for one resource.
+
+use std::{
+    collections::HashSet,
+    future::ready,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use linkmap::model::{Access, ContainerEdits, NodeEdit};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tokio_stream::wrappers::WatchStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{allocator::Allocator, device_list, prefer::prefer};
+use crate::{
+    inventory::units::UnitTable,
+    kubelet::proto::v1beta1::{device_plugin_server::DevicePlugin, *},
+    report::grant::Choice,
+};
+
+pub const OPTIONS: DevicePluginOptions =
+    DevicePluginOptions { pre_start_required: false, get_preferred_allocation_available: true };
+
+/// Implements the gRPC service for one registration.
+pub struct Service {
+    pub table: watch::Receiver<Arc<UnitTable>>,
+    pub allocator: Arc<Allocator>,
+    pub streams: watch::Sender<Streams>,
+    /// Ends the ListAndWatch streams when the registration is over.
+    pub ended: CancellationToken,
+    /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
+    pub spared: (HashSet<String>, Instant),
+    /// Holds what the last preferred ids were chosen from, and the table that its positions are in.
+    pub last_choice: Mutex<Option<(Arc<UnitTable>, Choice)>>,
+}
+
+/// Counts the kubelet's ListAndWatch streams.
+#[derive(Default)]
+pub struct Streams {
+    pub open: usize,
+    pub ever_opened: bool,
+}
+
+/// Keeps a stream counted as open until it is dropped.
+struct OpenStream(watch::Sender<Streams>);
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.send_modify(|streams| streams.open -= 1);
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Service {
+    type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<DevicePluginOptions>, Status> {
+        Ok(Response::new(OPTIONS))
+    }
+
+    /// Sends only changes, since the kubelet rewrites its checkpoint on every message, unless just that is wanted.
+    async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        self.streams.send_modify(|streams| *streams = Streams { open: streams.open + 1, ever_opened: true });
+        let (open, mut sent) = (OpenStream(self.streams.clone()), None);
+        let (table, changes) = (self.table.clone(), WatchStream::new(self.table.clone()).map(|_| None));
+        let relists = WatchStream::from_changes(self.allocator.relist.subscribe()).map(Some);
+        let (mut spared, until) = self.spared.clone();
+        let end_of_sparing = stream::once(sleep_until(until)).map(|()| None);
+        let lists =
+            stream::select(changes, stream::select(relists, end_of_sparing)).filter_map(move |relisted| {
+                let (_, table) = (&open, table.borrow().clone());
+                if Instant::now() >= until {
+                    spared.clear();
+                }
+                let list = device_list::build(&table, &spared);
+                let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
+                ready(is_due.then(|| Ok(sent.insert(list).clone())))
+            });
+        Ok(Response::new(lists.take_until(self.ended.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>, Status> {
+        let table = self.table.borrow().clone();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let mut hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
+            hints.ids_in_use.extend(self.allocator.doubtful_ids(&table));
+            let (device_ids, choice) = prefer(&table, &request, &hints);
+            *self.last_choice.lock().unwrap_or_else(PoisonError::into_inner) = Some((table.clone(), choice));
+            container_responses.push(ContainerPreferredAllocationResponse { device_ids });
+        }
+        Ok(Response::new(PreferredAllocationResponse { container_responses }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<AllocateRequest>,
+    ) -> Result<Response<AllocateResponse>, Status> {
+        let table = self.table.borrow().clone();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let last = self.last_choice.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let choice = last.filter(|(chosen_from, _)| *chosen_from == table).map(|(_, choice)| choice);
+            let edits =
+                self.allocator.allocate(&table, &request.devices_ids, choice).await.map_err(|error| {
+                    tracing::warn!("refused a container: {error:#}");
+                    self.allocator.metrics.count_refusal(table.name());
+                    Status::failed_precondition(format!("{error:#}"))
+                })?;
+            container_responses.push(to_response(edits));
+        }
+        Ok(Response::new(AllocateResponse { container_responses }))
+    }
+
+    async fn pre_start_container(
+        &self,
+        _: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>, Status> {
+        Ok(Response::new(PreStartContainerResponse {}))
+    }
+}
+
+fn to_response(
+    ContainerEdits { env, nodes, mounts, cdi_devices }: ContainerEdits,
+) -> ContainerAllocateResponse {
+    let node = |NodeEdit { container_path, host_path, permissions }| DeviceSpec {
+        container_path,
+        host_path,
+        permissions: permissions.into(),
+    };
+    let mount = |(container_path, (host_path, access))| Mount {
+        container_path,
+        host_path,
+        read_only: access == Access::ReadOnly,
+    };
+    ContainerAllocateResponse {
+        envs: env.into_iter().collect(),
+        mounts: mounts.into_iter().map(mount).collect(),
+        devices: nodes.into_iter().map(node).collect(),
+        cdi_devices: cdi_devices.into_iter().map(|name| CdiDevice { name }).collect(),
+    }
+}

@@ -1,0 +1,110 @@
+//! Works out what the containers of a claim get, through the same preparation as under the device plugin API.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use linkmap::{
+    host::Host,
+    model::{ContainerEdits, Selection},
+};
+
+use super::admit::AdmittedDevice;
+use crate::{
+    hash,
+    holders::{KubeletDevice, PreparedClaim},
+    prepare::{ContainerIdentity, container_edits, release_containers},
+};
+
+/// No request can have this name. The kubelet gives such a device only to a container that names no request.
+const ALL_REQUESTS: &str = "*";
+
+/// Fills in the claim's CDI spec and what the kubelet is told, and sets up a sharing runtime's files.
+///
+/// Of two CDI devices that set one variable, the last wins. So each has the edits of its whole request, and a claim
+/// with several requests ends with one that has those of all. Each card has its own, since the kubelet reports
+/// health under that name.
+pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &Host) -> Result<()> {
+    let uid = prepared.claim.uid.clone();
+    let requests = devices.iter().map(|own| own.allocated.request.as_str()).unique().collect_vec();
+    for &request in &requests {
+        let own = devices.iter().filter(|own| own.allocated.request == request).copied().collect_vec();
+        let edits = edits(&own, &uid, request, host)?;
+        for AdmittedDevice { allocated, resource, device, .. } in own {
+            let name = prepared.spec.add(format!("{uid}_{request}_{}", device.name), &edits, host);
+            prepared.kubelet_devices.push(KubeletDevice {
+                request: request.into(),
+                name: device.name.clone(),
+                share_id: allocated.share_id.clone(),
+                cdi_devices: name
+                    .into_iter()
+                    .chain(resource.handed_out(device).edits.cdi_devices.clone())
+                    .collect(),
+            });
+        }
+    }
+
+    if let ([_, _, ..], [first, ..]) = (&requests[..], devices) {
+        match edits(devices, &uid, ALL_REQUESTS, host) {
+            Ok(edits) => prepared.kubelet_devices.extend(prepared.spec.add(uid, &edits, host).map(|name| {
+                KubeletDevice {
+                    request: ALL_REQUESTS.into(),
+                    name: first.device.name.clone(),
+                    share_id: None,
+                    cdi_devices: vec![name],
+                }
+            })),
+            Err(error) => {
+                tracing::warn!("no container should use all requests of {}: {error:#}", prepared.claim.key)
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Removes the sharing runtime's files of the claim with this UID.
+pub fn release(uid: &str, host: &Host) -> Result<()> {
+    release_containers(host, |id| id >> 64 == container_id(uid, "") >> 64)
+}
+
+/// Returns the id of the containers that use one request. Its upper half stands for the claim.
+fn container_id(uid: &str, request: &str) -> u128 {
+    u128::from(hash::number(uid)) << 64 | u128::from(hash::number(request))
+}
+
+/// Returns what a container gets for these devices together.
+fn edits(devices: &[AdmittedDevice], uid: &str, request: &str, host: &Host) -> Result<ContainerEdits> {
+    let mut all = ContainerEdits::default();
+    let sorted = devices.iter().sorted_by_key(|own| (own.resource_name(), own.device.card)).collect_vec();
+    for of_resource in sorted.chunk_by(|a, b| a.resource_name() == b.resource_name()) {
+        let container = ContainerIdentity { id: container_id(uid, request), pod: None };
+        let edits = container_edits(selection(of_resource), container, host)?;
+        if let Some(what) = all.clash_with(&edits) {
+            bail!(
+                "{} would each give one container another {what}; keep to one of them with `matchAttribute: linkmap/resource`",
+                sorted.iter().map(|own| own.resource_name()).dedup().join(" and ")
+            );
+        }
+        all.merge(&edits);
+    }
+    Ok(all)
+}
+
+/// Describes some devices of one resource, which are sorted by card. Two shares of a card make one larger share.
+fn selection(devices: &[&AdmittedDevice]) -> Selection {
+    let offered = devices[0].resource;
+    let resource = offered.resource.clone();
+    let by_card = || devices.chunk_by(|a, b| a.device.card == b.device.card);
+    let functions = devices
+        .iter()
+        .filter(|_| resource.allocation.functions().is_some())
+        .unique_by(|own| &own.device.name);
+    let units = |shares: &[&AdmittedDevice]| {
+        let all = resource.units_of(&resource.devices[shares[0].device.card]);
+        shares.iter().map(|share| share.units).fold(0, u32::saturating_add).min(all)
+    };
+    Selection {
+        devices: by_card().map(|shares| resource.devices[shares[0].device.card].clone()).collect(),
+        functions: functions.map(|own| offered.handed_out(own.device).clone()).collect(),
+        units: by_card().map(units).collect(),
+        resource,
+    }
+}

@@ -1,0 +1,124 @@
+//! Reads the kubelet's own record of who holds which ids. Unlike asking the kubelet, that has no effects.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use prost::Message;
+use serde::Deserialize;
+use tokio::task::spawn_blocking;
+
+use super::holder::{Holder, Owner};
+use crate::kubelet::proto::v1beta1::ContainerAllocateResponse;
+
+/// Holds the checkpoint, or the reason why it cannot be read.
+pub type CheckpointResult = Result<Arc<Checkpoint>, String>;
+
+/// Holds what linkmap uses of the checkpoint.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    /// Lists what containers hold. Ended pods stay until the kubelet next allocates.
+    pub entries: Vec<Entry>,
+    registered: BTreeMap<String, Option<Vec<String>>>,
+}
+
+/// Says what one container has of one resource.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub pod: String,
+    pub container: String,
+    pub resource: String,
+    pub ids: Vec<String>,
+    /// Lists the host paths of its device nodes.
+    pub nodes: Vec<String>,
+    /// Lists the host paths of its mounts.
+    pub mounts: Vec<String>,
+    /// Holds the size of a memory share, as the container was told it.
+    pub mib: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct File {
+    data: Data,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Data {
+    /// This may be null, but a format without it is one that linkmap cannot read.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pod_device_entries: Option<Vec<StoredEntry>>,
+    registered_devices: Option<BTreeMap<String, Option<Vec<String>>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct StoredEntry {
+    #[serde(rename = "PodUID")]
+    pod: String,
+    container_name: String,
+    resource_name: String,
+    #[serde(rename = "DeviceIDs")]
+    /// Maps a NUMA node to the ids on it.
+    ids: BTreeMap<String, Vec<String>>,
+    alloc_resp: Option<String>,
+}
+
+impl Entry {
+    /// Says whether a holder stands for some of this entry's ids.
+    pub fn is_of(&self, holder: &Holder) -> bool {
+        matches!(&holder.owner, Owner::Container { pod, container, .. } if *pod == self.pod && *container == self.container)
+            && self.has_unit_of(holder)
+    }
+
+    pub fn has_unit_of(&self, holder: &Holder) -> bool {
+        self.resource == holder.resource && self.ids.contains(&holder.unit.id)
+    }
+}
+
+impl Checkpoint {
+    pub fn parse(text: &str) -> Result<Self> {
+        let File { data } = serde_json::from_str(text)?;
+        let entry = |stored: StoredEntry| {
+            let response = BASE64_STANDARD.decode(stored.alloc_resp.unwrap_or_default()).ok();
+            let response = response
+                .and_then(|bytes| ContainerAllocateResponse::decode(&*bytes).ok())
+                .unwrap_or_default();
+            let size =
+                response.envs.iter().find(|(name, _)| name.starts_with("LINKMAP_") && name.ends_with("_MIB"));
+            let mib = size.and_then(|(_, mib)| mib.parse().ok());
+            let mounts = response.mounts.into_iter().map(|mount| mount.host_path).collect();
+            Entry {
+                pod: stored.pod,
+                container: stored.container_name,
+                resource: stored.resource_name,
+                ids: stored.ids.into_values().flatten().collect(),
+                nodes: response.devices.into_iter().map(|node| node.host_path).collect(),
+                mounts,
+                mib,
+            }
+        };
+        let entries = data.pod_device_entries.into_iter().flatten().map(entry).collect();
+        Ok(Self { entries, registered: data.registered_devices.unwrap_or_default() })
+    }
+
+    pub fn entries_of(&self, resource: &str) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(move |entry| entry.resource == resource)
+    }
+
+    /// Lists the ids that the last plugin to serve `resource` offered.
+    pub fn registered_ids(&self, resource: &str) -> impl Iterator<Item = &String> {
+        self.registered.get(resource).into_iter().flatten().flatten()
+    }
+}
+
+/// Reads the checkpoint on another thread, since memory shares make it megabytes long.
+pub async fn read(path: PathBuf) -> CheckpointResult {
+    let load = move || {
+        Checkpoint::parse(&linkmap::host::text::read(&path)?)
+            .with_context(|| format!("cannot read {}", path.display()))
+    };
+    let result = spawn_blocking(load).await.map_err(Into::into).flatten();
+    result.map(Arc::new).map_err(|error| format!("{error:#}"))
+}

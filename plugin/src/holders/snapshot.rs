@@ -1,0 +1,135 @@
+//! Says who holds what at one moment, under both APIs. No I/O.
+
+use std::{collections::HashSet, sync::Arc};
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use linkmap::{model::PhysicalId, state::Contents};
+use linkmap_k8s::resource_claim::ResourceClaim;
+
+use super::{
+    checkpoint::CheckpointResult,
+    claims::PreparedClaim,
+    holder::Holder,
+    holdings::{Holding, HoldingKey},
+    liveness::{Liveness, PodState},
+};
+use crate::{
+    inventory::{
+        Inventory, dra_names,
+        units::{Served, UnitTable},
+    },
+    pods::Pods,
+};
+
+/// Describes the node's devices and their holders at one moment.
+#[derive(Clone, PartialEq)]
+pub struct Snapshot {
+    pub served: Arc<Served>,
+    /// Lists the holders of both APIs, with those whose pods have ended and are still in the checkpoint.
+    pub holders: Arc<Vec<Holder>>,
+    pub(super) holdings: Arc<Vec<HoldingKey>>,
+    pub(super) claims: Arc<Contents<PreparedClaim>>,
+    /// Lists the claims that the scheduler has allocated to the node's pods, once they have been read.
+    pub allocated: Option<Arc<Vec<ResourceClaim>>>,
+    pub checkpoint: CheckpointResult,
+    pub liveness: Liveness,
+    /// Says which holders may be unknown, and why.
+    pub warnings: Vec<String>,
+}
+
+impl Snapshot {
+    pub fn inventory(&self) -> &Inventory {
+        &self.served.inventory
+    }
+
+    pub fn pods(&self) -> &Pods {
+        &self.liveness.pods
+    }
+
+    /// Says whether it makes a difference which pods are alive.
+    pub fn has_pods(&self) -> bool {
+        let has_entries = self.checkpoint.as_ref().is_ok_and(|checkpoint| !checkpoint.entries.is_empty());
+        has_entries || !self.holders.is_empty()
+    }
+
+    /// Lists the prepared claims. A copy of a record under another name would never be unprepared, and is left out.
+    pub fn claims(&self) -> impl Iterator<Item = &PreparedClaim> {
+        self.claims
+            .records
+            .iter()
+            .filter(|(name, prepared)| prepared.claim.uid == **name)
+            .map(|(_, prepared)| prepared)
+    }
+
+    /// Lists each holder that is not known to have ended with each device that it has.
+    pub fn holdings(&self) -> impl Iterator<Item = Holding<'_>> {
+        let all = self.holdings.iter().map(|&key| Holding::new(&self.served.resources, &self.holders, key));
+        all.filter(|held| held.holder.owner.state() != PodState::Ended)
+    }
+
+    /// Lists those of them that neither the kubelet nor the scheduler counts.
+    pub fn conflicts(&self) -> impl Iterator<Item = Holding<'_>> {
+        self.holdings().filter(|held| held.key.is_conflict)
+    }
+
+    /// Lists the conflicts that stand in the way of giving out these ids.
+    pub fn obstacles(&self, table: &UnitTable, ids: &[String]) -> Vec<Holding<'_>> {
+        let wanted = ids.iter().filter_map(|id| table.unit(id)).map(|unit| &table.handed_out(unit).info.id);
+        let is_wanted = |held: &Holding| {
+            held.resource.name == table.name() && wanted.clone().contains(&held.device.info.id)
+        };
+        self.conflicts().filter(is_wanted).collect()
+    }
+
+    /// Lists the live holders whose device no resource has, as after it was left out of the config.
+    pub fn without_device(&self) -> impl Iterator<Item = &Holder> {
+        let located: HashSet<_> = self.holdings.iter().map(|key| key.holder).collect();
+        let others = self.holders.iter().enumerate().filter(move |(at, _)| !located.contains(at));
+        others.map(|(_, holder)| holder).filter(|holder| holder.is_live())
+    }
+
+    /// Lists the cards of which a pod has anything, or which the scheduler has allocated to one.
+    pub fn taken_cards(&self) -> HashSet<PhysicalId> {
+        let held = self.holdings().filter(|held| held.holder.is_live()).map(|held| held.card());
+        let mut taken: HashSet<_> = held.map(|card| card.physical.whole()).collect();
+        let allocated =
+            self.allocated.iter().flat_map(|claims| claims.iter()).flat_map(|claim| &claim.devices);
+        let names =
+            allocated.filter(|device| !device.has_admin_access).map(|device| &device.name).collect_vec();
+        for resource in self.inventory().dra_resources().filter(|_| !names.is_empty()) {
+            let named = resource
+                .positions()
+                .zip(dra_names::of_devices(resource))
+                .filter(|(_, name)| names.contains(&name));
+            taken.extend(named.map(|((card, _), _)| resource.devices[card].physical.whole()));
+        }
+        taken
+    }
+
+    /// Lists the host paths that containers mount unless they are known to have ended. It fails if some are unknown.
+    pub fn mounts(&self) -> Result<HashSet<&str>> {
+        ensure!(self.claims.is_complete(), "a claim's record cannot be read");
+        let of_containers =
+            self.container_mounts()?.filter(|(pod, _)| self.liveness.of(pod) != PodState::Ended);
+        Ok(of_containers
+            .map(|(_, path)| path)
+            .chain(self.claims().flat_map(|claim| claim.spec.mounts()))
+            .collect())
+    }
+
+    /// Lists each mount in the checkpoint by its pod's UID and its host path.
+    pub fn container_mounts(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
+        let checkpoint = self.checkpoint.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
+        Ok(checkpoint.entries.iter().flat_map(|entry| entry.mounts.iter().map(|path| (&*entry.pod, &**path))))
+    }
+
+    /// Lists the prepared claims that no pod in the API server has, if that is known.
+    pub(super) fn unused_claims(&self) -> Vec<&PreparedClaim> {
+        let is_used = |prepared: &PreparedClaim| match &self.allocated {
+            Some(allocated) => allocated.iter().any(|claim| prepared.may_be(claim)),
+            None => self.pods().active().any(|pod| prepared.is_used_by(pod)),
+        };
+        self.claims().filter(|prepared| self.pods().is_synced() && !is_used(prepared)).collect()
+    }
+}

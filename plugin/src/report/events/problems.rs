@@ -1,0 +1,96 @@
+//! Finds the problems that are worth an Event, as they stand now. No I/O.
+
+use itertools::Itertools;
+use linkmap::model::{DeviceInfo, Graph, Resource, Topology};
+use linkmap_k8s::pod::Pod;
+
+use crate::{
+    holders::{Holding, Snapshot, Usage},
+    report::grant::count_lanes,
+};
+
+/// Describes a problem of a pod, or else of the node.
+#[derive(Clone)]
+pub struct Problem {
+    /// Is the same for as long as the problem is.
+    pub key: String,
+    pub pod: Option<Pod>,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn namespace(&self) -> &str {
+        self.pod.as_ref().map_or("default", |pod| &pod.namespace)
+    }
+
+    fn of_pod(pod: &Pod, reason: &'static str, message: String) -> Self {
+        Self { key: format!("{} {message}", pod.uid), pod: Some(pod.clone()), reason, message }
+    }
+}
+
+/// Lists the narrowed links, the failed cards that pods hold, and then the containers whose cards are not linked.
+pub fn find(now: &Snapshot) -> Vec<Problem> {
+    let narrowed = now.served.resources.iter().filter_map(|resource| narrowed(resource));
+    let usage = now.usage_of_known_pods();
+    // A driver that does not answer says nothing against any one card.
+    let outages = &now.inventory().outages;
+    let answers = |resource: &Resource| outages.get(resource.source.name).is_none_or(Option::is_none);
+    let failed = usage.iter().filter(|(usage, _)| answers(usage.held.resource)).filter_map(
+        |(Usage { held, .. }, pod)| {
+            let DeviceInfo { id, reason, .. } =
+                &[held.card(), held.device].into_iter().find(|device| device.has_failed())?.info;
+            let reason = reason.as_deref().unwrap_or("it is unhealthy");
+            let message =
+                format!("{id} of {}, which this pod holds, has failed: {reason}", held.resource.name);
+            Some(Problem::of_pod(pod, "CardFailed", message))
+        },
+    );
+    let by_container = usage
+        .iter()
+        .into_group_map_by(|(usage, _)| (usage.pod_uid, usage.container, &usage.held.resource.name));
+    let unlinked =
+        by_container.into_iter().sorted_by_key(|(key, _)| *key).filter_map(|(_, usage)| unlinked(&usage));
+    narrowed.chain(failed).chain(unlinked).unique_by(|problem| problem.key.clone()).collect()
+}
+
+/// Returns the problem of one container's cards of one resource, if links do not connect them.
+fn unlinked(usage: &[&(Usage, &Pod)]) -> Option<Problem> {
+    let (Usage { held: Holding { resource, .. }, container, .. }, pod) = usage.first()?;
+    let cards =
+        usage.iter().map(|(usage, _)| usage.held.key.device.card).sorted_unstable().dedup().collect_vec();
+    // A node without links has nothing better to give, and a failed card has an Event of its own.
+    if cards.len() < 2
+        || !resource.has_linked_cards()
+        || cards.iter().any(|&at| resource.devices[at].has_failed())
+        || Graph::new(&resource.topology()).is_connected(&cards)
+    {
+        return None;
+    }
+    let ids = cards.iter().map(|&at| &resource.devices[at].info.id).join(",");
+    let who = container.map_or("this pod".into(), |name| format!("the container {name}"));
+    let message = format!(
+        "{who} has {ids} of {}, which links do not connect, so they exchange data over PCIe",
+        resource.name
+    );
+    Some(Problem::of_pod(pod, "UnlinkedCards", message))
+}
+
+/// Returns a problem if any of the resource's links is narrower than its source's history has it.
+fn narrowed(resource: &Resource) -> Option<Problem> {
+    let widest = Graph::new(&Topology { links: resource.widest_links.clone()?, ..resource.topology() });
+    let now = Graph::new(&resource.topology());
+    // A card that has failed reports no links, which says nothing about them.
+    let working = resource.devices.iter().enumerate().filter(|(_, device)| !device.has_failed());
+    // The lanes between two parts of one card are only a weight for the picker.
+    let pairs = working.tuple_combinations().filter(|((_, a), (_, b))| a.physical.card != b.physical.card);
+    let links = pairs.filter_map(|((at_a, a), (at_b, b))| {
+        let [lanes, most] = [&now, &widest].map(|graph| graph.lanes(at_a, at_b));
+        (lanes < most).then(|| {
+            format!("{} to {} has {}, down from {most}", a.info.id, b.info.id, count_lanes(lanes.into()))
+        })
+    });
+    let links = Some(links.collect_vec()).filter(|links| !links.is_empty())?;
+    let message = format!("a link of {} has narrowed: {}", resource.name, links.join("; "));
+    Some(Problem { key: message.clone(), pod: None, reason: "LinkNarrowed", message })
+}

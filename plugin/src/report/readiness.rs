@@ -1,0 +1,108 @@
+//! Answers /readyz and /metrics.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use linkmap::model::Device;
+use linkmap_daemon::status::Monitored;
+use prometheus_client::{
+    metrics::{
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+use tokio::sync::watch;
+
+use super::metrics::Metrics;
+use crate::{
+    holders::{Snapshot, Usage},
+    inventory::units::Served,
+};
+
+/// Holds what readiness and metrics are worked out from.
+pub struct Status {
+    pub holders: watch::Receiver<Arc<Snapshot>>,
+    /// Says why some resources are not offered through DRA, if so.
+    pub dra_problem: watch::Receiver<Option<String>>,
+
+    pub metrics: Arc<Metrics>,
+}
+
+impl Monitored for Status {
+    fn ready(&self) -> Result<(), String> {
+        let served = self.holders.borrow().served.clone();
+        let outages = served.inventory.outages.iter();
+        let down =
+            outages.filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?))).join("; ");
+        let names = served.resources.iter().map(|resource| &resource.name);
+        match names.filter(|name| !self.metrics.is_registered(name)).join(", ") {
+            _ if !down.is_empty() => Err(format!("a source's driver does not answer: {down}")),
+            _ if !served.inventory.missing_rights.is_empty() => {
+                Err(served.inventory.missing_rights.join("; "))
+            }
+            _ if !served.inventory.is_complete => Err("still looking for devices".into()),
+            waiting if waiting.is_empty() => Ok(()),
+            waiting => Err(self
+                .dra_problem
+                .borrow()
+                .clone()
+                .unwrap_or(format!("not registered with the kubelet: {waiting}"))),
+        }
+    }
+
+    fn metrics(&self, registry: &mut Registry) {
+        let now = self.holders.borrow().clone();
+        let served @ Served { resources, .. } = &*now.served;
+        let (source_up, devices) = (Family::<_, Gauge>::default(), Family::<_, Gauge>::default());
+        for (&source, cause) in &served.inventory.outages {
+            source_up.get_or_create(&[("source", source)]).set(cause.is_none().into());
+        }
+        for resource in resources {
+            let counts = resource.devices.iter().counts_by(health);
+            for health in ["healthy", "unhealthy", "cordoned"] {
+                let count = counts.get(health).copied().unwrap_or(0);
+                devices
+                    .get_or_create(&[("resource", resource.name.clone()), ("health", health.into())])
+                    .set(count as i64);
+            }
+        }
+        registry.register("source_up", "1 while the source's driver answers", source_up);
+        registry.register("devices", "Cards, their parts, or nodes, by health", devices);
+        self.metrics.register(registry, resources.iter().map(|resource| resource.name.as_str()));
+        let errors = ConstGauge::new(served.inventory.errors as i64);
+        registry.register("config_faults", "Bad files and rules that are being worked around", errors);
+        if served.inventory.needs_pods {
+            let synced = ConstGauge::new(i64::from(now.pods().is_synced()));
+            registry.register("pod_watch_up", "1 while the node's pods are being watched", synced);
+            registry.register(
+                "card_holder",
+                "1 for each pod that holds a card, or some of it",
+                card_holders(&now),
+            );
+        }
+    }
+}
+
+/// Names a device's state. A cordon is no fault, and hides none.
+fn health(device: &Device) -> &'static str {
+    match (device.info.healthy, device.is_cordoned) {
+        (false, _) => "unhealthy",
+        (true, true) => "cordoned",
+        (true, false) => "healthy",
+    }
+}
+
+fn card_holders(now: &Snapshot) -> Family<[(&'static str, String); 4], Gauge> {
+    let holders = Family::<_, Gauge>::default();
+    for (Usage { held, .. }, pod) in now.usage_of_known_pods() {
+        let labels = [
+            ("resource", &held.resource.name),
+            ("card", &held.card().info.id),
+            ("namespace", &pod.namespace),
+            ("pod", &pod.name),
+        ];
+        holders.get_or_create(&labels.map(|(name, value)| (name, value.clone()))).set(1);
+    }
+    holders
+}
