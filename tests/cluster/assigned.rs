@@ -176,11 +176,8 @@ fn churn_with_restarts_and_forged_cards_never_overbooks() {
 }
 
 fn vcuda_rule(settings: &str) -> String {
-    write(scratch("root/etc/kube-gpu/vdriver/nvidia/lib64/libcuda.so"), "");
-    // Only /etc/kubernetes is private to the cluster, so this one is made so.
-    sh(
-        "mkdir -p /etc/kube-gpu; mount --bind $TESTBED_STATE/root/etc/kube-gpu /etc/kube-gpu; mknod /dev/nvidiactl c 1 5",
-    );
+    write("/etc/kube-gpu/vdriver/nvidia/lib64/libcuda.so", "");
+    sh("mknod /dev/nvidiactl c 1 5");
     format!(
         "{}, share: {{memory: 1Gi, limit: vcuda{settings}}}, assigned-by: doslab.io",
         cards("doslab.io/gpu-memory", 2, 8)
@@ -281,9 +278,7 @@ fn under_cdi_kind_a_limit_adds_no_bare_uuid_either() {
 
 cluster_test!(a_hami_container_gets_its_library_and_a_directory_of_its_own);
 fn a_hami_container_gets_its_library_and_a_directory_of_its_own() {
-    sh(
-        "mkdir -p /usr/local/vgpu /tmp/vgpulock; mount -t tmpfs none /usr/local/vgpu; echo library >/usr/local/vgpu/libvgpu.so",
-    );
+    write("/usr/local/vgpu/libvgpu.so", "library\n");
     let _plugin = Process::start(&mut plugin(&[&format!(
         "{}, share: {{memory: 1Gi, limit: hami}}",
         cards(MEMORY, 1, 8)

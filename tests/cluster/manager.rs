@@ -217,7 +217,6 @@ fn connect(host: &str, lines: &str) -> TcpStream {
 
 cluster_test!(a_time_share_reaches_the_nodes_files_whatever_other_clients_do);
 fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
-    sh("mkdir -p /kubeshare; mount -t tmpfs none /kubeshare");
     write("/kubeshare/library/libgemhook.so.1", "");
     node_daemon("plugin", NODE);
     create([fake_memory_node("deaf", &[("gpu0", 1)])]);

@@ -19,8 +19,7 @@ pub fn install_fake_drivers(cards: &str) {
     sh(&format!(
         "cd {}; install -D cards $TESTBED_STATE/image/etc/fake-cards
          install -Dt $TESTBED_STATE/image/usr/lib libnvidia-ml.so.1
-         mkdir -p /usr/lib64; cp -a /usr/lib64 $TESTBED_STATE; cp libcndev.so $TESTBED_STATE/lib64
-         mount --bind $TESTBED_STATE/lib64 /usr/lib64",
+         install -Dt /usr/lib64 libcndev.so",
         driver.path("").display()
     ));
     sh("sed 's/handler: nvidia/handler: runc/' deploy/nvidia/runtime-class.yaml | kubectl apply -f-");

@@ -11,9 +11,6 @@ fn start_with_shares() -> Process {
     let cards =
         [("a", 8), ("b", 8), ("small", 1)].map(|(id, gib)| json!({"id": id, "memory_mib": gib << 10}));
     write(scratch("memory"), json!({"version": 1, "devices": cards}).to_string());
-    sh(
-        "mkdir -p /usr/local/vgpu /tmp/vgpulock; for path in /usr/local/vgpu /tmp/vgpulock; do mount -t tmpfs tmpfs $path; done",
-    );
     write("/usr/local/vgpu/libvgpu.so", "");
     create([class_of("memory", "example.com/memory")]);
     start(&[&rule("memory", "api: dra, share: {memory: 1Gi, limit: hami}"), &rule("accel", "api: dra")])
