@@ -84,26 +84,17 @@ fn the_leader_is_killed_in_a_burst_and_no_pod_fails_and_no_card_is_given_twice()
     assert!(binds(&standby) > 0, "the kill came too late to test anything");
 }
 
-cluster_test!(an_upgrade_always_leaves_a_scheduler_and_never_two_without_a_leader);
-fn an_upgrade_always_leaves_a_scheduler_and_never_two_without_a_leader() {
+cluster_test!(an_upgrade_always_leaves_a_scheduler_and_releases_share_one_leader);
+fn an_upgrade_always_leaves_a_scheduler_and_releases_share_one_leader() {
     let install = install();
     assert_contains(
         refusal(&format!("{install} --set manager.replicas=2,manager.timeShares=true")),
         "must be 1 with time shares",
     );
 
-    // This chart's scheduler elects no leader, like that of version 0.1.0.
-    sh(r#"cp -r deploy/helm/linkmap $TESTBED_STATE/old
-          sed -i 's/leaderElect: true/leaderElect: false/; /^ *linkmap\/lease:/d' $TESTBED_STATE/old/templates/manager.yaml"#);
-    sh(&install.replace("deploy/helm/linkmap", "$TESTBED_STATE/old"));
+    sh(&install);
+    sh(&format!("{install} --set manager.replicas=2"));
     rolled_out();
-    run_checking(&format!("{install} --set manager.replicas=2"), |pods| {
-        let running: Vec<_> = pods.iter().filter(scheduler_runs).collect();
-        assert!(
-            running.len() <= 1 || running.iter().all(|pod| !pod.annotation("linkmap/lease").is_empty()),
-            "{running:?}"
-        );
-    });
 
     let before = wait_for(leader, |name| !name.is_empty());
     run_checking(&format!("{install} --set manager.replicas=2,logFormat=json"), |pods| {

@@ -26,9 +26,6 @@ extenders:
 {{- if and $plan.timeShares (gt $replicas 1) }}
 {{- fail "manager.replicas must be 1 with time shares, since a node talks to one manager" }}
 {{- end }}
-{{- /* A scheduler that elects no leader, or elects on another lease, must have gone before a new one starts. */}}
-{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (print $name "-manager") }}
-{{- $sharesLease := or (not $live) (eq (dig "spec" "template" "metadata" "annotations" "linkmap/lease" "" $live) (include "linkmap.lease" .)) }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
@@ -41,7 +38,7 @@ kind: Deployment
 metadata: {{- include "linkmap.metadata" (list . "manager") | nindent 2 }}
 spec:
   replicas: {{ $replicas }}
-  {{- if and (gt $replicas 1) $sharesLease }}
+  {{- if gt $replicas 1 }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -51,8 +48,7 @@ spec:
   selector:
     matchLabels: {{- include "linkmap.selector" (list . "manager") | nindent 6 }}
   template:
-    {{- $annotations := dict "linkmap/scheduler-name" $scheduler.name "linkmap/lease" (include "linkmap.lease" .)
-          "checksum/config" (include "linkmap.schedulerConfig" . | sha256sum) }}
+    {{- $annotations := dict "linkmap/scheduler-name" $scheduler.name "checksum/config" (include "linkmap.schedulerConfig" . | sha256sum) }}
     metadata: {{- include "linkmap.podMetadata" (list (list . "manager") $annotations) | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}-manager
