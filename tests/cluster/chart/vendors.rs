@@ -144,18 +144,6 @@ fn both_cambricon_pods_find_cndev_in_usr_lib64_and_see_a_driver_that_starts_afte
     }
 }
 
-cluster_test!(the_sidecar_takes_a_library_of_cndev_dir_by_its_path_under_opt_cndev);
-fn the_sidecar_takes_a_library_of_cndev_dir_by_its_path_under_opt_cndev() {
-    install_fake_drivers("ok");
-    load_images();
-    let nfd = StandInNfd::start();
-    sh(&format!(
-        "{INSTALL} -f deploy/values/cambricon.yaml --set plugin.enabled=false,host.cndevDir=/usr/lib64 \
-         --set 'sidecar.extraArgs[0]=--library=/opt/cndev/libcndev.so'"
-    ));
-    nfd.wait_for_fact("cambricon.count", Some("1"));
-}
-
 cluster_test!(the_example_job_stays_in_one_nvlink_clique);
 fn the_example_job_stays_in_one_nvlink_clique() {
     // Each fake node gets the labels that the real sidecar gives for its fabric. Its name starts with its clique.

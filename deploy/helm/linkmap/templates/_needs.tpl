@@ -59,8 +59,6 @@ source/cambricon:
     flags: {source: cambricon, root: /host}
     mounts:
       /host/sys: {{ $sys }}
-      # Existing values may name a library under this path.
-      /opt/cndev: {name: cndev, path: {{ quote .host.cndevDir }}}
 
 source/file:
   sidecar:
