@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: xelink-sidecar
-          image: linkmap:0.2.0
+          image: linkmap:0.3.0
           imagePullPolicy: IfNotPresent
           # Our flags are in the command, so that the args given to Intel's sidecar still apply.
           command: [/usr/local/bin/linkmap-sidecar, --on-exit=keep, --listen=:29998]

@@ -2,6 +2,6 @@ apiVersion: v2
 name: linkmap
 description: Hands out the best-linked accelerators, and labels nodes by their links
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.26.0-0"
