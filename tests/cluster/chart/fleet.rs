@@ -1,11 +1,13 @@
 //! One release for several kinds of node, from its install to the clean-up after it.
 
+use std::{io::Write, process::Command};
+
 use linkmap_tests::{
     assert_contains,
     cluster::*,
     http::{Exporter, Reply},
     nfd::StandInNfd,
-    wait_for, write,
+    repository, wait_for, write,
     xpum::Node,
 };
 use serde_json::{Value, json};
@@ -13,6 +15,9 @@ use serde_json::{Value, json};
 use super::{INSTALL, STOCK_SCHEDULER, image::IMAGE, load_images, load_scheduler_image, refusal, rolled_out};
 use crate::{ACCEL, I915, root_with_intel_cards};
 
+const LAST_VERSION: &str = "0.2.0";
+/// The chart of that version, as git names it.
+const LAST_CHART: &str = "8c878c200c135d61203c77ff96a1461d9fc1d949:deploy/helm/linkmap";
 const TEST: &str = "helm test linkmap -n linkmap";
 const CLEAN_UP: &str = "deploy/clean-up linkmap";
 
@@ -36,22 +41,24 @@ fn desired_pods() -> String {
     )
 }
 
-cluster_test!(a_release_of_two_groups_installs_passes_its_test_follows_the_first_chart_and_leaves_nothing);
-fn a_release_of_two_groups_installs_passes_its_test_follows_the_first_chart_and_leaves_nothing() {
+/// Sets up a node with Intel's cards, and returns the settings for it and the command that installs two groups.
+fn intel_node() -> (StandInNfd, Exporter, String, String) {
     load_images();
-    sh(&format!(
-        "ctr -n k8s.io images tag {IMAGE} docker.io/library/linkmap:0.1.0; kubectl apply -f deploy/namespace.yaml"
-    ));
-    let (nfd, root) = (StandInNfd::start(), root_with_intel_cards());
-    let _exporter = Exporter::on(&format!("{NODE_IP}:29999"), Reply::ok(Node::bridged_pairs().body()));
-    sh("kubectl label node node1 cards=intel");
-    let before = traces();
-
+    let root = root_with_intel_cards();
+    let exporter = Exporter::on(&format!("{NODE_IP}:29999"), Reply::ok(Node::bridged_pairs().body()));
+    sh("kubectl apply -f deploy/namespace.yaml; kubectl label node node1 cards=intel");
     let group =
         |name: &str| json!({"name": name, "sources": [{"source": name}], "nodeSelector": {"cards": name}});
     write(scratch("groups.json"), json!({"nodeGroups": [group("intel"), group("amd")]}).to_string());
     let settings = format!("--set host.root={},plugin.watchPods=true --wait", root.display());
     let install_groups = format!("{INSTALL} {settings} -f $TESTBED_STATE/groups.json");
+    (StandInNfd::start(), exporter, settings, install_groups)
+}
+
+cluster_test!(a_release_of_two_groups_installs_passes_its_test_and_leaves_nothing_but_a_running_pod);
+fn a_release_of_two_groups_installs_passes_its_test_and_leaves_nothing_but_a_running_pod() {
+    let (nfd, _exporter, _, install_groups) = intel_node();
+    let before = traces();
     assert_contains(sh(&install_groups), "exec ds/linkmap-intel-plugin -- linkmap-plugin status");
     assert_contains(sh(TEST), "Phase:          Succeeded");
     assert_eq!(
@@ -59,14 +66,40 @@ fn a_release_of_two_groups_installs_passes_its_test_follows_the_first_chart_and_
         "linkmap-amd-plugin=0 linkmap-amd-sidecar=0 linkmap-intel-plugin=1 linkmap-intel-sidecar=1 "
     );
     nfd.wait_for_fact("intel.free-mesh-size", Some("2"));
+    create([pod("pair", I915, 2)]);
+    let pair = Pod::wait_for("pair", "Running");
     assert_contains(refusal(CLEAN_UP), "uninstall every release of linkmap first");
     sh(&format!("helm uninstall linkmap -n linkmap; {CLEAN_UP}"));
     wait_for(traces, |now| *now == before);
+    pair.assert_undisturbed();
+}
 
+#[test]
+#[ignore = "needs root and a cluster: use tests/cluster/run"]
+fn an_upgrade_from_the_last_releases_chart_drops_neither_a_pod_nor_a_label() {
+    let mut git = Command::new("git");
+    git.current_dir(repository()).args(["cat-file", "-e", LAST_CHART]);
+    if git.output().is_ok_and(|output| output.status.success()) {
+        in_cluster(upgrade_from_the_last_chart);
+    } else {
+        // The test harness would hide what `eprintln!` prints.
+        let message = format!("skipped the upgrade from {LAST_VERSION}: git's history lacks {LAST_CHART}\n");
+        std::io::stderr().write_all(message.as_bytes()).unwrap();
+    }
+}
+
+/// The earlier chart runs the programs under test, under its own tag.
+fn upgrade_from_the_last_chart() {
+    let (nfd, _exporter, settings, install_groups) = intel_node();
+    let before = traces();
     sh(&format!(
-        "{} {settings}",
-        INSTALL.replace("deploy/helm/linkmap", "testdata/formats/linkmap-0.1.0.tgz")
+        "ctr -n k8s.io images tag {IMAGE} docker.io/library/linkmap:{LAST_VERSION}
+         mkdir $TESTBED_STATE/last; git archive {LAST_CHART} | tar -xC $TESTBED_STATE/last
+         {} {settings}",
+        INSTALL.replace("deploy/helm/linkmap", "$TESTBED_STATE/last")
     ));
+    let images = || sh("kubectl -n linkmap get daemonsets -o jsonpath={..image}");
+    assert_contains(images(), LAST_VERSION);
     nfd.wait_for_fact("intel.mesh-lanes", Some("24"));
     create([pod("pair", I915, 2)]);
     let pair = Pod::wait_for("pair", "Running");
@@ -76,7 +109,7 @@ fn a_release_of_two_groups_installs_passes_its_test_follows_the_first_chart_and_
         [format!("{INSTALL} --reuse-values --wait"), format!("{INSTALL} {settings}"), install_groups]
     {
         sh(&format!("{upgrade}; {TEST}"));
-        assert!(!sh("kubectl -n linkmap get daemonsets -o jsonpath={..image}").contains("0.1.0"));
+        assert!(!images().contains(LAST_VERSION));
         wait_for_allocatable(I915, 4);
         pair.assert_undisturbed();
         assert_eq!(nfd.removed(), removed);

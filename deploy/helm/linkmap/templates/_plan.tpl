@@ -5,8 +5,6 @@ Works out from the values what the release runs, as JSON:
   manager     whether there is a manager
   timeShares  whether the manager serves time shares
   dra         whether any rule has `api: dra`
-
-`helm upgrade --reuse-values` brings an older chart's defaults, so every template must take a missing value for an empty one.
 */}}
 {{- define "linkmap.plan" -}}
 {{- $values := .Values }}

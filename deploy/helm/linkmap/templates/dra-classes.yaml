@@ -1,7 +1,7 @@
 {{- $plan := include "linkmap.plan" . | fromJson }}
 {{- /* On an older cluster the plugin says why it cannot serve those rules, and serves the others. */}}
 {{- if and $plan.groups (semverCompare ">=1.34.0" (include "linkmap.kubeVersion" .)) }}
-{{- $classes := (.Values.dra | default dict).classes | default list }}
+{{- $classes := (.Values.dra).classes }}
 {{- $names := list }}
 {{- range $classes }}{{ $names = append $names .name }}{{ end }}
 {{- if or (has "linkmap" $names) (ne (len $names) (len (uniq $names))) }}

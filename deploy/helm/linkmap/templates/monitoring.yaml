@@ -1,6 +1,6 @@
 {{- $groups := (include "linkmap.plan" . | fromJson).groups }}
 {{- $labels := include "linkmap.selector" (list . "monitoring") | fromYaml }}
-{{- $monitoring := .Values.monitoring | default dict }}
+{{- $monitoring := .Values.monitoring }}
 {{- if and $groups ($monitoring.podMonitor).enabled }}
 {{- $containers := 1 }}
 {{- range $groups }}{{ $containers = max $containers (len .sidecars) }}{{ end }}
