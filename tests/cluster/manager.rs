@@ -352,7 +352,8 @@ fn the_managers_side_of_a_transcript_is_reproduced_byte_for_byte() {
                 let mut pod = annotated(unscheduled(pod(name, MEMORY, mib)), annotations);
                 pod["metadata"]["namespace"] = namespace.into();
                 sh(&format!(
-                    "kubectl create namespace {namespace} || true; until kubectl -n {namespace} get sa default; do sleep 0.2; done"
+                    "kubectl get namespace {namespace} || kubectl create namespace {namespace}
+                     until kubectl -n {namespace} get sa default; do sleep 0.2; done"
                 ));
                 create([pod]);
                 latest = format!("{name} -n {namespace}");

@@ -24,13 +24,13 @@ const CLEAN_UP: &str = "deploy/clean-up linkmap";
 /// Lists all that linkmap could leave: files on the node, keys of the Node, and objects.
 fn traces() -> String {
     let node = object("node node1");
-    let files =
-        sh("find /etc/kubernetes /run/cdi /var/lib/kubelet/{device-plugins,plugins_registry} -mindepth 1 \
-        ! -name kubelet_internal_checkpoint 2>/dev/null | sort || true");
+    let files = sh("for path in /etc/kubernetes /run/cdi /var/lib/kubelet/{device-plugins,plugins_registry}; do
+          if test -e $path; then find $path -ignore_readdir_race -mindepth 1 ! -name kubelet_internal_checkpoint; fi
+        done | sort");
     let objects = sh(
         "kubectl get -A -o name daemonsets,deployments,pods,configmaps,secrets,serviceaccounts,services,leases,\
         roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,deviceclasses,resourceslices \
-        | grep linkmap || true",
+        | sed -n /linkmap/p",
     );
     format!("{:#}\n{:#}\n{files}{objects}", node["metadata"]["labels"], node["metadata"]["annotations"])
 }
@@ -140,7 +140,10 @@ fn two_groups_share_a_node_and_a_manager_and_the_clean_up_waits_for_a_claim() {
 
     let may = |group: &str, action: &str| {
         let account = format!("system:serviceaccount:linkmap:linkmap-{group}-plugin");
-        sh(&format!("kubectl auth can-i {action} --as {account} 2>/dev/null || true")).trim() == "yes"
+        // kubectl fails when it says no, as it does when it cannot ask.
+        let answer = sh(&format!("kubectl auth can-i {action} --as {account} || test $? = 1"));
+        assert!(["yes\n", "no\n"].contains(&answer.as_str()), "{answer:?}");
+        answer == "yes\n"
     };
     let rights =
         |group| ["patch nodes", "create resourceslices", "list pods"].map(|action| may(group, action));
@@ -255,8 +258,8 @@ fn the_options_for_pods_reach_all_three_programs() {
 
 cluster_test!(the_notes_name_ignored_values_and_bad_ones_are_refused);
 fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
-    let warnings = |flags: &str| sh(&format!("{INSTALL} --dry-run=client {flags} | grep WARNING || true"));
-    let ignored = |own, by| format!("WARNING: your `{own}` is ignored, because `{by}` overrides it.\n");
+    let warnings = |flags: &str| sh(&format!("{INSTALL} --dry-run=client {flags} | sed -n /WARNING/p"));
+    let ignored = |value, by| format!("WARNING: your `{value}` is ignored, because `{by}` overrides it.\n");
     let [fleet, nvidia, smarter] =
         ["fleet", "nvidia", "smarter"].map(|name| format!("-f deploy/values/{name}.yaml"));
     for flags in ["", &format!("{fleet} --set-json sources=[]"), "--set demo=true", &fleet, &nvidia, &smarter]

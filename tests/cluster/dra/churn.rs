@@ -48,6 +48,7 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
         create((1..=4).map(|size| template(&format!("{file}-true-{size}"), linked(file, size))));
         create((1..=4).map(|size| template(&format!("{file}-false-{size}"), any(file, size))));
     }
+    std::fs::create_dir(scratch("out")).unwrap();
     let rules = RESOURCES.map(|(file, ..)| rule(file, "api: dra"));
     let start = || start(&[&rules[0], &rules[1]]);
     let (mut plugin, mut pods, mut running) = (start(), BTreeMap::new(), BTreeSet::new());
@@ -107,7 +108,11 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
                 sh(&format!("kubectl delete pod --wait=false {flags} {} 2>&1", names.join(" ")));
             }
         }
-        assert_eq!(sh("cd $TESTBED_STATE; grep -r . out --include='twice-*' -s || true"), "", "seed {seed}");
+        assert_eq!(
+            sh("find $TESTBED_STATE/out -ignore_readdir_race -name 'twice-*' -print -exec cat {} +"),
+            "",
+            "seed {seed}"
+        );
         if running.len() >= PODS {
             break;
         }
