@@ -244,7 +244,7 @@ fn it_stands_in_for_kube_gpus_plugin() {
 
     first.stop(Signal::TERM);
     wait_for_allocatable("doslab.io/gpu-memory", 0);
-    assert_eq!(object("node node1")["status"]["capacity"]["doslab.io/gpu-count"], "2");
+    assert_eq!(real_node()["status"]["capacity"]["doslab.io/gpu-count"], "2");
     let second = Process::start(&mut plugin(&[&rule]));
     sh("kubectl delete pod shared");
     wait_until(|| !directory.exists());
@@ -253,7 +253,7 @@ fn it_stands_in_for_kube_gpus_plugin() {
     second.signal(Signal::HUP);
     for count in ["doslab.io/gpu-count", "doslab.io/gpu-core"] {
         wait_for_allocatable(count, 0);
-        assert_eq!(object("node node1")["status"]["capacity"][count], "0");
+        assert_eq!(real_node()["status"]["capacity"][count], "0");
     }
 }
 

@@ -225,7 +225,7 @@ fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
     }
 }
 
-cluster_test!(the_defaults_are_tight_and_every_example_of_values_works);
+cluster_test!(the_defaults_are_tight_and_every_example_of_values_works, ControlPlane);
 fn the_defaults_are_tight_and_every_example_of_values_works() {
     let render = "helm template linkmap deploy/helm/linkmap";
     let default = sh(&format!("helm lint --strict deploy/helm/linkmap >&2; {render} --skip-tests"));
@@ -296,7 +296,7 @@ fn smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths() {
     );
 }
 
-cluster_test!(it_renders_for_any_spelling_of_a_version_and_as_a_subchart);
+cluster_test!(it_renders_for_any_spelling_of_a_version_and_as_a_subchart, ControlPlane);
 fn it_renders_for_any_spelling_of_a_version_and_as_a_subchart() {
     let render = "helm template linkmap deploy/helm/linkmap -f deploy/values/manager.yaml --kube-version";
     for (version, tag) in [

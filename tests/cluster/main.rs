@@ -1,14 +1,18 @@
 //! The real programs, on a real kubelet and scheduler. tests/cluster/run runs these.
 
-/// A test that gets a cluster of its own, with the feature gates in a constant if one is named.
+/// A test that gets a cluster of its own. That has a real node, unless a variant of `Needs` follows the name.
 macro_rules! cluster_test {
-    ($name:ident $(, $gates:ident)?) => {
+    ($name:ident) => {
+        cluster_test!($name, Node);
+    };
+    ($name:ident, $needs:ident $(($gates:ident))?) => {
         mod $name {
+            use linkmap_tests::cluster::{Needs, in_testbed};
+
             #[test]
             #[ignore = "needs root and a cluster: use tests/cluster/run"]
             fn test() {
-                let gates: &[&str] = &[$(super::$gates)?];
-                linkmap_tests::cluster::in_cluster_with_gates(gates.first().copied(), super::$name);
+                in_testbed(Needs::$needs $((super::$gates))?, super::$name);
             }
         }
     };

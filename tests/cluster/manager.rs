@@ -148,7 +148,7 @@ fn a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by
     stays_pending("large", "no single card has 9");
 
     // While the kubelet runs on, the plugin does not notice for up to a minute.
-    let node = object("node node1");
+    let node = real_node();
     sh("kubectl delete node node1");
     create([
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": node["status"]}),
@@ -161,7 +161,7 @@ fn a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by
     assert!(!plugin.log().contains("cannot watch"), "{}", plugin.log());
 }
 
-cluster_test!(two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it);
+cluster_test!(two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it, ControlPlane);
 fn two_managers_never_both_hand_out_a_card_and_a_failed_bind_frees_it() {
     let addresses = [EXTENDER, "127.0.0.1:8889"];
     create((0..10).map(|n| fake_memory_node(&format!("fake{n}"), &[("a", 8), ("b", 8)])));
@@ -231,7 +231,7 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
     let (config, ports) = ("/kubeshare/scheduler/config/gpu0", "/kubeshare/scheduler/podmanagerport/gpu0");
     wait_for_text(config, "0\n");
     wait_for(
-        || object("node node1")["metadata"]["annotations"].clone(),
+        || real_node()["metadata"]["annotations"].clone(),
         |all| all["kubeshare/gpu_info"] == "gpu0:8192,",
     );
 
@@ -274,7 +274,7 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
         [read(config), read(ports)],
         ["1\ndefault/first 0.600000 0.900000 2147483648\n", "1\ndefault/first 50051\n"]
     );
-    assert_eq!(object("node node1")["metadata"]["annotations"]["kubeshare/gpu_info"], "gpu0:8192,");
+    assert_eq!(real_node()["metadata"]["annotations"]["kubeshare/gpu_info"], "gpu0:8192,");
 
     first.stop(Signal::KILL);
     let _second = manager(&["--kubeshare-listen", ":9797"]);
@@ -294,7 +294,10 @@ fn a_time_share_reaches_the_nodes_files_whatever_other_clients_do() {
     assert_contains(Pod::wait_for(&name, "Failed").message(), "at most 47 bytes");
 }
 
-cluster_test!(a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed);
+cluster_test!(
+    a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed,
+    ControlPlane
+);
 fn a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_card_to_be_listed() {
     let _manager = manager(&["--kubeshare-listen", ":9797"]);
     configure_scheduler(json!({"extenders": extenders(true)}));
@@ -315,7 +318,7 @@ fn a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_
     );
 }
 
-cluster_test!(the_managers_side_of_a_transcript_is_reproduced_byte_for_byte);
+cluster_test!(the_managers_side_of_a_transcript_is_reproduced_byte_for_byte, ControlPlane);
 fn the_managers_side_of_a_transcript_is_reproduced_byte_for_byte() {
     let _manager = manager(&["--kubeshare-listen", ":9797"]);
     for (sample, node) in sample_sets("vendors/kubeshare").into_iter().zip(["fake0", "fake1"]) {
@@ -357,7 +360,7 @@ fn the_managers_side_of_a_transcript_is_reproduced_byte_for_byte() {
                 ));
                 create([pod]);
                 latest = format!("{name} -n {namespace}");
-                let body = json!({"PodName": name, "PodNamespace": namespace, "PodUID": Pod::get(&latest).uid(), "Node": node});
+                let body = json!({"PodName": name, "PodNamespace": namespace, "PodUID": Pod::get_in(namespace, name).uid(), "Node": node});
                 assert_eq!(
                     request(EXTENDER, "POST", "/bind", &body.to_string()).unwrap().1,
                     r#"{"Error":""}"#

@@ -188,7 +188,7 @@ fn a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders() {
 
         let halved = "mig instances=1:3g.24gb,2:3g.24gb";
         driver.set(&format!("{halved}\n{halved}"));
-        wait_for(|| object("node node1")["status"]["capacity"][halves].clone(), |count| count == "4");
+        wait_for(|| real_node()["status"]["capacity"][halves].clone(), |count| count == "4");
         wait_for_allocatable(halves, 2);
         let (instance, half) = run("half", halves, 1);
         assert_eq!(instance, "MIG-1-1-3g");

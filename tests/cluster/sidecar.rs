@@ -9,7 +9,7 @@ use linkmap_tests::{
 };
 
 // It is here for the right to mount.
-cluster_test!(a_full_or_read_only_disk_leaves_the_old_labels_and_is_retried);
+cluster_test!(a_full_or_read_only_disk_leaves_the_old_labels_and_is_retried, NoCluster);
 fn a_full_or_read_only_disk_leaves_the_old_labels_and_is_retried() {
     sh(&format!("mount -t tmpfs -o size=64k none {FEATURES}"));
     let file = format!("{FEATURES}/xpum-sidecar-labels.txt");

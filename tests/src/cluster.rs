@@ -6,6 +6,7 @@ use std::{
     io::Write,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    time::Instant,
 };
 
 use serde_json::{Value, json};
@@ -24,27 +25,58 @@ pub const PLUGINS: &str = "/var/lib/kubelet/device-plugins";
 pub const FACTS: &str = "linkmap.feature.node.kubernetes.io";
 pub const EXTENDER: &str = "127.0.0.1:8888";
 
-/// Runs this same test or benchmark again inside a fresh cluster, and there runs `body`.
-pub fn in_cluster(body: impl FnOnce()) {
-    in_cluster_with_gates(None, body);
+/// The address of the testbed's `kubectl proxy`.
+const PROXY: &str = "127.0.0.1:8001";
+
+/// What a test needs of the testbed.
+#[derive(Clone, Copy)]
+pub enum Needs {
+    /// Only its private files and network.
+    NoCluster,
+    /// The API server, the controllers and the scheduler, with no node.
+    ControlPlane,
+    Node,
+    /// A node, and these feature gates, as in `A=true,B=true`.
+    Gates(&'static str),
 }
 
-/// Does the same on a cluster with these feature gates, as in `A=true,B=true`.
-pub fn in_cluster_with_gates(gates: Option<&str>, body: impl FnOnce()) {
+/// Runs this same test or benchmark again inside a fresh cluster, and there runs `body`.
+pub fn in_cluster(body: impl FnOnce()) {
+    in_testbed(Needs::Node, body);
+}
+
+/// Does the same with only those parts of a cluster that `body` needs.
+pub fn in_testbed(needs: Needs, body: impl FnOnce()) {
     if env::var_os("TESTBED").is_some() {
         return body();
     }
     let mut command = Command::new(repository().join("tests/testbed"));
     command.current_dir(repository()).arg("run").arg(env::current_exe().unwrap());
-    command.envs(gates.map(|gates| ("TESTBED_FEATURE_GATES", gates)));
+    match needs {
+        Needs::NoCluster => command.env("TESTBED_PARTS", "none"),
+        Needs::ControlPlane => command.env("TESTBED_PARTS", "control-plane"),
+        Needs::Node => command.env("TESTBED_PARTS", "all"),
+        Needs::Gates(gates) => command.env("TESTBED_PARTS", "all").env("TESTBED_FEATURE_GATES", gates),
+    };
     match std::thread::current().name().filter(|name| *name != "main") {
         Some(test) => {
+            let logs =
+                env::var_os("TESTBED_LOGS").map_or(repository().join("target/testbed-logs"), PathBuf::from);
+            let logs = logs.join(test.trim_end_matches("::test").replace("::", "."));
+            println!("the cluster's logs are in {}", logs.display());
+            command.env("TESTBED_LOGS", logs);
+            let start = Instant::now();
             let output = succeeds(command.args(["--ignored", "--show-output", "--exact", test]));
-            println!("{output}");
+            println!("{output}{test} took {:.0?} with its cluster", start.elapsed());
             assert!(output.contains("1 passed"));
         }
         None => assert!(command.status().unwrap().success()),
     }
+}
+
+/// Chooses a test's size: the second under `tests/cluster/run --full`, and otherwise the first.
+pub fn quick_or_full<T>(quick: T, full: T) -> T {
+    if env::var_os("LINKMAP_FULL").is_some() { full } else { quick }
 }
 
 /// Returns a path that is removed with the cluster.
@@ -60,6 +92,25 @@ pub fn sh(script: &str) -> String {
 #[track_caller]
 pub fn object(name: &str) -> Value {
     serde_json::from_str(&sh(&format!("kubectl get {name} -o json"))).unwrap()
+}
+
+/// Reads a path of the API. It takes far less CPU time than kubectl, so use it for what is polled often.
+#[track_caller]
+pub fn api_text(path: &str) -> String {
+    let (status, body) = get(PROXY, path);
+    assert_eq!(status, 200, "{path}: {body}");
+    body
+}
+
+#[track_caller]
+pub fn api(path: &str) -> Value {
+    serde_json::from_str(&api_text(path)).unwrap()
+}
+
+/// Returns the Node of the real kubelet.
+#[track_caller]
+pub fn real_node() -> Value {
+    api(&format!("/api/v1/nodes/{NODE}"))
 }
 
 #[track_caller]
@@ -112,12 +163,24 @@ impl std::fmt::Debug for Pod {
 }
 
 impl Pod {
+    #[track_caller]
     pub fn get(name: &str) -> Self {
-        Self(object(&format!("pod {name}")))
+        Self::get_in("default", name)
+    }
+
+    #[track_caller]
+    pub fn get_in(namespace: &str, name: &str) -> Self {
+        Self(api(&format!("/api/v1/namespaces/{namespace}/pods/{name}")))
     }
 
     pub fn all() -> Vec<Self> {
-        object("pods")["items"].as_array().unwrap().iter().cloned().map(Self).collect()
+        api("/api/v1/namespaces/default/pods")["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .cloned()
+            .map(Self)
+            .collect()
     }
 
     #[track_caller]
@@ -188,7 +251,7 @@ pub fn wait_for_pods(is_done: impl Fn(&Pod) -> bool) -> Vec<Pod> {
 #[track_caller]
 pub fn wait_for_allocatable(resource: &str, count: u32) {
     wait_for(
-        || object("node node1")["status"]["allocatable"][resource].clone(),
+        || real_node()["status"]["allocatable"][resource].clone(),
         // The API server writes 1000 as 1k.
         |now| now.as_str().is_some_and(|now| now.replace('k', "000") == count.to_string()),
     );
@@ -203,10 +266,10 @@ pub fn holdings() -> BTreeMap<String, Vec<String>> {
         .flatten()
     {
         let ids = entry["DeviceIDs"].as_object().unwrap().values().flat_map(|ids| ids.as_array().unwrap());
-        let own = held.entry(entry["PodUID"].as_str().unwrap().to_owned()).or_default();
-        own.extend(ids.map(|id| id.as_str().unwrap().to_owned()));
-        own.sort();
-        own.dedup();
+        let of_pod = held.entry(entry["PodUID"].as_str().unwrap().to_owned()).or_default();
+        of_pod.extend(ids.map(|id| id.as_str().unwrap().to_owned()));
+        of_pod.sort();
+        of_pod.dedup();
     }
     held
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::{self, object},
+    cluster::{self, api},
     wait_for,
 };
 
@@ -87,7 +87,7 @@ pub fn ids_with(slice: &Value, name: &str) -> String {
 
 /// Returns the slice of the cluster's real node, or `null`.
 pub fn slice() -> Value {
-    object("resourceslices --field-selector spec.nodeName=node1,spec.driver=linkmap")["items"][0].clone()
+    api("/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName=node1,spec.driver=linkmap")["items"][0].clone()
 }
 
 /// Waits until these are the devices that have an attribute, in this order.

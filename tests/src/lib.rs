@@ -61,12 +61,15 @@ pub fn read_json(path: impl AsRef<Path>) -> serde_json::Value {
 pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, accept: impl Fn(&T) -> bool) -> T {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         let seen = look();
         if accept(&seen) {
             return seen;
         }
         assert!(start.elapsed() < PATIENCE, "gave up waiting; last saw {seen:#?}");
-        sleep(Duration::from_millis(20).max(start.elapsed() / 20));
+        // A look that runs a program must leave the cores to what it is waiting for.
+        let rest = (3 * asked.elapsed()).clamp(Duration::from_millis(20), Duration::from_millis(500));
+        sleep(rest.max(start.elapsed() / 20));
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::{FACTS, FEATURES, NODE, object},
+    cluster::{FACTS, FEATURES, NODE, real_node},
     read, wait_for,
 };
 
@@ -55,7 +55,7 @@ impl StandInNfd {
     #[track_caller]
     pub fn wait_for_fact(&self, fact: &str, value: Option<&str>) {
         wait_for(
-            || object("node node1")["metadata"]["labels"].clone(),
+            || real_node()["metadata"]["labels"].clone(),
             |labels| labels[format!("{FACTS}/{fact}")].as_str() == value,
         );
     }

@@ -68,7 +68,7 @@ fn partitions_need_their_right_and_are_withheld_while_a_pod_holds_their_card() {
     wait_for_allocatable("amd.com/qpx_nps1", 4);
     machine.set_mode(0, "QPX");
     nfd.wait_for_fact("amd.partitions", Some("8"));
-    wait_for(|| object("node node1")["status"]["capacity"]["amd.com/qpx_nps1"].clone(), |count| count == "8");
+    wait_for(|| real_node()["status"]["capacity"]["amd.com/qpx_nps1"].clone(), |count| count == "8");
     wait_for_allocatable("amd.com/qpx_nps1", 4);
     whole.assert_undisturbed();
     sh("kubectl delete pod whole");

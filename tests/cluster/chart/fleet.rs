@@ -23,7 +23,7 @@ const CLEAN_UP: &str = "deploy/clean-up linkmap";
 
 /// Lists all that linkmap could leave: files on the node, keys of the Node, and objects.
 fn traces() -> String {
-    let node = object("node node1");
+    let node = real_node();
     let files = sh("for path in /etc/kubernetes /run/cdi /var/lib/kubelet/{device-plugins,plugins_registry}; do
           if test -e $path; then find $path -ignore_readdir_race -mindepth 1 ! -name kubelet_internal_checkpoint; fi
         done | sort");
@@ -168,7 +168,7 @@ fn two_groups_share_a_node_and_a_manager_and_the_clean_up_waits_for_a_claim() {
     wait_for(traces, |now| *now == before);
 }
 
-cluster_test!(the_fleets_groups_find_their_nodes_by_nfds_labels_and_leave_the_others_alone);
+cluster_test!(the_fleets_groups_find_their_nodes_by_nfds_labels_and_leave_the_others_alone, ControlPlane);
 fn the_fleets_groups_find_their_nodes_by_nfds_labels_and_leave_the_others_alone() {
     sh("sed 's/handler: nvidia/handler: runc/' deploy/nvidia/runtime-class.yaml | kubectl apply -f-");
     let nodes = [
@@ -256,7 +256,7 @@ fn the_options_for_pods_reach_all_three_programs() {
     rolled_out();
 }
 
-cluster_test!(the_notes_name_ignored_values_and_bad_ones_are_refused);
+cluster_test!(the_notes_name_ignored_values_and_bad_ones_are_refused, ControlPlane);
 fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     let warnings = |flags: &str| sh(&format!("{INSTALL} --dry-run=client {flags} | sed -n /WARNING/p"));
     let ignored = |value, by| format!("WARNING: your `{value}` is ignored, because `{by}` overrides it.\n");
@@ -299,7 +299,7 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     assert_contains(sh(&format!("{render} --kube-version v1.33.5-gke.1 | grep ^kind")), "ResourceQuota");
 }
 
-cluster_test!(the_pod_monitor_selects_every_port_and_the_rule_holds_the_alerts);
+cluster_test!(the_pod_monitor_selects_every_port_and_the_rule_holds_the_alerts, ControlPlane);
 fn the_pod_monitor_selects_every_port_and_the_rule_holds_the_alerts() {
     let definition = |kind: &str| {
         let (group, plural) = ("monitoring.coreos.com", format!("{}s", kind.to_lowercase()));
@@ -310,6 +310,7 @@ fn the_pod_monitor_selects_every_port_and_the_rule_holds_the_alerts() {
         json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("{plural}.{group}")}, "spec": spec})
     };
     create(["PodMonitor", "PrometheusRule"].map(definition));
+    create([fake_node("fake", "a.b/c", 1)]);
     sh(&format!(
         "kubectl wait --for=condition=Established crd --all
          {INSTALL} --set 'sources[0].source=intel,sources[1].source=amd,monitoring.prometheusRule.enabled=true' \

@@ -38,7 +38,7 @@ pub fn load_scheduler_image() {
     ));
 }
 
-cluster_test!(the_releases_files_match_their_checksums_and_each_other);
+cluster_test!(the_releases_files_match_their_checksums_and_each_other, NoCluster);
 fn the_releases_files_match_their_checksums_and_each_other() {
     let version = env!("CARGO_PKG_VERSION");
     assert_eq!(sh("cd target/dist; sha256sum --check SHA256SUMS").matches(": OK").count(), 3);

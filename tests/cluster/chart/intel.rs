@@ -36,7 +36,7 @@ fn xpumanagers_pod_gets_plain_device_nodes_and_its_links_become_labels() {
         for label in case.unwrap()["sorted"].as_array().unwrap() {
             let (key, value) = label.as_str().unwrap().split_once('=').unwrap();
             assert!(value.contains('-'), "the sample has no links");
-            wait_for(|| object("node node1")["metadata"]["labels"][key].clone(), |now| now == value);
+            wait_for(|| real_node()["metadata"]["labels"][key].clone(), |now| now == value);
         }
     }
     rolled_out();

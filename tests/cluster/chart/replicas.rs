@@ -26,7 +26,7 @@ fn managed(name: &str, gib: u32) -> Value {
 }
 
 fn managers() -> Vec<Pod> {
-    let list = object("pods -A -l app.kubernetes.io/component=manager");
+    let list = api("/api/v1/pods?labelSelector=app.kubernetes.io/component=manager");
     list["items"].as_array().unwrap().iter().cloned().map(Pod).collect()
 }
 
@@ -49,6 +49,7 @@ fn run_checking(script: &str, check: impl Fn(&[Pod])) {
         });
         while !running.is_finished() {
             check(&managers());
+            std::thread::sleep(std::time::Duration::from_millis(50));
         }
     });
 }

@@ -25,7 +25,7 @@ pub fn install_fake_drivers(cards: &str) {
     sh("sed 's/handler: nvidia/handler: runc/' deploy/nvidia/runtime-class.yaml | kubectl apply -f-");
 }
 
-cluster_test!(nvml_is_found_in_usr_lib64_once_the_toolkit_has_run_ldconfig);
+cluster_test!(nvml_is_found_in_usr_lib64_once_the_toolkit_has_run_ldconfig, NoCluster);
 fn nvml_is_found_in_usr_lib64_once_the_toolkit_has_run_ldconfig() {
     let driver = Driver::with("nvml", "", BRIDGED_PAIRS);
     // What the update-ldcache hook of each version does in a container's root.
@@ -144,7 +144,7 @@ fn both_cambricon_pods_find_cndev_in_usr_lib64_and_see_a_driver_that_starts_afte
     }
 }
 
-cluster_test!(the_example_job_stays_in_one_nvlink_clique);
+cluster_test!(the_example_job_stays_in_one_nvlink_clique, ControlPlane);
 fn the_example_job_stays_in_one_nvlink_clique() {
     // Each fake node gets the labels that the real sidecar gives for its fabric. Its name starts with its clique.
     let driver = Driver::with("nvml", "", "ok");

@@ -42,7 +42,7 @@ fn without_the_gates_shares_are_refused_once_and_a_sick_card_leaves() {
     assert_eq!(plugin.log().matches("cannot offer example.com/memory: memory shares").count(), 1);
 }
 
-cluster_test!(with_the_gates_shares_unchanged_pods_taints_and_health_work, GATES);
+cluster_test!(with_the_gates_shares_unchanged_pods_taints_and_health_work, Gates(GATES));
 fn with_the_gates_shares_unchanged_pods_taints_and_health_work() {
     let _plugin = start_with_shares();
     wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1 a b small");

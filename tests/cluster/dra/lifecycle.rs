@@ -18,7 +18,7 @@ fn a_claim_outlives_restarts_a_lost_spec_an_upgrade_and_a_reboot() {
     let pair = Pod::wait_for("pair", "Running");
     wait_for_slice("group2", "gpu0 gpu1");
     let before = slice();
-    assert_eq!(before["metadata"]["ownerReferences"][0]["uid"], object("node node1")["metadata"]["uid"]);
+    assert_eq!(before["metadata"]["ownerReferences"][0]["uid"], real_node()["metadata"]["uid"]);
 
     first.stop(Signal::KILL);
     let mut older = start(&[&rule]);
