@@ -17,15 +17,17 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+          # The test of an upgrade takes the last release's chart from the history.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v3
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
           init-shell: none
-      # The cluster tests need Debian 12 and root. containerd's overlays cannot lie on the container's own, so /tmp is a volume.
-      - name: Run .ci/run
+      # The cluster tests need Debian 12 and root. git refuses a checkout of another user unless it is named as safe.
+      - name: Run .ci/run --full
         run: |
           docker run --rm --privileged \
-            --volume "$PWD:/src" --workdir /src --volume /tmp \
+            --volume "$PWD:/src" --workdir /src \
             --volume "$RUNNER_TEMP/bin/micromamba:/usr/local/bin/micromamba:ro" \
             "$(sed -n 's/^ARG BASE=//p' deploy/Dockerfile)" \
-            bash -c 'rustup component add clippy rustfmt && .ci/run'
+            bash -c 'rustup component add clippy rustfmt && git config --global safe.directory /src && .ci/run --full'

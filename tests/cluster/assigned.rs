@@ -42,16 +42,18 @@ fn is_served(pod: &Pod) -> bool {
     pod.phase() == "Running" && pod.annotation("linkmap/gpu-assigned") == "true"
 }
 
-cluster_test!(sixty_equal_pods_each_see_their_annotated_card);
-fn sixty_equal_pods_each_see_their_annotated_card() {
+cluster_test!(equal_pods_in_a_burst_each_see_their_annotated_card);
+fn equal_pods_in_a_burst_each_see_their_annotated_card() {
     let _plugin = Process::start(&mut plugin(&[&memory_rule(8, 64)]));
     wait_for_allocatable(MEMORY, 512);
     let mut rng = fastrand::Rng::with_seed(12);
+    let count = quick_or_full(12, 60);
     create(
-        (0..60).map(|n| assigned(pod(&format!("p{n}"), MEMORY, 2), &format!("gpu{}", rng.u8(..8)), 1000 - n)),
+        (0..count)
+            .map(|n| assigned(pod(&format!("p{n}"), MEMORY, 2), &format!("gpu{}", rng.u8(..8)), 1000 - n)),
     );
     let pods = wait_for_pods(is_served);
-    assert_eq!(pods.len(), 60);
+    assert_eq!(pods.len(), count as usize);
     for pod in pods {
         assert_eq!(
             [&*pod.env("main")[MEMORY_CARD], pod.annotation("linkmap/gpu-uuid")],
@@ -89,11 +91,16 @@ fn so_do_pods_with_several_and_init_containers_among_rejected_and_deleted_ones()
         }
         assigned(pod, &format!("gpu{}", rng.u8(..8)), 1000 - n)
     };
-    create((0..30).map(&mut burst));
-    let deleting = std::thread::spawn(|| {
-        sh("kubectl delete pod p8 p18 p28 --force --grace-period=0 & kubectl delete pod p9 p19 p29; wait")
+    let half = quick_or_full(10, 30);
+    create((0..half).map(&mut burst));
+    let [forced, graceful] =
+        [8, 9].map(|first| (first..half).step_by(10).map(|n| format!(" p{n}")).collect::<String>());
+    let deleting = std::thread::spawn(move || {
+        sh(&format!(
+            "kubectl delete pod {forced} --force --grace-period=0 & kubectl delete pod {graceful}; wait"
+        ))
     });
-    create((30..60).map(&mut burst));
+    create((half..2 * half).map(&mut burst));
     deleting.join().unwrap();
 
     let mut in_order = pod("in-order", ACCEL, 1);
@@ -102,7 +109,7 @@ fn so_do_pods_with_several_and_init_containers_among_rejected_and_deleted_ones()
 
     let is_rejected = |pod: &Pod| pod.name().ends_with(['6', '7']);
     let pods = wait_for_pods(|pod| if is_rejected(pod) { pod.phase() == "Failed" } else { is_served(pod) });
-    assert_eq!(pods.len(), 55);
+    assert_eq!(pods.len(), quick_or_full(19, 55));
     for pod in pods.iter().filter(|pod| !is_rejected(pod) && pod.name() != "in-order") {
         let containers = ["initContainers", "containers"]
             .into_iter()
@@ -132,7 +139,8 @@ fn churn_with_restarts_and_forged_cards_never_overbooks() {
     };
     let (mut plugin, mut rng, mut ever_ran) = (start(), fastrand::Rng::with_seed(14), BTreeSet::new());
     wait_for_allocatable(MEMORY, 32);
-    for round in 0..12 {
+    let rounds = quick_or_full(4, 12);
+    for round in 0..rounds {
         let leaving: Vec<_> = Pod::all()
             .iter()
             .filter(|pod| pod.phase() == "Failed" || rng.u8(..3) == 0)
@@ -172,7 +180,7 @@ fn churn_with_restarts_and_forged_cards_never_overbooks() {
         }
         assert!(mib.values().all(|&mib| mib <= 8192), "{mib:?}");
     }
-    assert!(ever_ran.len() >= 25, "only {} of 60 pods ran", ever_ran.len());
+    assert!(ever_ran.len() >= quick_or_full(9, 25), "only {} of {} pods ran", ever_ran.len(), 5 * rounds);
 }
 
 fn vcuda_rule(settings: &str) -> String {

@@ -3,6 +3,7 @@ mod dra;
 mod fleet;
 mod image;
 mod intel;
+mod release;
 mod replicas;
 mod vendors;
 mod walk;

@@ -89,23 +89,58 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
 
 cluster_test!(a_burst_of_mixed_shares_survives_a_killed_manager);
 fn a_burst_of_mixed_shares_survives_a_killed_manager() {
-    let _plugin = Process::start(&mut plugin(&[&managed_memory(16, 10, "none")]));
+    let burst = Burst::new(15);
+    let _plugin = Process::start(&mut plugin(&[&managed_memory(burst.cards, 10, "none")]));
     let mut first = manager(&[]);
     configure_scheduler(json!({"extenders": extenders(true)}));
-    wait_for_allocatable(MEMORY, 160);
+    wait_for_allocatable(MEMORY, 10 * burst.cards);
 
-    // Slightly more than fits, so that the last ones meet cards that are nearly full.
-    let mut rng = fastrand::Rng::with_seed(15);
-    let burst: Vec<_> =
-        (0..60).map(|n| pod(&format!("p{n}"), MEMORY, rng.choice([1, 2, 3, 3, 6]).unwrap())).collect();
-    let creating = std::thread::spawn(|| create(burst));
-    wait_until(|| first.log().matches(" bound ").count() >= 15);
-    first.stop(Signal::KILL);
-    creating.join().unwrap();
+    burst.create(
+        |name, gib| pod(name, MEMORY, gib),
+        || {
+            wait_until(|| first.log().matches(" bound ").count() >= quick_or_full(3, 15));
+            first.stop(Signal::KILL);
+        },
+    );
     let second = manager(&[]);
 
-    assert_burst_fills_cards_of_10_gib(130);
+    assert_burst_fills_cards_of_10_gib(burst.least_gib);
     assert!(second.log().contains(" bound "), "the kill came too late to test anything");
+}
+
+/// Shares of cards of 10 GiB. They are slightly more than fits, so that the last ones meet cards that are nearly full.
+pub struct Burst {
+    pub cards: u32,
+    /// The memory that must be in use in the end.
+    pub least_gib: u32,
+    /// Each pod's GiB.
+    sizes: Vec<u32>,
+    /// The number of pods that come only after the fault. A short burst could otherwise be over before it.
+    late: usize,
+}
+
+impl Burst {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let random = (0..60).map(|_| rng.choice([1, 2, 3, 3, 6]).unwrap()).collect();
+        quick_or_full(
+            Self { cards: 3, least_gib: 24, sizes: vec![3, 6, 1, 2, 3, 3, 2, 3, 3, 2, 1, 3], late: 4 },
+            Self { cards: 16, least_gib: 130, sizes: random, late: 0 },
+        )
+    }
+
+    /// Creates the pods, each from its name and size, and meanwhile runs `fault`.
+    pub fn create(&self, make_pod: impl Fn(&str, u32) -> Value, fault: impl FnOnce()) {
+        let mut pods: Vec<_> =
+            self.sizes.iter().enumerate().map(|(n, &gib)| make_pod(&format!("p{n}"), gib)).collect();
+        let late = pods.split_off(pods.len() - self.late);
+        let creating = std::thread::spawn(|| create(pods));
+        fault();
+        creating.join().unwrap();
+        if !late.is_empty() {
+            create(late);
+        }
+    }
 }
 
 /// Waits until each pod runs or has no room. None may fail, and no card may be overbooked.

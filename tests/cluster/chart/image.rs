@@ -1,11 +1,12 @@
-//! Loads the image that deploy/release has built, and the others that the chart and the examples name.
+//! Loads the image that tests/cluster/run has built, and the others that the chart and the examples name.
 
 use std::path::PathBuf;
 
 use linkmap_tests::cluster::{scratch, sh};
 
 pub const IMAGE: &str = concat!("docker.io/library/linkmap:", env!("CARGO_PKG_VERSION"));
-const ARCHIVE: &str = concat!("target/dist/linkmap-", env!("CARGO_PKG_VERSION"), "-linux-*.image.tar");
+/// The shell expands this to the image's archive.
+const ARCHIVE: &str = "${LINKMAP_IMAGE:?use tests/cluster/run}";
 
 /// Unpacks the image's files beside any that the test has put there, and gives their root.
 pub fn image_root() -> PathBuf {
@@ -36,18 +37,4 @@ pub fn load_scheduler_image() {
           $TESTBED load-image kube-scheduler.local/stock:1 $root /usr/local/bin/kube-scheduler"#,
         image_root().display()
     ));
-}
-
-cluster_test!(the_releases_files_match_their_checksums_and_each_other, NoCluster);
-fn the_releases_files_match_their_checksums_and_each_other() {
-    let version = env!("CARGO_PKG_VERSION");
-    assert_eq!(sh("cd target/dist; sha256sum --check SHA256SUMS").matches(": OK").count(), 3);
-    sh("tar -xzf target/dist/*-linux-*.tar.gz -C $TESTBED_STATE");
-    let root = image_root();
-    for program in ["linkmap-sidecar", "linkmap-plugin", "linkmap-manager"] {
-        sh(&format!("cmp $TESTBED_STATE/{program} {}/usr/local/bin/{program}", root.display()));
-        assert_eq!(sh(&format!("$TESTBED_STATE/{program} --version")), format!("{program} {version}\n"));
-    }
-    let render = |chart: &str| sh(&format!("helm template linkmap {chart} -f deploy/values/fleet.yaml"));
-    assert_eq!(render(&format!("target/dist/linkmap-{version}.tgz")), render("deploy/helm/linkmap"));
 }

@@ -4,16 +4,19 @@ use linkmap_tests::{assert_contains, cluster::*, wait_for, write};
 use serde_json::{Value, json};
 
 use super::{INSTALL, STOCK_SCHEDULER, load_images, load_scheduler_image, refusal, rolled_out};
-use crate::{MEMORY, manager::assert_burst_fills_cards_of_10_gib};
+use crate::{
+    MEMORY,
+    manager::{Burst, assert_burst_fills_cards_of_10_gib},
+};
 
 const LEASE: &str = "lease -n kube-system linkmap-scheduler-linkmap";
 
-/// Returns the command that installs the manager, with 16 cards of 10 GiB.
-fn install() -> String {
+/// Returns the command that installs the manager, with this many cards of 10 GiB.
+fn install(cards: u32) -> String {
     load_images();
     load_scheduler_image();
     let devices: Value =
-        (0..16).map(|card| json!({"id": format!("gpu{card}"), "memory_mib": 10240})).collect();
+        (0..cards).map(|card| json!({"id": format!("gpu{card}"), "memory_mib": 10240})).collect();
     let files = json!({"demo.json": {"version": 1, "devices": devices}});
     write(scratch("values.json"), json!({"files": files, "sidecar": {"enabled": false}}).to_string());
     format!("{INSTALL} -f deploy/values/manager.yaml -f $TESTBED_STATE/values.json {STOCK_SCHEDULER}")
@@ -60,9 +63,10 @@ fn scheduler_runs(pod: &&Pod) -> bool {
 
 cluster_test!(the_leader_is_killed_in_a_burst_and_no_pod_fails_and_no_card_is_given_twice);
 fn the_leader_is_killed_in_a_burst_and_no_pod_fails_and_no_card_is_given_twice() {
-    sh(&format!("{} --set manager.replicas=2", install()));
+    let burst = Burst::new(16);
+    sh(&format!("{} --set manager.replicas=2", install(burst.cards)));
     rolled_out();
-    wait_for_allocatable(MEMORY, 160);
+    wait_for_allocatable(MEMORY, 10 * burst.cards);
     let first = wait_for(leader, |name| !name.is_empty());
     let standby = managers().iter().find(|pod| pod.name() != first).unwrap().name().to_owned();
     // Stopped processes are not restarted, as if their node had died.
@@ -71,23 +75,20 @@ fn the_leader_is_killed_in_a_burst_and_no_pod_fails_and_no_card_is_given_twice()
     ));
     assert_eq!(processes.split_whitespace().count(), 2);
 
-    let mut rng = fastrand::Rng::with_seed(16);
-    let burst: Vec<_> =
-        (0..60).map(|n| managed(&format!("p{n}"), rng.choice([1, 2, 3, 3, 6]).unwrap())).collect();
-    let creating = std::thread::spawn(|| create(burst));
-    wait_for(|| binds(&first), |&count| count >= 10);
-    sh(&format!("kill -STOP {processes}"));
-    creating.join().unwrap();
+    burst.create(managed, || {
+        wait_for(|| binds(&first), |&count| count >= quick_or_full(3, 10));
+        sh(&format!("kill -STOP {processes}"));
+    });
     wait_for(leader, |name| *name == standby);
     sh(&format!("kill -KILL {processes}"));
 
-    assert_burst_fills_cards_of_10_gib(130);
+    assert_burst_fills_cards_of_10_gib(burst.least_gib);
     assert!(binds(&standby) > 0, "the kill came too late to test anything");
 }
 
 cluster_test!(an_upgrade_always_leaves_a_scheduler_and_releases_share_one_leader);
 fn an_upgrade_always_leaves_a_scheduler_and_releases_share_one_leader() {
-    let install = install();
+    let install = install(1);
     assert_contains(
         refusal(&format!("{install} --set manager.replicas=2,manager.timeShares=true")),
         "must be 1 with time shares",

@@ -10,11 +10,10 @@ use linkmap_tests::{PATIENCE, read};
 
 use super::*;
 
-const PODS: usize = 200;
 const AT_ONCE: usize = 9;
 /// A pod that has not run after this many rounds is deleted. The kubelet retries a refused claim only after a minute.
 const MAX_ROUNDS: usize = 12;
-/// Holds each resource's file, its topology, and the sizes of the claims for it.
+/// Each resource's file, its topology, and the sizes of the claims for it.
 const RESOURCES: [(&str, &str, &[usize]); 2] =
     [("cube", "cube-mesh", &[1, 1, 2, 2, 3, 4]), ("pairs", "bridged-pairs", &[1, 2, 2])];
 
@@ -56,6 +55,8 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
     let mut faults =
         (0..).flat_map(|_| ["link fault", "plugin restart", "link fault", "kubelet restart", "link fault"]);
 
+    let least_pods = quick_or_full(30, 200);
+    let pods_between_faults = quick_or_full(2..4, 5..20);
     let mut next_fault = 5;
     for round in 0.. {
         let mut new = Vec::new();
@@ -71,7 +72,7 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
         }
 
         if running.len() >= next_fault {
-            next_fault += rng.usize(5..20);
+            next_fault += rng.usize(pods_between_faults.clone());
             let fault = faults.next().unwrap();
             *events.entry(fault).or_default() += 1;
             match fault {
@@ -113,10 +114,11 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
             "",
             "seed {seed}"
         );
-        if running.len() >= PODS {
+        let has_met_everything = events.len() == 4 && events.values().all(|&count| count >= 2);
+        if running.len() >= least_pods && has_met_everything {
             break;
         }
-        assert!(round < 10 * PODS, "only {} pods have run", running.len());
+        assert!(round < 10 * least_pods, "only {} pods have run; {events:?}", running.len());
     }
 
     sh("kubectl delete pods --all --wait=false");
@@ -126,7 +128,6 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
         running.len(),
         names.next().unwrap()
     );
-    assert!(events.len() == 4 && events.values().all(|&count| count >= 2), "{events:?}");
 }
 
 fn churn_pod(name: &str, &Created { resource, size, is_linked, .. }: &Created) -> Value {
