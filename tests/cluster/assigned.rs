@@ -300,8 +300,11 @@ fn a_hami_container_gets_its_library_and_a_directory_of_its_own() {
         "touch $CUDA_DEVICE_MEMORY_SHARED_CACHE; test -w /tmp/vgpulock; cat $(cat /etc/ld.so.preload)";
     assert_eq!(sh(&format!("kubectl exec limited -- sh -ec '{script}'")), "library\n");
 
-    // Longer than an unused directory lasts.
-    std::thread::sleep(std::time::Duration::from_secs(21));
+    // This directory is the younger one. Once it has gone, the container's has outlasted a sweep that was due for it.
+    let unused = std::path::Path::new("/usr/local/vgpu/linkmap").join("0".repeat(32));
+    std::fs::create_dir(&unused).unwrap();
+    wait_until(|| !unused.exists());
+    sh("kubectl exec limited -- sh -c 'test -e $CUDA_DEVICE_MEMORY_SHARED_CACHE'");
     assert_eq!(sh("ls /usr/local/vgpu/linkmap/*/*.cache | wc -l"), "1\n");
 }
 

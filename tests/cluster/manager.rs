@@ -62,6 +62,7 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
     Relay::start();
     let _manager = manager_through(&Relay::kubeconfig(), &[]);
     configure_scheduler(json!({"extenders": extenders(false), "podMaxBackoffSeconds": 1}));
+    sh("$TESTBED restart-scheduler $TESTBED_STATE/scheduler.json -v=3");
     create([annotated(fake_node("malformed", MEMORY, 99), json!({"linkmap/topology": "{"}))]);
     wait_for_allocatable(MEMORY, 16);
 
@@ -72,7 +73,14 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
     stays_pending(waiting.name(), "1 no single card has 5 of example.com/memory (5120 MiB) free");
     // The scheduler's own retry comes before the manager has seen the pod go.
     Relay::signal("STOP");
-    sh(&format!("kubectl delete pod {}; sleep 3", running.name()));
+    sh(&format!("kubectl delete pod {}", running.name()));
+    wait_for(
+        || log_of("kube-scheduler"),
+        |log| {
+            log.split_once("Delete event for scheduled pod")
+                .is_some_and(|(_, later)| later.contains("Unable to schedule pod"))
+        },
+    );
     Relay::signal("CONT");
     assert_eq!(
         Pod::wait_for(waiting.name(), "Running").env("main")["LINKMAP_EXAMPLE_COM_MEMORY"],
@@ -243,6 +251,14 @@ fn report_address(name: &str) {
     ));
 }
 
+/// Counts the API server's answers to requests for one pod.
+fn reads_of_pods() -> u32 {
+    let parts = ["apiserver_request_total{", r#"resource="pods""#, r#"subresource="""#, r#"verb="GET""#];
+    let metrics = api_text("/metrics");
+    let lines = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
+    lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u32>().unwrap()).sum()
+}
+
 fn connect(host: &str, lines: &str) -> TcpStream {
     let mut stream = TcpStream::connect((host, 9797)).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -338,8 +354,9 @@ fn a_client_may_connect_before_its_pod_has_an_address_and_a_share_waits_for_its_
     configure_scheduler(json!({"extenders": extenders(true)}));
     create([fake_memory_node("fake", &[("a", 8), ("b", 8)])]);
     start_node_daemon("client", "fake");
+    let reads_before = reads_of_pods();
     let mut early = BufReader::new(connect(NODE_IP, "hostname:client\nc:1,,d:1,\nheartbeat!\n")).lines();
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    wait_for(reads_of_pods, |&reads| reads > reads_before);
     report_address("client");
     assert_eq!(early.next().unwrap().unwrap(), "c::");
 

@@ -58,7 +58,8 @@ fn a_pod_gets_the_wide_pair_and_outlives_restarts_kills_and_overlaps() {
 
     let newer = start();
     older.stop(Signal::TERM);
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    // The kubelet drops the newer plugin together with the older one.
+    wait_until(|| newer.log().matches(" registered ").count() > 1);
     still_works();
 
     let registrations = newer.log().matches(" registered ").count();

@@ -84,6 +84,11 @@ pub fn scratch(name: &str) -> PathBuf {
     Path::new(&env::var_os("TESTBED_STATE").unwrap()).join(name)
 }
 
+/// Returns the log of one of the cluster's programs, such as `kubelet`.
+pub fn log_of(program: &str) -> String {
+    read(Path::new(&env::var_os("TESTBED_LOGS").unwrap()).join(format!("{program}.log")))
+}
+
 #[track_caller]
 pub fn sh(script: &str) -> String {
     succeeds(Command::new("bash").args(["-euo", "pipefail", "-c", script]).current_dir(repository()))

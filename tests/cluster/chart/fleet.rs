@@ -162,7 +162,11 @@ fn two_groups_share_a_node_and_a_manager_and_the_clean_up_waits_for_a_claim() {
     assert_eq!(nfd.removed(), [""; 0]);
 
     sh("helm uninstall linkmap -n linkmap");
-    assert_contains(refusal(&format!("TIMEOUT=20s {CLEAN_UP}")), "use linkmap's files: default/dra-demo");
+    // On a busy machine, the time may be up before the clean-up's pod has said why it fails.
+    wait_for(
+        || refusal(&format!("TIMEOUT=10s {CLEAN_UP}")),
+        |said| said.contains("use linkmap's files: default/dra-demo"),
+    );
     assert_contains(traces(), "linkmap/topology");
     sh(&format!("kubectl delete pod dra-demo --force --grace-period=0; {CLEAN_UP}"));
     wait_for(traces, |now| *now == before);
