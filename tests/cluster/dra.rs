@@ -12,7 +12,7 @@ use linkmap_tests::{
     dra::*,
     nfd::StandInNfd,
     process::{Process, Signal, program, succeeds},
-    read_json, testdata, wait_for, write,
+    read_json, testdata, wait_for, wait_until, write,
 };
 use serde_json::{Value, json};
 
@@ -242,4 +242,48 @@ fn a_card_that_is_held_one_way_is_withheld_the_other() {
     sh("kubectl delete pod claimed");
     wait_for_allocatable(ACCEL, 4);
     assert_eq!(spec_files(), [""; 0]);
+}
+
+cluster_test!(a_claims_deleted_record_comes_back_and_keeps_its_card_from_the_other_api);
+fn a_claims_deleted_record_comes_back_and_keeps_its_card_from_the_other_api() {
+    let card = cards(ACCEL, 1, 1);
+    let mut first = start(&[&format!("{card}, api: dra")]);
+    create([class_of("accel", ACCEL), claim("card", any("accel", 1)), pod_with_claim("holder", "card")]);
+    assert_eq!(cards_of("holder"), "gpu0");
+    let holder = Pod::get("holder");
+
+    let records = format!("{FEATURES}/.linkmap/plugin-claims");
+    let record =
+        format!("{records}/{}.json", object("resourceclaim card")["metadata"]["uid"].as_str().unwrap());
+    let stored = read_json(&record);
+    // One step, so that the plugin cannot write into a directory that is half removed.
+    sh(&format!("mv {records} {FEATURES}/.deleted; rm -r {FEATURES}/.deleted"));
+    wait_until(|| std::fs::exists(&record).unwrap());
+    assert_eq!(read_json(&record), stored);
+
+    let assert_withheld = |name: &str| {
+        wait_for(|| real_node()["status"]["capacity"][ACCEL].take(), |count| count == "1");
+        // The scheduler would keep it waiting by the count alone.
+        let mut intruder = pod(name, ACCEL, 1);
+        intruder["spec"]["nodeName"] = NODE.into();
+        create([intruder]);
+        assert_eq!(wait_for(|| Pod::get(name), |pod| pod.phase() != "Pending").phase(), "Failed");
+        wait_for_allocatable(ACCEL, 0);
+        holder.assert_undisturbed();
+    };
+    plugin(&[&card]);
+    first.signal(Signal::HUP);
+    assert_withheld("after-reload");
+    create([pod("next", ACCEL, 1)]);
+
+    // A new process knows of the claim only from the record.
+    first.stop(Signal::KILL);
+    let second = start(&[&card]);
+    second.wait_for_log(&format!("registered {ACCEL}"));
+    second.wait_for_log("the claim default/card holds the id \"gpu0\"");
+    assert_withheld("after-restart");
+    assert_eq!(wait_for(|| Pod::get("next"), |pod| pod.message().contains("Insufficient")).node(), "");
+
+    sh("kubectl delete pod holder");
+    assert_eq!(cards_of("next"), "gpu0");
 }

@@ -6,6 +6,7 @@ use linkmap_tests::{
     http::{Exporter, Reply},
     nfd::StandInNfd,
     process::{Process, Signal, program},
+    read,
     vendor::Driver,
     wait_for, wait_for_text, wait_until, write,
     xpum::Node,
@@ -206,4 +207,25 @@ fn a_mig_layout_changes_under_running_pods_and_no_card_gets_two_holders() {
         drop(plugin);
         wait_for_allocatable(GPU, 0);
     }
+}
+
+cluster_test!(a_cordons_cut_file_is_mended_and_the_card_stays_cordoned_after_a_restart);
+fn a_cordons_cut_file_is_mended_and_the_card_stays_cordoned_after_a_restart() {
+    let rule = cards(ACCEL, 2, 1);
+    let mut first = Process::start(&mut plugin(&[&rule]));
+    wait_for_allocatable(ACCEL, 2);
+    sh(&format!("{} cordon gpu0", program("linkmap-plugin").display()));
+    wait_for_allocatable(ACCEL, 1);
+
+    let file = sh(&format!("ls {FEATURES}/.linkmap/cordons/*.json")).trim().to_owned();
+    let stored = read(&file);
+    sh(&format!("truncate --size {} {file}", stored.len() / 2));
+    wait_for(|| read(&file), |now| *now == stored);
+
+    first.stop(Signal::KILL);
+    wait_for_allocatable(ACCEL, 0);
+    let _second = Process::start(&mut plugin(&[&rule]));
+    create([pod("first", ACCEL, 1)]);
+    assert_eq!(Pod::wait_for("first", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "gpu1");
+    assert_eq!(real_node()["status"]["allocatable"][ACCEL], "1");
 }
