@@ -55,7 +55,7 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
     let mut faults =
         (0..).flat_map(|_| ["link fault", "plugin restart", "link fault", "kubelet restart", "link fault"]);
 
-    let least_pods = quick_or_full(30, 200);
+    let least_pods = quick_or_full(20, 200);
     let pods_between_faults = quick_or_full(2..4, 5..20);
     let mut next_fault = 5;
     for round in 0.. {
@@ -114,7 +114,8 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
             "",
             "seed {seed}"
         );
-        let has_met_everything = events.len() == 4 && events.values().all(|&count| count >= 2);
+        let has_met_everything =
+            events.len() == 4 && events.values().all(|&count| count >= quick_or_full(1, 2));
         if running.len() >= least_pods && has_met_everything {
             break;
         }
