@@ -21,6 +21,7 @@ use std::{
     time::Instant,
 };
 
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     host::{Host, PathWatch},
@@ -117,6 +118,22 @@ impl Holders {
     /// Notes that a container has just been given these ids.
     pub fn admit(&self, table: &UnitTable, ids: &[String], now: Instant) {
         self.update(now, |containers, next| containers.admit(&next.served, table, ids, now));
+    }
+
+    /// Fails while a pod of this claim that has left the API server still runs. It blocks.
+    ///
+    /// Once a minute, the kubelet has the claims of such pods unprepared without waiting for their containers. It asks
+    /// again when it has stopped them, and removes the cgroup only after that.
+    pub fn check_stopped(&self, claim: &str) -> Result<()> {
+        let now = self.now();
+        for pod in now.claims.records.get(claim).into_iter().flat_map(PreparedClaim::reserved_for).unique() {
+            let is_deleted = now.pods().active().all(|active| active.uid != pod);
+            ensure!(
+                !is_deleted || !CgroupReader::default().has_processes(&self.host, pod),
+                "its pod {pod} was deleted, and still has processes"
+            );
+        }
+        Ok(())
     }
 
     pub fn set_allocated(&self, claims: Vec<ResourceClaim>) {

@@ -74,6 +74,7 @@ impl DraPlugin for Service {
         for Claim { namespace, name, uid } in request.into_inner().claims {
             let claim = uid.clone();
             let unprepare = move |service: &Self, claims: &mut Locked<_>| {
+                service.holders.check_stopped(&claim)?;
                 service.specs.remove(claims, &claim)?;
                 prepare::release(&claim, &service.holders.host)
             };
@@ -146,7 +147,7 @@ impl Service {
                 Some(_) if !now.inventory().is_complete || now.allocated.is_none() => LONG_WAIT,
                 // After a forced deletion, the scheduler gives the device away while the kubelet still stops its pod.
                 Some(Refusal::Held { uids, .. })
-                    if uids.iter().any(|uid| live.iter().all(|own| own.uid != *uid)) =>
+                    if uids.iter().any(|uid| live.iter().all(|claim| claim.uid != *uid)) =>
                 {
                     LONG_WAIT
                 }
@@ -182,13 +183,15 @@ impl Service {
         let devices = admit::admit(claim, &offer, &now.claims().collect_vec())?;
 
         let host = &self.holders.host;
-        let mut nodes = devices.iter().flat_map(|own| &own.resource.handed_out(own.device).nodes);
+        let mut nodes =
+            devices.iter().flat_map(|admitted| &admitted.resource.handed_out(admitted.device).nodes);
         if let Some(node) = nodes.find(|scanned| host.moved(scanned).is_some()) {
             return Err(Refusal::Moved(node.path.clone()).into());
         }
 
-        let held = devices.iter().filter(|own| !own.allocated.has_admin_access);
-        let held = held.filter_map(|own| Some((own.device.name.clone(), holder(&now, claim, own)?)));
+        let held = devices.iter().filter(|admitted| !admitted.allocated.has_admin_access);
+        let held =
+            held.filter_map(|admitted| Some((admitted.device.name.clone(), holder(&now, claim, admitted)?)));
         // What is not stored must not make the record differ from itself when it is read again.
         let stored = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
         let mut prepared = PreparedClaim { held: held.collect(), claim: stored, ..PreparedClaim::default() };
@@ -208,27 +211,28 @@ impl Service {
             a.allocated.request == b.allocated.request && a.resource_name() == b.resource_name()
         };
         for (at, set) in devices.chunk_by(is_one_set).enumerate() {
-            let (offered, resource) = (set[0].resource, &set[0].resource.resource);
+            let offered = set[0].resource;
+            let resource = &offered.resource;
             // The scheduler does not say what it chose from, so this goes by the claims that are prepared.
             let mut units = vec![UnitCounts::default(); resource.devices.len()];
-            for own in offered
+            for device in offered
                 .devices
                 .iter()
-                .filter(|own| own.state == DeviceState::Healthy && !offered.is_cordoned(own))
+                .filter(|device| device.state == DeviceState::Healthy && !offered.is_cordoned(device))
             {
                 let earlier = devices
                     .chunk_by(is_one_set)
                     .take(at)
                     .flatten()
-                    .filter(|other| other.device.name == own.name);
-                units[own.card].free +=
-                    offered.free_units(own).saturating_sub(earlier.map(|other| other.units).sum());
+                    .filter(|other| other.device.name == device.name);
+                units[device.card].free +=
+                    offered.free_units(device).saturating_sub(earlier.map(|other| other.units).sum());
             }
             let requires_links = claim.linked_sets.iter().flatten().contains(&set[0].device.name);
             let choice = Choice { units, requires_links, is_steered: false };
             let given = set
                 .iter()
-                .map(|own| (own.device.card, own.units))
+                .map(|admitted| (admitted.device.card, admitted.units))
                 .into_grouping_map()
                 .sum()
                 .into_iter()
@@ -236,7 +240,7 @@ impl Service {
             let grant =
                 Grant::new(resource, &Graph::new(&resource.topology()), given.collect(), Some(choice));
             self.metrics.count_grant(&grant);
-            let ids = set.iter().map(|own| &offered.handed_out(own.device).info.id).join(",");
+            let ids = set.iter().map(|admitted| &offered.handed_out(admitted.device).info.id).join(",");
             tracing::info!("gave the claim {} {ids} of {}{}", claim.key, resource.name, grant.explain());
         }
     }

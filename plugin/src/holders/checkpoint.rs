@@ -11,10 +11,10 @@ use tokio::task::spawn_blocking;
 use super::holder::{Holder, Owner};
 use crate::kubelet::proto::v1beta1::ContainerAllocateResponse;
 
-/// Holds the checkpoint, or the reason why it cannot be read.
+/// The checkpoint, or the reason why it cannot be read.
 pub type CheckpointResult = Result<Arc<Checkpoint>, String>;
 
-/// Holds what linkmap uses of the checkpoint.
+/// What linkmap uses of the checkpoint.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
     /// Lists what containers hold. Ended pods stay until the kubelet next allocates.
@@ -33,7 +33,7 @@ pub struct Entry {
     pub nodes: Vec<String>,
     /// Lists the host paths of its mounts.
     pub mounts: Vec<String>,
-    /// Holds the size of a memory share, as the container was told it.
+    /// The size of a memory share, as the container was told it.
     pub mib: Option<u64>,
 }
 

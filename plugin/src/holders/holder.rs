@@ -182,7 +182,7 @@ impl Holder {
 
     /// Says whether the device is not the same partition as the held one, or only one of the two is a whole card.
     pub(super) fn has_other_layout(&self, device: &Device) -> bool {
-        self.physical.as_ref().is_some_and(|own| own.partition() != device.physical.partition())
+        self.physical.as_ref().is_some_and(|held| held.partition() != device.physical.partition())
     }
 
     pub fn is_named(&self, resource: &Resource, device: &Device) -> bool {
@@ -195,6 +195,6 @@ impl Holder {
 
     /// Says whether the device has any of the hardware that the holder was given.
     pub fn overlaps(&self, device: &Device) -> bool {
-        self.hardware().is_some_and(|own| own.overlaps(&device.physical))
+        self.hardware().is_some_and(|held| held.overlaps(&device.physical))
     }
 }

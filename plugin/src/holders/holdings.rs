@@ -50,17 +50,17 @@ impl<'a> Holding<'a> {
     /// Says whether a change to the config or the partitions explains the conflict, rather than one to the hardware.
     fn is_due_to_config(&self) -> bool {
         let Self { holder, resource, device, .. } = self;
-        let Some(own) = &holder.physical else { return holder.device == device.offered_id() };
-        let has_other_source = discriminant(&own.card) != discriminant(&device.physical.card);
+        let Some(held) = &holder.physical else { return holder.device == device.offered_id() };
+        let has_other_source = discriminant(&held.card) != discriminant(&device.physical.card);
         let has_other_units = holder.resource == resource.name
-            && own.tile() == device.physical.tile()
+            && held.tile() == device.physical.tile()
             && !holder.fits(resource, device);
         let is_in_place = holder.overlaps(device)
             || address_id(device).is_some_and(|address| holder.node_ids.contains(&address));
         holder.device == device.offered_id()
             || has_other_source
             || has_other_units
-            || is_in_place && *own != device.physical
+            || is_in_place && *held != device.physical
     }
 
     /// Says whether the device is listed as unhealthy. If not, the holder is checked on when a pod is to get it.
@@ -178,8 +178,8 @@ fn has_other_path(device: &Device, held: &Device, number: &str) -> bool {
     let paths = [device, held].map(|device| {
         device.nodes.iter().filter(|node| node.number == number).map(|node| &node.path).collect_vec()
     });
-    let [own, held] = &paths;
-    !own.is_empty() && !held.is_empty() && own.iter().all(|path| !held.contains(path))
+    let [offered, held] = &paths;
+    !offered.is_empty() && !held.is_empty() && offered.iter().all(|path| !held.contains(path))
 }
 
 /// Drops the node ids that a holder's device has turned out to share with another, such as a serial number

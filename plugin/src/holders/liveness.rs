@@ -76,16 +76,31 @@ pub struct CgroupReader {
 impl CgroupReader {
     /// Returns the pods' UIDs, or nothing if the kubelet's cgroups cannot be seen.
     pub fn read(&mut self, host: &Host) -> Option<HashSet<String>> {
-        let mut pods = HashSet::new();
+        let pods: HashSet<_> = self.find(host).into_iter().map(|(uid, _)| uid).collect();
+        (!pods.is_empty() || !self.roots.is_empty()).then_some(pods)
+    }
+
+    /// Says whether the pod's cgroup has a process, by a file of cgroup v2 or of v1.
+    pub fn has_processes(&mut self, host: &Host, pod: &str) -> bool {
+        self.find(host).iter().filter(|(uid, _)| uid == pod).any(|(_, cgroup)| {
+            let read = |name| std::fs::read_to_string(cgroup.join(name)).unwrap_or_default();
+            read("cgroup.events").contains("populated 1")
+                || read("pids.current").trim().parse().unwrap_or(0) > 0
+        })
+    }
+
+    /// Lists each pod's cgroups by its UID.
+    fn find(&mut self, host: &Host) -> Vec<(String, PathBuf)> {
+        let mut pods = Vec::new();
         std::mem::take(&mut self.roots).iter().for_each(|root| self.walk(root, &mut pods));
         if pods.is_empty() {
             self.roots.clear();
             self.walk(&host.path("sys/fs/cgroup"), &mut pods);
         }
-        (!pods.is_empty() || !self.roots.is_empty()).then_some(pods)
+        pods
     }
 
-    fn walk(&mut self, directory: &Path, pods: &mut HashSet<String>) {
+    fn walk(&mut self, directory: &Path, pods: &mut Vec<(String, PathBuf)>) {
         let mut walk = WalkDir::new(directory).max_depth(MAX_DEPTH).into_iter();
         while let Some(entry) = walk.next() {
             let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_dir()) else { continue };
@@ -96,7 +111,7 @@ impl CgroupReader {
             if let Some(uid) =
                 name.rsplit_once("pod").map(|(_, uid)| uid.replace('_', "-")).filter(|uid| is_uid(uid))
             {
-                pods.insert(uid);
+                pods.push((uid, entry.path().into()));
                 walk.skip_current_dir();
             }
         }

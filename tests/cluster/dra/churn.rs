@@ -95,6 +95,7 @@ fn no_card_is_given_twice_or_unlinked_and_no_spec_is_left() {
         for (name, created) in &pods {
             let seen = read(scratch("out").join(name));
             if !seen.is_empty() && running.insert(name.clone()) {
+                add_to_cgroup(name);
                 check(name, created, &seen, &versions[created.resource]);
             }
         }
@@ -140,6 +141,17 @@ fn churn_pod(name: &str, &Created { resource, size, is_linked, .. }: &Created) -
     (container["command"], container["env"]) = (json!(["sh", "-c", SCRIPT]), env);
     container["volumeMounts"] = json!([{"name": "out", "mountPath": "/out"}]);
     pod
+}
+
+/// Puts the pod's processes into a cgroup with the name that a kubelet gives it. The testbed's kubelet makes none.
+fn add_to_cgroup(name: &str) {
+    sh(&format!(
+        r#"cgroup=/sys/fs/cgroup/kubepods/pod$(kubectl get pod {name} -o jsonpath={{.metadata.uid}})
+           mkdir -p $cgroup
+           for pid in $(grep -lszx POD={name} /proc/[0-9]*/environ | cut -d/ -f3); do
+               echo $pid >$cgroup/cgroup.procs || test ! -e /proc/$pid
+           done"#
+    ));
 }
 
 /// Checks what a container has seen: its cards, and then its nodes.

@@ -163,7 +163,7 @@ pub fn adopt_from_other_resources(entry: &Entry, served: &Served) -> Vec<Holder>
                 let part = resource
                     .devices
                     .iter()
-                    .find(|own| own.info.partition_of.as_ref().is_some_and(is_its_card))?;
+                    .find(|device| device.info.partition_of.as_ref().is_some_and(is_its_card))?;
                 Some(Device { physical: part.physical.whole(), ..part.clone() })
             };
             named.or_else(whole_card).filter(is_certain).map(|device| (device, id.clone()))
@@ -178,9 +178,9 @@ pub fn adopt_from_other_resources(entry: &Entry, served: &Served) -> Vec<Holder>
 
 /// Says whether more than one of the resource's cards has this path, so that it says nothing about any.
 fn is_common(resource: &Resource, path: &str) -> bool {
-    let users = resource.all_handed_out().filter(|device| device.edits.host_nodes().any(|own| own == path));
+    let users = resource.all_handed_out().filter(|device| device.edits.host_nodes().any(|node| node == path));
     let common = &resource.common_edits;
-    common.host_nodes().any(|own| own == path)
+    common.host_nodes().any(|node| node == path)
         || common.mounts.contains_key(path)
         || !users.map(|device| device.physical.without_tile()).all_equal()
 }
