@@ -3,7 +3,6 @@
 use std::{
     io::{self, BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
-    process::Command,
     sync::mpsc,
     thread,
     time::{Duration, SystemTime},
@@ -52,7 +51,7 @@ impl Manager {
 
     fn start_with(api: &ApiServer, variables: &[(&str, &str)]) -> Self {
         let (extender, health) = (free_address(), free_address());
-        let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-manager"));
+        let mut command = linkmap_tests::process::isolated(env!("CARGO_BIN_EXE_linkmap-manager"));
         command.args(["--extender-listen", &extender, "--listen", &health]).envs(api.env());
         command.envs(variables.iter().copied());
         let manager = Self { process: Process::start(&mut command), extender, health };

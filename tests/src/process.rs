@@ -1,6 +1,7 @@
 //! Runs the programs under test.
 
 use std::{
+    ffi::OsStr,
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     time::Duration,
@@ -10,13 +11,23 @@ pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
-use crate::{read, wait_for, wait_for_text};
+use crate::{read, testdata, wait_for, wait_for_text};
 
 /// Finds one of the workspace's programs, from the build that this test or benchmark is part of.
 pub fn program(name: &str) -> PathBuf {
     let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
     assert!(path.exists(), "{} is missing; build the workspace first", path.display());
     path
+}
+
+/// Makes a command that finds neither the machine's cluster nor its drivers, and does not take itself for a container.
+pub fn isolated(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for variable in ["NODE_NAME", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"] {
+        command.env_remove(variable);
+    }
+    command.env("KUBECONFIG", "/dev/null").env("LD_LIBRARY_PATH", testdata("no-drivers"));
+    command
 }
 
 /// Runs a command that must succeed, and gives its output.

@@ -1,13 +1,15 @@
 //! Builds and steers the fake vendor libraries in fakes/.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     process::Command,
+    sync::Mutex,
 };
 
 use tempfile::TempDir;
 
-use crate::{process::succeeds, repository, wait_until, write};
+use crate::{process::succeeds, repository, testdata, wait_until, write};
 
 pub const BRIDGED_PAIRS: &str = "ok 1 1 1 1\nok 0 0 0 0\nok 3 3 - -\nok 2 2 - -";
 /// These are the ports of an MLU290 server, as Cambricon's own test data has them.
@@ -33,23 +35,27 @@ impl Driver {
     }
 
     pub fn install(&self, library: &str, variant: &str) {
-        let built = self.path("built");
-        let mut rustc = Command::new("rustc");
-        rustc
-            .args(["--edition=2024", "--crate-type=cdylib", "-o"])
-            .arg(&built)
-            .arg(repository().join(format!("tests/fakes/{library}.rs")));
-        succeeds(rustc.args((!variant.is_empty()).then(|| format!("--cfg={variant}"))));
-        std::fs::rename(
-            built,
-            self.path(if library == "nvml" { "libnvidia-ml.so.1" } else { "libcndev.so" }),
-        )
-        .unwrap();
+        static BUILT: Mutex<BTreeMap<[String; 2], Vec<u8>>> = Mutex::new(BTreeMap::new());
+        let mut built = BUILT.lock().unwrap();
+        let bytes =
+            built.entry([library.into(), variant.into()]).or_insert_with(|| self.build(library, variant));
+        write(self.path(if library == "nvml" { "libnvidia-ml.so.1" } else { "libcndev.so" }), bytes);
     }
 
-    /// Lets a program find the library by its usual name.
+    fn build(&self, library: &str, variant: &str) -> Vec<u8> {
+        let mut rustc = Command::new("rustc");
+        rustc
+            .args(["--edition=2024", "--crate-type=cdylib", "-Cstrip=symbols", "-o"])
+            .arg(self.path("built"))
+            .arg(repository().join(format!("tests/fakes/{library}.rs")));
+        succeeds(rustc.args((!variant.is_empty()).then(|| format!("--cfg={variant}"))));
+        std::fs::read(self.path("built")).unwrap()
+    }
+
+    /// Lets a program find the library by its usual name, and never the machine's own.
     pub fn env(&self) -> [(&'static str, PathBuf); 2] {
-        [("LD_LIBRARY_PATH", self.path("")), ("LINKMAP_FAKE_CARDS", self.path("cards"))]
+        let libraries = std::env::join_paths([self.path(""), testdata("no-drivers")]).unwrap();
+        [("LD_LIBRARY_PATH", libraries.into()), ("LINKMAP_FAKE_CARDS", self.path("cards"))]
     }
 
     pub fn set(&self, cards: &str) {

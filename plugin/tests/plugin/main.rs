@@ -22,6 +22,7 @@ mod protocol;
 mod provisioning;
 mod readiness;
 mod sharing;
+mod state;
 mod status;
 mod test_release;
 mod time_shares;
@@ -32,7 +33,7 @@ use std::{path::PathBuf, process::Command};
 
 use linkmap_tests::{
     api_server::ApiServer,
-    process::{Process, Signal, succeeds},
+    process::{Process, Signal, isolated, succeeds},
     read_json, testdata, wait_until, write,
 };
 use serde_json::{Value, json};
@@ -78,14 +79,12 @@ impl Rig {
 
     /// With no config.
     fn bare(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-plugin"));
+        let mut command = isolated(env!("CARGO_BIN_EXE_linkmap-plugin"));
         for (flag, name) in [("--plugin-dir", "plugins"), ("--root", "root"), ("--features-dir", "features")]
         {
             command.arg(flag).arg(self.path(name));
         }
         command.arg("--cdi-dir").arg(self.path("cdi")).arg("--clock-speed=4");
-        // No test here may reach a cluster that happens to be configured.
-        command.env_remove("NODE_NAME");
         command
     }
 

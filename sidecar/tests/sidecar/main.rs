@@ -18,7 +18,7 @@ use std::{path::PathBuf, process::Command};
 
 use linkmap_tests::{
     http::{Exporter, Reply},
-    process::Process,
+    process::{Process, isolated},
     read, wait_for_text,
     xpum::Node,
 };
@@ -26,8 +26,12 @@ use tempfile::TempDir;
 
 const SIDECAR: &str = env!("CARGO_BIN_EXE_linkmap-sidecar");
 
+/// Makes the command, with an empty directory of the test's own in place of the machine's root and of NFD's directory.
 fn sidecar() -> Command {
-    Command::new(SIDECAR)
+    thread_local!(static EMPTY: TempDir = TempDir::new().unwrap());
+    let mut command = isolated(SIDECAR);
+    EMPTY.with(|empty| command.arg("--root").arg(empty.path()).arg("--features-dir").arg(empty.path()));
+    command
 }
 
 /// One reading from `port`, printed.

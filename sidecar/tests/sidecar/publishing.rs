@@ -10,11 +10,14 @@ use linkmap_tests::{
     xpum::Node,
 };
 
-use crate::{Rig, SIDECAR, mesh};
+use crate::{Rig, SIDECAR, mesh, sidecar};
 
 fn after_shell(setup: &str, rig: &Rig) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", &format!("{setup}; exec \"$@\""), "sh", SIDECAR]).args(rig.args());
+    let mut command = linkmap_tests::process::isolated("sh");
+    command
+        .args(["-c", &format!("{setup}; exec \"$@\""), "sh", SIDECAR])
+        .args(sidecar().get_args())
+        .args(rig.args());
     command
 }
 
@@ -160,4 +163,19 @@ fn a_write_that_fails_or_is_killed_half_way_leaves_the_old_file_and_no_pile() {
     let _sidecar = Process::start(after_shell("true", &rig).arg("-label-namespace=example.com"));
     wait_until(|| rig.labels() != old);
     assert_eq!(names(&rig.path(".linkmap")), ["intel.json", "sidecar-intel-history.json", "writers.lock"]);
+}
+
+#[test]
+fn a_lost_snapshot_is_written_again_while_readings_fail() {
+    let rig = Rig::new();
+    let sidecar = rig.start(&[]);
+    rig.wait_for_mesh(2);
+    let snapshot = rig.path(".linkmap/intel.json");
+    let whole = linkmap_tests::read(&snapshot);
+    rig.exporter.reply([Reply::Reset]);
+    sidecar.wait_for_log("reading failed");
+    fs::remove_file(&snapshot).unwrap();
+    wait_until(|| linkmap_tests::read(&snapshot) == whole);
+    fs::write(&snapshot, &whole[..9]).unwrap();
+    wait_until(|| linkmap_tests::read(&snapshot) == whole);
 }
