@@ -253,7 +253,8 @@ impl Files {
             }
         }
         // A full disk must not keep a record from being removed.
-        let (path, removed) = (self.path(name), self.removed_path(name));
+        let path = self.path(name);
+        let removed = self.removed_path(name);
         if atomic_file::make_directory(&self.removed).and_then(|()| fs::rename(&path, &removed)).is_err() {
             drop(File::create(removed));
         }

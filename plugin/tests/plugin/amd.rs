@@ -142,7 +142,7 @@ fn partitions_keep_to_few_cards_and_odd_nodes_cost_only_their_card() {
         "qpx_nps1, dpx_nps1, whole cards",
     );
 
-    let _plugin = rig.start("source: amd, partitions: mixed");
+    let plugin = rig.start("source: amd, partitions: mixed");
     rig.kubelet.expect("amd.com/spx_nps1", &address(3));
     let (quarters, free) = (
         "amd.com/qpx_nps1",
@@ -162,6 +162,7 @@ fn partitions_keep_to_few_cards_and_odd_nodes_cost_only_their_card() {
     rig.run(&format!("cordon {}", address(2)));
     rig.kubelet.expect("amd.com/dpx_nps1", &format!("!{} !amdgpu_xcp_14", address(2)));
 
+    drop(plugin);
     fs::remove_dir_all(rig.path("features")).unwrap();
     write(
         rig.root().join(KFD_NODES).join("2/properties"),

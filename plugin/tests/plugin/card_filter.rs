@@ -63,7 +63,7 @@ fn an_intel_card_keeps_its_number_when_another_is_unusable_or_lost_or_has_functi
     gpus[0].unplug(&rig.root());
     rig.kubelet.expect(I915, "card1-0 card10-0 !card3-0 card7-0 card8-0");
     drop(plugin);
-    assert_eq!(offered(&mut rig.command("source: intel, only: [0, 2]")), "card10");
+    assert_eq!(offered(&mut rig.command("source: intel, only: [0, 2]")), "card10 card3");
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub fn clean_up(rig: &Rig, api: &ApiServer) -> Command {
     for (link, target) in [("var/run", "/"), ("usr", "root/usr"), ("etc", "root/etc")] {
         drop(symlink(target, rig.path(link)));
     }
-    let mut command = Command::new(env!("CARGO_BIN_EXE_linkmap-plugin"));
+    let mut command = linkmap_tests::process::isolated(env!("CARGO_BIN_EXE_linkmap-plugin"));
     command
         .args("clean-up --plugin-dir /plugins --features-dir /features --root".split(' '))
         .arg(rig.path(""));
@@ -52,7 +52,7 @@ fn annotate(api: &ApiServer) {
 /// Writes the kubelet's checkpoint, with what one pod was given.
 fn record(rig: &Rig, uid: &str, grant: &ContainerAllocateResponse) {
     let grant = BASE64_STANDARD.encode(grant.encode_to_vec());
-    let entry = json!({"PodUID": uid, "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": ["gpu0::0"], "AllocResp": grant});
+    let entry = json!({"PodUID": uid, "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": {"-1": ["gpu0::0"]}, "AllocResp": grant});
     write(
         rig.path("plugins/kubelet_internal_checkpoint"),
         json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),

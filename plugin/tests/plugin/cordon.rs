@@ -117,6 +117,7 @@ fn a_card_that_has_vanished_can_be_cordoned_and_its_cordon_removed() {
     assert_eq!(rig.cards()[1]["reason"], "it is gone");
 
     plugin.stop(Signal::KILL);
+    rig.run("forget card1");
     assert_contains(
         rig.run("status"),
         "note: the card that was card1 at 0000:29:00.0 is not offered, and stays cordoned",
@@ -198,17 +199,47 @@ fn a_cordon_without_an_address_is_removed_by_its_id_even_if_that_is_anothers_now
 fn a_damaged_file_ends_no_cordon_and_costs_no_other() {
     let rig = Rig::new();
     rig.touch("/dev/cam0 /dev/cam1 /dev/cam2");
-    let plugin = rig.start(&format!("source: dev, match: cam, name: {ACCEL}"));
+    let rule = format!("source: dev, match: cam, name: {ACCEL}");
+    let mut plugin = rig.start(&rule);
     rig.kubelet.expect(ACCEL, "cam0 cam1 cam2");
     rig.run("cordon cam0");
-    write(&stored(&rig)[0], "{");
+    let file = &stored(&rig)[0];
+    let whole = read(file);
+    write(file, &whole[..20]);
+    wait_until(|| read(file) == whole);
+    fs::remove_dir_all(rig.path("features/.linkmap")).unwrap();
+    wait_until(|| read(file) == whole);
+    plugin.stop(Signal::KILL);
+    let lists = rig.kubelet.lists(ACCEL).len();
+    let mut plugin = rig.start(&rule);
+    wait_until(|| rig.kubelet.lists(ACCEL).len() > lists);
+    assert_eq!(rig.kubelet.devices(ACCEL), "!cam0 cam1 cam2");
+
+    // No program knows what a file held that was cut while none ran.
+    plugin.stop(Signal::KILL);
+    write(file, "{");
+    let plugin = rig.start(&rule);
     plugin.wait_for_log("its cordon may not be in force");
+    rig.kubelet.expect(ACCEL, "cam0 cam1 cam2");
     rig.run("cordon cam1");
-    rig.kubelet.expect(ACCEL, "!cam0 !cam1 cam2");
+    rig.kubelet.expect(ACCEL, "cam0 !cam1 cam2");
     assert_contains(rig.run("status"), "remove the file and cordon the card again");
-    assert_contains(fails(rig.bare().args(["uncordon", "cam0"])), "remove the file");
     rig.run("cordon cam0");
     wait_until(|| !rig.run("status").contains("remove the file"));
+    rig.kubelet.expect(ACCEL, "!cam0 !cam1 cam2");
+}
+
+#[test]
+fn commands_for_one_card_can_run_at_once() {
+    let rig = Rig::new();
+    let _plugin = rig.start(&file_rule(""));
+    rig.kubelet.wait_for_list(ACCEL);
+    for (verb, listed, files) in [("cordon", "!gpu0", 1), ("uncordon", "gpu0", 0)].repeat(2) {
+        let commands = [(); 6].map(|()| Process::start(rig.bare().args([verb, "gpu0"])));
+        commands.into_iter().for_each(|mut command| assert!(command.wait().success(), "{}", command.log()));
+        rig.kubelet.expect(ACCEL, &format!("{listed} gpu1 gpu2 gpu3"));
+        assert_eq!(stored(&rig).len(), files);
+    }
 }
 
 #[test]

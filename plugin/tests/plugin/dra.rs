@@ -4,6 +4,7 @@ mod claims;
 mod operations;
 mod slices;
 mod sources;
+mod state;
 
 use std::process::Command;
 

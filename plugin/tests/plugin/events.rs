@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 use linkmap_tests::{
-    api_server::ApiServer, intel::Gpu, process::Process, vendor::Driver, wait_for, wait_until, write,
+    api_server::ApiServer, assert_contains, intel::Gpu, process::Process, vendor::Driver, wait_for,
+    wait_until, write,
 };
 use serde_json::{Value, json};
 
@@ -112,12 +113,31 @@ fn neither_a_silent_driver_nor_a_missing_snapshot_is_blamed_on_a_card_or_a_link(
 
     std::fs::remove_file(snapshot).unwrap();
     driver.set("down");
-    wait_for_status("1 lane to card1-tile0", false);
     wait_for_status("it does not answer", true);
+    assert_contains(rig.run("status"), "1 lane to card1-tile0");
     driver.set("ok");
     wait_for_status("it does not answer", false);
     driver.xid(0, 79);
     let failed =
         "Pod p CardFailed GPU-0 of nvidia.com/gpu, which this pod holds, has failed: it reported XID 79";
     assert_eq!(wait_for_events(&api, 1), [failed]);
+}
+
+#[test]
+fn a_link_that_narrows_while_the_plugin_is_down_is_told_and_forget_accepts_it() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let plugin = start(&rig, &api, &file_rule(""));
+    rig.kubelet.wait_for_list(ACCEL);
+    drop(plugin);
+    rig.edit_topology(|topology| topology["links"][1]["lanes"] = 8.into());
+    let plugin = start(&rig, &api, &file_rule(""));
+    assert_contains(&wait_for_events(&api, 1)[0], "gpu2 to gpu3 has 8 lanes, down from 24");
+
+    drop(plugin);
+    rig.run("forget gpu2");
+    let _plugin = start(&rig, &api, &file_rule(""));
+    rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
+    wait_until(|| rig.kubelet.lists(ACCEL).len() == 3);
+    rig.edit_topology(|topology| topology["links"][1]["lanes"] = 2.into());
+    assert_contains(&wait_for_events(&api, 2)[1], "gpu2 to gpu3 has 2 lanes, down from 8");
 }

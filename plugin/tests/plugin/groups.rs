@@ -242,3 +242,20 @@ fn two_rules_may_not_have_one_usb_device_in_their_groups_but_two_topology_files_
         );
     }
 }
+
+#[test]
+fn an_absolute_link_in_the_middle_of_a_path_leads_into_the_hosts_root() {
+    let rig = Rig::new();
+    rig.touch("/dev/real/node0");
+    for (link, target) in [("alias", "/dev/real"), ("chain", "../dev/alias"), ("cam", "/dev/chain/node0")] {
+        rig.link(link, target);
+    }
+    for path in ["alias/node0", "chain/node0", "cam"] {
+        let checked = check(&mut rig.command(&rule(&format!("{{paths: [{{path: /dev/{path}}}]}}"))));
+        assert_eq!(offered(&checked), format!("{ACCEL} {path}:1"));
+    }
+    let checked = check(&mut rig.command(&rule("{paths: [{path: '/dev/alias/node*'}]}")));
+    assert_eq!(offered(&checked), format!("{ACCEL} alias/node0:1"));
+    let checked = check(&mut rig.command(&format!("source: dev, name: {ACCEL}, match: ^cam$")));
+    assert_eq!(offered(&checked), format!("{ACCEL} cam:1"));
+}

@@ -24,7 +24,7 @@ const CAMERA: &str = "source: dev, name: example.com/accel, match: '^cam[0-9]$'"
 const STICKS: &str =
     "{source: dev, name: a.b/zigbee, match: ^zigbee$}, {source: dev, name: a.b/zwave, match: ^zwave$}";
 const I915: &str = "gpu.intel.com/i915";
-const POD: &str = "0123456789abcdef0123456789abcdef";
+pub const POD: &str = "0123456789abcdef0123456789abcdef";
 
 /// Writes a checkpoint in which each of these is a pod's resource, ids and the response that it got.
 pub fn checkpoint(rig: &Rig, entries: &[(&str, &str, &ContainerAllocateResponse)]) {

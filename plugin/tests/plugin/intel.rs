@@ -231,3 +231,43 @@ fn a_tile_or_a_function_has_its_part_of_card_memory() {
     write(gpu.directory(&rig.root()).join("sriov_numvfs"), "2");
     assert_eq!([gib_of_each("card"), gib_of_each("tile")], [vec![64, 64], vec![32; 4]]);
 }
+
+#[test]
+fn a_lost_card_outlives_a_restart_until_it_is_forgotten() {
+    let rig = rig_with([Gpu::new(0, 0), Gpu::new(1, 1), Gpu::new(2, 2)]);
+    let plugin = rig.start("source: intel");
+    rig.kubelet.expect(I915, "card0-0 card1-0 card2-0");
+    Gpu::new(1, 1).unplug(&rig.root());
+    rig.kubelet.expect(I915, "card0-0 !card1-0 card2-0");
+    drop(plugin);
+
+    Gpu::new(2, 2).unplug(&rig.root());
+    let _plugin = rig.start("source: intel");
+    rig.kubelet.expect(I915, "card0-0 !card1-0 !card2-0");
+    std::thread::scope(|scope| {
+        for card in ["card1", "39:00.0"] {
+            let rig = &rig;
+            scope.spawn(move || rig.run(&format!("forget {card}")));
+        }
+    });
+    rig.kubelet.expect(I915, "card0-0");
+}
+
+#[test]
+fn the_last_reading_stays_when_its_file_is_deleted() {
+    let rig = rig_with(four_max_1100());
+    snapshot(&rig, json!([{"a": "gpu1", "b": "gpu2", "lanes": 24}]));
+    let file = rig.path("features/.linkmap/intel.json");
+    let mut reading = linkmap_tests::read_json(&file);
+    reading["devices"][0]["degraded"] = true.into();
+    write(&file, reading.to_string());
+    let _plugin = rig.start("source: intel, links: require");
+    rig.kubelet.wait_for_list(I915);
+
+    std::fs::remove_file(&file).unwrap();
+    // The new card shows that there has been a scan since.
+    Gpu::new(5, 7).plug(&rig.root());
+    wait_until(|| rig.kubelet.devices(I915).contains("card7"));
+    rig.kubelet.allocate(I915, "card10-0 card4-0").unwrap();
+    assert_contains(rig.run("status"), "xpumanager reports a bad port");
+}

@@ -50,7 +50,7 @@ fn it_lists_prefers_and_allocates() {
 }
 
 #[test]
-fn links_require_refuses_an_unlinked_set_by_name() {
+fn links_require_refuses_an_unlinked_set_by_name_and_does_not_count_it_as_given() {
     let (rig, address) = (Rig::new(), free_address());
     let _plugin = Process::start(rig.command(&file_rule("links: require")).args(["--listen", &address]));
     for ids in ["gpu0", "gpu0 gpu1"] {
@@ -59,7 +59,8 @@ fn links_require_refuses_an_unlinked_set_by_name() {
     assert_contains(rig.kubelet.allocate(ACCEL, "gpu2 gpu1").unwrap_err(), "links do not connect gpu1,gpu2");
     let metrics = get(&address, "/metrics").1;
     for line in [
-        r#"linkmap_unconnected_picks_total{resource="example.com/accel"} 1"#,
+        r#"linkmap_allocations_total{resource="example.com/accel"} 2"#,
+        r#"linkmap_unconnected_picks_total{resource="example.com/accel"} 0"#,
         r#"linkmap_registrations_total{resource="example.com/accel"} 1"#,
         r#"linkmap_devices{resource="example.com/accel",health="healthy"} 4"#,
     ] {
@@ -117,15 +118,19 @@ fn it_waits_for_the_kubelet_and_registers_again_after_any_loss() {
 #[test]
 fn it_takes_over_again_when_a_newer_plugin_is_killed_and_clears_its_socket() {
     let rig = Rig::new();
-    let _older = rig.start(&file_rule(""));
+    let older = rig.start(&file_rule(""));
     rig.kubelet.expect(ACCEL, ALL);
     let mut newer = rig.start(&file_rule(""));
     newer.wait_for_log("registered");
-    std::thread::sleep(std::time::Duration::from_secs(3));
+    // This warning shows that the older plugin has looked at the directory since.
+    rig.checkpoint(&[["p", "main", ACCEL, "gpu3::1"]]);
+    older.wait_for_log("gpu3::1");
+    assert!(!older.log().contains("must register again"));
     assert_eq!(rig.kubelet.endpoints(ACCEL).len(), 2, "two live plugins do not fight");
 
+    let lists = rig.kubelet.lists(ACCEL).len();
     newer.stop(Signal::KILL);
-    wait_until(|| rig.kubelet.lists(ACCEL).len() == 3);
+    wait_until(|| rig.kubelet.endpoints(ACCEL).len() == 3 && rig.kubelet.lists(ACCEL).len() > lists);
     assert_eq!(rig.kubelet.sockets().len(), 2);
     rig.kubelet.allocate(ACCEL, "gpu0").unwrap();
 }

@@ -99,7 +99,7 @@ fn hami_gets_a_fresh_directory_that_goes_with_its_container() {
     write(ended.join("x.cache"), "");
 
     let running = BASE64_STANDARD.encode(rig.kubelet.allocate(ACCEL, "gpu1::0").unwrap().encode_to_vec());
-    let entry = json!({"PodUID": "u", "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": ["gpu1::0"], "AllocResp": running});
+    let entry = json!({"PodUID": "u", "ContainerName": "c", "ResourceName": ACCEL, "DeviceIDs": {"-1": ["gpu1::0"]}, "AllocResp": running});
     write(
         rig.path("plugins/kubelet_internal_checkpoint"),
         json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),

@@ -171,3 +171,16 @@ fn the_warning_of_double_booking_names_only_pods_that_may_be_alive() {
         std::fs::remove_dir_all(rig.path("root/sys")).unwrap();
     }
 }
+
+#[test]
+fn a_device_that_another_node_group_offers_is_not_called_not_offered() {
+    let rig = Rig::new();
+    rig.touch("/dev/cam0");
+    rig.checkpoint(&[["p", "main", ACCEL, "gpu0"], ["q", "main", "a.b/cam", "cam0"]]);
+    let _cards = Process::start(rig.command(&file_rule("")).args(["--node-group", "cards"]));
+    wait_for(|| rig.run("status"), |status| status.contains("held by pod p"));
+    let rule = "source: dev, name: a.b/cam, match: ^cam";
+    let _cameras = Process::start(rig.command(rule).args(["--node-group", "cameras"]));
+    let status = wait_for(|| rig.run("status"), |status| status.contains("held by pod q"));
+    assert!(status.contains("held by pod p") && !status.contains("not offered"), "{status}");
+}

@@ -88,6 +88,7 @@ fn a_cut_or_impossible_table_changes_no_file_and_the_ports_are_announced_again_a
 
     let mut stream = listener.accept().unwrap().0;
     let (longest, too_long) = ("p".repeat(47), "q".repeat(48));
+    writeln!(stream, "gpu0:{longest} 0.5 1 1,:{longest} 50051,").unwrap();
     writeln!(stream, "gpu0:{longest} 0.5 1 1,{too_long} 0.5 1 1,:{longest} 50051,{too_long} 50052,").unwrap();
     writeln!(
         stream,

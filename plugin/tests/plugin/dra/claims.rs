@@ -261,7 +261,7 @@ fn a_held_node_that_is_renamed_keeps_its_name_in_the_slice() {
 #[test]
 fn a_card_in_the_checkpoint_is_withheld_when_it_appears_late_or_leaves_a_resource_that_stays() {
     let node = Node::new();
-    let entry = |resource: &str, ids: &[&str]| json!({"PodUID": "p", "ContainerName": "main", "ResourceName": resource, "DeviceIDs": ids});
+    let entry = |resource: &str, ids: &[&str]| json!({"PodUID": "p", "ContainerName": "main", "ResourceName": resource, "DeviceIDs": {"-1": ids}});
     let entries = [
         entry("example.com/serial", &["tty0", "gpu0", "gpu0-2", "0000:19:00.0"]),
         entry("rdma.example/hca", &["1"]),

@@ -111,8 +111,9 @@ fn a_node_group_without_dra_respects_another_groups_claims_and_leaves_them_alone
 
     let _other = Process::start(node.command(&file_rule("")).args(["--node-group", "plain"]));
     node.rig.kubelet.expect(ACCEL, "!gpu0 gpu1 gpu2 gpu3");
-    std::fs::remove_file(node.rig.path("features/.linkmap/plugin-claims/a.json")).unwrap();
-    node.rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
     assert_eq!(node.specs(), [""; 0]);
     assert_eq!(std::fs::read_dir(node.rig.path("plugins_registry")).unwrap().count(), 0);
+
+    assert_eq!(node.start(&dra_rule("")).kubelet.unprepare("a"), "");
+    node.rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
 }
