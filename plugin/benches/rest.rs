@@ -1,4 +1,6 @@
 //! Measures the plugin's program: how a scan of /dev grows with its size, and what it costs at rest.
+//!
+//! `LINKMAP_PEER` names another build to measure in its place. An argument selects the rows whose titles have it.
 
 #[allow(dead_code)]
 #[path = "../tests/plugin/kubelet.rs"]
@@ -7,7 +9,6 @@ mod kubelet;
 use std::{
     fs,
     path::Path,
-    process::Command,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -15,7 +16,7 @@ use std::{
 use linkmap_tests::{
     PATIENCE,
     intel::four_max_1100,
-    process::{Process, Signal},
+    process::{Process, Signal, isolated},
     wait_until, write,
 };
 
@@ -26,8 +27,8 @@ const REST: Duration = Duration::from_secs(30);
 
 fn main() {
     println!(
-        "{:<30} {:>12} {:>12} {:>8} {:>9} {:>14}",
-        "", "CPU ms/plug", "% at rest", "RSS MiB", "peak MiB", "after reloads"
+        "{:<30} {:>12} {:>12} {:>12} {:>8} {:>9} {:>14}",
+        "", "CPU ms/plug", "% at rest", "private MiB", "RSS MiB", "peak MiB", "after reloads"
     );
     measure("4 Intel cards", "source: intel", |root| four_max_1100().iter().for_each(|gpu| gpu.plug(root)));
     let rule = "source: dev, match: ^node";
@@ -51,6 +52,9 @@ fn main() {
 }
 
 fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
+    if std::env::args().skip(1).any(|word| !word.starts_with('-') && !title.contains(&word)) {
+        return;
+    }
     // Like /dev, this is in memory.
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let root = directory.path();
@@ -59,7 +63,7 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
     write(root.join("config.yaml"), format!("resources: [{{name: {NAME}, {rule}}}]"));
     let kubelet = Kubelet::start(root.join("plugins"));
     let mut command =
-        Command::new(std::env::var("LINKMAP_PEER").unwrap_or(env!("CARGO_BIN_EXE_linkmap-plugin").into()));
+        isolated(std::env::var("LINKMAP_PEER").unwrap_or(env!("CARGO_BIN_EXE_linkmap-plugin").into()));
     for (flag, name) in [
         ("--root", ""),
         ("--config", "config.yaml"),
@@ -74,7 +78,8 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
     sleep(Duration::from_secs(2));
     let before = plugin.cpu();
     sleep(REST);
-    let (percent, rss) = (100.0 * (plugin.cpu() - before).div_duration_f64(REST), plugin.mib("VmRSS"));
+    let percent = 100.0 * (plugin.cpu() - before).div_duration_f64(REST);
+    let [private, rss] = ["RssAnon", "VmRSS"].map(|field| plugin.mib(field));
 
     // A plug takes two scans, since a second change can hide behind the first, and one new list.
     let plug = |at| {
@@ -103,5 +108,8 @@ fn measure(title: &str, rule: &str, fill: impl Fn(&Path)) {
         wait_until(|| plugin.log().matches("reloaded the config").count() > at);
         plug(times.len() + at);
     }
-    println!("{title:<30} {median:>12} {percent:>12.2} {rss:>8.1} {peak:>9.1} {:>14.1}", plugin.mib("VmHWM"));
+    println!(
+        "{title:<30} {median:>12} {percent:>12.3} {private:>12.2} {rss:>8.1} {peak:>9.1} {:>14.1}",
+        plugin.mib("VmHWM")
+    );
 }

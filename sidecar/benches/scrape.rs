@@ -1,7 +1,7 @@
 //! Measures the CPU and memory of the release binary while it scrapes once a second.
 //!
 //! `LINKMAP_BODY` names a saved /metrics body. `LINKMAP_PEER` names another sidecar, such as
-//! Intel's, to measure in the same run.
+//! Intel's, to measure in the same run. An argument selects the rows whose titles have it.
 
 use std::{env, fs, process::Command, thread::sleep, time::Duration};
 
@@ -25,7 +25,7 @@ fn main() {
 
     let ours = env!("CARGO_BIN_EXE_linkmap-sidecar");
     println!("binary: {} bytes; body: {} bytes", fs::metadata(ours).unwrap().len(), body.len());
-    println!("{:<34} {:>13} {:>9} {:>9}", "", "CPU ms/scrape", "RSS MiB", "peak MiB");
+    println!("{:<34} {:>13} {:>12} {:>9} {:>9}", "", "CPU ms/scrape", "private MiB", "RSS MiB", "peak MiB");
     measure("steady", ours, vec![Reply::ok(&body)]);
     measure("steady, body x 10", ours, vec![Reply::ok(&tenfold)]);
     measure("rows differ each time", ours, changing(&body));
@@ -36,6 +36,9 @@ fn main() {
 }
 
 fn measure(name: &str, program: &str, replies: Vec<Reply>) {
+    if env::args().skip(1).any(|word| !word.starts_with('-') && !name.contains(&word)) {
+        return;
+    }
     let exporter = Exporter::start(Reply::Reset);
     exporter.reply(replies);
     let directory = tempfile::tempdir().unwrap();
@@ -54,5 +57,6 @@ fn measure(name: &str, program: &str, replies: Vec<Reply>) {
     let (start, end) = (cpu_after(3), cpu_after(SCRAPES));
     assert!(!sidecar.log().contains("failed"), "{}", sidecar.log());
     let cpu = (end.0 - start.0).as_secs_f64() * 1e3 / (end.1 - start.1) as f64;
-    println!("{name:<34} {cpu:>13.2} {:>9.1} {:>9.1}", sidecar.mib("VmRSS"), sidecar.mib("VmHWM"));
+    let [private, rss, peak] = ["RssAnon", "VmRSS", "VmHWM"].map(|field| sidecar.mib(field));
+    println!("{name:<34} {cpu:>13.2} {private:>12.2} {rss:>9.1} {peak:>9.1}");
 }

@@ -140,8 +140,8 @@ fn at_rest(name: &str, plugin: &Process) {
     sleep(period);
     let percent = 100.0 * (plugin.cpu() - before).div_duration_f64(period);
     println!(
-        "{name:<40} RSS {:.1} MiB ({:.1} anonymous), {percent:.3}% of a core",
-        plugin.mib("VmRSS"),
-        plugin.mib("RssAnon")
+        "{name:<40} private {:.2} MiB, RSS {:.1} MiB, {percent:.3}% of a core",
+        plugin.mib("RssAnon"),
+        plugin.mib("VmRSS")
     );
 }
