@@ -105,7 +105,7 @@ struct Document<T> {
 /// Holds what an annotation says.
 #[derive(Debug, Default, PartialEq)]
 pub struct Decoded {
-    /// Says from when on nobody stands behind it. An older plugin states no time.
+    /// Says from when on nobody stands behind it. One that 0.1.0 left on a node states no time, and has expired.
     pub expires: Option<SystemTime>,
     /// Lists each resource with the graph of its links.
     pub resources: Vec<(AnnotatedResource, Graph)>,

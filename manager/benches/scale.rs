@@ -85,7 +85,7 @@ impl Cluster {
             (0..CARDS).map(|card| json!({"id": card_id(node, card), "numa": card / 4, "units": self.units}));
         let policy = if self.units == 1 { "spread" } else { "one-card" };
         let spec = json!({"name": RESOURCE, "policy": policy, "cards": cards.collect_vec(), "links": links});
-        let annotations = json!({"linkmap/topology": json!({"version": 1, "resources": [spec]}).to_string()});
+        let annotations = json!({"linkmap/topology": json!({"version": 1, "expires": "2999-01-01T00:00:00Z", "resources": [spec]}).to_string()});
         let allocatable = json!({"cpu": "128", "memory": "1Ti", "ephemeral-storage": "1Ti", "pods": "110", RESOURCE: (CARDS * self.units).to_string()});
         json!({"metadata": {"name": format!("node{node}"), "uid": uid(node), "annotations": annotations}, "status": {"allocatable": allocatable}})
     }

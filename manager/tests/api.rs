@@ -25,7 +25,8 @@ fn cluster(pods: &[(&str, u32)]) -> ApiServer {
     let api = ApiServer::start();
     let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 1}));
     let resource = json!({"name": GPU, "policy": "spread", "cards": cards, "links": [[0, 1, 4], [2, 3, 24]]});
-    let annotation = json!({"version": 1, "resources": [resource]}).to_string();
+    let annotation =
+        json!({"version": 1, "expires": "2999-01-01T00:00:00Z", "resources": [resource]}).to_string();
     api.apply("nodes/n", json!({"metadata": {"annotations": {"linkmap/topology": annotation}}}));
     pods.iter().for_each(|&(name, size)| api.apply(&format!("pods/{name}"), pod(name, GPU, size)));
     api

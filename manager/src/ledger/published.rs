@@ -25,7 +25,7 @@ use tokio::time::Instant;
 
 use super::{Ledger, Node};
 
-/// A plugin is given this long to publish a resource that its kubelet offers. An older one can take 60 s.
+/// A plugin is given this long to publish a resource that its kubelet offers.
 const GRACE: Duration = Duration::from_secs(120);
 /// After an outage of the API server, the plugins are given this long to renew their annotations.
 const RECONNECT: Duration = Duration::from_secs(20);
@@ -81,7 +81,7 @@ pub(super) struct NodeState {
     /// Says when it last began to offer an extended resource or to await one, unless that was long before the manager started.
     offered_since: Option<Instant>,
     annotation_hash: Option<u64>,
-    /// Says until when its annotation is believed, if that expires and has not yet.
+    /// Says until when its annotation is believed, unless it has none or that has expired.
     believed_until: Option<Instant>,
     pub awaited: Vec<String>,
 }
@@ -163,16 +163,17 @@ impl Ledger {
             Some(text) => node_annotation::decode(text),
             None => Ok(Decoded::default()),
         };
-        // A plugin whose annotation expires empties it before removing it. An older one's is simply removed.
+        // A plugin empties its annotation before removing it. One that has expired can simply be removed.
         let is_withdrawn = (annotation.is_some() || state.believed_until.is_none())
             && decoded
                 .as_ref()
                 .is_ok_and(|decoded| decoded.resources.is_empty() && decoded.malformed.is_empty());
         // An annotation that was seen to change is new, whatever the clock of its node says.
-        let life = |expires: SystemTime| {
-            if is_known { LIFE } else { expires.duration_since(clock).unwrap_or_default().min(LIFE) }
+        let life = |decoded: &Decoded| {
+            let stated = decoded.expires.unwrap_or(UNIX_EPOCH).duration_since(clock).unwrap_or_default();
+            if is_known { LIFE } else { stated.min(LIFE) }
         };
-        state.believed_until = decoded.as_ref().ok().and_then(|decoded| Some(now + life(decoded.expires?)));
+        state.believed_until = annotation.and(decoded.as_ref().ok()).map(|decoded| now + life(decoded));
 
         // A plugin that is starting leaves out what it has yet to find.
         let lost = self.publish(&name, decoded);

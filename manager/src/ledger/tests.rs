@@ -12,19 +12,20 @@ use crate::{
 
 pub const GPU: &str = "a.b/gpu";
 pub const MEMORY: &str = "a.b/memory";
+const FAR_AHEAD: &str = "2999-01-01T00:00:00Z";
 
 /// Cards a and b are linked, and so are c and d.
 pub fn pairs(lanes: u32) -> String {
     let cards = ["a", "b", "c", "d"].map(|id| json!({"id": id, "units": 1}));
     let spec =
         json!({"name": GPU, "policy": "spread", "cards": cards, "links": [[0, 1, lanes], [2, 3, lanes]]});
-    json!({"version": 1, "resources": [spec]}).to_string()
+    json!({"version": 1, "expires": FAR_AHEAD, "resources": [spec]}).to_string()
 }
 
 /// Cards a and b, of 8 GiB each.
 pub fn memory() -> String {
     let cards = ["a", "b"].map(|id| json!({"id": id, "units": 8}));
-    json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1024, "cards": cards}]}).to_string()
+    json!({"version": 1, "expires": FAR_AHEAD, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1024, "cards": cards}]}).to_string()
 }
 
 pub fn pod(name: &str, resource: &str, size: u32) -> Pod {

@@ -68,7 +68,7 @@ fn an_annotation_is_believed_while_it_is_renewed_whatever_the_nodes_clock_says()
 }
 
 #[test]
-fn a_manager_that_starts_goes_by_the_stated_time_and_believes_an_annotation_without_one_for_ever() {
+fn a_manager_that_starts_goes_by_the_stated_time_and_takes_an_annotation_without_one_for_expired() {
     let start = |text: &str| Cluster::start(node("1", Some(text), 16), Vec::new());
     // The API server may just have come back.
     let mut cluster = start(&expiring(DAY - 1));
@@ -76,7 +76,10 @@ fn a_manager_that_starts_goes_by_the_stated_time_and_believes_an_annotation_with
     let mut cluster = start(&expiring(DAY + 30));
     assert_eq!([cluster.after(29), cluster.after(1)], [BELIEVED, UNCHECKED]);
     assert_eq!(start(&expiring(9 * DAY)).after(300), UNCHECKED);
-    assert_eq!(start(&memory()).after(DAY), BELIEVED);
+    let mut timeless: serde_json::Value = memory().parse().unwrap();
+    timeless.as_object_mut().unwrap().remove("expires");
+    let mut cluster = start(&timeless.to_string());
+    assert_eq!([cluster.after(19), cluster.after(1)], [REFUSED, UNCHECKED]);
 }
 
 #[test]
@@ -144,7 +147,6 @@ fn a_resource_that_its_plugin_withdraws_passes_at_once() {
     let empty = json!({"version": 1, "resources": []}).to_string();
     let of_a_starting_plugin = pairs(4);
     for (before, after, outcome) in [
-        (memory(), None, UNCHECKED),
         (expiring(2 * DAY), Some(&*empty), UNCHECKED),
         (expiring(2 * DAY), None, REFUSED),
         (memory(), Some(&*of_a_starting_plugin), REFUSED),
@@ -155,4 +157,12 @@ fn a_resource_that_its_plugin_withdraws_passes_at_once() {
         cluster.apply(WatchEvent::Applied(node("1", after.map(|text| format!("{text} ")).as_deref(), 16)));
         assert_eq!([cluster.after(119), cluster.after(1)], [outcome, UNCHECKED], "{after:?}");
     }
+}
+
+#[test]
+fn so_does_one_whose_annotation_is_removed_after_it_has_expired() {
+    let mut cluster = Cluster::start(node("1", Some(&expiring(DAY - 1)), 0), Vec::new());
+    assert_eq!(cluster.after(DAY), REFUSED);
+    cluster.apply(WatchEvent::Applied(node("1", None, 0)));
+    assert_eq!(cluster.after(0), UNCHECKED);
 }
