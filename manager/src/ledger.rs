@@ -170,14 +170,12 @@ impl Ledger {
     }
 
     /// Takes a pod off the node that it is bound to or claims, and off the one that it is nominated to.
-    fn take_off_nodes(&mut self, pod: &Arc<Pod>) {
+    fn take_off_nodes(&mut self, pod: &Pod) {
         self.take_off_node(pod);
-        self.edit_for(pod, nominated_node(pod), |node| {
-            node.nominated.retain(|other| !Arc::ptr_eq(other, pod))
-        });
+        self.edit_for(pod, nominated_node(pod), |node| node.nominated.retain(|other| other.uid != pod.uid));
     }
 
-    fn take_off_node(&mut self, pod: &Arc<Pod>) {
+    fn take_off_node(&mut self, pod: &Pod) {
         self.edit_for(pod, bound_or_claimed_node(pod), |node| node.remove(pod));
     }
 

@@ -96,7 +96,7 @@ impl Preemption<'_> {
         for pod in victims {
             let mut exceeds = false;
             for budget in self.ledger.budgets.covering(pod) {
-                let count = evicted.entry((&budget.namespace, &budget.name)).or_default();
+                let count = evicted.entry(&budget.key).or_default();
                 *count += 1;
                 exceeds |= *count > budget.allowed;
             }

@@ -11,8 +11,8 @@ use linkmap_k8s::{
 
 /// Holds what is kept of one budget.
 pub struct Budget {
-    pub namespace: String,
-    pub name: String,
+    /// Its namespace and name.
+    pub key: (String, String),
     /// Counts the pods that may still be disrupted.
     pub allowed: u32,
     selector: Option<LabelSelector>,
@@ -32,8 +32,7 @@ impl From<BudgetObject> for Budget {
     fn from(BudgetObject { metadata, spec, status }: BudgetObject) -> Self {
         let status = status.unwrap_or_default();
         Self {
-            namespace: metadata.namespace.unwrap_or_default(),
-            name: metadata.name.unwrap_or_default(),
+            key: (metadata.namespace.unwrap_or_default(), metadata.name.unwrap_or_default()),
             allowed: status.disruptions_allowed.unwrap_or(0).try_into().unwrap_or(0),
             selector: spec.and_then(|spec| spec.selector),
             disrupted: status.disrupted_pods.unwrap_or_default().into_keys().collect(),
@@ -57,10 +56,11 @@ impl Budgets {
                 listed.into_iter().for_each(|budget| self.apply(WatchEvent::Applied(budget)));
             }
             (WatchEvent::Applied(budget), Some(all)) => {
-                all.entry(budget.namespace.clone()).or_default().insert(budget.name.clone(), budget);
+                let (namespace, name) = budget.key.clone();
+                all.entry(namespace).or_default().insert(name, budget);
             }
-            (WatchEvent::Deleted(budget), Some(all)) => {
-                all.entry(budget.namespace).or_default().remove(&budget.name);
+            (WatchEvent::Deleted(Budget { key: (namespace, name), .. }), Some(all)) => {
+                all.entry(namespace).or_default().remove(&name);
                 all.retain(|_, budgets| !budgets.is_empty());
             }
             _ => {}

@@ -78,8 +78,10 @@ impl Node {
         self.list_for(&pod).push(pod);
     }
 
-    pub(super) fn remove(&mut self, pod: &Arc<Pod>) {
-        self.list_for(pod).retain(|other| !Arc::ptr_eq(other, pod));
+    /// Removes one entry of a pod. It has two while our own claim is on its way to replace another, and
+    /// their times differ.
+    pub(super) fn remove(&mut self, pod: &Pod) {
+        self.list_for(pod).retain(|other| other.uid != pod.uid || other.assume_time() != pod.assume_time());
     }
 
     /// Returns the list that such a pod is in, for a change.

@@ -97,7 +97,7 @@ fn may_be_in_the_way(victim: &Pod, pod: &Pod) -> bool {
 fn price<'a>(ledger: &'a Ledger, candidates: &[&Holder], kept: &[&String]) -> (Vec<Candidate>, Vec<i64>) {
     let mut budgets = Vec::<&Budget>::new();
     let mut position = |budget: &'a Budget| {
-        budgets.iter().position(|known| std::ptr::eq::<Budget>(*known, budget)).unwrap_or_else(|| {
+        budgets.iter().position(|known| known.key == budget.key).unwrap_or_else(|| {
             budgets.push(budget);
             budgets.len() - 1
         })
