@@ -1,11 +1,6 @@
 //! Lets clap read command lines that were written for Go programs.
 
-use std::{
-    ffi::{OsStr, OsString},
-    net::SocketAddr,
-    os::unix::ffi::OsStrExt,
-    path::Path,
-};
+use std::{ffi::OsString, net::SocketAddr};
 
 use clap::{Arg, ArgAction, Command, Parser};
 
@@ -58,16 +53,7 @@ pub fn parse<T: Parser>() -> T {
 /// Parses the process's arguments after those of the service in its container, so that its own win. It returns
 /// nothing if there is no such service, or if the two cannot be combined.
 pub fn parse_after_service_flags<T: Parser>() -> Option<T> {
-    try_parse(service_args()?.into_iter().chain(std::env::args_os().skip(1))).ok()
-}
-
-/// Returns the command line of the container's first process, if that is another run of this program, as under `kubectl exec`.
-pub(crate) fn service_args() -> Option<Vec<OsString>> {
-    let line = std::fs::read("/proc/1/cmdline").ok().filter(|_| std::process::id() != 1)?;
-    let words = line.strip_suffix(&[0])?.split(|&byte| byte == 0);
-    let args: Vec<_> = words.map(|word| OsStr::from_bytes(word).to_owned()).collect();
-    let own = std::env::args_os().next()?;
-    (Path::new(args.first()?).file_name() == Path::new(&own).file_name()).then_some(args)
+    try_parse(process::service_args()?.into_iter().chain(std::env::args_os().skip(1))).ok()
 }
 
 pub fn try_parse<T: Parser>(args: impl IntoIterator<Item = OsString>) -> Result<T, clap::Error> {

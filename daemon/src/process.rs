@@ -1,6 +1,13 @@
 //! Starts and ends a program: its async runtime, its signals and its exit.
 
-use std::{fs::OpenOptions, io::Write, process::ExitCode};
+use std::{
+    ffi::{OsStr, OsString},
+    fs::OpenOptions,
+    io::Write,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -41,10 +48,19 @@ fn runtime() -> Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the runtime")
 }
 
+/// Returns the command line of the container's first process, if that is another run of this program, as under `kubectl exec`.
+pub(crate) fn service_args() -> Option<Vec<OsString>> {
+    let line = std::fs::read("/proc/1/cmdline").ok().filter(|_| std::process::id() != 1)?;
+    let words = line.strip_suffix(&[0])?.split(|&byte| byte == 0);
+    let args: Vec<_> = words.map(|word| OsStr::from_bytes(word).to_owned()).collect();
+    let program = std::env::args_os().next()?;
+    (Path::new(args.first()?).file_name() == Path::new(&program).file_name()).then_some(args)
+}
+
 /// Leaves the reason for a failed run where `kubectl describe pod` shows it.
 pub(crate) fn record_fatal(message: &str) {
     // The kubelet sets this variable in each container. A command that fails under `kubectl exec` is not why one ends.
-    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() || crate::flags::service_args().is_some() {
+    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() || service_args().is_some() {
         return;
     }
     if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(TERMINATION_LOG) {

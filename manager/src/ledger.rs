@@ -20,9 +20,9 @@ use self::claims::Claims;
 pub use self::{
     budgets::{Budget, Budgets},
     claims::CLAIM_LIFE,
-    node::{Node, NodeResource, rank},
+    node::{Node, rank},
     published::WatchedNode,
-    usage::{CardUse, Charge, Tally, Usage},
+    usage::{CardUse, Charge, NodeResource, Tally, Usage},
 };
 
 /// Holds every node's devices, and the pods that have or claim them.

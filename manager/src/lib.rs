@@ -11,6 +11,7 @@ pub mod place;
 pub mod pod_request;
 mod preempt;
 mod retry;
+mod stale_nominations;
 pub mod state;
 mod waiting;
 
@@ -117,7 +118,7 @@ async fn run(args: &Args) -> Result<()> {
         never = watch(Api::pods(&client), "status.phase!=Succeeded,status.phase!=Failed", WITHOUT_WATCH, pods) => match never {},
         never = watch(Api::nodes(&client), "", WITHOUT_WATCH, nodes) => match never {},
         never = watch(Api::disruption_budgets(&client), "", WITHOUT_BUDGETS, budgets) => match never {},
-        never = nominations::clear_stale(&state) => match never {},
+        never = stale_nominations::clear(&state) => match never {},
         never = retry::run(&state) => match never {},
         Err(error) = health => Err(error),
         never = time_shares => match never {},

@@ -6,10 +6,11 @@ use axum::{Json, body::Bytes, http::StatusCode, response::IntoResponse};
 use linkmap_daemon::status::Monitored;
 use linkmap_k8s::{objects::PodObject, pod::Pod};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout_at;
 
 use super::{Reply, StateParam, parse};
 use crate::{
-    nominations,
+    ledger::Ledger,
     pod_request::PodRequest,
     preempt::{Preemption, Victims},
 };
@@ -64,7 +65,12 @@ pub async fn serve(state: StateParam, body: Bytes) -> Reply {
     let proposed: BTreeMap<_, _> = whole.chain(read(args.node_name_to_meta_victims, |pod| pod.uid)).collect();
 
     let (pod, offered) = (Pod::from(args.pod), proposed.len());
-    nominations::wait_for_earlier_preemptions(&state, &pod, &proposed).await;
+    let pending_until = |ledger: &Ledger| state.nominations().pending_until(ledger, &pod, &proposed);
+    let deadline = pending_until(&state.ledger.borrow());
+    if let Some(deadline) = deadline {
+        let mut ledger = state.ledger.subscribe();
+        let _ = timeout_at(deadline, ledger.wait_for(|ledger| pending_until(ledger).is_none())).await;
+    }
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
     let ledger = state.ledger.borrow();
     // A pod with an invalid annotation fits nowhere.

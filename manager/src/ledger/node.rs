@@ -4,22 +4,19 @@ use std::{
     borrow::Cow,
     cmp::Reverse,
     collections::HashMap,
-    hash::{DefaultHasher, Hash, Hasher},
     sync::{Arc, OnceLock},
 };
 
 use itertools::Itertools;
-use linkmap::model::Graph;
 use linkmap_k8s::{
     kubeshare::{self, Quota},
-    node_annotation::{AnnotatedResource, Decoded},
+    node_annotation::Decoded,
     pod::Pod,
+    scheduling::Amounts,
 };
+use tokio::time::Instant;
 
-use super::{
-    published::NodeState,
-    usage::{Tally, annotated_cards, port},
-};
+use super::usage::{NodeResource, Tally, annotated_cards, port};
 use crate::pod_request::{ALL_TIME, TimeShare};
 
 /// Holds one node's resources and pods.
@@ -42,13 +39,24 @@ pub struct Node {
     tally: OnceLock<Tally>,
 }
 
-/// Holds one resource of one node.
-pub struct NodeResource {
-    /// Holds all but the links, which are in `graph`.
-    pub spec: AnnotatedResource,
-    pub graph: Graph,
-    /// Is equal for nodes that are wired alike.
-    pub graph_hash: u64,
+/// Holds what is kept of a Node object, beside its resources.
+#[derive(Default)]
+pub(super) struct NodeState {
+    pub uid: String,
+    pub allocatable: Amounts,
+    pub is_down: bool,
+    /// Says when it last began to offer an extended resource or to await one, unless that was long before the manager started.
+    pub offered_since: Option<Instant>,
+    pub annotation_hash: Option<u64>,
+    /// Says until when its annotation is believed, unless it has none or that has expired.
+    pub believed_until: Option<Instant>,
+    pub awaited: Vec<String>,
+}
+
+impl NodeState {
+    pub fn offers(&self, resource: &str) -> bool {
+        !self.is_down && self.allocatable.get(resource).is_some_and(|amount| amount > 0)
+    }
 }
 
 /// Returns a key that sorts pods as the scheduler ranks them: by priority, and then the oldest first.
@@ -58,15 +66,9 @@ pub fn rank(pod: &Pod) -> (Reverse<i32>, u64, &str) {
 
 impl Node {
     pub(super) fn set_resources(&mut self, decoded: anyhow::Result<Decoded>) {
-        let offered = |(mut spec, graph): (AnnotatedResource, Graph)| {
-            let mut hasher = DefaultHasher::new();
-            graph.hash(&mut hasher);
-            spec.links = Vec::new();
-            NodeResource { spec, graph, graph_hash: hasher.finish() }
-        };
         (self.resources, self.malformed) = match decoded {
             Ok(Decoded { resources, malformed, .. }) => (
-                resources.into_iter().map(offered).collect(),
+                resources.into_iter().map(NodeResource::new).collect(),
                 malformed.into_iter().map(|(name, cause)| (Some(name), cause)).collect(),
             ),
             Err(error) => (Vec::new(), vec![(None, format!("{error:#}"))]),

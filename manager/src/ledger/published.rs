@@ -23,7 +23,10 @@ use linkmap_k8s::{
 };
 use tokio::time::Instant;
 
-use super::{Ledger, Node};
+use super::{
+    Ledger,
+    node::{Node, NodeState},
+};
 
 /// A plugin is given this long to publish a resource that its kubelet offers.
 const GRACE: Duration = Duration::from_secs(120);
@@ -69,26 +72,6 @@ impl From<NodeObject> for WatchedNode {
             allocatable: status.allocatable.unwrap_or_default().into(),
             is_unreadable: false,
         }
-    }
-}
-
-/// Holds what is kept of a Node object, beside its resources.
-#[derive(Default)]
-pub(super) struct NodeState {
-    uid: String,
-    pub allocatable: Amounts,
-    is_down: bool,
-    /// Says when it last began to offer an extended resource or to await one, unless that was long before the manager started.
-    offered_since: Option<Instant>,
-    annotation_hash: Option<u64>,
-    /// Says until when its annotation is believed, unless it has none or that has expired.
-    believed_until: Option<Instant>,
-    pub awaited: Vec<String>,
-}
-
-impl NodeState {
-    fn offers(&self, resource: &str) -> bool {
-        !self.is_down && self.allocatable.get(resource).is_some_and(|amount| amount > 0)
     }
 }
 

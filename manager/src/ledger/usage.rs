@@ -1,17 +1,32 @@
 //! Counts what one node's pods have of its cards.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use itertools::Itertools;
-use linkmap::pick::share::{self, UnitCounts};
+use linkmap::{
+    model::Graph,
+    pick::share::{self, UnitCounts},
+};
 use linkmap_k8s::{
     annotations::{LINKMAP, PORT},
     node_annotation::AnnotatedResource,
     pod::Pod,
 };
 
-use super::NodeResource;
 use crate::pod_request::{ALL_TIME, TimeShare};
+
+/// Holds one resource of one node.
+pub struct NodeResource {
+    /// Holds all but the links, which are in `graph`.
+    pub spec: AnnotatedResource,
+    pub graph: Graph,
+    /// Is equal for nodes that are wired alike.
+    pub graph_hash: u64,
+}
 
 /// Sums up what pods have of one card. That can be more than it has.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -94,6 +109,11 @@ impl Usage {
 }
 
 impl NodeResource {
+    pub(super) fn new((spec, graph): (AnnotatedResource, Graph)) -> Self {
+        let graph_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&graph);
+        Self { spec: AnnotatedResource { links: Vec::new(), ..spec }, graph, graph_hash }
+    }
+
     /// Counts the free and the used units of each card.
     pub fn counts(&self, uses: impl IntoIterator<Item = CardUse>) -> impl Iterator<Item = UnitCounts> {
         self.spec.devices.iter().zip(uses).map(|(card, CardUse { units, .. })| {
