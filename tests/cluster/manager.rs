@@ -33,7 +33,7 @@ pub fn stays_pending(name: &str, reason: &str) {
 /// A node that exists only in the API, with cards of 1 MiB units.
 pub fn fake_memory_node(name: &str, cards: &[(&str, u32)]) -> Value {
     let listed: Value = cards.iter().map(|(id, units)| json!({"id": id, "units": units})).collect();
-    let offer = json!({"version": 1, "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1, "cards": listed}]});
+    let offer = json!({"version": 1, "expires": "2999-01-01T00:00:00Z", "resources": [{"name": MEMORY, "policy": "one-card", "unit_mib": 1, "cards": listed}]});
     annotated(
         fake_node(name, MEMORY, cards.iter().map(|card| card.1).sum()),
         json!({"linkmap/topology": offer.to_string()}),
