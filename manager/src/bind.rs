@@ -166,7 +166,7 @@ impl Binder<'_> {
             let wanted = PodRequest::of(pod).map_err(anyhow::Error::msg)?;
             let refusal = |rejection: Rejection| anyhow!(rejection.into_reason());
             let demands = self.state.clients().demands(&ledger, node, &wanted).map_err(refusal)?;
-            let placement = self.state.placer().place(&ledger, &demands).map_err(refusal)?;
+            let placement = self.state.placer().place(&demands).map_err(refusal)?;
             if placement.is_empty() {
                 return Ok(None);
             }

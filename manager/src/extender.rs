@@ -113,7 +113,7 @@ impl<'a> Candidates<'a> {
         let request = PodRequest::of(&self.pod);
         let evaluate = |node: &String| {
             let request = request.as_ref().map_err(|reason| Rejection::Unresolvable(reason.clone()))?;
-            Ok(placer.place(&ledger, &clients.demands(&ledger, node, request)?)?.score())
+            Ok(placer.place(&clients.demands(&ledger, node, request)?)?.score())
         };
         self.names.iter().map(evaluate).collect()
     }

@@ -172,8 +172,7 @@ mod tests {
         let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
         let request = PodRequest::of(&pod).unwrap();
         let demands = state.clients().demands(&ledger, "n", &request);
-        let placed =
-            demands.and_then(|demands| Ok(state.placer().place(&ledger, &demands)?.cards().join(",")));
+        let placed = demands.and_then(|demands| Ok(state.placer().place(&demands)?.cards().join(",")));
         placed.unwrap_or_else(Rejection::into_reason)
     }
 

@@ -98,7 +98,7 @@ impl KubeshareClients {
     pub fn demands<'a>(
         &self,
         ledger: &'a Ledger,
-        node: &'a str,
+        node: &str,
         request: &'a PodRequest,
     ) -> Result<Demands<'a>, Rejection> {
         let mut demands = Demands::new(ledger, node, request)?;

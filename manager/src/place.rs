@@ -18,7 +18,7 @@ pub use self::{
     choice::{Score, normalize_scores},
     demand::{Demand, Demands},
 };
-use crate::ledger::{CardUse, Charge, Ledger, Node, Usage};
+use crate::ledger::{CardUse, Charge, Node, Usage};
 
 const PORTS: RangeInclusive<u16> = 50051..=50561;
 /// A reason names this many of the pods that are in the way.
@@ -59,7 +59,7 @@ pub struct Placer {
 
 impl Placer {
     /// Places a pod beside the node's holders, and leaves room for the pods that are nominated to it.
-    pub fn place<'a>(&mut self, ledger: &Ledger, demands: &'a Demands) -> Result<Placement<'a>, Rejection> {
+    pub fn place<'a>(&mut self, demands: &'a Demands) -> Result<Placement<'a>, Rejection> {
         let (pod, Some(node)) = (demands.pod, demands.node) else { return Ok(Placement::default()) };
         let tally = node.tally_without(pod);
         let placement = self
@@ -68,7 +68,7 @@ impl Placer {
         if node.nominated_beside(pod).next().is_none() {
             return Ok(placement);
         }
-        self.place_beside_nominated(ledger, node, demands, &tally)
+        self.place_beside_nominated(node, demands, &tally)
     }
 
     /// Adds the pods that claim the node's cards to the reason, if the pod would fit without their claims.

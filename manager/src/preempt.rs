@@ -46,8 +46,7 @@ impl Preemption<'_> {
         let nominated = self.request.pod.nominated_node.as_deref();
         let mut fits_soon = |node| {
             let demands = self.clients.demands(self.ledger, node, self.request);
-            demands
-                .is_ok_and(|demands| demands.node.is_some() && self.placer.fits_soon(self.ledger, &demands))
+            demands.is_ok_and(|demands| demands.node.is_some() && self.placer.fits_soon(&demands))
         };
         // The scheduler can see the pod's victims go before we do. It then looks for others, though the room is there.
         if nominated.is_some_and(|node| !proposed.contains_key(node) && is_filtered(node) && fits_soon(node))
@@ -78,7 +77,7 @@ impl Preemption<'_> {
     fn correct(&mut self, node: &str, proposed: Victims, steps: &mut usize) -> Option<Victims> {
         let demands = self.clients.demands(self.ledger, node, self.request).ok()?;
         let Some(node) = demands.node else { return Some(proposed) };
-        let mut uids = node::choose_victims(self.ledger, self.placer, node, &demands, &proposed.uids, steps)?;
+        let mut uids = node::choose_victims(self.placer, node, &demands, &proposed.uids, steps)?;
         // The pod has its cards and its requests as things are, so the scheduler's reason is one that we cannot see.
         if uids.is_empty() && demands.pod.scheduling.has_claims {
             return Some(proposed);

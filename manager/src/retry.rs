@@ -50,6 +50,6 @@ fn next_to_prompt(state: &State, changed_nodes: HashSet<String>) -> Vec<Pod> {
     let (ledger, mut placer, mut waiting) = (state.ledger.borrow(), state.placer(), state.waiting());
     let clients = state.clients();
     waiting.next_to_prompt(&ledger, changed_nodes, |request, node| {
-        clients.demands(&ledger, node, request).is_ok_and(|demands| placer.place(&ledger, &demands).is_ok())
+        clients.demands(&ledger, node, request).is_ok_and(|demands| placer.place(&demands).is_ok())
     })
 }

@@ -44,6 +44,6 @@ fn with_stale_nomination(state: &State, uid: &str) -> Option<Pod> {
     let demands = state.clients().demands(&ledger, pod.nominated_node.as_deref()?, &request);
     // A node that takes no pods for now, as while its annotation is on its way, may still have the room.
     let demands = demands.ok()?;
-    let fits = demands.node?.has_totals_for(pod) && state.placer().fits_soon(&ledger, &demands);
+    let fits = demands.node?.has_totals_for(pod) && state.placer().fits_soon(&demands);
     (!fits).then(|| Pod::clone(pod))
 }

@@ -188,7 +188,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> Outcome {
                         .iter()
                         .map(|node| {
                             placer
-                                .place(&ledger, &Demands::new(&ledger, &node.to_string(), &request).unwrap())
+                                .place(&Demands::new(&ledger, &node.to_string(), &request).unwrap())
                                 .unwrap()
                                 .score()
                         })

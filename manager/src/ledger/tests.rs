@@ -93,7 +93,7 @@ fn place_on<T>(
 ) -> Result<T, String> {
     let request = PodRequest::of(pod)?;
     let demands = Demands::new(ledger, node, &request).map_err(Rejection::into_reason)?;
-    Placer::default().place(ledger, &demands).map(read).map_err(Rejection::into_reason)
+    Placer::default().place(&demands).map(read).map_err(Rejection::into_reason)
 }
 
 /// Returns the cards and the port, or the reason.

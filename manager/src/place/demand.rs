@@ -17,8 +17,9 @@ use crate::{
 
 /// Holds what a pod needs of the resources that one node publishes.
 pub struct Demands<'a> {
+    pub ledger: &'a Ledger,
     pub pod: &'a Pod,
-    node_name: &'a str,
+    pub(super) is_nominated_here: bool,
     /// Is missing if the pod needs none of them.
     pub node: Option<&'a Node>,
     pub all: Vec<Demand<'a>>,
@@ -42,12 +43,8 @@ pub struct TimeDemand {
 }
 
 impl<'a> Demands<'a> {
-    pub(super) fn is_nominated_here(&self) -> bool {
-        self.pod.nominated_node.as_deref() == Some(self.node_name)
-    }
-
     /// Fails if the pod would not fit on the node even if that were empty of pods.
-    pub fn new(ledger: &'a Ledger, node_name: &'a str, request: &'a PodRequest) -> Result<Self, Rejection> {
+    pub fn new(ledger: &'a Ledger, node_name: &str, request: &'a PodRequest) -> Result<Self, Rejection> {
         let refuse = |reason: String| Err(Rejection::Unresolvable(reason));
         let (pod, node, mut all) =
             (request.pod, ledger.node(node_name), Vec::<Demand>::with_capacity(request.resources.len()));
@@ -89,7 +86,8 @@ impl<'a> Demands<'a> {
         } else if request.requires_links && all.is_empty() && !request.resources.is_empty() {
             refuse("the node does not publish its links".into())
         } else {
-            Ok(Self { pod, node_name, node: node.filter(|_| !all.is_empty()), all })
+            let is_nominated_here = pod.nominated_node.as_deref() == Some(node_name);
+            Ok(Self { ledger, pod, is_nominated_here, node: node.filter(|_| !all.is_empty()), all })
         }
     }
 }

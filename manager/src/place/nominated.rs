@@ -49,69 +49,56 @@ impl Placer {
     /// Places a pod that fits beside the node's holders, so that the nominated pods keep their room.
     pub(super) fn place_beside_nominated<'a>(
         &mut self,
-        ledger: &Ledger,
         node: &Node,
         demands: &'a Demands,
         tally: &Tally,
     ) -> Result<Placement<'a>, Rejection> {
         let (pod, outlook) = (demands.pod, Outlook { now: tally.usage.clone(), ..Outlook::patient(tally) });
         let mut others = node.nominated_beside(pod).filter(|other| other.may_hold_devices()).collect_vec();
-        if let Some(placement) = self.place_beside(ledger, demands, &others, &outlook) {
+        if let Some(placement) = self.place_beside(demands, &others, &outlook) {
             return Ok(placement);
         }
         others.retain(|other| other.scheduling.priority >= pod.scheduling.priority);
         // Of two equally urgent pods that were nominated for the same room, one must go first.
-        if demands.is_nominated_here()
-            && self.place_beside(ledger, demands, &others, &Outlook::patient(tally)).is_none()
+        if demands.is_nominated_here
+            && self.place_beside(demands, &others, &Outlook::patient(tally)).is_none()
         {
             others.retain(|other| rank(other) < rank(pod));
         }
-        self.place_beside(ledger, demands, &others, &outlook).ok_or_else(|| {
+        self.place_beside(demands, &others, &outlook).ok_or_else(|| {
             let names = others.iter().take(MAX_NAMED).map(|other| other.key()).join(", ");
             Rejection::Unschedulable(format!("the room is kept for the nominated {names}"))
         })
     }
 
     /// Says whether the pod fits once the node's terminating pods have gone, beside the nominated ones ahead of it.
-    pub fn fits_soon(&mut self, ledger: &Ledger, demands: &Demands) -> bool {
+    pub fn fits_soon(&mut self, demands: &Demands) -> bool {
         let (pod, Some(node)) = (demands.pod, demands.node) else { return true };
         let ahead = node.nominated_beside(pod).filter(|other| rank(other) < rank(pod)).collect_vec();
-        self.place_beside(ledger, demands, &ahead, &Outlook::patient(&node.tally_without(pod))).is_some()
+        self.place_beside(demands, &ahead, &Outlook::patient(&node.tally_without(pod))).is_some()
     }
 
     /// Lists the usages that the node can have once its terminating pods have gone and the `nominated` have come.
-    pub fn usages_with_nominated(
-        &mut self,
-        ledger: &Ledger,
-        demands: &Demands,
-        nominated: &[&Pod],
-        tally: &Tally,
-    ) -> Vec<Usage> {
-        let all = self.arrangements(ledger, demands, nominated, &Outlook::patient(tally));
+    pub fn usages_beside(&mut self, demands: &Demands, nominated: &[&Pod], tally: &Tally) -> Vec<Usage> {
+        let all = self.arrangements(demands, nominated, &Outlook::patient(tally));
         all.into_iter().map(|outlook| outlook.later).collect()
     }
 
     fn place_beside<'a>(
         &mut self,
-        ledger: &Ledger,
         demands: &'a Demands,
         nominated: &[&Pod],
         outlook: &Outlook,
     ) -> Option<Placement<'a>> {
-        let all = self.arrangements(ledger, demands, nominated, outlook);
+        let all = self.arrangements(demands, nominated, outlook);
         all.iter().find_map(|outlook| self.choose(demands, &outlook.throughout()).ok())
     }
 
     /// Lists ways to add the `nominated` pods. In the first they take what they like best. In each other one they
     /// leave alone some cards that the pod could use, and still get their own. Only a pod that is
     /// nominated here too, and no less urgent, can make one wait longer.
-    fn arrangements(
-        &mut self,
-        ledger: &Ledger,
-        demands: &Demands,
-        nominated: &[&Pod],
-        outlook: &Outlook,
-    ) -> Vec<Outlook> {
+    fn arrangements(&mut self, demands: &Demands, nominated: &[&Pod], outlook: &Outlook) -> Vec<Outlook> {
+        let ledger = demands.ledger;
         // A small pod that goes first can take the only room of a large one.
         let size =
             |pod: &&Pod| Reverse(pod.resources().into_iter().map(|resource| pod.units_of(resource)).max());
@@ -125,7 +112,7 @@ impl Placer {
             return all;
         }
         let may_be_delayed = |other: &Pod| {
-            demands.is_nominated_here() && other.scheduling.priority <= demands.pod.scheduling.priority
+            demands.is_nominated_here && other.scheduling.priority <= demands.pod.scheduling.priority
         };
         let latest = |(other, &arrival): (&&Pod, &Arrival)| {
             if may_be_delayed(other) { arrival.max(Arrival::Later) } else { arrival }

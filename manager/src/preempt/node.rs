@@ -31,7 +31,6 @@ struct NodeTrial<'a> {
 /// Returns the UIDs of the cheapest victims after which the pod fits, given those that the scheduler has
 /// `proposed`. It returns nothing if no victims help. It adds its work to `steps`.
 pub fn choose_victims(
-    ledger: &Ledger,
     placer: &mut Placer,
     node: &Node,
     demands: &Demands,
@@ -57,11 +56,11 @@ pub fn choose_victims(
         holders.extend((can_go && other.scheduling.priority < priority).then_some(holder));
     }
     holders.sort_by_cached_key(|(pod, _)| (pod.is_terminating, rank(pod)));
-    let (candidates, allowed) = price(ledger, &holders, &kept);
+    let (candidates, allowed) = price(demands.ledger, &holders, &kept);
     let of_requests = request_shortages(node, pod, &nominated, &holders, proposed, &kept);
     let proposed = holders.iter().positions(|(pod, _)| proposed.contains(&pod.uid)).collect_vec();
 
-    let usages = placer.usages_with_nominated(ledger, demands, &nominated, &tally);
+    let usages = placer.usages_beside(demands, &nominated, &tally);
     let cheapest_beside = |later| {
         let mut trial = NodeTrial { demands, candidates: &holders, now: tally.usage.clone(), later };
         gone.iter().for_each(|holder| trial.set_holder_evicted(holder, true));
