@@ -113,12 +113,8 @@ async fn answer(stream: TcpStream, program: Arc<dyn Monitored>, closed: oneshot:
 }
 
 fn page(path: &str, program: &dyn Monitored) -> hyper::http::Result<Response<String>> {
-    let plain = |status, text: &str| {
-        Response::builder()
-            .status(status)
-            .header(header::CONTENT_TYPE, "text/plain")
-            .body(format!("{text}\n"))
-    };
+    let typed = |content_type| Response::builder().header(header::CONTENT_TYPE, content_type);
+    let plain = |status, text: &str| typed("text/plain").status(status).body(format!("{text}\n"));
     match path {
         "/healthz" => plain(StatusCode::OK, "ok"),
         "/readyz" => match program.ready() {
@@ -129,7 +125,7 @@ fn page(path: &str, program: &dyn Monitored) -> hyper::http::Result<Response<Str
             let (mut registry, mut text) = (Registry::with_prefix("linkmap"), String::new());
             program.metrics(&mut registry);
             match encode(&mut text, &registry) {
-                Ok(()) => Response::builder().header(header::CONTENT_TYPE, OPENMETRICS).body(text),
+                Ok(()) => typed(OPENMETRICS).body(text),
                 Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
             }
         }

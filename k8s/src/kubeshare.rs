@@ -90,10 +90,8 @@ impl QuotaTable {
         let millionths: f64 = quotas().map(|quota| (quota.request * 1e6).round()).sum();
         ensure!(millionths <= 1e6, "its requests sum to more than 1");
         ensure!(quotas().all(|quota| quota.request <= quota.limit), "a request is above its limit");
-        ensure!(
-            quotas().all(|quota| quota.pod.len() <= MAX_POD_KEY),
-            "Gemini takes at most {MAX_POD_KEY} bytes for a name"
-        );
+        let names_fit = quotas().all(|quota| quota.pod.len() <= MAX_POD_KEY);
+        ensure!(names_fit, "Gemini takes at most {MAX_POD_KEY} bytes for a name");
         ensure!(quotas().all(|quota| quota.port != 0), "it has the port 0");
         ensure!(quotas().map(|quota| quota.port).all_unique(), "it has a pod or a port twice");
         Ok(table)
@@ -155,9 +153,8 @@ impl Decoder for CompleteLinesCodec {
 /// Sends one line, within a deadline.
 pub async fn send(writer: &mut (impl AsyncWrite + Unpin), line: impl fmt::Display) -> Result<()> {
     let line = format!("{line}\n");
-    Ok(timeout(WRITE_DEADLINE, writer.write_all(line.as_bytes()))
-        .await
-        .context("the peer does not read")??)
+    let written = timeout(WRITE_DEADLINE, writer.write_all(line.as_bytes())).await;
+    Ok(written.context("the peer does not read")??)
 }
 
 #[cfg(test)]

@@ -145,10 +145,8 @@ pub fn decode(text: &str) -> Result<Decoded> {
 impl AnnotatedResource {
     /// Builds the graph of its links. It fails for a resource that the manager does not take.
     pub fn graph(&self) -> Result<Graph> {
-        ensure!(
-            self.devices.iter().all(|device| device.units <= MAX_UNITS),
-            "a card has over {MAX_UNITS} units"
-        );
+        let mut units = self.devices.iter().map(|device| device.units);
+        ensure!(units.all(|units| units <= MAX_UNITS), "a card has over {MAX_UNITS} units");
         let id =
             |at: usize| self.devices.get(at).map(|device| &device.info.id).context("a link leads to no card");
         let links = self.links.iter().map(|&(a, b, lanes)| Ok(Link::new(id(a)?, id(b)?, lanes)));

@@ -217,24 +217,13 @@ impl Watched for Pod {
         let lists = ["initContainers", "containers"].map(|key| field(json, &["spec", key]));
         let has_all_containers = lists.iter().all(Option::is_some);
         let [init_containers, containers] = lists.map(Option::flatten);
-        let spec = PodSpec {
-            node_name: field(json, &["spec", "nodeName"]),
-            init_containers,
-            containers,
-            ..PodSpec::default()
-        };
+        let node_name = field(json, &["spec", "nodeName"]);
+        let spec = Some(PodSpec { node_name, init_containers, containers, ..PodSpec::default() });
         let [phase, start_time] = ["phase", "startTime"].map(|key| field(json, &["status", key]));
-        let status = PodStatus { phase, start_time, ..PodStatus::default() };
-        let pod = Self::from(PodObject {
-            metadata: Metadata::salvage(json),
-            spec: Some(spec),
-            status: Some(status),
-        });
-        Self {
-            is_unreadable: !has_all_containers || !pod.containers.is_empty(),
-            containers: Vec::new(),
-            ..pod
-        }
+        let status = Some(PodStatus { phase, start_time, ..PodStatus::default() });
+        let pod = Self::from(PodObject { metadata: Metadata::salvage(json), spec, status });
+        let is_unreadable = !has_all_containers || !pod.containers.is_empty();
+        Self { is_unreadable, containers: Vec::new(), ..pod }
     }
 }
 
@@ -249,10 +238,8 @@ impl PodClaim {
         let user = |(name, request): (&Option<String>, &Option<String>)| {
             Some((name.clone()?, request.clone().filter(|own| !own.is_empty())))
         };
-        Some(Self {
-            name: claim.resource_claim_name.clone()?,
-            containers: named.chain(mapped).filter_map(user).collect(),
-        })
+        let name = claim.resource_claim_name.clone()?;
+        Some(Self { name, containers: named.chain(mapped).filter_map(user).collect() })
     }
 }
 
@@ -263,11 +250,8 @@ impl Container {
         let units = |(name, quantity): (&str, Quantity)| {
             (name.to_owned(), quantity.units().try_into().unwrap_or(u32::MAX))
         };
-        Self {
-            name: container.name.clone().unwrap_or_default(),
-            is_init,
-            requests: requests.into_iter().map(units).collect(),
-        }
+        let name = container.name.clone().unwrap_or_default();
+        Self { name, is_init, requests: requests.into_iter().map(units).collect() }
     }
 }
 

@@ -48,11 +48,8 @@ impl ResourceClaim {
     fn on_node(ClaimObject { metadata, spec, status }: ClaimObject, node: &str) -> Self {
         let mut results = status.allocation.devices.results;
         results.retain(|result| result.driver == DRIVER && result.pool == node);
-        let linked_sets = spec
-            .devices
-            .constraints
-            .iter()
-            .filter_map(|constraint| spec.devices.linked_set(constraint, &results));
+        let constraints = spec.devices.constraints.iter();
+        let linked_sets = constraints.filter_map(|constraint| spec.devices.linked_set(constraint, &results));
         Self {
             uid: metadata.uid.unwrap_or_default(),
             key: metadata.namespace.into_iter().chain(metadata.name).join("/"),
@@ -65,16 +62,14 @@ impl ResourceClaim {
 
 impl From<AllocationResult> for AllocatedDevice {
     fn from(result: AllocationResult) -> Self {
+        let covers_unhealthy = |Toleration { key }: &Toleration| key.is_empty() || key == UNHEALTHY;
         Self {
             request: parent_of(&result.request).into(),
             name: result.device,
             share_id: result.share_id,
             memory_bytes: result.consumed_capacity.get(MEMORY).map(|bytes| bytes.units()),
             has_admin_access: result.admin_access,
-            tolerates_unhealthy: result
-                .tolerations
-                .iter()
-                .any(|own| own.key.is_empty() || own.key == UNHEALTHY),
+            tolerates_unhealthy: result.tolerations.iter().any(covers_unhealthy),
         }
     }
 }
@@ -91,11 +86,10 @@ impl DeviceClaim {
         let has_group =
             |name: &str| self.constraints.iter().any(|own| own.group_size().is_some() && own.covers(name));
         let is_preference = |result: &&AllocationResult| {
-            let requests = self.requests.iter().filter(|request| request.name == parent_of(&result.request));
-            let mut choices = requests.flat_map(|request| {
-                request.first_available.iter().map(|choice| format!("{}/{}", request.name, choice.name))
-            });
-            choices.any(|name| !has_group(&name))
+            let parent = parent_of(&result.request);
+            let requests = self.requests.iter().filter(|request| request.name == parent);
+            let mut choices = requests.flat_map(|request| &request.first_available);
+            choices.any(|choice| !has_group(&format!("{parent}/{}", choice.name)))
         };
         (covered.len() == constraint.group_size()? && !covered.iter().any(is_preference))
             .then(|| covered.iter().map(|result| result.device.clone()).collect())

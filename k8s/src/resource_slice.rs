@@ -89,9 +89,8 @@ pub struct Taint {
 impl ResourceSlice {
     /// Reads the API server's answer to a write.
     pub fn parse(json: &str) -> Result<Self> {
-        Ok(serde_json::from_str::<SliceObject>(json)
-            .context("the API server's answer is no ResourceSlice")?
-            .into())
+        let object = serde_json::from_str::<SliceObject>(json);
+        object.map(Self::from).context("the API server's answer is no ResourceSlice")
     }
 }
 

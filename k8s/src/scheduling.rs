@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use crate::objects::{ContainerSpec, PodSpec, Quantities, Quantity};
+use crate::objects::{PodSpec, Quantities, Quantity};
 
 /// Names the resource of which each pod takes one.
 const PODS: &str = "pods";
@@ -42,13 +42,9 @@ pub struct Scheduling {
 
 impl Scheduling {
     pub(crate) fn new(spec: &PodSpec, labels: BTreeMap<String, String>) -> Self {
-        let terms = spec
-            .affinity
-            .iter()
-            .flat_map(|affinity| &affinity.pod_anti_affinity)
-            .flat_map(|anti| &anti.required);
-        let anti_affinity: Box<[_]> =
-            terms.flatten().filter_map(|term| term.label_selector.clone()).collect();
+        let anti = spec.affinity.iter().flat_map(|affinity| &affinity.pod_anti_affinity);
+        let terms = anti.flat_map(|anti| &anti.required).flatten();
+        let anti_affinity: Box<[_]> = terms.filter_map(|term| term.label_selector.clone()).collect();
         let mut ports = spec.all_containers().flat_map(|(container, _)| &container.ports).flatten();
         let mut spread = spec.topology_spread_constraints.iter().flatten();
         let mut volumes = spec.volumes.iter().flatten();
@@ -80,7 +76,7 @@ impl Scheduling {
 fn requests(spec: &PodSpec) -> Quantities {
     let (mut running, mut most) = (Quantities::new(), Quantities::new());
     for (container, is_init) in spec.all_containers() {
-        for (name, amount) in ContainerSpec::requests(container) {
+        for (name, amount) in container.requests() {
             let running = running.entry(name.into()).or_default();
             let now = Quantity(running.0.saturating_add(amount.0));
             *running = if is_init { *running } else { now };
@@ -104,10 +100,8 @@ impl From<Quantities> for Amounts {
     fn from(quantities: Quantities) -> Self {
         let common = ["cpu", "memory", "ephemeral-storage", PODS];
         let entry = |(name, amount): (String, Quantity)| {
-            (
-                common.into_iter().find(|known| *known == name).map_or(Cow::Owned(name), Cow::Borrowed),
-                amount.0,
-            )
+            let known = common.into_iter().find(|known| *known == name);
+            (known.map_or(Cow::Owned(name), Cow::Borrowed), amount.0)
         };
         let mut entries = Vec::with_capacity(quantities.len());
         entries.extend(quantities.into_iter().map(entry));

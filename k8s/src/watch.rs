@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     api::Api,
     client::{ApiError, explain, in_time},
-    objects::{Metadata, Watched},
+    objects::{Metadata, Watched, field},
 };
 
 /// A watch that has lasted this long counts as a success.
@@ -96,11 +96,6 @@ struct Page<'a> {
 struct Version {
     resource_version: String,
     r#continue: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Versioned {
-    metadata: Version,
 }
 
 #[derive(Deserialize)]
@@ -190,9 +185,7 @@ impl Watcher<'_> {
             "ERROR" => return Err(serde_json::from_str::<ApiError>(object.get())?.into()),
             _ => None,
         };
-        let version =
-            serde_json::from_str(object.get()).ok().map(|object: Versioned| object.metadata.resource_version);
-        self.version = version.or(self.version.take());
+        self.version = field(object.get(), &["metadata", "resourceVersion"]).or(self.version.take());
         Ok(event)
     }
 
@@ -205,10 +198,11 @@ impl Watcher<'_> {
                 self.unreadable.clear();
             }
             if self.unreadable.insert(name.clone()) {
-                let (kind, cause) = (self.api.plural().trim_end_matches('s'), error.to_string());
+                let kind = self.api.plural().trim_end_matches('s');
+                let name = name.escape_debug();
                 tracing::warn!(
-                    "the {kind} {} cannot be read, and is skipped: {cause:.200}",
-                    name.escape_debug()
+                    "the {kind} {name} cannot be read, and is skipped: {:.200}",
+                    error.to_string()
                 );
             }
             T::salvage(json)

@@ -12,7 +12,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
+use linkmap::labels::is_domain;
 use linkmap_daemon::status::Monitored;
 use linkmap_k8s::{annotations, api::Api, client::ApiError, objects::PodObject, pod::Pod};
 use serde::Deserialize;
@@ -40,15 +41,16 @@ pub struct ExtenderBindingArgs {
     node: String,
 }
 
+impl ExtenderBindingArgs {
+    fn names(&self) -> [&str; 3] {
+        [&self.pod_namespace, &self.pod_name, &self.node]
+    }
+}
+
 impl fmt::Display for ExtenderBindingArgs {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{}/{} to {}",
-            self.pod_namespace.escape_debug(),
-            self.pod_name.escape_debug(),
-            self.node.escape_debug()
-        )
+        let [namespace, name, node] = self.names().map(str::escape_debug);
+        write!(f, "{namespace}/{name} to {node}")
     }
 }
 
@@ -56,11 +58,7 @@ type ClaimAnnotations = BTreeMap<String, Option<String>>;
 
 /// Binds the pod, or else withdraws any claim that was made for it.
 pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
-    let names = [&request.pod_name, &request.pod_namespace, &request.node];
-    ensure!(
-        names.into_iter().all(|name| linkmap::labels::is_domain(name)),
-        "the pod's or the node's name is not valid"
-    );
+    ensure!(request.names().into_iter().all(is_domain), "the pod's or the node's name is not valid");
     let mut binder =
         Binder { state, request, api: Api::pods_in(&state.client, &request.pod_namespace), written: None };
     let result = binder.keep_trying().await;
@@ -88,11 +86,12 @@ impl Drop for Reservation<'_> {
 
 impl Binder<'_> {
     async fn keep_trying(&mut self) -> Result<()> {
-        let known = self.state.ledger.borrow().pod(&self.request.pod_uid).map(|pod| Pod::clone(pod));
-        let mut known = known.filter(|pod| {
-            !pod.containers.is_empty()
-                && (&pod.namespace, &pod.name) == (&self.request.pod_namespace, &self.request.pod_name)
-        });
+        let ExtenderBindingArgs { pod_name, pod_namespace, pod_uid, .. } = self.request;
+        let is_usable = |pod: &Pod| {
+            !pod.containers.is_empty() && pod.namespace == *pod_namespace && pod.name == *pod_name
+        };
+        let known = self.state.ledger.borrow().pod(pod_uid).map(|pod| Pod::clone(pod));
+        let mut known = known.filter(is_usable);
         let mut last_error = anyhow!("other pods kept claiming its cards first");
         for _ in 0..ATTEMPTS {
             let pod = match known.take() {
@@ -129,13 +128,10 @@ impl Binder<'_> {
             let (_reservation, started) = (Reservation(self.state, uid), Instant::now());
             self.written = Some(claim.clone());
             pod = self.annotate(&pod, &claim).await?;
-            self.wait_until(|ledger| !ledger.is_reserved(uid))
-                .await
-                .context("the watch did not show the claim")?;
-            ensure!(
-                started.elapsed() < CLAIM_LIFE / 2,
-                "the claim took so long that others may count it as expired"
-            );
+            let is_shown = self.wait_until(|ledger| !ledger.is_reserved(uid)).await;
+            ensure!(is_shown, "the watch did not show the claim");
+            let is_in_time = started.elapsed() < CLAIM_LIFE / 2;
+            ensure!(is_in_time, "the claim took so long that others may count it as expired");
             let ledger = self.state.ledger.borrow();
             if !ledger.node(node).is_some_and(|node| node.has_room_for_claim(&pod)) {
                 return Ok(false);
@@ -147,11 +143,8 @@ impl Binder<'_> {
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}});
         self.api.create_binding(&pod.name, binding).await?;
         if self.written.is_some() {
-            tracing::info!(
-                "bound {}, on {}",
-                self.request,
-                pod.annotated_cards(annotations::LINKMAP).join(",")
-            );
+            let cards = pod.annotated_cards(annotations::LINKMAP).join(",");
+            tracing::info!("bound {}, on {cards}", self.request);
         }
         Ok(true)
     }
@@ -166,13 +159,11 @@ impl Binder<'_> {
             let wanted = PodRequest::of(pod).map_err(anyhow::Error::msg)?;
             let refusal = |rejection: Rejection| anyhow!(rejection.into_reason());
             let demands = self.state.clients().demands(&ledger, node, &wanted).map_err(refusal)?;
-            let placement = self.state.placer().place(&demands).map_err(refusal)?;
-            if placement.is_empty() {
+            if demands.all.is_empty() {
                 return Ok(None);
             }
-            ClaimAnnotations::from(
-                placement.claim(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos()),
-            )
+            let placement = self.state.placer().place(&demands).map_err(refusal)?;
+            placement.claim(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
         };
         let mut claimed = pod.clone();
         claimed.annotate(claim.clone());
@@ -186,8 +177,8 @@ impl Binder<'_> {
         Ok(serde_json::from_str::<PodObject>(&self.api.patch(&pod.name, patch).await?)?.into())
     }
 
-    async fn wait_until(&self, holds: impl Fn(&Ledger) -> bool) -> Option<()> {
-        timeout(WATCH_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.ok().map(drop)
+    async fn wait_until(&self, holds: impl Fn(&Ledger) -> bool) -> bool {
+        timeout(WATCH_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.is_ok()
     }
 
     /// Removes the claim of a pod that was not bound. If this fails too, the claim expires.
@@ -195,9 +186,7 @@ impl Binder<'_> {
         let removals = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
         let pod = self.fetch().await.ok().filter(|pod| pod.node.is_none())?;
         self.annotate(&pod, &removals).await.ok()?;
-        self.wait_until(|ledger| {
-            ledger.pod(&pod.uid).is_none_or(|pod| pod.annotation(annotations::NODE).is_none())
-        })
-        .await
+        let has_no_node = |pod: &Arc<Pod>| pod.annotation(annotations::NODE).is_none();
+        self.wait_until(|ledger| ledger.pod(&pod.uid).is_none_or(has_no_node)).await.then_some(())
     }
 }

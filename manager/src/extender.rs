@@ -12,6 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
+use itertools::Itertools;
 use linkmap_daemon::status::Monitored;
 use linkmap_k8s::{objects::PodObject, pod::Pod};
 use serde::{Deserialize, Serialize};
@@ -101,10 +102,9 @@ impl<'a> Candidates<'a> {
     fn parse(body: &'a [u8]) -> Result<Self, (StatusCode, String)> {
         let ExtenderArgs { pod, nodes, node_names } = parse(body)?;
         let objects = nodes.filter(|_| node_names.is_none()).map(|list| list.items.unwrap_or_default());
-        let named = objects
-            .iter()
-            .flatten()
-            .map(|object| parse(object.get().as_bytes()).map(|named: NodeObject| named.metadata.name));
+        let name_of =
+            |object: &RawValue| parse(object.get().as_bytes()).map(|node: NodeObject| node.metadata.name);
+        let named = objects.iter().flatten().copied().map(name_of);
         Ok(Self { pod: pod.into(), names: node_names.map_or_else(|| named.collect(), Ok)?, objects })
     }
 
@@ -126,15 +126,10 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
         return Ok(Json(ExtenderFilterResult { error, ..reply }).into_response());
     }
     let results = candidates.evaluate(&state);
-    let passed = |objects: Vec<_>| {
-        objects
-            .into_iter()
-            .zip(&results)
-            .filter(|(_, result)| result.is_ok())
-            .map(|(object, _)| object)
-            .collect()
-    };
-    reply.nodes = candidates.objects.map(|objects| NodeList { items: Some(passed(objects)) });
+    reply.nodes = candidates.objects.map(|objects| {
+        let passed = results.iter().positions(Result::is_ok);
+        NodeList { items: Some(passed.map(|at| objects[at]).collect()) }
+    });
 
     let mut names = Vec::new();
     for (name, result) in candidates.names.into_iter().zip(results) {
@@ -146,15 +141,11 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
             }
         }
     }
-    tracing::debug!(
-        "{} fits on {} nodes, and not yet on {:?}",
-        candidates.pod.key(),
-        names.len(),
-        reply.failed_nodes
-    );
+    let pod = &candidates.pod;
+    tracing::debug!("{} fits on {} nodes, and not yet on {:?}", pod.key(), names.len(), reply.failed_nodes);
     let refused = reply.failed_nodes.keys().chain(reply.failed_and_unresolvable_nodes.keys());
-    state.waiting().record(&candidates.pod.uid, refused.take_while(|_| names.is_empty()));
-    state.nominations().note_attempt(&candidates.pod);
+    state.waiting().record(&pod.uid, refused.take_while(|_| names.is_empty()));
+    state.nominations().note_attempt(pod);
     reply.node_names = reply.nodes.is_none().then_some(names);
     Ok(Json(reply).into_response())
 }
@@ -162,14 +153,9 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
 async fn prioritize(state: StateParam, body: Bytes) -> Reply {
     let candidates = Candidates::parse(&body)?;
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
-    let scores: Vec<_> =
-        candidates.evaluate(&state).into_iter().map(|result| result.ok().flatten()).collect();
-    let scored = candidates
-        .names
-        .into_iter()
-        .zip(place::normalize_scores(&scores))
-        .map(|(host, score)| HostPriority { host, score });
-    Ok(Json(scored.collect::<Vec<_>>()).into_response())
+    let scores = candidates.evaluate(&state).into_iter().map(|result| result.ok().flatten()).collect_vec();
+    let scored = candidates.names.into_iter().zip(place::normalize_scores(&scores));
+    Ok(Json(scored.map(|(host, score)| HostPriority { host, score }).collect_vec()).into_response())
 }
 
 async fn bind(state: StateParam, body: Bytes) -> Reply {

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{kubeshare_clients::Connection, ledger::Node, state::State};
+use crate::{ledger::Node, state::State};
 
 const MAX_CONNECTIONS: usize = 10_000;
 const GREETING_DEADLINE: Duration = Duration::from_secs(10);
@@ -59,10 +59,8 @@ async fn connection(mut stream: TcpStream, address: IpAddr, state: &State, pods:
 /// Returns the node for which a client speaks. Only a pod of the configured namespace may, and only for its
 /// own node.
 async fn node_of(hello: &str, address: IpAddr, pods: &Api) -> Result<String> {
-    let name = hello
-        .strip_prefix(HELLO)
-        .filter(|name| linkmap::labels::is_domain(name))
-        .context("the first line is no hello")?;
+    let name = hello.strip_prefix(HELLO).filter(|name| linkmap::labels::is_domain(name));
+    let name = name.context("the first line is no hello")?;
     // KubeShare's client connects as soon as it starts, and never tries again.
     let started = Instant::now();
     loop {
@@ -101,7 +99,7 @@ async fn serve_client(
     node: &str,
     devices: &CardList,
 ) -> Result<Infallible> {
-    let Connection { heard, mut changes } = state.clients().connect(node, devices.clone());
+    let (heard, mut changes) = state.clients().connect(node, devices.clone());
     let retry_waiting_pods = || state.waiting().note_changed_nodes(vec![node.to_owned()]);
     retry_waiting_pods();
     let read_heartbeats = async {

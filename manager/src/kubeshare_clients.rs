@@ -44,14 +44,6 @@ impl Client {
     }
 }
 
-/// Lets the task that serves a client record its heartbeats and learn of changes.
-pub struct Connection {
-    /// Takes the time of each heartbeat.
-    pub heard: watch::Sender<Instant>,
-    /// Ticks when the node's pods change.
-    pub changes: watch::Receiver<()>,
-}
-
 impl KubeshareClients {
     pub fn new(is_listening: bool) -> Self {
         Self { is_listening, nodes: HashMap::new(), slots: HashMap::new(), reported: HashMap::new() }
@@ -75,12 +67,19 @@ impl KubeshareClients {
         });
     }
 
-    pub fn connect(&mut self, node: &str, devices: CardList) -> Connection {
-        let ((heard, last_heard), (notify, changes)) = (watch::channel(Instant::now()), watch::channel(()));
+    /// Adds a client. It returns a sender for the time of each heartbeat, and a receiver that ticks when the
+    /// node's pods change.
+    pub fn connect(
+        &mut self,
+        node: &str,
+        devices: CardList,
+    ) -> (watch::Sender<Instant>, watch::Receiver<()>) {
+        let (heard, last_heard) = watch::channel(Instant::now());
+        let (notify, changes) = watch::channel(());
         let clients = self.nodes.entry(node.to_owned()).or_default();
         clients.retain(Client::is_open);
         clients.push(Client { devices, heard: last_heard, changes: notify });
-        Connection { heard, changes }
+        (heard, changes)
     }
 
     pub fn wake(&self, nodes: &[String]) {
@@ -104,12 +103,9 @@ impl KubeshareClients {
         let mut demands = Demands::new(ledger, node, request)?;
         // A node that has never connected is expected to only if its pods cannot run without that.
         let must_connect = |node: &Node| node.resources.iter().any(|offered| offered.spec.time_shared);
-        let Some((offered, time)) =
-            (demands.all.iter_mut().find_map(|demand| Some((demand.offered, demand.time.as_mut()?))))
-                .filter(|_| self.nodes.contains_key(node) || demands.node.is_some_and(must_connect))
-        else {
-            return Ok(demands);
-        };
+        let is_expected = || self.nodes.contains_key(node) || demands.node.is_some_and(must_connect);
+        let timed = demands.all.iter_mut().find_map(|demand| Some((demand.offered, demand.time.as_mut()?)));
+        let Some((offered, time)) = timed.filter(|_| is_expected()) else { return Ok(demands) };
         if !self.is_listening {
             return Err(Rejection::Unresolvable(
                 "`limit: gemini` needs linkmap-manager to run with --kubeshare-listen".into(),

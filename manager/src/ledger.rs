@@ -103,7 +103,6 @@ impl Ledger {
             WatchEvent::Listed(all) => {
                 let listed: HashSet<_> = all.iter().map(|pod| &pod.uid).collect();
                 let gone: Vec<_> = self.pods.keys().filter(|uid| !listed.contains(uid)).cloned().collect();
-                drop(listed);
                 gone.iter().for_each(|uid| self.remove(uid));
                 all.into_iter().for_each(|pod| self.apply_pods(WatchEvent::Applied(pod), now));
                 self.pods_synced = true;

@@ -83,11 +83,8 @@ async fn run(args: &Args) -> Result<()> {
         Some(address) => Some(status::bind(address).await?),
         None => None,
     };
-    tracing::info!(
-        "linkmap-manager {} serves the scheduler on {}",
-        env!("CARGO_PKG_VERSION"),
-        args.extender_listen
-    );
+    let version = env!("CARGO_PKG_VERSION");
+    tracing::info!("linkmap-manager {version} serves the scheduler on {}", args.extender_listen);
 
     let time_shares = async {
         let Some(listener) = kubeshare_listener else { return pending().await };

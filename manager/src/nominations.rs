@@ -3,15 +3,12 @@
 //! The scheduler evicts them and nominates their pod in the background, while it goes on to the next pod. An
 //! answer for that one must wait until the watch shows all this, or both could be given the same room.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use linkmap_k8s::pod::Pod;
 use tokio::time::Instant;
 
-use crate::{ledger::Ledger, preempt::Victims};
+use crate::{ledger::Ledger, preempt::VictimsByNode};
 
 /// The scheduler is given this long to act on an answer.
 const ACTION_DEADLINE: Duration = Duration::from_secs(2);
@@ -22,7 +19,7 @@ const CHECK_AFTER: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Nominations {
     /// Maps a pod's UID to the victims that were named for it on each node, and to when.
-    answers: HashMap<String, (BTreeMap<String, Victims>, Instant)>,
+    answers: HashMap<String, (VictimsByNode, Instant)>,
     /// Maps a pod's UID to the time of its check.
     checks: HashMap<String, Instant>,
 }
@@ -35,7 +32,7 @@ impl Nominations {
         }
     }
 
-    pub fn note_answer(&mut self, pod: &Pod, victims: &BTreeMap<String, Victims>) {
+    pub fn note_answer(&mut self, pod: &Pod, victims: &VictimsByNode) {
         self.note_attempt(pod);
         if !victims.is_empty() {
             self.answers.insert(pod.uid.clone(), (victims.clone(), Instant::now()));
@@ -44,13 +41,8 @@ impl Nominations {
 
     /// Returns until when to wait for the earlier preemptions that can bear on this pod's victims. It returns
     /// nothing once the ledger shows them all.
-    pub fn pending_until(
-        &self,
-        ledger: &Ledger,
-        pod: &Pod,
-        proposed: &BTreeMap<String, Victims>,
-    ) -> Option<Instant> {
-        let bears_on_it = |uid: &String, victims: &BTreeMap<String, Victims>| match *uid == pod.uid {
+    pub fn pending_until(&self, ledger: &Ledger, pod: &Pod, proposed: &VictimsByNode) -> Option<Instant> {
+        let bears_on_it = |uid: &String, victims: &VictimsByNode| match *uid == pod.uid {
             true => pod.nominated_node.is_some(),
             false => victims.keys().any(|node| proposed.contains_key(node)),
         };
@@ -71,11 +63,8 @@ impl Nominations {
 }
 
 /// Says whether the watch has shown all that the scheduler does with these victims for the pod.
-fn is_carried_out(ledger: &Ledger, uid: &str, victims: &BTreeMap<String, Victims>) -> bool {
-    let is_ending = |uid: &String| ledger.pod(uid).is_none_or(|pod| pod.is_terminating);
-    let has_cleared =
-        |node: &String| victims.get(node).is_some_and(|victims| victims.uids.iter().all(is_ending));
-    ledger
-        .pod(uid)
-        .is_none_or(|pod| pod.node.is_some() || pod.nominated_node.as_ref().is_some_and(has_cleared))
+fn is_carried_out(ledger: &Ledger, uid: &str, victims: &VictimsByNode) -> bool {
+    let Some(pod) = ledger.pod(uid) else { return true };
+    let chosen = pod.nominated_node.as_ref().and_then(|node| victims.get(node));
+    pod.node.is_some() || chosen.is_some_and(|victims| victims.are_ending(ledger))
 }

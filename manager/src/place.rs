@@ -4,7 +4,7 @@ mod choice;
 mod demand;
 mod nominated;
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -62,36 +62,25 @@ impl Placer {
     pub fn place<'a>(&mut self, demands: &'a Demands) -> Result<Placement<'a>, Rejection> {
         let (pod, Some(node)) = (demands.pod, demands.node) else { return Ok(Placement::default()) };
         let tally = node.tally_without(pod);
-        let placement = self
-            .choose(demands, &tally.usage)
-            .map_err(|rejection| self.name_claim(node, demands, rejection))?;
-        if node.nominated_beside(pod).next().is_none() {
-            return Ok(placement);
+        match self.choose(demands, &tally.usage) {
+            Err(rejection) => Err(self.name_claim(node, demands, rejection)),
+            Ok(placement) if node.nominated_beside(pod).next().is_none() => Ok(placement),
+            Ok(_) => self.place_beside_nominated(node, demands, &tally),
         }
-        self.place_beside_nominated(node, demands, &tally)
     }
 
     /// Adds the pods that claim the node's cards to the reason, if the pod would fit without their claims.
     fn name_claim(&mut self, node: &Node, demands: &Demands, rejection: Rejection) -> Rejection {
-        let others = || node.claiming.iter().filter(|other| other.uid != demands.pod.uid);
-        if others().next().is_none()
-            || self.choose(demands, &node.tally_with_claims(|_| false).usage).is_err()
-        {
+        let others = node.claiming.iter().filter(|other| other.uid != demands.pod.uid).collect_vec();
+        if others.is_empty() || self.choose(demands, &node.tally_with_claims(|_| false).usage).is_err() {
             return rejection;
         }
-        let asks_for_the_same =
-            |other: &&Arc<Pod>| demands.all.iter().any(|own| other.units_of(&own.offered.spec.name) > 0);
-        let names = others()
-            .filter(asks_for_the_same)
-            .map(|other| other.key())
-            .sorted()
-            .dedup()
-            .take(MAX_NAMED)
-            .join(", ");
-        Rejection::Unschedulable(format!(
-            "{}, beside the claim of the unbound pod {names}",
-            rejection.into_reason()
-        ))
+        let competes =
+            |other: &Pod| demands.all.iter().any(|demand| other.units_of(&demand.offered.spec.name) > 0);
+        let keys = others.iter().filter(|other| competes(other)).map(|other| other.key());
+        let names = keys.sorted().dedup().take(MAX_NAMED).join(", ");
+        let reason = rejection.into_reason();
+        Rejection::Unschedulable(format!("{reason}, beside the claim of the unbound pod {names}"))
     }
 
     /// Chooses the pod's cards beside this usage.
@@ -145,22 +134,16 @@ fn free_port(usage: &Usage) -> Result<u16, Rejection> {
 }
 
 impl Placement<'_> {
-    pub fn is_empty(&self) -> bool {
-        self.choices.is_empty()
-    }
-
     /// Rates the placement. Where a pod asks for several resources, links count before packing.
     pub fn score(&self) -> Option<Score> {
         self.choices.iter().map(|(_, choice)| choice.score).max()
     }
 
     pub fn cards(&self) -> Vec<&str> {
-        self.choices
-            .iter()
-            .flat_map(|(demand, choice)| {
-                choice.cards.iter().map(|&at| demand.offered.spec.devices[at].info.id.as_str())
-            })
-            .collect()
+        let ids = self.choices.iter().flat_map(|(demand, choice)| {
+            choice.cards.iter().map(|&at| demand.offered.spec.devices[at].info.id.as_str())
+        });
+        ids.collect()
     }
 
     /// Lists what the pod would have of each card.
@@ -174,13 +157,13 @@ impl Placement<'_> {
     }
 
     /// Returns the annotations that claim this placement. Those without a value must be removed.
-    pub fn claim(&self, node: &str, nanoseconds: u128) -> [(String, Option<String>); 5] {
-        [
+    pub fn claim(&self, node: &str, nanoseconds: u128) -> BTreeMap<String, Option<String>> {
+        BTreeMap::from([
             (annotations::key(LINKMAP, CARDS), Some(self.cards().join(","))),
             (annotations::key(LINKMAP, ASSUME_TIME), Some(nanoseconds.to_string())),
             (annotations::key(LINKMAP, ASSIGNED), Some("false".into())),
             (annotations::NODE.into(), Some(node.into())),
             (annotations::PORT.into(), self.port.map(|port| port.to_string())),
-        ]
+        ])
     }
 }

@@ -48,12 +48,8 @@ impl<'a> PodRequest<'a> {
             };
             Requested { name, units: pod.units_of(name), by_rule: [false, true].map(request) }
         };
-        Ok(Self {
-            pod,
-            resources: pod.resources().into_iter().map(requested).collect(),
-            requires_links,
-            time: TimeShare::of(pod)?,
-        })
+        let resources = pod.resources().into_iter().map(requested).collect();
+        Ok(Self { pod, resources, requires_links, time: TimeShare::of(pod)? })
     }
 }
 
@@ -66,9 +62,8 @@ impl TimeShare {
             return Ok(None);
         }
         let fraction = |key| {
-            let text = pod
-                .annotation(key)
-                .ok_or(format!("a time share needs both {TIME_REQUEST} and {TIME_LIMIT}"))?;
+            let missing = || format!("a time share needs both {TIME_REQUEST} and {TIME_LIMIT}");
+            let text = pod.annotation(key).ok_or_else(missing)?;
             let value = text.parse::<f64>().ok().filter(|value| (0.0..=1.0).contains(value));
             let value = value.ok_or(format!("{key} must be a number from 0 to 1, not {text:.40?}"))?;
             Ok::<_, String>((value * f64::from(ALL_TIME)).round() as u32)

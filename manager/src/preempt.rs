@@ -6,7 +6,6 @@ mod search;
 use std::collections::{BTreeMap, HashMap};
 
 use itertools::Itertools;
-use linkmap_k8s::pod::Pod;
 
 use crate::{
     kubeshare_clients::KubeshareClients,
@@ -27,6 +26,15 @@ pub struct Victims {
     pub violations: i64,
 }
 
+pub type VictimsByNode = BTreeMap<String, Victims>;
+
+impl Victims {
+    /// Says whether all of them are terminating or gone.
+    pub fn are_ending(&self, ledger: &Ledger) -> bool {
+        self.uids.iter().all(|uid| ledger.pod(uid).is_none_or(|pod| pod.is_terminating))
+    }
+}
+
 /// Holds what the choice of victims depends on.
 pub struct Preemption<'a> {
     pub ledger: &'a Ledger,
@@ -38,11 +46,7 @@ pub struct Preemption<'a> {
 impl Preemption<'_> {
     /// Returns the victims for each of the `proposed` nodes on which any help. `is_filtered` says whether the
     /// filter has just refused a node. The filter sees only nodes that pass the scheduler's own checks.
-    pub fn run(
-        &mut self,
-        proposed: BTreeMap<String, Victims>,
-        is_filtered: impl Fn(&str) -> bool,
-    ) -> BTreeMap<String, Victims> {
+    pub fn run(&mut self, proposed: VictimsByNode, is_filtered: impl Fn(&str) -> bool) -> VictimsByNode {
         let nominated = self.request.pod.nominated_node.as_deref();
         let mut fits_soon = |node| {
             let demands = self.clients.demands(self.ledger, node, self.request);
@@ -53,19 +57,18 @@ impl Preemption<'_> {
         {
             return BTreeMap::new();
         }
-        let (mut chosen, mut steps) = (BTreeMap::new(), 0);
-        for (node, proposed) in
-            proposed.into_iter().sorted_by_key(|(node, _)| Some(node.as_str()) != nominated)
-        {
+        let mut chosen = BTreeMap::new();
+        let mut steps = 0;
+        let nominated_first =
+            proposed.into_iter().sorted_by_key(|(node, _)| Some(node.as_str()) != nominated);
+        for (node, proposed) in nominated_first {
             if steps < STEPS_PER_REQUEST || chosen.is_empty() {
                 chosen.extend(self.correct(&node, proposed, &mut steps).map(|victims| (node, victims)));
             }
         }
         // While the pod's earlier victims end, the scheduler must not start on another node.
-        let is_ending = |uid: &String| self.ledger.pod(uid).is_none_or(|pod| pod.is_terminating);
-        let is_cleared = nominated
-            .and_then(|node| chosen.get(node))
-            .is_some_and(|victims| victims.uids.iter().all(is_ending));
+        let on_nominated = nominated.and_then(|node| chosen.get(node));
+        let is_cleared = on_nominated.is_some_and(|victims| victims.are_ending(self.ledger));
         // Kubernetes 1.34 takes a node without victims for an error.
         chosen.retain(|node, victims| {
             !victims.uids.is_empty() && (!is_cleared || Some(node.as_str()) == nominated)
@@ -83,16 +86,15 @@ impl Preemption<'_> {
             return Some(proposed);
         }
         uids.sort_by_key(|uid| self.ledger.pod(uid).map(|pod| rank(pod)).ok_or(()));
-        let pods = uids.iter().filter_map(|uid| self.ledger.pod(uid)).map(|pod| &**pod);
         let violations =
-            if self.ledger.budgets.are_known() { self.count_violations(pods) } else { proposed.violations };
+            if self.ledger.budgets.are_known() { self.count_violations(&uids) } else { proposed.violations };
         Some(Victims { uids, violations })
     }
 
     /// Counts the victims that exceed a budget.
-    fn count_violations<'a>(&self, victims: impl Iterator<Item = &'a Pod>) -> i64 {
+    fn count_violations(&self, victims: &[String]) -> i64 {
         let (mut evicted, mut violations) = (HashMap::<_, u32>::new(), 0);
-        for pod in victims {
+        for pod in victims.iter().filter_map(|uid| self.ledger.pod(uid)) {
             let mut exceeds = false;
             for budget in self.ledger.budgets.covering(pod) {
                 let count = evicted.entry(&budget.key).or_default();

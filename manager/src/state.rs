@@ -31,15 +31,14 @@ pub struct State {
 
 impl State {
     pub fn new(client: Client, serves_time_shares: bool) -> Self {
-        let (ledger, binds, bind_failures, placer, waiting, nominations) = Default::default();
         Self {
             client,
-            ledger,
-            binds,
-            bind_failures,
-            placer,
-            waiting,
-            nominations,
+            ledger: watch::Sender::default(),
+            binds: Counter::default(),
+            bind_failures: Counter::default(),
+            placer: Mutex::default(),
+            waiting: Mutex::default(),
+            nominations: Mutex::default(),
             clients: Mutex::new(KubeshareClients::new(serves_time_shares)),
         }
     }
@@ -74,24 +73,18 @@ impl State {
 
 impl Monitored for State {
     fn ready(&self) -> Result<(), String> {
-        self.ledger
-            .borrow()
-            .is_synced()
-            .then_some(())
-            .ok_or("linkmap-manager has not caught up with the API server".into())
+        let is_synced = self.ledger.borrow().is_synced();
+        is_synced.then_some(()).ok_or("linkmap-manager has not caught up with the API server".into())
     }
 
     fn metrics(&self, registry: &mut Registry) {
         let gauge = |value: usize| ConstGauge::new(value as i64);
         let (published, malformed) = self.ledger.borrow().node_counts();
+        let connected = self.clients().connected();
         registry.register("binds", "Pods that were bound", self.binds.clone());
         registry.register("bind_failures", "Binds that were refused or failed", self.bind_failures.clone());
         registry.register("nodes", "Nodes that publish their devices", gauge(published));
         registry.register("malformed_nodes", "Nodes whose annotation cannot be read", gauge(malformed));
-        registry.register(
-            "kubeshare_nodes",
-            "Nodes connected for time shares",
-            gauge(self.clients().connected()),
-        );
+        registry.register("kubeshare_nodes", "Nodes connected for time shares", gauge(connected));
     }
 }

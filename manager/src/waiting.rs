@@ -95,10 +95,8 @@ impl WaitingPods {
             self.numbers.clear();
         }
         let numbered = nodes.iter().filter_map(|name| Some((name, *self.numbers.get(name)?))).collect_vec();
-        let refused = self
-            .pods
-            .iter_mut()
-            .filter(|(_, waiting)| numbered.iter().any(|(_, node)| waiting.nodes.contains(*node)));
+        let is_affected = |waiting: &Waiting| numbered.iter().any(|(_, node)| waiting.nodes.contains(*node));
+        let refused = self.pods.iter_mut().filter(|(_, waiting)| is_affected(waiting));
         let refused = refused.map(|(uid, waiting)| Some((ledger.pod(uid)?, waiting))).collect_vec();
         let has_unseen_pod = refused.iter().any(Option::is_none);
 

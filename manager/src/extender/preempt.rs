@@ -74,25 +74,15 @@ pub async fn serve(state: StateParam, body: Bytes) -> Reply {
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
     let ledger = state.ledger.borrow();
     // A pod with an invalid annotation fits nowhere.
-    let chosen = PodRequest::of(&pod).map_or(BTreeMap::new(), |request| {
-        Preemption {
-            ledger: &ledger,
-            placer: &mut state.placer(),
-            clients: &state.clients(),
-            request: &request,
-        }
-        .run(proposed, |node| state.waiting().was_just_refused(&pod.uid, node))
+    let chosen = PodRequest::of(&pod).as_ref().map_or(BTreeMap::new(), |request| {
+        Preemption { ledger: &ledger, placer: &mut state.placer(), clients: &state.clients(), request }
+            .run(proposed, |node| state.waiting().was_just_refused(&pod.uid, node))
     });
     tracing::debug!("for {}, victims help on {} of {offered} nodes: {chosen:?}", pod.key(), chosen.len());
     state.nominations().note_answer(&pod, &chosen);
     let write = |(node, Victims { uids, violations })| {
-        (
-            node,
-            Some(NodeVictims {
-                pods: Some(uids.into_iter().map(|uid| MetaPod { uid }).collect()),
-                violations,
-            }),
-        )
+        let pods = uids.into_iter().map(|uid| MetaPod { uid }).collect();
+        (node, Some(NodeVictims { pods: Some(pods), violations }))
     };
     let node_name_to_meta_victims = chosen.into_iter().map(write).collect();
     Ok(Json(ExtenderPreemptionResult { node_name_to_meta_victims }).into_response())

@@ -14,7 +14,6 @@ pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Claims(HashMap<String, Allowance>);
 
-#[derive(Clone, Copy)]
 enum Allowance {
     /// The pod has a claim, which counts until then.
     Until(Instant),
@@ -32,10 +31,8 @@ impl Claims {
             None => return false,
         };
         let counts = is_claiming && !left.is_zero();
-        self.0.insert(
-            uid.to_owned(),
-            if counts { Allowance::Until(now + left) } else { Allowance::Left(left) },
-        );
+        let allowance = if counts { Allowance::Until(now + left) } else { Allowance::Left(left) };
+        self.0.insert(uid.to_owned(), allowance);
         counts
     }
 
@@ -46,14 +43,13 @@ impl Claims {
 
     /// Returns the pods whose claims have just stopped counting.
     pub fn expire(&mut self, now: Instant) -> Vec<String> {
-        let over = self
-            .0
-            .iter_mut()
-            .filter(|(_, allowance)| matches!(allowance, Allowance::Until(end) if *end <= now));
-        let end = |(uid, allowance): (&String, &mut Allowance)| {
-            *allowance = Allowance::Left(Duration::ZERO);
-            uid.clone()
-        };
-        over.map(end).collect()
+        let mut expired = Vec::new();
+        for (uid, allowance) in &mut self.0 {
+            if matches!(allowance, Allowance::Until(end) if *end <= now) {
+                *allowance = Allowance::Left(Duration::ZERO);
+                expired.push(uid.clone());
+            }
+        }
+        expired
     }
 }

@@ -35,7 +35,8 @@ pub struct Node {
     pub claiming: Vec<Arc<Pod>>,
     /// Lists the unbound pods for which the scheduler has made room, the most urgent first.
     pub(super) nominated: Vec<Arc<Pod>>,
-    unreadable: Vec<Arc<Pod>>,
+    /// Lists the pods that may hold any of its cards, since they cannot be read.
+    pub unreadable: Vec<Arc<Pod>>,
     tally: OnceLock<Tally>,
 }
 
@@ -106,26 +107,21 @@ impl Node {
         self.state.is_none()
             && self.resources.is_empty()
             && self.malformed.is_empty()
-            && self.pods().chain(&self.nominated).next().is_none()
+            && self.nominated.is_empty()
+            && self.pods().next().is_none()
     }
 
     /// Lists the pods that are bound to it or claim its cards.
-    pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
-        [&self.bound, &self.without_devices, &self.claiming, &self.unreadable].into_iter().flatten()
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        let lists = [&self.bound, &self.without_devices, &self.claiming, &self.unreadable];
+        lists.into_iter().flatten().map(Arc::as_ref)
     }
 
     /// Lists the pods beside `pod` that are nominated to it and claim nothing here yet, the most urgent first.
     pub fn nominated_beside<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Pod> {
         let claims = |uid: &str| self.claiming.iter().any(|other| other.uid == uid);
-        self.nominated
-            .iter()
-            .map(|other| &**other)
-            .filter(move |other| other.uid != pod.uid && !claims(&other.uid))
-    }
-
-    /// Returns a pod that may hold any of the node's cards, since it cannot be read.
-    pub fn unreadable_pod(&self) -> Option<&Pod> {
-        self.unreadable.first().map(|pod| &**pod)
+        let others = self.nominated.iter().map(Arc::as_ref).filter(|other| other.uid != pod.uid);
+        others.filter(move |other| !claims(&other.uid))
     }
 
     /// Returns how much of a resource its kubelet offers, in thousandths.
@@ -135,9 +131,7 @@ impl Node {
 
     /// Says whether each of the pod's requests fits in the node's total, once the terminating pods have gone.
     pub fn has_totals_for(&self, pod: &Pod) -> bool {
-        let staying = || {
-            self.pods().map(|other| &**other).filter(|other| !other.is_terminating && other.uid != pod.uid)
-        };
+        let staying = || self.pods().filter(|other| !other.is_terminating && other.uid != pod.uid);
         pod.scheduling.resources().all(|resource| {
             let requests = staying().chain([pod]).map(|pod| u128::from(pod.scheduling.request(resource)));
             self.allocatable(resource).is_none_or(|total| requests.sum::<u128>() <= total.into())
@@ -188,23 +182,15 @@ impl Node {
             return None;
         }
         let quota = |pod: &Arc<Pod>| {
-            let spec = self
-                .resources
-                .iter()
-                .map(|offered| &offered.spec)
-                .find(|spec| spec.unit_mib.is_some() && pod.units_of(&spec.name) > 0)?;
+            let mut specs = self.resources.iter().map(|offered| &offered.spec);
+            let spec = specs.find(|spec| spec.unit_mib.is_some() && pod.units_of(&spec.name) > 0)?;
             let share = spec.unit_mib?.saturating_mul(u64::from(pod.units_of(&spec.name)) << 20);
             let card = &spec.devices[*annotated_cards(&self.resources, spec, pod).first()?].info.id;
             let time = TimeShare::of(pod).ok()?.unwrap_or(TimeShare::BEST_EFFORT);
             let [request, limit] =
                 [time.request, time.limit].map(|part| f64::from(part) / f64::from(ALL_TIME));
-            let quota = Quota {
-                pod: pod.key(),
-                request,
-                limit,
-                bytes: time.bytes.unwrap_or(share).min(share),
-                port: port(pod)?,
-            };
+            let bytes = time.bytes.unwrap_or(share).min(share);
+            let quota = Quota { pod: pod.key(), request, limit, bytes, port: port(pod)? };
             (quota.pod.len() <= kubeshare::MAX_POD_KEY).then(|| (card.to_owned(), quota))
         };
         let oldest_first = bound.into_iter().sorted_by_key(|pod| (pod.created, pod.assume_time(), &pod.uid));

@@ -58,11 +58,8 @@ impl Watched for WatchedNode {
 impl From<NodeObject> for WatchedNode {
     fn from(NodeObject { metadata, status }: NodeObject) -> Self {
         let status = status.unwrap_or_default();
-        let mut ready = status
-            .conditions
-            .iter()
-            .flatten()
-            .filter(|condition| condition.r#type.as_deref() == Some("Ready"));
+        let conditions = status.conditions.unwrap_or_default();
+        let mut ready = conditions.iter().filter(|condition| condition.r#type.as_deref() == Some("Ready"));
         Self {
             created: metadata.created(),
             name: metadata.name.unwrap_or_default(),
@@ -146,11 +143,10 @@ impl Ledger {
             Some(text) => node_annotation::decode(text),
             None => Ok(Decoded::default()),
         };
+        let is_empty = |decoded: &Decoded| decoded.resources.is_empty() && decoded.malformed.is_empty();
         // A plugin empties its annotation before removing it. One that has expired can simply be removed.
-        let is_withdrawn = (annotation.is_some() || state.believed_until.is_none())
-            && decoded
-                .as_ref()
-                .is_ok_and(|decoded| decoded.resources.is_empty() && decoded.malformed.is_empty());
+        let is_withdrawn =
+            (annotation.is_some() || state.believed_until.is_none()) && decoded.as_ref().is_ok_and(is_empty);
         // An annotation that was seen to change is new, whatever the clock of its node says.
         let life = |decoded: &Decoded| {
             let stated = decoded.expires.unwrap_or(UNIX_EPOCH).duration_since(clock).unwrap_or_default();
@@ -170,11 +166,9 @@ impl Ledger {
             }
             node.state = Some(state);
             let describe = |(resource, cause): &(Option<String>, String)| {
-                let resource = resource.as_ref().map(|name| format!(" that ask for {}", name.escape_debug()));
-                format!(
-                    "{name} gets no pods{}: its {ANNOTATION} is malformed: {cause}",
-                    resource.unwrap_or_default()
-                )
+                let which =
+                    resource.iter().map(|name| format!(" that ask for {}", name.escape_debug())).join("");
+                format!("{name} gets no pods{which}: its {ANNOTATION} is malformed: {cause}")
             };
             node.malformed.iter().map(describe).collect()
         })
@@ -209,16 +203,14 @@ impl Ledger {
         if !replace(&mut self.has_started, true) {
             self.nodes.values_mut().for_each(recall_awaited);
         }
-        let has_expired =
-            |node: &mut Node| node.state.as_mut()?.believed_until.take_if(|until| *until <= now);
-        let expired = self
-            .nodes
-            .iter_mut()
-            .filter_map(|(name, node)| has_expired(node).map(|_| name.clone()))
-            .collect_vec();
-        for name in &expired {
-            let lost = self.publish(name, Ok(Decoded::default()));
-            self.edit(name, |node| node.state.as_mut().map(|state| state.awaited.extend(lost)));
+        let take_expired = |(name, node): (&String, &mut Node)| {
+            node.state.as_mut()?.believed_until.take_if(|until| *until <= now).map(|_| name.clone())
+        };
+        let mut messages = Vec::new();
+        for name in self.nodes.iter_mut().filter_map(take_expired).collect_vec() {
+            let lost = self.publish(&name, Ok(Decoded::default()));
+            self.edit(&name, |node| node.state.as_mut().map(|state| state.awaited.extend(lost)));
+            messages.push(format!("no plugin has renewed {ANNOTATION} on {name}, so it is no longer used"));
         }
 
         let has_passed = |since: Option<Instant>, time| since.is_none_or(|since| now - since >= time);
@@ -232,10 +224,7 @@ impl Ledger {
                 self.changed_nodes.push(name.clone());
             }
         }
-        expired
-            .iter()
-            .map(|name| format!("no plugin has renewed {ANNOTATION} on {name}, so it is no longer used"))
-            .collect()
+        messages
     }
 }
 

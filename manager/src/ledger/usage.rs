@@ -129,13 +129,9 @@ impl Tally {
         let pods = pods.sorted_by_key(|pod| &pod.uid).collect_vec();
         let mut holders =
             pods.iter().copied().filter(asks).map(|pod| (pod.clone(), Vec::new())).collect_vec();
-        let mut usage = Usage {
-            cards: resources
-                .iter()
-                .map(|offered| vec![CardUse::default(); offered.spec.devices.len()])
-                .collect(),
-            ports: pods.iter().filter_map(|pod| port(pod)).collect(),
-        };
+        let cards = resources.iter().map(|offered| vec![CardUse::default(); offered.spec.devices.len()]);
+        let ports = pods.iter().filter_map(|pod| port(pod));
+        let mut usage = Usage { cards: cards.collect(), ports: ports.collect() };
         let book = |usage: &mut Usage, own: &mut Vec<Charge>, charges: Vec<Charge>| {
             usage.add(&charges);
             own.reserve_exact(charges.len());
@@ -164,10 +160,9 @@ impl Tally {
     /// Returns the usage once the terminating pods have gone.
     pub fn without_terminating(&self) -> Usage {
         let mut usage = self.usage.clone();
-        self.holders
-            .iter()
-            .filter(|(pod, _)| pod.is_terminating)
-            .for_each(|(_, charges)| usage.remove(charges));
+        for (_, charges) in self.holders.iter().filter(|(pod, _)| pod.is_terminating) {
+            usage.remove(charges);
+        }
         usage
     }
 }
@@ -181,10 +176,8 @@ pub(super) fn annotated_cards(resources: &[NodeResource], spec: &AnnotatedResour
     let position = |id: &str| spec.devices.iter().position(|card| card.info.id == id);
     let offered =
         resources.iter().map(|offered| (offered.spec.name.as_str(), offered.spec.policy.is_one_card()));
-    pod.annotated_cards_of(LINKMAP, &spec.name, offered, |id| position(id).is_some())
-        .into_iter()
-        .filter_map(position)
-        .collect()
+    let ids = pod.annotated_cards_of(LINKMAP, &spec.name, offered, |id| position(id).is_some());
+    ids.into_iter().filter_map(position).collect()
 }
 
 /// Returns what `pod` has of the resource at position `at`, unless its annotation names too few cards.

@@ -63,20 +63,17 @@ impl<'a> Demands<'a> {
                 }
                 continue;
             };
-            if let Some(pod) = node.and_then(Node::unreadable_pod) {
-                return refuse(format!(
-                    "the pod {} cannot be read, and may hold any of the node's cards",
-                    pod.key()
-                ));
+            if let Some(key) = node.and_then(|node| Some(node.unreadable.first()?.key())) {
+                return refuse(format!("the pod {key} cannot be read, and may hold any of the node's cards"));
             }
             let time = request.time.or(offered.spec.time_shared.then_some(TimeShare::BEST_EFFORT));
             let time = time.filter(|_| {
                 offered.spec.policy.is_one_card() && all.iter().all(|other| other.time.is_none())
             });
             let request = &by_rule[usize::from(offered.spec.require_links)];
-            let mut demand = Demand { at, offered, units, request, time: None };
-            demand.time = time.map(|time| TimeDemand::new(&demand, time, pod)).transpose()?;
-            all.push(demand);
+            let demand = Demand { at, offered, units, request, time: None };
+            let time = time.map(|time| TimeDemand::new(&demand, time, pod)).transpose();
+            all.push(Demand { time: time.map_err(Rejection::Unresolvable)?, ..demand });
         }
 
         if request.time.is_some() && all.iter().all(|demand| demand.time.is_none()) {
@@ -99,13 +96,10 @@ impl Demand<'_> {
         if !self.offered.spec.policy.is_one_card() {
             return self.request.fits(&self.offered.graph, &counts.collect_vec(), steps_left);
         }
-        let has_time = |card: usize, used| {
+        let mut with_room = counts.zip(uses).enumerate().filter(|(_, (counts, _))| counts.free >= self.units);
+        with_room.any(|(card, (_, used))| {
             self.time.as_ref().is_none_or(|time| time.is_open[card] && time.left_over(used).is_some())
-        };
-        counts
-            .zip(uses)
-            .enumerate()
-            .any(|(card, (counts, used))| counts.free >= self.units && has_time(card, used))
+        })
     }
 
     /// Lists sets of cards, such that all of the pod's units must come from one of them.
@@ -133,17 +127,13 @@ impl Demand<'_> {
 }
 
 impl TimeDemand {
-    fn new(demand: &Demand, time: TimeShare, pod: &Pod) -> Result<Self, Rejection> {
+    fn new(demand: &Demand, time: TimeShare, pod: &Pod) -> Result<Self, String> {
         let mib = demand.mib();
         if time.bytes.is_some_and(|bytes| bytes.div_ceil(1 << 20) > mib) {
-            return Err(Rejection::Unresolvable(format!(
-                "{TIME_MEMORY} is more than the pod's share of {mib} MiB"
-            )));
+            return Err(format!("{TIME_MEMORY} is more than the pod's share of {mib} MiB"));
         }
         if pod.key().len() > MAX_POD_KEY {
-            return Err(Rejection::Unresolvable(format!(
-                "a time-shared pod's namespace/name may have at most {MAX_POD_KEY} bytes"
-            )));
+            return Err(format!("a time-shared pod's namespace/name may have at most {MAX_POD_KEY} bytes"));
         }
         let is_open = demand.offered.spec.devices.iter().map(|card| kubeshare::is_card_id(&card.info.id));
         Ok(Self { request: time.request, is_open: is_open.collect() })

@@ -125,11 +125,7 @@ fn request_shortages(
     proposed: &[String],
     kept: &[&String],
 ) -> Vec<Shortage> {
-    let others = node
-        .pods()
-        .map(|other| &**other)
-        .filter(|other| other.uid != pod.uid)
-        .chain(nominated.iter().copied());
+    let others = node.pods().filter(|other| other.uid != pod.uid).chain(nominated.iter().copied());
     let others = others.filter(|other| !kept.contains(&&other.uid));
     let (exchangeable, staying): (Vec<_>, Vec<_>) = others.partition(|other| proposed.contains(&other.uid));
     let shortage = |resource: &str| {

@@ -58,6 +58,7 @@ pub struct Search<'a, T> {
 }
 
 /// Holds one way to make room, and how far its search has got.
+#[derive(Default)]
 struct Run<'a> {
     shortages: Vec<&'a Shortage>,
     /// Lists the candidates that free anything of those.
@@ -83,21 +84,13 @@ impl<'a> Run<'a> {
         }
         let sorted = |shortage: &&Shortage| {
             let mut order = useful.clone();
-            levels.iter().for_each(|level| {
-                order[level.clone()].sort_unstable_by_key(|&at| Reverse(shortage.freed_by[at]))
-            });
+            for level in &levels {
+                order[level.clone()].sort_unstable_by_key(|&at| Reverse(shortage.freed_by[at]));
+            }
             order
         };
         let most_first = shortages.iter().map(sorted).collect();
-        Self {
-            shortages,
-            useful,
-            levels,
-            most_first,
-            evicted: Vec::new(),
-            has_matched_best: false,
-            last_step: 0,
-        }
+        Self { shortages, useful, levels, most_first, ..Self::default() }
     }
 }
 
@@ -124,14 +117,11 @@ impl<'a, T: Trial> Search<'a, T> {
         self.spare_in_turn(proposed, &common);
         for way in ways {
             let run = Run::new(self.candidates, [&way[..], &common].concat());
-            let Some(least) = self
-                .least_cost(&run, 0)
-                .filter(|least| self.best.as_ref().is_none_or(|best| *least <= best.0))
-            else {
-                continue;
-            };
-            let found = self.spare_in_turn(&run.useful, &run.shortages);
-            open.extend(found.filter(|found| *found > least).map(|found| (found, run)));
+            let Some(least) = self.least_cost(&run, 0) else { continue };
+            if self.best.as_ref().is_none_or(|best| least <= best.0) {
+                let found = self.spare_in_turn(&run.useful, &run.shortages);
+                open.extend(found.filter(|found| *found > least).map(|found| (found, run)));
+            }
         }
 
         open.sort_by(|(a, _), (b, _)| a.cmp(b));
@@ -208,12 +198,9 @@ impl<'a, T: Trial> Search<'a, T> {
     /// Keeps these victims if they are the best so far, and returns their cost.
     fn offer(&mut self, victims: &[usize]) -> Cost {
         let cost = self.cost_of(victims);
-        if self
-            .best
-            .as_ref()
-            .is_none_or(|(best, Reverse(own))| (&cost, Reverse(victims)) < (best, Reverse(own)))
-        {
-            self.best = Some((cost.clone(), Reverse(victims.to_vec())));
+        let offered = (cost.clone(), Reverse(victims.to_vec()));
+        if self.best.as_ref().is_none_or(|best| offered < *best) {
+            self.best = Some(offered);
         }
         cost
     }
@@ -228,10 +215,11 @@ impl<'a, T: Trial> Search<'a, T> {
     /// Says whether the choices that are left from position `next` on could beat the best set, with steps to spare.
     fn may_improve(&mut self, run: &Run, next: usize) -> bool {
         *self.steps += run.useful.len() * run.shortages.len() / 32;
-        let costs = (*self.steps < run.last_step)
-            .then(|| self.least_cost(run, next).zip(self.best.as_ref()))
-            .flatten();
-        costs.is_some_and(|(least, (best, _))| least < *best || least == *best && !run.has_matched_best)
+        let Some((best, _)) = self.best.as_ref().filter(|_| *self.steps < run.last_step) else {
+            return false;
+        };
+        let least = self.least_cost(run, next);
+        least.is_some_and(|least| least < *best || least == *best && !run.has_matched_best)
     }
 
     /// Returns a cost that the choices from position `next` on cannot beat, unless none of them would do.

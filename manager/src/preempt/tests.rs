@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use linkmap_k8s::{
     objects::{BudgetObject, NodeObject, PodObject},
+    pod::Pod,
     watch::WatchEvent,
 };
 use serde_json::{Value, from_value, json};
