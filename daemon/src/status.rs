@@ -122,7 +122,8 @@ fn page(path: &str, program: &dyn Monitored) -> hyper::http::Result<Response<Str
             Err(reason) => plain(StatusCode::SERVICE_UNAVAILABLE, &reason),
         },
         "/metrics" => {
-            let (mut registry, mut text) = (Registry::with_prefix("linkmap"), String::new());
+            let mut registry = Registry::with_prefix("linkmap");
+            let mut text = String::new();
             program.metrics(&mut registry);
             match encode(&mut text, &registry) {
                 Ok(()) => typed(OPENMETRICS).body(text),

@@ -106,7 +106,8 @@ impl QuotaTable {
             let (pod, request, limit, bytes) = entry.split(' ').collect_tuple()?;
             let port = ports.iter().find(|(owner, _)| *owner == pod)?.1.parse().ok()?;
             let is_plain = !pod.is_empty() && pod.bytes().all(|byte| byte.is_ascii_graphic());
-            let (request, limit, bytes) = (fraction(request)?, fraction(limit)?, bytes.parse().ok()?);
+            let (request, limit) = (fraction(request)?, fraction(limit)?);
+            let bytes = bytes.parse().ok()?;
             is_plain.then(|| Quota { pod: pod.to_owned(), request, limit, bytes, port })
         };
         let quotas: Vec<_> = shares.split_terminator(',').map(quota).collect::<Option<_>>()?;
@@ -181,7 +182,8 @@ mod tests {
     async fn a_line_that_a_closing_connection_cuts_is_dropped_wherever_the_cut_falls() {
         let text = "one\r\ntwo 500\nthree\n";
         for cut in 0..=text.len() {
-            let (mut lines, mut read) = (LineReader::new(&text.as_bytes()[..cut]), Vec::new());
+            let mut lines = LineReader::new(&text.as_bytes()[..cut]);
+            let mut read = Vec::new();
             while let Ok(line) = lines.next().await {
                 read.push(line);
             }

@@ -128,7 +128,8 @@ pub fn decode(text: &str) -> Result<Decoded> {
     ensure!(version == VERSION, "it has version {version}, not {VERSION}; upgrade the manager");
     let Document::<Vec<&RawValue>> { expires, resources, .. } = serde_json::from_str(text)?;
     let expires = expires.as_deref().map(humantime::parse_rfc3339).transpose().context("expires")?;
-    let (mut decoded, mut names) = (Decoded { expires, ..Decoded::default() }, HashSet::new());
+    let mut decoded = Decoded { expires, ..Decoded::default() };
+    let mut names = HashSet::new();
     decoded.resources.reserve_exact(resources.len());
     for json in resources.into_iter().map(RawValue::get) {
         let name: String = field(json, &["name"]).context("a resource has no name")?;

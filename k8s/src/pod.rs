@@ -146,7 +146,9 @@ impl Pod {
         offered: impl Iterator<Item = (&'a str, bool)>,
         is_card: impl Fn(&str) -> bool,
     ) -> Vec<&str> {
-        let (mut cards, mut own, mut total) = (self.annotated_cards(prefix), 0..0, 0);
+        let mut cards = self.annotated_cards(prefix);
+        let mut own = 0..0;
+        let mut total = 0;
         for (name, is_memory) in offered.sorted() {
             let count = self.units_of(name).min(if is_memory { 1 } else { u32::MAX }) as usize;
             if name == resource {
@@ -176,8 +178,8 @@ impl From<PodObject> for Pod {
     fn from(PodObject { metadata, spec, status }: PodObject) -> Self {
         let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
         let created = metadata.created();
-        let (uid, mut annotations) =
-            (metadata.uid.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let uid = metadata.uid.unwrap_or_default();
+        let mut annotations = metadata.annotations.unwrap_or_default();
         let kubelet_uid = annotations.remove(STATIC_POD_UID).unwrap_or_else(|| uid.clone());
         annotations.retain(|key, _| annotations::is_relevant(key));
 

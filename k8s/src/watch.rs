@@ -133,8 +133,8 @@ impl Watcher<'_> {
     }
 
     async fn list<T: Watched>(&mut self) -> Result<Vec<T>> {
-        let (mut params, mut listed) =
-            (ListParams::default().fields(self.fields).limit(PAGE_SIZE), Vec::new());
+        let mut params = ListParams::default().fields(self.fields).limit(PAGE_SIZE);
+        let mut listed = Vec::new();
         loop {
             let json = self.api.list(&params).await?;
             let Page { metadata, items } = serde_json::from_str(&json).context("the answer is no list")?;
@@ -155,7 +155,8 @@ impl Watcher<'_> {
     ) -> Result<()> {
         let params = WatchParams::default().fields(self.fields).timeout(WATCH_SECONDS);
         let mut body = pin!(self.api.watch(&params, self.version.as_deref().unwrap_or_default()).await?);
-        let (mut caught_up, mut line) = (pin!(sleep(CATCH_UP)), Vec::new());
+        let mut caught_up = pin!(sleep(CATCH_UP));
+        let mut line = Vec::new();
         loop {
             tokio::select! {
                 read = body.read_until(b'\n', &mut line) => read.context("the connection broke")?,

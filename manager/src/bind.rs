@@ -125,7 +125,8 @@ impl Binder<'_> {
         }
         self.state.ready().map_err(anyhow::Error::msg)?;
         if let Some(claim) = self.reserve(&pod)? {
-            let (_reservation, started) = (Reservation(self.state, uid), Instant::now());
+            let _reservation = Reservation(self.state, uid);
+            let started = Instant::now();
             self.written = Some(claim.clone());
             pod = self.annotate(&pod, &claim).await?;
             let is_shown = self.wait_until(|ledger| !ledger.is_reserved(uid)).await;

@@ -109,7 +109,9 @@ impl<'a> Candidates<'a> {
     }
 
     fn evaluate(&self, state: &State) -> Vec<Result<Option<Score>, Rejection>> {
-        let (ledger, mut placer, clients) = (state.ledger.borrow(), state.placer(), state.clients());
+        let ledger = state.ledger.borrow();
+        let mut placer = state.placer();
+        let clients = state.clients();
         let request = PodRequest::of(&self.pod);
         let evaluate = |node: &String| {
             let request = request.as_ref().map_err(|reason| Rejection::Unresolvable(reason.clone()))?;

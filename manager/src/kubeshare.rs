@@ -30,9 +30,10 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 pub async fn serve(listener: TcpListener, state: &Arc<State>, namespace: &str) -> Infallible {
     // Tables from a ledger that is still empty would make every node drop its pods.
     let _ = state.ledger.subscribe().wait_for(|ledger| ledger.is_synced()).await;
-    let pods = Api::pods_in(&state.client, namespace);
     linkmap_daemon::status::accept(listener, MAX_CONNECTIONS, |stream, peer| {
-        let (state, pods, address) = (state.clone(), pods.clone(), peer.ip().to_canonical());
+        let state = state.clone();
+        let pods = Api::pods_in(&state.client, namespace);
+        let address = peer.ip().to_canonical();
         async move {
             let Some(_slot) = state.clients().slot(address) else { return };
             let Err(error) = connection(stream, address, &state, &pods).await;
@@ -154,7 +155,8 @@ mod tests {
 
     fn connect_listing(cards: &str, state: &Arc<State>, buffer: usize) -> (DuplexStream, JoinHandle<String>) {
         let devices = CardList::parse(cards).unwrap();
-        let ((ours, theirs), state) = (tokio::io::duplex(buffer), state.clone());
+        let (ours, theirs) = tokio::io::duplex(buffer);
+        let state = state.clone();
         let server = async move {
             let (reader, mut writer) = tokio::io::split(ours);
             serve_client(&mut LineReader::new(reader), &mut writer, &state, "n", &devices)
@@ -167,7 +169,8 @@ mod tests {
 
     /// Returns the card on which a time share would be placed, or the reason why it waits.
     fn place_time_share(state: &State) -> String {
-        let (ledger, pod) = (state.ledger.borrow(), timed(pod("q", MEMORY, 1), "0.1", "1"));
+        let ledger = state.ledger.borrow();
+        let pod = timed(pod("q", MEMORY, 1), "0.1", "1");
         let request = PodRequest::of(&pod).unwrap();
         let demands = state.clients().demands(&ledger, "n", &request);
         let placed = demands.and_then(|demands| Ok(state.placer().place(&demands)?.cards().join(",")));

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use linkmap_k8s::{
     annotations::{self, ASSIGNED, ASSUME_TIME, CARDS, LINKMAP},
+    node_annotation::AnnotatedResource,
     pod::Pod,
 };
 
@@ -60,7 +61,7 @@ pub struct Placer {
 impl Placer {
     /// Places a pod beside the node's holders, and leaves room for the pods that are nominated to it.
     pub fn place<'a>(&mut self, demands: &'a Demands) -> Result<Placement<'a>, Rejection> {
-        let (pod, Some(node)) = (demands.pod, demands.node) else { return Ok(Placement::default()) };
+        let Demands { pod, node: Some(node), .. } = *demands else { return Ok(Placement::default()) };
         let tally = node.tally_without(pod);
         match self.choose(demands, &tally.usage) {
             Err(rejection) => Err(self.name_claim(node, demands, rejection)),
@@ -102,7 +103,7 @@ impl Placer {
 
     fn choose_by_units(&mut self, demand: &Demand, uses: &[CardUse]) -> Result<Arc<Choice>, Rejection> {
         let Demand { offered, units, .. } = *demand;
-        let (name, policy) = (&offered.spec.name, offered.spec.policy);
+        let AnnotatedResource { ref name, policy, .. } = offered.spec;
         let counts = || offered.counts(uses.iter().copied());
         if policy.is_one_card() && counts().all(|card| card.free < units) {
             return Err(demand.no_card_has_room());
@@ -111,10 +112,11 @@ impl Placer {
             return Err(Rejection::Unschedulable(format!("fewer than {units} of {name} are free")));
         }
         let Self { choices, inputs } = self;
-        (inputs.graph_hash, inputs.policy) = (offered.graph_hash, policy);
+        inputs.graph_hash = offered.graph_hash;
+        inputs.policy = policy;
         inputs.request.containers.clone_from(&demand.request.containers);
-        (inputs.request.links_each_container, inputs.request.links_whole_pod) =
-            (demand.request.links_each_container, demand.request.links_whole_pod);
+        inputs.request.links_each_container = demand.request.links_each_container;
+        inputs.request.links_whole_pod = demand.request.links_whole_pod;
         inputs.counts.splice(.., counts());
         let choice = choices.get(inputs).cloned().unwrap_or_else(|| {
             if choices.len() >= MAX_REMEMBERED {

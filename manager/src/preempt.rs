@@ -93,7 +93,8 @@ impl Preemption<'_> {
 
     /// Counts the victims that exceed a budget.
     fn count_violations(&self, victims: &[String]) -> i64 {
-        let (mut evicted, mut violations) = (HashMap::<_, u32>::new(), 0);
+        let mut evicted = HashMap::<_, u32>::new();
+        let mut violations = 0;
         for pod in victims.iter().filter_map(|uid| self.ledger.pod(uid)) {
             let mut exceeds = false;
             for budget in self.ledger.budgets.covering(pod) {

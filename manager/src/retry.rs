@@ -47,9 +47,9 @@ pub async fn run(state: &State) -> Infallible {
 }
 
 fn next_to_prompt(state: &State, changed_nodes: HashSet<String>) -> Vec<Pod> {
-    let (ledger, mut placer, mut waiting) = (state.ledger.borrow(), state.placer(), state.waiting());
-    let clients = state.clients();
-    waiting.next_to_prompt(&ledger, changed_nodes, |request, node| {
-        clients.demands(&ledger, node, request).is_ok_and(|demands| placer.place(&demands).is_ok())
+    let ledger = state.ledger.borrow();
+    state.waiting().next_to_prompt(&ledger, changed_nodes, |request, node| {
+        let demands = state.clients().demands(&ledger, node, request);
+        demands.is_ok_and(|demands| state.placer().place(&demands).is_ok())
     })
 }

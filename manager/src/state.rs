@@ -44,14 +44,12 @@ impl State {
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
-        let (mut result, mut changed_nodes) = (None, Vec::new());
-        self.ledger.send_modify(|ledger| {
-            result = Some(change(ledger));
-            changed_nodes = ledger.take_changed_nodes();
-        });
+        let mut outcome = None;
+        self.ledger.send_modify(|ledger| outcome = Some((change(ledger), ledger.take_changed_nodes())));
+        let (result, changed_nodes) = outcome.expect("send_modify calls its closure");
         self.clients().wake(&changed_nodes);
         self.waiting().note_changed_nodes(changed_nodes);
-        result.expect("send_modify calls its closure")
+        result
     }
 
     pub(crate) fn placer(&self) -> MutexGuard<'_, Placer> {

@@ -64,7 +64,8 @@ pub async fn serve(state: StateParam, body: Bytes) -> Reply {
     let whole = read(args.node_name_to_victims, |pod| pod.metadata.uid);
     let proposed: BTreeMap<_, _> = whole.chain(read(args.node_name_to_meta_victims, |pod| pod.uid)).collect();
 
-    let (pod, offered) = (Pod::from(args.pod), proposed.len());
+    let pod = Pod::from(args.pod);
+    let offered = proposed.len();
     let pending_until = |ledger: &Ledger| state.nominations().pending_until(ledger, &pod, &proposed);
     let deadline = pending_until(&state.ledger.borrow());
     if let Some(deadline) = deadline {

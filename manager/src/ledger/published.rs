@@ -118,7 +118,8 @@ impl Ledger {
             self.remove_node(&name);
         }
         let old = self.nodes.get_mut(&name).and_then(|node| node.state.take());
-        let (is_known, is_old) = (old.is_some(), UNIX_EPOCH + Duration::from_secs(created) + GRACE < clock);
+        let is_known = old.is_some();
+        let is_old = UNIX_EPOCH + Duration::from_secs(created) + GRACE < clock;
         let mut state = old.unwrap_or_else(|| NodeState {
             uid,
             offered_since: (self.has_started || !is_old).then_some(now),
@@ -129,7 +130,8 @@ impl Ledger {
         if is_known && !is_down && allocatable.resources().any(is_new_offer) {
             state.offered_since = Some(now);
         }
-        (state.allocatable, state.is_down) = (allocatable, is_down);
+        state.allocatable = allocatable;
+        state.is_down = is_down;
 
         let hash = (annotation.is_some() || is_unreadable)
             .then(|| BuildHasherDefault::<DefaultHasher>::default().hash_one((&annotation, is_unreadable)));

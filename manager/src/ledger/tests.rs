@@ -200,7 +200,8 @@ fn time_is_placed_by_best_fit_with_a_port_of_its_own() {
 
 #[test]
 fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
-    let (mut ledger, now) = (ledger_with([("n", pairs(4))], Vec::new()), Instant::now());
+    let mut ledger = ledger_with([("n", pairs(4))], Vec::new());
+    let now = Instant::now();
     let claimed = claim(&ledger, pod("p", GPU, 3), 1).unwrap();
     let has_room = |ledger: &Ledger, name, size| claim(ledger, pod(name, GPU, size), 2).is_some();
     ledger.reserve(Arc::new(claimed.clone()));
@@ -221,8 +222,10 @@ fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
 
 #[test]
 fn a_claim_that_is_kept_up_by_edits_lapses_once_and_for_all() {
-    let (mut ledger, start) = (ledger_with([("n", pairs(4))], Vec::new()), Instant::now());
-    let (claimed, other) = (claim(&ledger, pod("forged", GPU, 4), 0).unwrap(), pod("q", GPU, 1));
+    let mut ledger = ledger_with([("n", pairs(4))], Vec::new());
+    let start = Instant::now();
+    let claimed = claim(&ledger, pod("forged", GPU, 4), 0).unwrap();
+    let other = pod("q", GPU, 1);
     ledger.apply_pods(WatchEvent::Applied(Pod { is_gated: true, ..claimed.clone() }), start);
     assert_eq!(place(&ledger, &other), "a");
 
@@ -325,11 +328,13 @@ fn a_malformed_resource_costs_only_itself() {
 /// Two managers follow one log of writes, each as far behind as chance has it.
 #[test]
 fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
-    let (mut rng, mut conflicts) = (fastrand::Rng::with_seed(11), 0);
+    let mut rng = fastrand::Rng::with_seed(11);
+    let mut conflicts = 0;
     for _ in 0..200 {
         let mut managers =
             [(); 2].map(|()| (ledger_with([("n", memory())], Vec::new()), 0, Vec::<Pod>::new()));
-        let (mut log, mut stored) = (Vec::<Pod>::new(), HashMap::default());
+        let mut log = Vec::<Pod>::new();
+        let mut stored = HashMap::default();
         for step in 0..60 {
             let (ledger, seen, waiting) = &mut managers[rng.usize(..2)];
             let mut writes = Vec::new();

@@ -71,8 +71,8 @@ impl Usage {
     pub fn add(&mut self, charges: &[Charge]) {
         for charge in charges {
             let card = &mut self.cards[charge.resource][charge.card];
-            (card.units, card.time) =
-                (card.units + u64::from(charge.units), card.time + u64::from(charge.time));
+            card.units += u64::from(charge.units);
+            card.time += u64::from(charge.time);
         }
     }
 
@@ -80,8 +80,8 @@ impl Usage {
     pub fn remove(&mut self, charges: &[Charge]) {
         for charge in charges {
             let card = &mut self.cards[charge.resource][charge.card];
-            (card.units, card.time) =
-                (card.units - u64::from(charge.units), card.time - u64::from(charge.time));
+            card.units -= u64::from(charge.units);
+            card.time -= u64::from(charge.time);
         }
     }
 
@@ -183,7 +183,8 @@ pub(super) fn annotated_cards(resources: &[NodeResource], spec: &AnnotatedResour
 /// Returns what `pod` has of the resource at position `at`, unless its annotation names too few cards.
 fn annotated_charges(resources: &[NodeResource], at: usize, pod: &Pod) -> Option<Vec<Charge>> {
     let spec = &resources[at].spec;
-    let (cards, size) = (annotated_cards(resources, spec, pod), pod.units_of(&spec.name));
+    let cards = annotated_cards(resources, spec, pod);
+    let size = pod.units_of(&spec.name);
     let charge = |units, time| move |card| Charge { resource: at, card, units, time };
     if spec.policy.is_one_card() {
         let time = TimeShare::of(pod).ok().flatten().map_or(0, |time| time.request);

@@ -46,8 +46,9 @@ impl<'a> Demands<'a> {
     /// Fails if the pod would not fit on the node even if that were empty of pods.
     pub fn new(ledger: &'a Ledger, node_name: &str, request: &'a PodRequest) -> Result<Self, Rejection> {
         let refuse = |reason: String| Err(Rejection::Unresolvable(reason));
-        let (pod, node, mut all) =
-            (request.pod, ledger.node(node_name), Vec::<Demand>::with_capacity(request.resources.len()));
+        let pod = request.pod;
+        let node = ledger.node(node_name);
+        let mut all = Vec::<Demand>::with_capacity(request.resources.len());
         for &Requested { name: resource, units, ref by_rule } in &request.resources {
             if node.is_some_and(|node| node.is_malformed(resource)) {
                 return refuse(format!("the node's {ANNOTATION} annotation is malformed"));
@@ -117,8 +118,8 @@ impl Demand<'_> {
     }
 
     pub(super) fn no_card_has_room(&self) -> Rejection {
-        let (units, name, mib) = (self.units, &self.offered.spec.name, self.mib());
-        Rejection::Unschedulable(format!("no single card has {units} of {name} ({mib} MiB) free"))
+        let (units, name) = (self.units, &self.offered.spec.name);
+        Rejection::Unschedulable(format!("no single card has {units} of {name} ({} MiB) free", self.mib()))
     }
 
     fn mib(&self) -> u64 {

@@ -53,7 +53,8 @@ impl Placer {
         demands: &'a Demands,
         tally: &Tally,
     ) -> Result<Placement<'a>, Rejection> {
-        let (pod, outlook) = (demands.pod, Outlook { now: tally.usage.clone(), ..Outlook::patient(tally) });
+        let pod = demands.pod;
+        let outlook = Outlook { now: tally.usage.clone(), ..Outlook::patient(tally) };
         let mut others = node.nominated_beside(pod).filter(|other| other.may_hold_devices()).collect_vec();
         if let Some(placement) = self.place_beside(demands, &others, &outlook) {
             return Ok(placement);
@@ -73,7 +74,7 @@ impl Placer {
 
     /// Says whether the pod fits once the node's terminating pods have gone, beside the nominated ones ahead of it.
     pub fn fits_soon(&mut self, demands: &Demands) -> bool {
-        let (pod, Some(node)) = (demands.pod, demands.node) else { return true };
+        let Demands { pod, node: Some(node), .. } = *demands else { return true };
         let ahead = node.nominated_beside(pod).filter(|other| rank(other) < rank(pod)).collect_vec();
         self.place_beside(demands, &ahead, &Outlook::patient(&node.tally_without(pod))).is_some()
     }

@@ -37,15 +37,18 @@ pub fn choose_victims(
     proposed: &[String],
     steps: &mut usize,
 ) -> Option<Vec<String>> {
-    let (pod, tally) = (demands.pod, node.tally_without(demands.pod));
+    let pod = demands.pod;
+    let tally = node.tally_without(pod);
     let priority = pod.scheduling.priority;
     let nominated =
         node.nominated_beside(pod).filter(|other| other.scheduling.priority >= priority).collect_vec();
 
-    let (mut kept, mut gone, mut holders) = (proposed.iter().collect_vec(), Vec::new(), Vec::new());
+    let mut kept = proposed.iter().collect_vec();
+    let (mut gone, mut holders) = (Vec::new(), Vec::new());
     // A pod that is being bound can have both a claim and a reservation.
     for holder in tally.holders.iter().dedup_by(|(a, _), (b, _)| a.uid == b.uid) {
-        let (other, position) = (&holder.0, kept.iter().position(|uid| **uid == holder.0.uid));
+        let other = &holder.0;
+        let position = kept.iter().position(|uid| **uid == other.uid);
         if position.is_some() && may_be_in_the_way(other, pod) {
             gone.push(holder);
             continue;
@@ -166,12 +169,11 @@ impl NodeTrial<'_> {
         let free: i128 = counts.map(|(_, counts)| i128::from(counts.free)).sum();
         let units =
             Shortage { amount: i128::from(demand.units) - free, freed_by: freed_by(|charge| charge.units) };
-        let time = demand.time.as_ref().zip(self.uses(demand).nth(cards.first().copied().unwrap_or(0))).map(
-            |(time, used)| Shortage {
-                amount: i128::from(time.request) + i128::from(used.time) - i128::from(ALL_TIME),
-                freed_by: freed_by(|charge| charge.time),
-            },
-        );
+        let used = self.uses(demand).nth(cards.first().copied().unwrap_or(0));
+        let time = demand.time.as_ref().zip(used).map(|(time, used)| Shortage {
+            amount: i128::from(time.request) + i128::from(used.time) - i128::from(ALL_TIME),
+            freed_by: freed_by(|charge| charge.time),
+        });
         once(units).chain(time).collect()
     }
 }

@@ -113,7 +113,8 @@ impl<'a, T: Trial> Search<'a, T> {
         common: &[Shortage],
         proposed: &[usize],
     ) -> Option<(Cost, Vec<usize>)> {
-        let (common, mut open) = (common.iter().collect_vec(), Vec::new());
+        let common = common.iter().collect_vec();
+        let mut open = Vec::new();
         self.spare_in_turn(proposed, &common);
         for way in ways {
             let run = Run::new(self.candidates, [&way[..], &common].concat());
@@ -145,7 +146,8 @@ impl<'a, T: Trial> Search<'a, T> {
     /// Evicts `all`, and spares each that can stay. It returns the cost of the rest, unless all do not suffice.
     fn spare_in_turn(&mut self, all: &[usize], shortages: &[&Shortage]) -> Option<Cost> {
         all.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
-        let (suffice, mut victims) = (self.fits(shortages, all, &[]), Vec::new());
+        let suffice = self.fits(shortages, all, &[]);
+        let mut victims = Vec::new();
         for (at, &candidate) in all.iter().enumerate() {
             self.trial.set_evicted(candidate, false);
             if suffice && !self.fits(shortages, &victims, &all[at + 1..]) {

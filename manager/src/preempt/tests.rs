@@ -86,7 +86,8 @@ impl Cluster {
         proposed: BTreeMap<String, Victims>,
         filtered: &str,
     ) -> BTreeMap<String, Victims> {
-        let (pod, clients) = (read(pod), &KubeshareClients::new(true));
+        let pod = read(pod);
+        let clients = &KubeshareClients::new(true);
         let request = &PodRequest::of(&pod).unwrap();
         Preemption { ledger: &self.0, placer: &mut Placer::default(), clients, request }
             .run(proposed, |node| node == filtered)

@@ -56,7 +56,9 @@ impl Model {
 
 impl Case {
     fn random(rng: &mut Rng) -> Self {
-        let (kind, cards, memory_cards) = (rng.u8(..5), rng.usize(3..9), rng.usize(1..4));
+        let kind = rng.u8(..5);
+        let cards = rng.usize(3..9);
+        let memory_cards = rng.usize(1..4);
         let (has_memory, has_cards, has_time) = (kind <= 2, kind >= 2, kind == 0);
         let links =
             (0..cards).tuple_combinations().filter(|_| rng.u8(..5) < 2).map(|(a, b)| (a, b, 1)).collect();
@@ -72,8 +74,8 @@ impl Case {
             (*gib_left, *time_left) = (*gib_left - gib, *time_left - time);
             let size = if has_cards { rng.choice([0, 1, 1, 1, 2]).unwrap() } else { 0 };
             let cards = units.split_off(units.len().saturating_sub(size));
-            let (priority, is_terminating) =
-                (rng.choice([-1, 0, 0, 0, 1, 1, 2, 3]).unwrap(), rng.u8(..12) == 0);
+            let priority = rng.choice([-1, 0, 0, 0, 1, 1, 2, 3]).unwrap();
+            let is_terminating = rng.u8(..12) == 0;
             Model {
                 name: name.to_string(),
                 priority,
@@ -98,7 +100,8 @@ impl Case {
             cards: vec![0; if has_cards { rng.usize(1..6) } else { 0 }],
             ..Model::default()
         };
-        let (requires_links, has_host_port) = (rng.u8(..4) > 0, rng.u8(..5) == 0);
+        let requires_links = rng.u8(..4) > 0;
+        let has_host_port = rng.u8(..5) == 0;
         Self {
             memory_cards,
             cards,
@@ -213,8 +216,8 @@ impl Case {
 
 #[test]
 fn the_victims_are_the_cheapest_that_brute_force_finds_and_stay_the_same() {
-    let (mut rng, cases) =
-        (Rng::with_seed(15), std::env::var("LINKMAP_CASES").map_or(1500, |text| text.parse().unwrap()));
+    let mut rng = Rng::with_seed(15);
+    let cases = std::env::var("LINKMAP_CASES").map_or(1500, |text| text.parse().unwrap());
     let (mut corrected, mut dropped) = (0, 0);
     for _ in 0..cases {
         let case = Case::random(&mut rng);
