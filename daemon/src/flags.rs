@@ -19,7 +19,7 @@ const IGNORED_VALUES: [&str; 7] = [
     "stderrthreshold",
 ];
 
-/// Holds the flags that every program has.
+/// The flags that every program has.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Monitoring", about = None, long_about = None)]
 pub struct Common {

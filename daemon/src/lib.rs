@@ -1,4 +1,4 @@
-//! Holds what all of linkmap's programs do the same way: flags, logs, signals, retries and health
+//! What all of linkmap's programs do the same way: flags, logs, signals, retries and health
 //! endpoints. The crate is internal, and promises no API.
 
 pub mod flags;

@@ -26,7 +26,7 @@ pub(crate) async fn in_time<T>(request: impl Future<Output = Result<T>>) -> Resu
     tokio::time::timeout(REQUEST_DEADLINE, request).await.context("the API server did not answer")?
 }
 
-/// Holds the API server's refusal of a request.
+/// The API server's refusal of a request.
 #[derive(Debug, Default, serde::Deserialize, thiserror::Error)]
 #[serde(default)]
 #[error("{message}")]

@@ -62,7 +62,7 @@ pub struct QuotaTable {
     pub quotas: Vec<Quota>,
 }
 
-/// Holds one pod's time share: its parts of a card's time, its memory, and its port.
+/// One pod's time share: its parts of a card's time, its memory, and its port.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quota {
     pub pod: String,

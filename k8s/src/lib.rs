@@ -1,4 +1,4 @@
-//! Holds what the plugin and the manager share: their use of the Kubernetes API, the annotations
+//! What the plugin and the manager share: their use of the Kubernetes API, the annotations
 //! through which they talk, and KubeShare's protocol. The crate is internal, and promises no API.
 
 pub mod annotations;

@@ -26,7 +26,7 @@ pub struct AnnotatedResource {
     pub name: String,
     #[serde(flatten, with = "policy_keys")]
     pub policy: Policy,
-    /// Holds the size of a unit, for memory shares.
+    /// The size of a unit, for memory shares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Not::not")]
@@ -47,7 +47,7 @@ pub struct AnnotatedResource {
 pub struct AnnotatedDevice {
     #[serde(flatten)]
     pub info: DeviceInfo,
-    /// Holds the id of its card, if it is a partition.
+    /// The id of its card, if it is a partition.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition_of: Option<String>,
     /// Counts its healthy units.
@@ -102,7 +102,7 @@ struct Document<T> {
     resources: T,
 }
 
-/// Holds what an annotation says.
+/// What an annotation says.
 #[derive(Debug, Default, PartialEq)]
 pub struct Decoded {
     /// Says from when on nobody stands behind it. One that 0.1.0 left on a node states no time, and has expired.

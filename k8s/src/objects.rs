@@ -28,7 +28,7 @@ pub fn field<T: DeserializeOwned>(json: &str, path: &[&str]) -> Option<T> {
     field(fields.and_then(|fields| fields.get(*key).copied()).map_or("null", RawValue::get), rest)
 }
 
-/// Holds an amount of a resource, in thousandths.
+/// An amount of a resource, in thousandths.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(try_from = "resource::Quantity")]
 pub struct Quantity(pub u64);
@@ -87,7 +87,7 @@ impl Metadata {
     }
 }
 
-/// Holds a pod as the API server sends it.
+/// A pod as the API server sends it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PodObject {
@@ -108,7 +108,7 @@ pub struct PodSpec {
     pub scheduling_gates: Option<Vec<IgnoredAny>>,
     pub affinity: Option<Affinity>,
     pub topology_spread_constraints: Option<Vec<SpreadConstraint>>,
-    /// Holds the keys of each volume, one of which names its kind.
+    /// The keys of each volume, one of which names its kind.
     pub volumes: Option<Vec<BTreeMap<String, IgnoredAny>>>,
     pub resource_claims: Option<Vec<ClaimReference>>,
 }
@@ -203,7 +203,7 @@ pub struct PodStatus {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimReference {
-    /// Holds the name by which the pod's containers ask for it.
+    /// The name by which the pod's containers ask for it.
     pub name: Option<String>,
     pub resource_claim_name: Option<String>,
     /// Lists its users, if Kubernetes has made it for the pod's extended resources.
@@ -222,7 +222,7 @@ pub struct PodIp {
     pub ip: Option<String>,
 }
 
-/// Holds a node as the API server sends it.
+/// A node as the API server sends it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct NodeObject {
@@ -243,7 +243,7 @@ pub struct Condition {
     pub status: Option<String>,
 }
 
-/// Holds a PodDisruptionBudget as the API server sends it.
+/// A PodDisruptionBudget as the API server sends it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct BudgetObject {

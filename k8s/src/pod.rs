@@ -16,16 +16,16 @@ use crate::{
 
 const STATIC_POD_UID: &str = "kubernetes.io/config.mirror";
 
-/// Holds the fields of a pod that linkmap uses. Its maps are sorted vectors, since the manager holds every pod.
+/// The fields of a pod that linkmap uses. Its maps are sorted vectors, since the manager holds every pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub uid: String,
-    /// Holds the UID by which the kubelet knows the pod. A static pod's differs from its mirror's `uid`.
+    /// The UID by which the kubelet knows the pod. A static pod's differs from its mirror's `uid`.
     pub kubelet_uid: String,
     pub namespace: String,
     pub name: String,
     pub version: String,
-    /// Holds the time of creation, in Unix seconds.
+    /// The time of creation, in Unix seconds.
     pub created: u64,
     pub node: Option<String>,
     /// Names the node on which the scheduler has preempted pods for it.
@@ -47,7 +47,7 @@ pub struct Pod {
     pub scheduling: Scheduling,
 }
 
-/// Holds a container's requests for extended resources.
+/// A container's requests for extended resources.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: String,
@@ -68,10 +68,10 @@ impl Pod {
     /// Lists the containers that get the devices of one request of a claim, which is given by its namespace and name.
     /// A pod that has the claim and no such container is listed once, with no name.
     pub fn containers_with(&self, claim: &str, request: &str) -> Vec<Option<&str>> {
-        let is_meant = |own: &&PodClaim| claim.split_once('/') == Some((&self.namespace, &own.name));
+        let is_meant = |used: &&PodClaim| claim.split_once('/') == Some((&self.namespace, &used.name));
         let claims = self.resource_claims.iter().filter(is_meant).collect_vec();
-        let users = claims.iter().flat_map(|own| &own.containers);
-        let names = users.filter(|(_, own)| own.as_deref().is_none_or(|own| own == request));
+        let users = claims.iter().flat_map(|used| &used.containers);
+        let names = users.filter(|(_, only)| only.as_deref().is_none_or(|only| only == request));
         names.map(|(name, _)| Some(name.as_str())).unique().pad_using(claims.len().min(1), |_| None).collect()
     }
 
@@ -147,17 +147,17 @@ impl Pod {
         is_card: impl Fn(&str) -> bool,
     ) -> Vec<&str> {
         let mut cards = self.annotated_cards(prefix);
-        let mut own = 0..0;
+        let mut part = 0..0;
         let mut total = 0;
         for (name, is_memory) in offered.sorted() {
             let count = self.units_of(name).min(if is_memory { 1 } else { u32::MAX }) as usize;
             if name == resource {
-                own = total..total + count;
+                part = total..total + count;
             }
             total += count;
         }
-        if cards.len() == total && cards[own.clone()].iter().all(|card| is_card(card)) {
-            return cards[own].to_vec();
+        if cards.len() == total && cards[part.clone()].iter().all(|card| is_card(card)) {
+            return cards[part].to_vec();
         }
         cards.retain(|card| is_card(card));
         // However long the list, a pod cannot hold more cards than it has units.
@@ -233,12 +233,12 @@ impl PodClaim {
     fn new(claim: &ClaimReference, spec: &PodSpec) -> Option<Self> {
         let named = spec.all_containers().flat_map(|(container, _)| {
             let uses = container.resources.iter().flat_map(|resources| resources.claims.iter().flatten());
-            uses.filter(|own| own.name == claim.name).map(|own| (&container.name, &own.request))
+            uses.filter(|used| used.name == claim.name).map(|used| (&container.name, &used.request))
         });
-        let mapped =
-            claim.request_mappings.iter().flatten().map(|own| (&own.container_name, &own.request_name));
+        let mappings = claim.request_mappings.iter().flatten();
+        let mapped = mappings.map(|mapping| (&mapping.container_name, &mapping.request_name));
         let user = |(name, request): (&Option<String>, &Option<String>)| {
-            Some((name.clone()?, request.clone().filter(|own| !own.is_empty())))
+            Some((name.clone()?, request.clone().filter(|request| !request.is_empty())))
         };
         let name = claim.resource_claim_name.clone()?;
         Some(Self { name, containers: named.chain(mapped).filter_map(user).collect() })

@@ -11,14 +11,14 @@ use crate::{
     resource_slice::{DRIVER, GROUP, MEMORY, UNHEALTHY},
 };
 
-/// Holds a claim, with those of its devices that are linkmap's on one node.
+/// A claim, with those of its devices that are linkmap's on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceClaim {
     pub uid: String,
-    /// Holds its namespace and name.
+    /// Its namespace and name.
     pub key: String,
     pub devices: Vec<AllocatedDevice>,
-    /// Holds the UID of one pod that it is reserved for.
+    /// The UID of one pod that it is reserved for.
     #[serde(skip)]
     pub pod: String,
     /// Lists the sets of devices, by name, that it takes only if links connect them.
@@ -29,9 +29,9 @@ pub struct ResourceClaim {
 /// Says that one request of a claim has a device, or a share of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AllocatedDevice {
-    /// Holds the name by which containers ask for the request, which is never that of a subrequest.
+    /// The name by which containers ask for the request, which is never that of a subrequest.
     pub request: String,
-    /// Holds the device's name in the ResourceSlice.
+    /// The device's name in the ResourceSlice.
     pub name: String,
     pub share_id: Option<String>,
     pub memory_bytes: Option<u64>,
@@ -83,8 +83,9 @@ impl DeviceClaim {
     /// Returns the devices that a constraint covers, if they are one whole group and the claim would take no less.
     fn linked_set(&self, constraint: &Constraint, results: &[AllocationResult]) -> Option<Vec<String>> {
         let covered = results.iter().filter(|result| constraint.covers(&result.request)).collect_vec();
-        let has_group =
-            |name: &str| self.constraints.iter().any(|own| own.group_size().is_some() && own.covers(name));
+        let has_group = |name: &str| {
+            self.constraints.iter().any(|other| other.group_size().is_some() && other.covers(name))
+        };
         let is_preference = |result: &&AllocationResult| {
             let parent = parent_of(&result.request);
             let requests = self.requests.iter().filter(|request| request.name == parent);
@@ -103,7 +104,7 @@ impl Constraint {
 
     fn covers(&self, request: &str) -> bool {
         self.requests.is_empty()
-            || self.requests.iter().any(|own| own == request || own == parent_of(request))
+            || self.requests.iter().any(|name| name == request || name == parent_of(request))
     }
 }
 

@@ -17,12 +17,12 @@ pub const MEMORY: &str = "memory";
 /// This is the key of the taint on an unhealthy device.
 pub const UNHEALTHY: &str = "linkmap/unhealthy";
 
-/// Holds what linkmap uses of a slice.
+/// What linkmap uses of a slice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResourceSlice {
     pub name: String,
     pub version: String,
-    /// Holds the generation of its pool. The scheduler looks only at a pool's highest.
+    /// The generation of its pool. The scheduler looks only at a pool's highest.
     pub generation: i64,
     /// Is missing if the devices cannot be read.
     pub devices: Option<Vec<SliceDevice>>,
@@ -75,7 +75,7 @@ pub struct ValidRange {
     pub step: Option<Size>,
 }
 
-/// Holds a quantity in MiB. It compares by value, since the API server respells `1024Mi` as `1Gi`.
+/// A quantity in MiB. It compares by value, since the API server respells `1024Mi` as `1Gi`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Size(pub u64);
@@ -137,7 +137,7 @@ pub fn object(metadata: Value, spec: Value) -> Value {
     json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec})
 }
 
-/// Holds a slice as the API server sends it.
+/// A slice as the API server sends it.
 #[derive(Deserialize)]
 pub struct SliceObject {
     metadata: Metadata,

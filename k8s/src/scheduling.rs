@@ -25,11 +25,11 @@ const ATTACHED_VOLUMES: [&str; 10] = [
 /// A pod can have a megabyte of labels. Those after this many are not kept.
 const MAX_LABELS: usize = 100;
 
-/// Holds what the scheduler looks at in a pod, beside its devices.
+/// What the scheduler looks at in a pod, beside its devices.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scheduling {
     pub priority: i32,
-    /// Holds the whole pod's requests, as the scheduler counts them.
+    /// The whole pod's requests, as the scheduler counts them.
     pub requests: Amounts,
     pub labels: Labels,
     /// Lists the selectors of its required anti-affinity.
@@ -120,7 +120,7 @@ impl Amounts {
     }
 }
 
-/// Holds a pod's labels in one string, as in `app=web,tier=front`. Kubernetes allows neither sign in a label.
+/// A pod's labels in one string, as in `app=web,tier=front`. Kubernetes allows neither sign in a label.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Labels(Box<str>);
 

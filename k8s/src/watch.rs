@@ -35,7 +35,7 @@ const MAX_UNREADABLE: usize = 10_000;
 
 /// Says what a watch has learned.
 pub enum WatchEvent<T> {
-    /// Holds every object as of one moment. Later events follow in the server's order.
+    /// Every object as of one moment. Later events follow in the server's order.
     Listed(Vec<T>),
     Applied(T),
     Deleted(T),
@@ -108,9 +108,9 @@ struct Event<'a> {
 struct Watcher<'a> {
     api: &'a Api,
     fields: &'a str,
-    /// Holds the resource version of the last event, unless a list is due.
+    /// The resource version of the last event, unless a list is due.
     version: Option<String>,
-    /// Holds the names of the unreadable objects that were logged.
+    /// The names of the unreadable objects that were logged.
     unreadable: HashSet<String>,
 }
 

@@ -13,7 +13,7 @@ pub enum Kind {
     Deployment,
 }
 
-/// Holds the numbers of a workload's pods.
+/// The numbers of a workload's pods.
 #[derive(Debug)]
 pub struct Rollout {
     pub kind: Kind,

@@ -30,7 +30,7 @@ use crate::{
 const ATTEMPTS: usize = 4;
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Holds the scheduler's request to bind a pod.
+/// The scheduler's request to bind a pod.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct ExtenderBindingArgs {

@@ -42,7 +42,7 @@ pub fn router(state: Arc<State>) -> Router {
         .with_state(state)
 }
 
-/// Holds a filter or prioritize request. The scheduler sends names if it is told that we have a node cache,
+/// A filter or prioritize request. The scheduler sends names if it is told that we have a node cache,
 /// and whole objects if not.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]

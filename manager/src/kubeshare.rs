@@ -118,8 +118,8 @@ async fn serve_client(
             let quotas = state.ledger.borrow().node(node).map_or(Some(Vec::new()), Node::quotas);
             for card in devices.0.keys() {
                 let Some(quotas) = &quotas else { break };
-                let own = quotas.iter().filter(|(on, _)| on == card).map(|(_, quota)| quota.clone());
-                let table = QuotaTable { card: card.clone(), quotas: own.collect() };
+                let on_card = quotas.iter().filter(|(on, _)| on == card).map(|(_, quota)| quota.clone());
+                let table = QuotaTable { card: card.clone(), quotas: on_card.collect() };
                 if sent.get(card) != Some(&table) {
                     send(writer, &table).await?;
                     sent.insert(card, table);

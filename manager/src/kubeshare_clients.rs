@@ -18,7 +18,7 @@ use crate::{
 /// This keeps one address from taking every connection.
 const MAX_PER_ADDRESS: usize = 32;
 
-/// Holds the connections for time shares, by node.
+/// The connections for time shares, by node.
 pub struct KubeshareClients {
     is_listening: bool,
     /// Lists each node's clients. It can have several, as while one pod replaces another.
@@ -27,7 +27,7 @@ pub struct KubeshareClients {
     reported: HashMap<IpAddr, Instant>,
 }
 
-/// Holds what is known of one connection.
+/// What is known of one connection.
 struct Client {
     devices: CardList,
     heard: watch::Receiver<Instant>,

@@ -25,12 +25,12 @@ pub use self::{
     usage::{CardUse, Charge, NodeResource, Tally, Usage},
 };
 
-/// Holds every node's devices, and the pods that have or claim them.
+/// Every node's devices, and the pods that have or claim them.
 #[derive(Default)]
 pub struct Ledger {
     pub budgets: Budgets,
     nodes: HashMap<String, Node>,
-    /// Holds the live pods that are on a node, are nominated to one or ask for an extended resource, by UID.
+    /// The live pods that are on a node, are nominated to one or ask for an extended resource, by UID.
     pods: HashMap<String, Arc<Pod>>,
     claims: Claims,
     reservations: HashMap<String, Arc<Pod>>,

@@ -15,7 +15,7 @@ const ACTION_DEADLINE: Duration = Duration::from_secs(2);
 /// A nomination is checked this long after the scheduler has tried its pod.
 const CHECK_AFTER: Duration = Duration::from_secs(3);
 
-/// Holds the latest answers, and the pods whose nominations are to be checked.
+/// The latest answers, and the pods whose nominations are to be checked.
 #[derive(Default)]
 pub struct Nominations {
     /// Maps a pod's UID to the victims that were named for it on each node, and to when.

@@ -43,7 +43,7 @@ impl Rejection {
     }
 }
 
-/// Holds the cards that a pod would get on one node. It is empty for a pod that asks for no resource of ours.
+/// The cards that a pod would get on one node. It is empty for a pod that asks for no resource of ours.
 #[derive(Default)]
 pub struct Placement<'a> {
     choices: Vec<(&'a Demand<'a>, Arc<Choice>)>,

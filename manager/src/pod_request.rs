@@ -9,7 +9,7 @@ use linkmap_k8s::{
 /// This stands for all of a card's time. The protocol has six decimals.
 pub const ALL_TIME: u32 = 1_000_000;
 
-/// Holds what a pod asks for.
+/// What a pod asks for.
 #[derive(Debug)]
 pub struct PodRequest<'a> {
     pub pod: &'a Pod,
@@ -19,7 +19,7 @@ pub struct PodRequest<'a> {
     pub time: Option<TimeShare>,
 }
 
-/// Holds what a pod asks for of one resource.
+/// What a pod asks for of one resource.
 #[derive(Debug)]
 pub struct Requested<'a> {
     pub name: &'a str,
@@ -28,7 +28,7 @@ pub struct Requested<'a> {
     pub by_rule: [ResourceRequest; 2],
 }
 
-/// Holds a pod's guaranteed and greatest part of a card's time, in parts of `ALL_TIME`.
+/// A pod's guaranteed and greatest part of a card's time, in parts of `ALL_TIME`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimeShare {
     pub request: u32,

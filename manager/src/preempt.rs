@@ -17,7 +17,7 @@ use crate::{
 /// After this many steps, a request looks at no more nodes if it has victims on one.
 const STEPS_PER_REQUEST: usize = 1_000_000;
 
-/// Holds the pods to evict from one node.
+/// The pods to evict from one node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Victims {
     /// Lists their UIDs. The scheduler takes the first for the one with the highest priority.
@@ -35,7 +35,7 @@ impl Victims {
     }
 }
 
-/// Holds what the choice of victims depends on.
+/// What the choice of victims depends on.
 pub struct Preemption<'a> {
     pub ledger: &'a Ledger,
     pub placer: &'a mut Placer,

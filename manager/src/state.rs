@@ -1,4 +1,4 @@
-//! Holds what the manager's tasks share, and its readiness and metrics.
+//! What the manager's tasks share, and its readiness and metrics.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -15,7 +15,7 @@ use crate::{
     waiting::WaitingPods,
 };
 
-/// Holds the ledger, and the caches and connections that placing a pod depends on.
+/// The ledger, and the caches and connections that placing a pod depends on.
 ///
 /// Only the main thread takes several of these locks at once, and never across an `await`. So their order is free.
 pub struct State {

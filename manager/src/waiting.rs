@@ -26,7 +26,7 @@ const MAX_NODES: usize = 100_000;
 /// One freed card can suit every waiting pod, so only this many are prompted before the next look.
 const MAX_AT_ONCE: usize = 20;
 
-/// Holds the pods that the filter turned away from every node.
+/// The pods that the filter turned away from every node.
 #[derive(Default)]
 pub struct WaitingPods {
     pods: HashMap<String, Waiting>,
@@ -38,7 +38,7 @@ pub struct WaitingPods {
 struct Waiting {
     /// Says when the pod was last turned away.
     since: Instant,
-    /// Holds the numbers of the nodes that refused it.
+    /// The numbers of the nodes that refused it.
     nodes: FixedBitSet,
     /// Counts the attempts to prompt it.
     attempts: u32,

@@ -15,7 +15,7 @@ use crate::{
     preempt::{Preemption, Victims},
 };
 
-/// Holds the request. The scheduler sends UIDs if it is told that we have a node cache, and whole pods if not.
+/// The request. The scheduler sends UIDs if it is told that we have a node cache, and whole pods if not.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct ExtenderPreemptionArgs {

@@ -9,7 +9,7 @@ use linkmap_k8s::{
     watch::WatchEvent,
 };
 
-/// Holds what is kept of one budget.
+/// What is kept of one budget.
 pub struct Budget {
     /// Its namespace and name.
     pub key: (String, String),
@@ -40,7 +40,7 @@ impl From<BudgetObject> for Budget {
     }
 }
 
-/// Holds the budgets by namespace and name, as last seen, once they have been listed.
+/// The budgets by namespace and name, as last seen, once they have been listed.
 #[derive(Default)]
 pub struct Budgets(Option<HashMap<String, BTreeMap<String, Budget>>>);
 

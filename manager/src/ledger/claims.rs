@@ -10,7 +10,7 @@ use tokio::time::Instant;
 /// A pod's claims count this long in all.
 pub const CLAIM_LIFE: Duration = Duration::from_secs(30);
 
-/// Holds the allowance of each unbound pod that has had a claim, by UID.
+/// The allowance of each unbound pod that has had a claim, by UID.
 #[derive(Default)]
 pub struct Claims(HashMap<String, Allowance>);
 

@@ -1,4 +1,4 @@
-//! Holds one node's resources, and the pods that are on it or on their way there.
+//! The resources of one node, and the pods that are on it or on their way there.
 
 use std::{
     borrow::Cow,
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::usage::{NodeResource, Tally, annotated_cards, port};
 use crate::pod_request::{ALL_TIME, TimeShare};
 
-/// Holds one node's resources and pods.
+/// The resources and pods of one node.
 #[derive(Default)]
 pub struct Node {
     /// Is missing while only pods name the node.
@@ -40,7 +40,7 @@ pub struct Node {
     tally: OnceLock<Tally>,
 }
 
-/// Holds what is kept of a Node object, beside its resources.
+/// What is kept of a Node object, beside its resources.
 #[derive(Default)]
 pub(super) struct NodeState {
     pub uid: String,

@@ -33,12 +33,12 @@ const GRACE: Duration = Duration::from_secs(120);
 /// After an outage of the API server, the plugins are given this long to renew their annotations.
 const RECONNECT: Duration = Duration::from_secs(20);
 
-/// Holds what is read of a Node object.
+/// What is read of a Node object.
 #[derive(Default)]
 pub struct WatchedNode {
     pub name: String,
     pub uid: String,
-    /// Holds the time of creation, in Unix seconds.
+    /// The time of creation, in Unix seconds.
     pub created: u64,
     pub annotation: Option<String>,
     pub allocatable: Amounts,

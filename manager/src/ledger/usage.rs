@@ -19,9 +19,9 @@ use linkmap_k8s::{
 
 use crate::pod_request::{ALL_TIME, TimeShare};
 
-/// Holds one resource of one node.
+/// One resource of one node.
 pub struct NodeResource {
-    /// Holds all but the links, which are in `graph`.
+    /// Its description, without the links, which are in `graph`.
     pub spec: AnnotatedResource,
     pub graph: Graph,
     /// Is equal for nodes that are wired alike.
@@ -47,12 +47,12 @@ pub struct Charge {
 /// Sums up the units, the time and the ports that a node's pods use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// Holds the use by resource and card.
+    /// The use, by resource and card.
     pub cards: Vec<Vec<CardUse>>,
     pub ports: BTreeSet<u16>,
 }
 
-/// Holds a node's usage, with each pod's part in it.
+/// A node's usage, with each pod's part in it.
 #[derive(Clone, Default)]
 pub struct Tally {
     pub usage: Usage,
@@ -87,8 +87,8 @@ impl Usage {
 
     /// Returns a usage in which only what is free in both is free.
     pub fn max(mut self, other: &Self) -> Self {
-        for (own, other) in self.cards.iter_mut().flatten().zip(other.cards.iter().flatten()) {
-            *own = own.max(*other);
+        for (card, other) in self.cards.iter_mut().flatten().zip(other.cards.iter().flatten()) {
+            *card = card.max(*other);
         }
         self
     }
@@ -132,26 +132,26 @@ impl Tally {
         let cards = resources.iter().map(|offered| vec![CardUse::default(); offered.spec.devices.len()]);
         let ports = pods.iter().filter_map(|pod| port(pod));
         let mut usage = Usage { cards: cards.collect(), ports: ports.collect() };
-        let book = |usage: &mut Usage, own: &mut Vec<Charge>, charges: Vec<Charge>| {
+        let book = |usage: &mut Usage, booked: &mut Vec<Charge>, charges: Vec<Charge>| {
             usage.add(&charges);
-            own.reserve_exact(charges.len());
-            own.extend(charges);
+            booked.reserve_exact(charges.len());
+            booked.extend(charges);
         };
         for (at, offered) in resources.iter().enumerate() {
             let AnnotatedResource { name, policy, require_links, .. } = &offered.spec;
             let mut unknown = Vec::new();
-            for (pod, own) in holders.iter_mut().filter(|(pod, _)| pod.units_of(name) > 0) {
+            for (pod, booked) in holders.iter_mut().filter(|(pod, _)| pod.units_of(name) > 0) {
                 match annotated_charges(resources, at, pod) {
-                    Some(charges) => book(&mut usage, own, charges),
-                    None => unknown.push((pod, own)),
+                    Some(charges) => book(&mut usage, booked, charges),
+                    None => unknown.push((pod, booked)),
                 }
             }
             // For a pod that another scheduler bound, predict the plugin's pick until it writes back the real cards.
-            for (pod, own) in unknown {
+            for (pod, booked) in unknown {
                 let mut counts = offered.counts(usage.cards[at].iter().copied()).collect_vec();
                 share::take(&offered.graph, *policy, &mut counts, pod.units_of(name), *require_links);
                 let charge = |card: usize| Charge { resource: at, card, units: counts[card].taken, time: 0 };
-                book(&mut usage, own, share::taken_cards(&counts).into_iter().map(charge).collect());
+                book(&mut usage, booked, share::taken_cards(&counts).into_iter().map(charge).collect());
             }
         }
         Self { usage, holders }

@@ -13,7 +13,7 @@ use crate::{ledger::CardUse, pod_request::ALL_TIME};
 
 const TOP_SCORE: u64 = 10;
 
-/// Holds the chosen cards, by their positions, and how good they are.
+/// The chosen cards, by their positions, and how good they are.
 pub struct Choice {
     /// Lists the cards in the order in which containers take them: once for each unit, but once only for a
     /// memory share.
@@ -34,7 +34,7 @@ pub enum Score {
     Lanes(u64),
 }
 
-/// Holds everything that a choice depends on.
+/// Everything that a choice depends on.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct ChoiceInputs {
     pub graph_hash: u64,
@@ -107,10 +107,10 @@ pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
     let fill = most(|score| if let Score::Fullness(part) = score { Some(part) } else { None });
     let room = most(|score| if let Score::Room(units) = score { Some(units) } else { None });
     let score = |score: &Option<Score>| match *score {
-        Some(Score::Lanes(own)) => TOP_SCORE * own / lanes,
-        Some(Score::LanesLost(own)) => TOP_SCORE * (cut - own) / cut,
-        Some(Score::Fullness(own)) => TOP_SCORE * own / fill,
-        Some(Score::Room(own)) => TOP_SCORE * own / room,
+        Some(Score::Lanes(value)) => TOP_SCORE * value / lanes,
+        Some(Score::LanesLost(value)) => TOP_SCORE * (cut - value) / cut,
+        Some(Score::Fullness(value)) => TOP_SCORE * value / fill,
+        Some(Score::Room(value)) => TOP_SCORE * value / room,
         None => 0,
     };
     scores.iter().map(score).collect()

@@ -15,7 +15,7 @@ use crate::{
     pod_request::{ALL_TIME, PodRequest, Requested, TimeShare},
 };
 
-/// Holds what a pod needs of the resources that one node publishes.
+/// What a pod needs of the resources that one node publishes.
 pub struct Demands<'a> {
     pub ledger: &'a Ledger,
     pub pod: &'a Pod,
@@ -25,9 +25,9 @@ pub struct Demands<'a> {
     pub all: Vec<Demand<'a>>,
 }
 
-/// Holds what a pod needs of one resource.
+/// What a pod needs of one resource.
 pub struct Demand<'a> {
-    /// Holds the resource's position among the node's.
+    /// The resource's position among the node's.
     pub at: usize,
     pub offered: &'a NodeResource,
     pub units: u32,
@@ -35,7 +35,7 @@ pub struct Demand<'a> {
     pub time: Option<TimeDemand>,
 }
 
-/// Holds what a time share needs of its card, beside memory.
+/// What a time share needs of its card, beside memory.
 pub struct TimeDemand {
     pub request: u32,
     /// Says for each card whether it takes time shares.

@@ -17,7 +17,7 @@ use crate::{
 /// The nominated pods are moved out of the way of at most this many sets of cards.
 const MAX_ARRANGEMENTS: usize = 16;
 
-/// Holds a node's usage now and once its terminating pods have gone, with some nominated pods added.
+/// A node's usage now and once its terminating pods have gone, with some nominated pods added.
 #[derive(Clone)]
 struct Outlook {
     now: Usage,
@@ -119,12 +119,12 @@ impl Placer {
             if may_be_delayed(other) { arrival.max(Arrival::Later) } else { arrival }
         };
         let latest = nominated.iter().zip(&all[0].arrivals).map(latest).collect_vec();
-        let own = self.choose(demands, &outlook.throughout()).ok().map(|placement| placement.charges());
+        let preferred = self.choose(demands, &outlook.throughout()).ok().map(|placement| placement.charges());
         let whole_sets = demands.all.iter().flat_map(|demand| {
             let whole = |card| Charge { resource: demand.at, card, units: u32::MAX, time: 0 };
             demand.card_sets().into_iter().map(move |cards| cards.into_iter().map(whole).collect_vec())
         });
-        for left_alone in own.into_iter().chain(whole_sets).take(MAX_ARRANGEMENTS) {
+        for left_alone in preferred.into_iter().chain(whole_sets).take(MAX_ARRANGEMENTS) {
             let mut other = outlook.clone();
             [&mut other.now, &mut other.later].into_iter().for_each(|usage| usage.add(&left_alone));
             other = self.add_nominated(ledger, nominated, other);

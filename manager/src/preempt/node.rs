@@ -18,13 +18,13 @@ const MAX_COMBINATIONS: usize = 4096;
 
 type Holder = (Arc<Pod>, Vec<Charge>);
 
-/// Holds a node's usage while evictions are tried out.
+/// A node's usage while evictions are tried out.
 struct NodeTrial<'a> {
     demands: &'a Demands<'a>,
     /// Lists the holders that may be evicted or spared, the most important first.
     candidates: &'a [&'a Holder],
     now: Usage,
-    /// Holds the usage once terminating pods have gone and nominated ones have come. The pod must fit in both.
+    /// The usage once terminating pods have gone and nominated ones have come. The pod must fit in both.
     later: Usage,
 }
 
@@ -185,9 +185,9 @@ impl Trial for NodeTrial<'_> {
 
     fn fits(&mut self, steps: &mut usize) -> bool {
         // The answer must not depend on the steps that are left, or a needless victim could result.
-        let mut own_steps = MAX_STEPS;
-        let fits = self.demands.all.iter().all(|demand| demand.fits(self.uses(demand), &mut own_steps));
-        *steps += MAX_STEPS - own_steps;
+        let mut steps_left = MAX_STEPS;
+        let fits = self.demands.all.iter().all(|demand| demand.fits(self.uses(demand), &mut steps_left));
+        *steps += MAX_STEPS - steps_left;
         fits
     }
 }

@@ -45,7 +45,7 @@ pub struct Cost {
     priorities: Vec<Option<i32>>,
 }
 
-/// Holds the cheapest victims so far.
+/// The cheapest victims so far.
 pub struct Search<'a, T> {
     candidates: &'a [Candidate],
     /// Counts the evictions that each budget still allows. It is negative for a broken one.
@@ -57,7 +57,7 @@ pub struct Search<'a, T> {
     steps: &'a mut usize,
 }
 
-/// Holds one way to make room, and how far its search has got.
+/// One way to make room, and how far its search has got.
 #[derive(Default)]
 struct Run<'a> {
     shortages: Vec<&'a Shortage>,
@@ -65,7 +65,7 @@ struct Run<'a> {
     useful: Vec<usize>,
     /// Lists the parts of `useful` that have one priority.
     levels: Vec<Range<usize>>,
-    /// Holds `useful` for each shortage, with each level sorted by who frees the most.
+    /// A copy of `useful` for each shortage, with each level sorted by who frees the most.
     most_first: Vec<Vec<usize>>,
     evicted: Vec<usize>,
     /// Is true once this run has found a set as cheap as the best. Later ones lose a tie with it.

@@ -8,7 +8,7 @@ const UNCHECKED: &str = "";
 const REFUSED: &str = "linkmap-plugin has yet to publish a.b/memory in the node's linkmap/topology";
 const DAY: u64 = 86_400;
 
-/// Holds a ledger and its clocks, which start one day after the node n was created.
+/// A ledger and its clocks, which start one day after the node n was created.
 struct Cluster {
     ledger: Ledger,
     now: Instant,

@@ -15,7 +15,7 @@ struct Model {
     is_terminating: bool,
     cpu: u32,
     gib: u32,
-    /// Holds its share of the time in tenths.
+    /// Its share of the time in tenths.
     time: u32,
     memory_card: usize,
     /// Lists the card of each unit. For the urgent pod only their number counts.
@@ -145,11 +145,11 @@ impl Case {
             let (from, to) = (group[a], group[b]);
             group.iter_mut().filter(|group| **group == from).for_each(|group| *group = to);
         }
-        let units_in = |own: usize| {
-            (0..self.cards).filter(|&card| group[card] == own).map(|card| free[card]).sum::<usize>()
+        let units_in = |id: usize| {
+            (0..self.cards).filter(|&card| group[card] == id).map(|card| free[card]).sum::<usize>()
         };
         (0..self.memory_cards).any(has_room)
-            && (0..self.cards).any(|own| units_in(own) >= self.urgent.cards.len())
+            && (0..self.cards).any(|id| units_in(id) >= self.urgent.cards.len())
     }
 
     /// Returns the scheduler's choice: all less urgent pods, less each that it can spare in turn.
