@@ -9,7 +9,7 @@ pub const ASSUME_TIME: &str = "gpu-assume-time";
 pub const ASSIGNED: &str = "gpu-assigned";
 
 pub const LINKS: &str = "linkmap/links";
-/// The node on which the manager has claimed cards for a pod, before the pod is bound.
+/// The node on which the manager has reserved cards for a pod, before the pod is bound.
 pub const NODE: &str = "linkmap/gpu-node";
 pub const PORT: &str = "linkmap/gpu-port";
 pub const VCUDA_READY: &str = "doslab.io/vcuda";

@@ -116,7 +116,7 @@ impl Pod {
         self.annotations.get(key).map(|value| value.trim())
     }
 
-    /// Returns the time at which the manager claimed cards for the pod.
+    /// Returns the time at which the manager reserved cards for the pod.
     pub fn assume_time(&self) -> Option<&str> {
         self.annotation(&annotations::key(annotations::LINKMAP, annotations::ASSUME_TIME))
     }

@@ -1,9 +1,9 @@
 //! Binds a pod without a lock and without a leader.
 //!
-//! The cards are first claimed in the pod's annotations. The API server puts all writes in one
-//! order, so once our own watch shows that claim, it has shown every earlier one, whichever
-//! manager made it. The pod is bound only if its cards have room even then. Of two claims on one
-//! card, at least the later sees the other and gives way.
+//! The cards are first reserved in the pod's annotations. The API server puts all writes in one order, so once
+//! our own watch shows that reservation, it has shown every earlier one, whichever manager made it. The pod is
+//! bound only if its cards have room even then. Of two reservations of one card, at least the later sees the
+//! other and gives way.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +21,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    ledger::{CLAIM_LIFE, Ledger},
+    ledger::{Ledger, RESERVATION_LIFE},
     place::Rejection,
     pod_request::PodRequest,
     state::State,
@@ -54,9 +54,9 @@ impl fmt::Display for ExtenderBindingArgs {
     }
 }
 
-type ClaimAnnotations = BTreeMap<String, Option<String>>;
+type Annotations = BTreeMap<String, Option<String>>;
 
-/// Binds the pod, or else withdraws any claim that was made for it.
+/// Binds the pod, or else withdraws any reservation that was made for it.
 pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
     ensure!(request.names().into_iter().all(is_domain), "the pod's or the node's name is not valid");
     let mut binder =
@@ -72,13 +72,13 @@ struct Binder<'a> {
     state: &'a State,
     request: &'a ExtenderBindingArgs,
     api: Api,
-    written: Option<ClaimAnnotations>,
+    written: Option<Annotations>,
 }
 
-/// Releases a pod's reservation when it is dropped, so also if the scheduler hangs up half way.
-struct Reservation<'a>(&'a State, &'a str);
+/// Releases a pod's unconfirmed reservation when it is dropped, so also if the scheduler hangs up half way.
+struct Unconfirmed<'a>(&'a State, &'a str);
 
-impl Drop for Reservation<'_> {
+impl Drop for Unconfirmed<'_> {
     fn drop(&mut self) {
         self.0.update(|ledger| ledger.release(self.1));
     }
@@ -116,7 +116,7 @@ impl Binder<'_> {
         Ok(pod)
     }
 
-    /// Claims cards for the pod and binds it. It returns false if another claim came first.
+    /// Reserves cards for the pod and binds it. It returns false if another reservation came first.
     async fn attempt(&mut self, mut pod: Pod) -> Result<bool> {
         let ExtenderBindingArgs { pod_uid: uid, node, .. } = self.request;
         if let Some(bound) = &pod.node {
@@ -124,22 +124,22 @@ impl Binder<'_> {
             return Ok(true);
         }
         self.state.ready().map_err(anyhow::Error::msg)?;
-        if let Some(claim) = self.reserve(&pod)? {
-            let _reservation = Reservation(self.state, uid);
+        if let Some(reservation) = self.reserve(&pod)? {
+            let _unconfirmed = Unconfirmed(self.state, uid);
             let started = Instant::now();
-            self.written = Some(claim.clone());
-            pod = self.annotate(&pod, &claim).await?;
-            let is_shown = self.wait_until(|ledger| !ledger.is_reserved(uid)).await;
+            self.written = Some(reservation.clone());
+            pod = self.annotate(&pod, &reservation).await?;
+            let is_shown = self.wait_until(|ledger| !ledger.is_unconfirmed(uid)).await;
             ensure!(is_shown, "the watch did not show the claim");
-            let is_in_time = started.elapsed() < CLAIM_LIFE / 2;
+            let is_in_time = started.elapsed() < RESERVATION_LIFE / 2;
             ensure!(is_in_time, "the claim took so long that others may count it as expired");
             let ledger = self.state.ledger.borrow();
-            if !ledger.node(node).is_some_and(|node| node.has_room_for_claim(&pod)) {
+            if !ledger.node(node).is_some_and(|node| node.has_room_for(&pod)) {
                 return Ok(false);
             }
         }
 
-        // The version makes sure that the pod is bound with the very claim that was checked.
+        // The version makes sure that the pod is bound with the very reservation that was checked.
         let metadata = json!({"name": pod.name, "uid": uid, "resourceVersion": pod.version});
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}});
         self.api.create_binding(&pod.name, binding).await?;
@@ -152,11 +152,11 @@ impl Binder<'_> {
 
     /// Chooses cards and reserves them in the ledger. It returns nothing for a pod that asks for no resource
     /// of ours.
-    fn reserve(&self, pod: &Pod) -> Result<Option<ClaimAnnotations>> {
+    fn reserve(&self, pod: &Pod) -> Result<Option<Annotations>> {
         let node = &self.request.node;
-        let claim = {
+        let reservation = {
             let ledger = self.state.ledger.borrow();
-            ensure!(!ledger.is_reserved(&pod.uid), "the pod is already being bound");
+            ensure!(!ledger.is_unconfirmed(&pod.uid), "the pod is already being bound");
             let wanted = PodRequest::of(pod).map_err(anyhow::Error::msg)?;
             let refusal = |rejection: Rejection| anyhow!(rejection.into_reason());
             let demands = self.state.clients().demands(&ledger, node, &wanted).map_err(refusal)?;
@@ -164,16 +164,16 @@ impl Binder<'_> {
                 return Ok(None);
             }
             let placement = self.state.placer().place(&demands).map_err(refusal)?;
-            placement.claim(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
+            placement.reservation(node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
         };
-        let mut claimed = pod.clone();
-        claimed.annotate(claim.clone());
-        self.state.update(|ledger| ledger.reserve(Arc::new(claimed)));
-        Ok(Some(claim))
+        let mut reserved = pod.clone();
+        reserved.annotate(reservation.clone());
+        self.state.update(|ledger| ledger.reserve(Arc::new(reserved)));
+        Ok(Some(reservation))
     }
 
     /// Fails if the pod has changed since it was read, so a bound pod's cards are never touched.
-    async fn annotate(&self, pod: &Pod, annotations: &ClaimAnnotations) -> Result<Pod> {
+    async fn annotate(&self, pod: &Pod, annotations: &Annotations) -> Result<Pod> {
         let patch = json!({"metadata": {"resourceVersion": pod.version, "annotations": annotations}});
         Ok(serde_json::from_str::<PodObject>(&self.api.patch(&pod.name, patch).await?)?.into())
     }
@@ -182,7 +182,7 @@ impl Binder<'_> {
         timeout(WATCH_DEADLINE, self.state.ledger.subscribe().wait_for(holds)).await.is_ok()
     }
 
-    /// Removes the claim of a pod that was not bound. If this fails too, the claim expires.
+    /// Removes the reservation of a pod that was not bound. If this fails too, the reservation expires.
     async fn withdraw(&self) -> Option<()> {
         let removals = self.written.as_ref()?.keys().map(|key| (key.clone(), None)).collect();
         let pod = self.fetch().await.ok().filter(|pod| pod.node.is_none())?;

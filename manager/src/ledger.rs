@@ -1,11 +1,11 @@
-//! Records who holds what across the cluster, as a function of the watched objects and of this process's own
-//! reservations. No I/O.
+//! Records who holds what across the cluster, as a function of the watched objects and of this process's
+//! unconfirmed reservations. No I/O.
 //!
-//! A pod holds cards on the node that it is bound to. Before that it may *claim* cards on a node,
-//! in its annotations, which every manager sees. A *reservation* is our own claim on its way there.
+//! A pod holds cards on the node that it is bound to. Before that it may *reserve* cards on a node, in its
+//! annotations, which every manager sees. One of our own reservations is *unconfirmed* until the watch shows it.
 
+mod allowances;
 mod budgets;
-mod claims;
 mod node;
 mod published;
 mod usage;
@@ -16,24 +16,25 @@ use foldhash::HashMap;
 use linkmap_k8s::{annotations, pod::Pod, watch::WatchEvent};
 use tokio::time::Instant;
 
-use self::claims::Claims;
+use self::allowances::Allowances;
 pub use self::{
+    allowances::RESERVATION_LIFE,
     budgets::{Budget, Budgets},
-    claims::CLAIM_LIFE,
     node::{Node, rank},
     published::WatchedNode,
     usage::{CardUse, Charge, NodeResource, Tally, Usage},
 };
 
-/// Every node's devices, and the pods that have or claim them.
+/// Every node's devices, and the pods that hold or have reserved them.
 #[derive(Default)]
 pub struct Ledger {
     pub budgets: Budgets,
     nodes: HashMap<String, Node>,
     /// The live pods that are on a node, are nominated to one or ask for an extended resource, by UID.
     pods: HashMap<String, Arc<Pod>>,
-    claims: Claims,
-    reservations: HashMap<String, Arc<Pod>>,
+    allowances: Allowances,
+    /// The pods whose reservations are unconfirmed, as they will be once those are written, by UID.
+    unconfirmed: HashMap<String, Arc<Pod>>,
     /// Counts how many nodes publish each resource.
     publishers: HashMap<String, usize>,
     /// Lists the resources that deleted nodes published. Each new node awaits them.
@@ -47,7 +48,8 @@ pub struct Ledger {
     connected: Option<Instant>,
 }
 
-fn bound_or_claimed_node(pod: &Pod) -> Option<&str> {
+/// Returns the node that the pod is bound to, or else the one on which it has reserved cards.
+fn node_of(pod: &Pod) -> Option<&str> {
     pod.node.as_deref().or_else(|| pod.annotation(annotations::NODE))
 }
 
@@ -73,8 +75,8 @@ impl Ledger {
         self.pods.get(uid)
     }
 
-    pub fn is_reserved(&self, uid: &str) -> bool {
-        self.reservations.contains_key(uid)
+    pub fn is_unconfirmed(&self, uid: &str) -> bool {
+        self.unconfirmed.contains_key(uid)
     }
 
     /// Counts the nodes that publish a resource, and those whose annotation is malformed in whole or in part.
@@ -88,9 +90,9 @@ impl Ledger {
         std::mem::take(&mut self.changed_nodes)
     }
 
-    /// Lets claims and annotations run out, and returns a message for each annotation that has.
+    /// Lets reservations and annotations run out, and returns a message for each annotation that has.
     pub fn expire(&mut self, now: Instant) -> Vec<String> {
-        for uid in self.claims.expire(now) {
+        for uid in self.allowances.expire(now) {
             if let Some(pod) = self.pods.get(&uid).cloned() {
                 self.take_off_node(&pod);
             }
@@ -124,58 +126,55 @@ impl Ledger {
 
     fn put(&mut self, pod: Arc<Pod>, now: Instant) {
         let uid = &pod.uid;
-        let is_same_claim = |other: &Arc<Pod>| {
-            (bound_or_claimed_node(other), other.assume_time())
-                == (bound_or_claimed_node(&pod), pod.assume_time())
-        };
-        let is_own_claim = self.reservations.get(uid).is_some_and(is_same_claim);
-        if is_own_claim {
+        let is_same =
+            |other: &Arc<Pod>| node_of(other) == node_of(&pod) && other.assume_time() == pod.assume_time();
+        let is_confirmation = self.unconfirmed.get(uid).is_some_and(is_same);
+        if is_confirmation {
             self.release(uid);
         }
-        if is_own_claim || pod.node.is_some() {
-            self.claims.forget(uid);
+        if is_confirmation || pod.node.is_some() {
+            self.allowances.forget(uid);
         }
         if let Some(old) = self.pods.insert(uid.clone(), pod.clone()) {
             self.take_off_nodes(&old);
         }
 
-        let is_claiming =
-            can_be_bound(&pod) && pod.may_hold_devices() && bound_or_claimed_node(&pod).is_some();
-        if self.claims.counts(uid, is_claiming, now) || pod.node.is_some() {
-            self.edit_for(&pod, bound_or_claimed_node(&pod), |node| node.add(pod.clone()));
+        let is_reserving = can_be_bound(&pod) && pod.may_hold_devices() && node_of(&pod).is_some();
+        if self.allowances.counts(uid, is_reserving, now) || pod.node.is_some() {
+            self.edit_for(&pod, node_of(&pod), |node| node.add(pod.clone()));
         }
         self.edit_for(&pod, nominated_node(&pod), |node| node.nominate(pod.clone()));
     }
 
     fn remove(&mut self, uid: &str) {
-        self.claims.forget(uid);
+        self.allowances.forget(uid);
         if let Some(pod) = self.pods.remove(uid) {
             self.take_off_nodes(&pod);
         }
     }
 
-    /// Reserves the cards of `claimed`, which is the pod as it will be once its claim is written. The
-    /// reservation ends when the watch shows that claim.
-    pub fn reserve(&mut self, claimed: Arc<Pod>) {
-        self.release(&claimed.uid);
-        self.edit_for(&claimed, bound_or_claimed_node(&claimed), |node| node.add(claimed.clone()));
-        self.reservations.insert(claimed.uid.clone(), claimed);
+    /// Reserves the cards of `pod`, which is given as it will be once its reservation is written. That stays
+    /// unconfirmed until the watch shows it.
+    pub fn reserve(&mut self, pod: Arc<Pod>) {
+        self.release(&pod.uid);
+        self.edit_for(&pod, node_of(&pod), |node| node.add(pod.clone()));
+        self.unconfirmed.insert(pod.uid.clone(), pod);
     }
 
     pub fn release(&mut self, uid: &str) {
-        if let Some(claimed) = self.reservations.remove(uid) {
-            self.take_off_node(&claimed);
+        if let Some(pod) = self.unconfirmed.remove(uid) {
+            self.take_off_node(&pod);
         }
     }
 
-    /// Takes a pod off the node that it is bound to or claims, and off the one that it is nominated to.
+    /// Takes a pod off the node that it is bound to or has reserved, and off the one that it is nominated to.
     fn take_off_nodes(&mut self, pod: &Pod) {
         self.take_off_node(pod);
         self.edit_for(pod, nominated_node(pod), |node| node.nominated.retain(|other| other.uid != pod.uid));
     }
 
     fn take_off_node(&mut self, pod: &Pod) {
-        self.edit_for(pod, bound_or_claimed_node(pod), |node| node.remove(pod));
+        self.edit_for(pod, node_of(pod), |node| node.remove(pod));
     }
 
     /// Changes how a pod stands to the node with that `name`, if there is one.

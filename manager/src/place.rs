@@ -64,16 +64,16 @@ impl Placer {
         let Demands { pod, node: Some(node), .. } = *demands else { return Ok(Placement::default()) };
         let tally = node.tally_without(pod);
         match self.choose(demands, &tally.usage) {
-            Err(rejection) => Err(self.name_claim(node, demands, rejection)),
+            Err(rejection) => Err(self.name_reserving(node, demands, rejection)),
             Ok(placement) if node.nominated_beside(pod).next().is_none() => Ok(placement),
             Ok(_) => self.place_beside_nominated(node, demands, &tally),
         }
     }
 
-    /// Adds the pods that claim the node's cards to the reason, if the pod would fit without their claims.
-    fn name_claim(&mut self, node: &Node, demands: &Demands, rejection: Rejection) -> Rejection {
-        let others = node.claiming.iter().filter(|other| other.uid != demands.pod.uid).collect_vec();
-        if others.is_empty() || self.choose(demands, &node.tally_with_claims(|_| false).usage).is_err() {
+    /// Adds the pods that have reserved the node's cards to the reason, if the pod would fit without them.
+    fn name_reserving(&mut self, node: &Node, demands: &Demands, rejection: Rejection) -> Rejection {
+        let others = node.reserving.iter().filter(|other| other.uid != demands.pod.uid).collect_vec();
+        if others.is_empty() || self.choose(demands, &node.tally_with(|_| false).usage).is_err() {
             return rejection;
         }
         let competes =
@@ -158,8 +158,8 @@ impl Placement<'_> {
         self.choices.iter().flat_map(of).collect()
     }
 
-    /// Returns the annotations that claim this placement. Those without a value must be removed.
-    pub fn claim(&self, node: &str, nanoseconds: u128) -> BTreeMap<String, Option<String>> {
+    /// Returns the annotations that reserve this placement. Those without a value must be removed.
+    pub fn reservation(&self, node: &str, nanoseconds: u128) -> BTreeMap<String, Option<String>> {
         BTreeMap::from([
             (annotations::key(LINKMAP, CARDS), Some(self.cards().join(","))),
             (annotations::key(LINKMAP, ASSUME_TIME), Some(nanoseconds.to_string())),

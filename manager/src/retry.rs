@@ -1,7 +1,7 @@
 //! Gets the scheduler to try a pod again once it fits.
 //!
 //! The scheduler retries when a pod ends, but may ask before our own watch has shown that, and
-//! it never learns that a claim has expired. It would then wait five minutes. It does retry a pod
+//! it never learns that a reservation has expired. It would then wait five minutes. It does retry a pod
 //! that has changed, so such a pod gets an annotation.
 
 use std::{

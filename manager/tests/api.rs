@@ -81,7 +81,7 @@ impl Manager {
 }
 
 #[test]
-fn a_pod_is_bound_only_once_the_watch_has_shown_its_claim_and_in_that_very_version() {
+fn a_pod_is_bound_only_once_the_watch_has_shown_its_reservation_and_in_that_very_version() {
     let api = cluster(&[("p", 2)]);
     let manager = Manager::start(&api);
     api.hold_watches(true);
@@ -89,7 +89,7 @@ fn a_pod_is_bound_only_once_the_watch_has_shown_its_claim_and_in_that_very_versi
         let binding = scope.spawn(|| manager.bind("p"));
         wait_for(|| placement(&api, "p"), |now| now == "- c,d");
         assert_eq!(api.requests("POST pods/p/binding").len(), 0);
-        // The pod changes after its claim, so that the first Binding is out of date.
+        // The pod changes after its reservation, so that the first Binding is out of date.
         api.apply("pods/p", json!({"metadata": {"labels": {"edited": "yes"}}}));
         api.hold_watches(false);
         assert_eq!(binding.join().unwrap(), "");
@@ -99,7 +99,7 @@ fn a_pod_is_bound_only_once_the_watch_has_shown_its_claim_and_in_that_very_versi
 }
 
 #[test]
-fn two_managers_that_claim_the_same_cards_do_not_both_bind_them() {
+fn two_managers_that_reserve_the_same_cards_do_not_both_bind_them() {
     let api = cluster(&[("p", 2), ("q", 2)]);
     let managers = [Manager::start(&api), Manager::start(&api)];
     api.hold_watches(true);
@@ -117,7 +117,7 @@ fn two_managers_that_claim_the_same_cards_do_not_both_bind_them() {
 }
 
 #[test]
-fn a_failed_bind_withdraws_its_claim_and_frees_the_cards() {
+fn a_failed_bind_withdraws_its_reservation_and_frees_the_cards() {
     let api = cluster(&[("p", 4), ("q", 4)]);
     let manager = Manager::start(&api);
     api.refuse("POST pods/p/binding", Some(403));

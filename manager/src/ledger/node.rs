@@ -31,8 +31,8 @@ pub struct Node {
     pub(super) bound: Vec<Arc<Pod>>,
     /// Lists the other bound pods.
     without_devices: Vec<Arc<Pod>>,
-    /// Lists the unbound pods that have claimed or reserved cards.
-    pub claiming: Vec<Arc<Pod>>,
+    /// Lists the unbound pods that have reserved cards, whether or not that is confirmed.
+    pub reserving: Vec<Arc<Pod>>,
     /// Lists the unbound pods for which the scheduler has made room, the most urgent first.
     pub(super) nominated: Vec<Arc<Pod>>,
     /// Lists the pods that may hold any of its cards, since they cannot be read.
@@ -81,8 +81,8 @@ impl Node {
         self.list_for(&pod).push(pod);
     }
 
-    /// Removes one entry of a pod. It has two while our own claim is on its way to replace another, and
-    /// their times differ.
+    /// Removes one entry of a pod. It has two while an unconfirmed reservation is about to replace another,
+    /// and their times differ.
     pub(super) fn remove(&mut self, pod: &Pod) {
         self.list_for(pod).retain(|other| other.uid != pod.uid || other.assume_time() != pod.assume_time());
     }
@@ -96,7 +96,7 @@ impl Node {
             return &mut self.without_devices;
         }
         self.tally.take();
-        if pod.node.is_some() { &mut self.bound } else { &mut self.claiming }
+        if pod.node.is_some() { &mut self.bound } else { &mut self.reserving }
     }
 
     pub(super) fn nominate(&mut self, pod: Arc<Pod>) {
@@ -111,17 +111,17 @@ impl Node {
             && self.pods().next().is_none()
     }
 
-    /// Lists the pods that are bound to it or claim its cards.
+    /// Lists the pods that are bound to it or have reserved its cards.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        let lists = [&self.bound, &self.without_devices, &self.claiming, &self.unreadable];
+        let lists = [&self.bound, &self.without_devices, &self.reserving, &self.unreadable];
         lists.into_iter().flatten().map(Arc::as_ref)
     }
 
-    /// Lists the pods beside `pod` that are nominated to it and claim nothing here yet, the most urgent first.
+    /// Lists the pods beside `pod` that are nominated to it and have no reservation here, the most urgent first.
     pub fn nominated_beside<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Pod> {
-        let claims = |uid: &str| self.claiming.iter().any(|other| other.uid == uid);
+        let has_reserved = |uid: &str| self.reserving.iter().any(|other| other.uid == uid);
         let others = self.nominated.iter().map(Arc::as_ref).filter(|other| other.uid != pod.uid);
-        others.filter(move |other| !claims(&other.uid))
+        others.filter(move |other| !has_reserved(&other.uid))
     }
 
     /// Returns how much of a resource its kubelet offers, in thousandths.
@@ -140,19 +140,20 @@ impl Node {
 
     /// Counts what everyone has but `pod`, which is unbound.
     pub fn tally_without(&self, pod: &Pod) -> Cow<'_, Tally> {
-        if self.claiming.iter().any(|other| other.uid == pod.uid) {
-            return Cow::Owned(self.tally_with_claims(|other| other.uid != pod.uid));
+        if self.reserving.iter().any(|other| other.uid == pod.uid) {
+            return Cow::Owned(self.tally_with(|other| other.uid != pod.uid));
         }
-        Cow::Borrowed(self.tally.get_or_init(|| self.tally_with_claims(|_| true)))
+        Cow::Borrowed(self.tally.get_or_init(|| self.tally_with(|_| true)))
     }
 
-    /// Counts what the bound pods have, and those claiming pods that are `included`.
-    pub fn tally_with_claims(&self, included: impl Fn(&Pod) -> bool) -> Tally {
-        Tally::new(&self.resources, self.bound.iter().chain(self.claiming.iter().filter(|pod| included(pod))))
+    /// Counts what the bound pods have, and those reserving pods that are `included`.
+    pub fn tally_with(&self, included: impl Fn(&Pod) -> bool) -> Tally {
+        let reserving = self.reserving.iter().filter(|pod| included(pod));
+        Tally::new(&self.resources, self.bound.iter().chain(reserving))
     }
 
     /// Says whether the cards, time and port that `pod` names are there for it beside everyone else's.
-    pub fn has_room_for_claim(&self, pod: &Pod) -> bool {
+    pub fn has_room_for(&self, pod: &Pod) -> bool {
         self.unreadable.is_empty()
             && !pod.resources().into_iter().any(|resource| self.is_malformed(resource))
             && self.tally_without(pod).into_owned().usage.has_room_for(&self.resources, pod)

@@ -108,9 +108,9 @@ fn scores(ledger: &Ledger, pod: &Pod, nodes: [&str; 2]) -> Vec<u64> {
     place::normalize_scores(&nodes.map(|node| place_on(ledger, node, pod, |placed| placed.score()).unwrap()))
 }
 
-fn claim(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
-    let claim = place_on(ledger, "n", &pod, |placed| placed.claim("n", time)).ok()?;
-    pod.annotate(claim);
+fn reserve(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {
+    let annotations = place_on(ledger, "n", &pod, |placed| placed.reservation("n", time)).ok()?;
+    pod.annotate(annotations);
     Some(pod)
 }
 
@@ -199,42 +199,42 @@ fn time_is_placed_by_best_fit_with_a_port_of_its_own() {
 }
 
 #[test]
-fn a_reservation_becomes_a_claim_which_expires_and_never_blocks_its_own_pod() {
+fn a_reservation_is_confirmed_then_expires_and_never_blocks_its_own_pod() {
     let mut ledger = ledger_with([("n", pairs(4))], Vec::new());
     let now = Instant::now();
-    let claimed = claim(&ledger, pod("p", GPU, 3), 1).unwrap();
-    let has_room = |ledger: &Ledger, name, size| claim(ledger, pod(name, GPU, size), 2).is_some();
-    ledger.reserve(Arc::new(claimed.clone()));
+    let reserved = reserve(&ledger, pod("p", GPU, 3), 1).unwrap();
+    let has_room = |ledger: &Ledger, name, size| reserve(ledger, pod(name, GPU, size), 2).is_some();
+    ledger.reserve(Arc::new(reserved.clone()));
     assert!(!has_room(&ledger, "q", 2));
 
-    ledger.apply_pods(WatchEvent::Applied(claimed.clone()), now);
+    ledger.apply_pods(WatchEvent::Applied(reserved.clone()), now);
     assert!(
-        !ledger.is_reserved("p")
+        !ledger.is_unconfirmed("p")
             && has_room(&ledger, "q", 1)
             && !has_room(&ledger, "q", 2)
             && has_room(&ledger, "p", 4)
     );
 
-    ledger.expire(now + CLAIM_LIFE * 2);
-    ledger.apply_pods(WatchEvent::Listed(vec![claimed]), now + CLAIM_LIFE * 2);
+    ledger.expire(now + RESERVATION_LIFE * 2);
+    ledger.apply_pods(WatchEvent::Listed(vec![reserved]), now + RESERVATION_LIFE * 2);
     assert!(has_room(&ledger, "q", 4));
 }
 
 #[test]
-fn a_claim_that_is_kept_up_by_edits_lapses_once_and_for_all() {
+fn a_reservation_that_is_kept_up_by_edits_lapses_once_and_for_all() {
     let mut ledger = ledger_with([("n", pairs(4))], Vec::new());
     let start = Instant::now();
-    let claimed = claim(&ledger, pod("forged", GPU, 4), 0).unwrap();
+    let reserved = reserve(&ledger, pod("forged", GPU, 4), 0).unwrap();
     let other = pod("q", GPU, 1);
-    ledger.apply_pods(WatchEvent::Applied(Pod { is_gated: true, ..claimed.clone() }), start);
+    ledger.apply_pods(WatchEvent::Applied(Pod { is_gated: true, ..reserved.clone() }), start);
     assert_eq!(place(&ledger, &other), "a");
 
     let mut seconds_blocked = 0;
     for second in 0..200 {
         let now = start + Duration::from_secs(second);
         let edited = match second % 20 {
-            0 => Some(with(claimed.clone(), "linkmap/gpu-assume-time", &second.to_string())),
-            17 => Some(with(claimed.clone(), annotations::NODE, "elsewhere")),
+            0 => Some(with(reserved.clone(), "linkmap/gpu-assume-time", &second.to_string())),
+            17 => Some(with(reserved.clone(), annotations::NODE, "elsewhere")),
             18 => Some(pod("forged", GPU, 4)),
             _ => None,
         };
@@ -248,10 +248,10 @@ fn a_claim_that_is_kept_up_by_edits_lapses_once_and_for_all() {
     }
     assert_eq!(seconds_blocked, 29);
 
-    // The manager's own claim for that pod still counts.
-    ledger.reserve(Arc::new(claimed.clone()));
-    ledger.apply_pods(WatchEvent::Applied(claimed), start + Duration::from_secs(200));
-    assert!(!ledger.is_reserved("forged") && place(&ledger, &other).contains("ns/forged"));
+    // The manager's own reservation for that pod still counts.
+    ledger.reserve(Arc::new(reserved.clone()));
+    ledger.apply_pods(WatchEvent::Applied(reserved), start + Duration::from_secs(200));
+    assert!(!ledger.is_unconfirmed("forged") && place(&ledger, &other).contains("ns/forged"));
 }
 
 #[test]
@@ -341,22 +341,22 @@ fn two_managers_never_both_hand_out_a_card_and_a_restart_loses_nothing() {
             if rng.u8(..3) == 0 {
                 let wanted =
                     timed(pod(&step.to_string(), MEMORY, rng.u32(1..6)), &format!("0.{}", rng.u8(..6)), "1");
-                if let Some(claimed) = claim(ledger, wanted, step) {
-                    ledger.reserve(Arc::new(claimed.clone()));
-                    waiting.push(claimed.clone());
-                    writes.push(claimed);
+                if let Some(reserved) = reserve(ledger, wanted, step) {
+                    ledger.reserve(Arc::new(reserved.clone()));
+                    waiting.push(reserved.clone());
+                    writes.push(reserved);
                 }
             } else if let Some(next) = log.get(*seen) {
                 ledger.apply_pods(WatchEvent::Applied(next.clone()), Instant::now());
                 *seen += 1;
             }
-            for claimed in waiting.extract_if(.., |claimed| !ledger.is_reserved(&claimed.uid)) {
-                let fits = ledger.node("n").unwrap().has_room_for_claim(&claimed);
+            for reserved in waiting.extract_if(.., |reserved| !ledger.is_unconfirmed(&reserved.uid)) {
+                let fits = ledger.node("n").unwrap().has_room_for(&reserved);
                 conflicts += u32::from(!fits);
                 writes.push(if fits {
-                    Pod { node: Some("n".into()), ..claimed }
+                    Pod { node: Some("n".into()), ..reserved }
                 } else {
-                    Pod { annotations: Default::default(), ..claimed }
+                    Pod { annotations: Default::default(), ..reserved }
                 });
             }
             stored.extend(writes.iter().map(|pod| (pod.uid.clone(), pod.clone())));
@@ -416,7 +416,7 @@ fn two_resources_may_use_the_same_card_ids() {
         ledger_with([("n", json!({"version": 1, "resources": resources}).to_string())], Vec::new());
     let mut both = pod("p", GPU, 1);
     both.containers[0].requests.insert(MEMORY.into(), 8);
-    assert!(ledger.node("n").unwrap().has_room_for_claim(&claim(&ledger, both.clone(), 1).unwrap()));
+    assert!(ledger.node("n").unwrap().has_room_for(&reserve(&ledger, both.clone(), 1).unwrap()));
 
     ledger.apply_pods(WatchEvent::Applied(bound(both, "n", "a,b")), Instant::now());
     assert_eq!([place(&ledger, &pod("q", GPU, 3)), place(&ledger, &pod("q", MEMORY, 8))], ["b,c,d", "a"]);

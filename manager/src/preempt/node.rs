@@ -45,7 +45,7 @@ pub fn choose_victims(
 
     let mut kept = proposed.iter().collect_vec();
     let (mut gone, mut holders) = (Vec::new(), Vec::new());
-    // A pod that is being bound can have both a claim and a reservation.
+    // A pod that is being bound can have two reservations, of which one is unconfirmed.
     for holder in tally.holders.iter().dedup_by(|(a, _), (b, _)| a.uid == b.uid) {
         let other = &holder.0;
         let position = kept.iter().position(|uid| **uid == other.uid);
