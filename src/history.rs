@@ -157,7 +157,8 @@ mod tests {
     #[test]
     fn a_stored_version_1_file_opens_whole_and_is_written_again_when_it_is_gone() {
         for stored in [STORED, WITH_PARTITIONS] {
-            let (directory, text) = (tempfile::tempdir().unwrap(), of_this_boot(stored));
+            let directory = tempfile::tempdir().unwrap();
+            let text = of_this_boot(stored);
             let (history, path) = open(directory.path(), &text);
             assert_eq!(history.update(|known| known.cards["GPU-0"].xids[&79]), 5_000_000);
 

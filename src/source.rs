@@ -27,7 +27,7 @@ macro_rules! sources {
         /// Lists every source.
         pub const SOURCES: &[&SourceInfo] = &[$(&<$settings>::INFO),*];
 
-        /// Holds the keys of a rule that are particular to its source.
+        /// The keys of a rule that are particular to its source.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum SourceSettings {
             $($variant($settings),)*
@@ -69,7 +69,7 @@ sources! {
     File(file::Settings),
 }
 
-/// Holds one entry of a config's `resources`, checked.
+/// One entry of a config's `resources`, checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub common: CommonSettings,

@@ -1,4 +1,4 @@
-//! Holds what is known of a source's cards. These types are also the stored format. No I/O.
+//! What is known of a source's cards. These types are also the stored format. No I/O.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +10,7 @@ use crate::{
     state::{Lifetime, Record},
 };
 
-/// Holds all that a source's history knows.
+/// All that a source's history knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownCards {
     /// Lists every card seen since the boot, by its UUID, or else by its PCI address.
@@ -24,26 +24,26 @@ impl Record for KnownCards {
     const IF_UNWRITTEN: &str = "a restart will forget the cards' faults";
 }
 
-/// Holds the latest answer to each query about one card, and what has happened to it.
+/// The latest answer to each query about one card, and what has happened to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KnownCard {
-    /// Holds its facts. Its health follows from the other fields.
+    /// The card's facts. Its health follows from the other fields.
     pub info: DeviceInfo,
-    /// Holds the number in the names of its nodes under /dev.
+    /// The number in the names of its nodes under /dev.
     pub node_number: Option<u32>,
     pub ports: Vec<Port>,
     /// Counts the most working ports that it has had, or on a switch, that any card of its model has had.
     pub most_ports: usize,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
-    /// Holds what only its source understands, such as its clique. Only a later answer changes one.
+    /// What only its source understands, such as its clique. Only a later answer changes one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub facts: BTreeMap<String, String>,
     /// Lists its partitions as last seen, while it is [`Finding::Partitioned`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<KnownPartition>,
     pub xids: Xids,
-    /// Holds the XIDs that concern only one partition, by its index.
+    /// The XIDs that concern only one partition, by its index.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub partition_xids: BTreeMap<u32, Xids>,
     /// Is true if it was missing when the other cards answered.
@@ -60,7 +60,7 @@ pub type Xids = BTreeMap<u64, BootTime>;
 pub struct KnownPartition {
     pub id: String,
     pub part: Part,
-    /// Holds the vendor's name for its size, such as `1g.10gb` or `cpx_nps4`.
+    /// The vendor's name for its size, such as `1g.10gb` or `cpx_nps4`.
     pub profile: Option<String>,
     pub memory_mib: Option<u64>,
     /// Lists the host paths of its own device nodes.
@@ -147,7 +147,7 @@ impl KnownCards {
     pub(super) fn forget(&mut self, name: &str) -> bool {
         let address = name.parse().ok();
         let is_meant = |key: &String, card: &mut KnownCard| {
-            [key, &card.info.id].iter().any(|own| own.eq_ignore_ascii_case(name))
+            [key, &card.info.id].iter().any(|id| id.eq_ignore_ascii_case(name))
                 || address.is_some() && card.info.pci == address
         };
         let forgotten: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info).collect();

@@ -49,7 +49,7 @@ pub trait Scanner {
     }
 }
 
-/// Holds what one scan found.
+/// What one scan found.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scan {
     pub resources: Vec<Arc<Resource>>,

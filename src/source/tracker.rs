@@ -28,7 +28,7 @@ use crate::{
 /// default expiry, so that a restarted sidecar can renew the labels before they lapse.
 pub const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
 
-/// Holds what the library answered just now.
+/// What the library answered just now.
 #[derive(Default)]
 pub struct RawScan {
     pub cards: Vec<RawDevice>,
@@ -39,7 +39,7 @@ pub struct RawScan {
 /// Describes a card that the library counts, and that does not answer.
 #[derive(Clone, Copy)]
 pub struct SilentCard {
-    /// Holds its place in the library's list.
+    /// Its place in the library's list.
     pub index: usize,
     pub pci: Option<Address>,
 }
@@ -47,7 +47,7 @@ pub struct SilentCard {
 /// Describes one card as the library does. What a failed query would have said is left out.
 pub struct RawDevice {
     pub info: DeviceInfo,
-    /// Holds the number in the names of its nodes under /dev.
+    /// The number in the names of its nodes under /dev.
     pub node_number: Option<u32>,
     pub ports: Option<Vec<Port>>,
     pub checks: Checks,
@@ -66,26 +66,26 @@ impl RawDevice {
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
-        self.facts.iter().find(|(own, _)| *own == name)?.1.as_deref()
+        self.facts.iter().find(|(fact, _)| *fact == name)?.1.as_deref()
     }
 }
 
 /// Lists the checks that were answered, each by its name and with what it found, if anything.
 pub type Checks = Vec<(String, Option<Finding>)>;
 
-/// Holds every card that has been seen since the boot. One that does not answer now is unhealthy.
+/// Every card that has been seen since the boot. One that does not answer now is unhealthy.
 pub struct DriverScan {
     pub cards: Vec<DriverCard>,
     pub links: Vec<Link>,
     pub widest_links: Vec<Link>,
-    /// Holds the warnings and the outage, and no resources yet.
+    /// The warnings and the outage, and no resources yet.
     pub scan: Scan,
 }
 
 /// Describes one card by all that is known of it.
 pub struct DriverCard {
     pub info: DeviceInfo,
-    /// Holds the number in the names of its nodes, if that is known.
+    /// The number in the names of its nodes, if that is known.
     pub node_number: Option<u32>,
     pub facts: BTreeMap<String, String>,
     pub is_lost: bool,
@@ -195,7 +195,8 @@ impl CardTracker {
         kept: Vec<&KnownCard>,
         mut scan: Scan,
     ) -> DriverScan {
-        let (now, mut listed) = (boot_time(), Vec::new());
+        let now = boot_time();
+        let mut listed = Vec::new();
         for card in kept {
             match card.findings.values().find(|finding| leaves_out(finding, rule)) {
                 Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
@@ -231,13 +232,14 @@ impl CardTracker {
         add_pci_position(host, &mut info);
 
         let partition = |known: &KnownPartition| {
-            let (id, partition_of) = (known.id.clone(), Some(info.id.clone()));
-            let mut own = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
+            let id = known.id.clone();
+            let partition_of = Some(info.id.clone());
+            let mut device = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
             if let Some(fault) = health::partition_fault(card, known, &self.recovery, now) {
-                scan.warnings.push(format!("{} is unhealthy: {fault}", own.id));
-                own.fail(fault);
+                scan.warnings.push(format!("{} is unhealthy: {fault}", device.id));
+                device.fail(fault);
             }
-            (known.clone(), own)
+            (known.clone(), device)
         };
         DriverCard {
             partitions: card.partition_mode().map(|_| card.partitions.iter().map(partition).collect()),
@@ -289,7 +291,9 @@ mod tests {
 
     #[test]
     fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
-        let (mut tracker, history, start) = (CardTracker::default(), History::default(), Instant::now());
+        let mut tracker = CardTracker::default();
+        let history = History::default();
+        let start = Instant::now();
         // A card that only an earlier process has seen does not count.
         history.update(|known| known.card("GPU-0").most_ports = 0);
         for (seconds, answers, needs_restart) in [
@@ -321,7 +325,8 @@ mod tests {
 
     #[test]
     fn a_known_node_number_is_kept_until_another_card_has_it() {
-        let (mut tracker, history) = (CardTracker::default(), History::default());
+        let mut tracker = CardTracker::default();
+        let history = History::default();
         for (answered, known) in [
             ([Some(1), Some(0)], [Some(1), Some(0)]),
             ([None, Some(0)], [Some(1), Some(0)]),

@@ -34,7 +34,7 @@ struct Nodes {
     is_any_denied: bool,
 }
 
-/// Holds a linked card, unless its files do not say which it is, and the number of links to it.
+/// A linked card, unless its files do not say which it is, and the number of links to it.
 pub type Peer = (Option<Address>, u64);
 
 /// Describes a whole card or a partition.
@@ -43,7 +43,7 @@ pub struct Node {
     pub render: u32,
     /// Is missing on old kernels.
     domain: Option<u32>,
-    /// Holds its card's bus, device and function. For a partition, its index takes the function's place.
+    /// Its card's bus, device and function. For a partition, its index takes the function's place.
     location: u32,
 }
 
@@ -67,8 +67,8 @@ impl<'a> Kfd<'a> {
     pub fn nodes_of(&self, card: Address, render: u32) -> Vec<&Node> {
         let is_partition =
             |node: &Node| node.is_in_slot_of(card) && self.platform_devices().contains_key(&node.render);
-        let own = self.nodes().gpus.iter().filter(|node| node.render == render || is_partition(node));
-        own.sorted_by_key(|node| node.location).collect()
+        let nodes = self.nodes().gpus.iter().filter(|node| node.render == render || is_partition(node));
+        nodes.sorted_by_key(|node| node.location).collect()
     }
 
     /// Says why `nodes_of` may lack a partition of this card, if there is a reason to think so.
@@ -99,7 +99,8 @@ impl<'a> Kfd<'a> {
     ///
     /// Old kernels give only a part of a card's address, so there `card_with` finds it by its render node.
     pub fn peers(&self, node: &Node, card_with: impl Fn(u32) -> Option<Address>) -> Option<Vec<Peer>> {
-        let (directory, mut peers) = (self.directory(node.number).join("io_links"), Vec::new());
+        let directory = self.directory(node.number).join("io_links");
+        let mut peers = Vec::new();
         // Every card has at least its link to a CPU.
         for name in list_directory(&directory).ok().filter(|names| !names.is_empty())? {
             let link = properties(&directory.join(name)).ok()?;
@@ -177,9 +178,9 @@ impl Node {
     }
 
     fn is_in_slot_of(&self, card: Address) -> bool {
-        let own = self.address();
+        let address = self.address();
         self.domain.is_none_or(|domain| domain == card.domain)
-            && (own.bus, own.device) == (card.bus, card.device)
+            && (address.bus, address.device) == (card.bus, card.device)
     }
 
     fn address(&self) -> Address {

@@ -26,16 +26,13 @@ pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {
 
     let mut labels = Vec::new();
     for (count, (name, value)) in &counts {
-        let (plain, counted) =
-            ((name.to_string(), value.clone()), (format!("{name}.{value}"), count.to_string()));
         let is_only_value = counts.iter().all(|(_, other)| other.0 != *name || other.1 == *value);
-        let mut add = |domain, (key, value): &(String, String)| {
-            labels.push((format!("{domain}/gpu.{key}"), value.clone()))
-        };
-        add("amd.com", if is_only_value { &plain } else { &counted });
-        add("beta.amd.com", &counted);
+        let plain = |domain| (format!("{domain}/gpu.{name}"), value.clone());
+        let counted = |domain| (format!("{domain}/gpu.{name}.{value}"), count.to_string());
         if is_only_value {
-            add("beta.amd.com", &plain);
+            labels.extend([plain("amd.com"), counted("beta.amd.com"), plain("beta.amd.com")]);
+        } else {
+            labels.extend([counted("amd.com"), counted("beta.amd.com")]);
         }
     }
     labels

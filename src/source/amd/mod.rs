@@ -27,7 +27,7 @@ use crate::{
 
 const DRIVER: &str = "/sys/bus/pci/drivers/amdgpu";
 
-/// Holds the keys of `source: amd`. It has none of its own.
+/// The keys of `source: amd`. It has none of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings;
 
@@ -67,9 +67,9 @@ impl Scanner for AmdScanner {
             self.tracker.update(host, &self.history, rule, raw, Instant::now());
         // A new process would see the same files.
         scan.outage.iter_mut().for_each(|outage| outage.needs_restart = false);
-        cards.retain(|own| {
-            let device_id = own.facts.get(card::DEVICE_ID).map(|id| format!("0x{id}"));
-            scan.matches_model(rule, &own.info, device_id.as_deref())
+        cards.retain(|gpu| {
+            let device_id = gpu.facts.get(card::DEVICE_ID).map(|id| format!("0x{id}"));
+            scan.matches_model(rule, &gpu.info, device_id.as_deref())
         });
         scan.vendor_labels = labels::of_node_labeller(&cards);
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
@@ -93,10 +93,12 @@ impl AmdScanner {
         let addresses = addresses.take(MAX_DEVICES).collect_vec();
         ensure!(!addresses.is_empty(), "{DRIVER} lists no card; the amdgpu driver may not be loaded yet");
 
-        let (kfd, mut raw) = (Kfd::new(host), RawScan::default());
+        let kfd = Kfd::new(host);
+        let mut raw = RawScan::default();
         let known = self.history.update(|known| known.cards.clone());
         for (index, &address) in addresses.iter().enumerate() {
-            let (directory, mut problems) = (driver.join(address.to_string()), Vec::new());
+            let directory = driver.join(address.to_string());
+            let mut problems = Vec::new();
             let described = card::describe(&directory, address, &kfd, &mut problems).and_then(|mut card| {
                 let known = known.get(&card.info.id);
                 match partitions::add_to(&mut card, known, &directory, &kfd, rule.partitions, &mut problems) {

@@ -21,7 +21,7 @@ pub const PROFILE: &str = "profile";
 const MODES: [(&str, u32); 5] = [("SPX", 1), ("DPX", 2), ("TPX", 3), ("QPX", 4), ("CPX", MOST)];
 const MOST: u32 = 8;
 
-/// Holds what a card's files say of its layout.
+/// What a card's files say of its layout.
 struct Layout {
     /// Counts the most partitions that it can have. It is 1 for a whole card.
     count: u32,
@@ -125,7 +125,7 @@ fn list(card: &RawDevice, nodes: &[&Node], layout: &Layout, kfd: &Kfd) -> Result
         kfd::NODES,
         nodes.iter().map(|node| format!("partition {} on renderD{}", node.index(), node.render)).join(", ")
     );
-    let own_primary = card.fact(PRIMARY_NODE).and_then(|number| number.parse().ok());
+    let card_primary = card.fact(PRIMARY_NODE).and_then(|number| number.parse().ok());
     let partition = |node: &&Node| {
         let lender = kfd.platform_devices().get(&node.render);
         KnownPartition {
@@ -133,7 +133,7 @@ fn list(card: &RawDevice, nodes: &[&Node], layout: &Layout, kfd: &Kfd) -> Result
             part: Part { kind: PartKind::Partition, index: node.index(), count: *count },
             profile: profile.clone(),
             memory_mib: kfd.memory_mib(node),
-            nodes: node_paths(node.render, lender.map_or(own_primary, |device| device.primary)),
+            nodes: node_paths(node.render, lender.map_or(card_primary, |device| device.primary)),
         }
     };
     Ok(nodes.iter().map(partition).collect())

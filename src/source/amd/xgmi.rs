@@ -46,17 +46,18 @@ pub fn ports(driver: &Path, all: &[Address], card: &RawDevice, kfd: &Kfd) -> Res
 }
 
 /// Lists the peers from the tables, which have a column for each member of the hive.
-fn from_tables(driver: &Path, all: &[Address], own: Address) -> Result<Option<Vec<Peer>>> {
-    let Some((hops, links)) = table(driver, own, "xgmi_num_hops")?.zip(table(driver, own, "xgmi_num_links")?)
+fn from_tables(driver: &Path, all: &[Address], address: Address) -> Result<Option<Vec<Peer>>> {
+    let Some((hops, links)) =
+        table(driver, address, "xgmi_num_hops")?.zip(table(driver, address, "xgmi_num_links")?)
     else {
         return Ok(None);
     };
-    let Some(hive) = hive_of(driver, own) else {
+    let Some(hive) = hive_of(driver, address) else {
         // A card that could be in a hive has the tables even if it is in none.
         ensure!(hops.iter().all(|hops| hops & HOPS == 0), "it has no {HIVE}");
         return Ok(None);
     };
-    let members = driver.join(own.to_string()).join(HIVE);
+    let members = driver.join(address.to_string()).join(HIVE);
     let last = list_numbered(&members, "node")?.into_iter().max().unwrap_or(0) as usize;
     ensure!(
         hops.len() == links.len() && (last.max(1)..=MAX_MEMBERS).contains(&hops.len()),
@@ -82,7 +83,7 @@ fn from_tables(driver: &Path, all: &[Address], own: Address) -> Result<Option<Ve
     };
     let at = |count: u8| hops.iter().positions(move |hops| hops & HOPS == count);
     ensure!(
-        at(0).any(|column| member(column) == Some(own)),
+        at(0).any(|column| member(column) == Some(address)),
         "xgmi_num_hops does not have 0 at the card's own place in {HIVE}"
     );
     Ok(Some(at(1).map(|column| (member(column), links[column].into())).collect()))

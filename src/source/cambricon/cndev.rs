@@ -80,7 +80,7 @@ impl Reply {
     }
 }
 
-/// Holds the loaded library. It is never released or unloaded, since that acts on the whole process and its
+/// The loaded library. It is never released or unloaded, since that acts on the whole process and its
 /// own threads may be running.
 pub struct Cndev(ManuallyDrop<Library>);
 
@@ -105,7 +105,8 @@ impl Cndev {
     }
 
     pub fn handle(&self, slot: u32) -> Result<Handle, CndevError> {
-        let (name, mut handle) = ("cndevGetDeviceHandleByIndex", slot as i32);
+        let name = "cndevGetDeviceHandleByIndex";
+        let mut handle = slot as i32;
         // SAFETY: this is its signature, and it writes one integer. Without it, the slot is the handle.
         unsafe {
             if let Ok(call) = self.symbol::<unsafe extern "C" fn(i32, *mut i32) -> i32>(name) {

@@ -27,14 +27,14 @@ const UUID_BYTES: usize = 37;
 const DRIVER_RUNNING: u32 = 4;
 const COMPUTE_PROHIBITED: u32 = 2;
 
-/// Holds the loaded library.
+/// The loaded library.
 #[derive(Default)]
 pub struct Discovery {
     library: Option<PathBuf>,
     cndev: Option<Cndev>,
     tracker: CardTracker,
     history: History,
-    /// Holds each card's checks as of the last scan.
+    /// Each card's checks as of the last scan.
     checks: Vec<(Handle, Checks)>,
 }
 

@@ -26,7 +26,7 @@ const CONSOLE_NODE: &str = "/dev/ttyMS";
 const FUNCTION_NODES: [&str; 2] = ["/dev/cambricon_dev", "/dev/commu"];
 const RPMSG: &str = "/dev/cambricon";
 
-/// Holds the keys of `source: cambricon`.
+/// The keys of `source: cambricon`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     library: Option<PathBuf>,

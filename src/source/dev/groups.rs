@@ -22,7 +22,7 @@ const MAX_DRA_ID: usize = 64;
 /// Each device takes about a kilobyte for each of its paths, in each of a few copies.
 const MAX_PATHS: usize = 50_000;
 
-/// Holds a rule's `groups`. It needs no other state, so it is its own scanner.
+/// The `groups` of a rule. It needs no other state, so it is its own scanner.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Groups {
     pub name: ResourceName,
@@ -31,7 +31,7 @@ pub struct Groups {
     pub warnings: Vec<String>,
 }
 
-/// Holds one path of a device, and how a container is given it.
+/// One path of a device, and how a container is given it.
 type Member<'a> = (DeviceNode, &'a PathSpec);
 
 impl Groups {
@@ -52,7 +52,8 @@ impl Scanner for Groups {
         let replicas = self.most_replicas();
         replicas.inspect(|&count| resource.allocation.share_by_replicas(count));
 
-        let (mut found, mut paths) = (DistinctDevices::default(), 0);
+        let mut found = DistinctDevices::default();
+        let mut paths = 0;
         for group in &self.groups {
             for members in find(host, group, watch, &mut scan)? {
                 paths += members.len();
@@ -169,8 +170,8 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
     }
     let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
     // A path that may be in several devices does not tell which of them a pod holds.
-    let own = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
-    let nodes = own.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
+    let telling = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
+    let nodes = telling.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
     if rule.allocation.is_dra() && id.len() > MAX_DRA_ID {
         id = HashedIds.unit_id(&id, None);
     }

@@ -69,7 +69,8 @@ impl Source for Settings {
 }
 
 fn read_groups(keys: &mut Keys, rule: &CommonSettings) -> Option<Groups> {
-    let (values, mut errors) = (keys.optional::<Vec<serde_json::Value>>("groups")?, Vec::new());
+    let values: Vec<serde_json::Value> = keys.optional("groups")?;
+    let mut errors = Vec::new();
     let groups =
         groups::config::read(&values, &mut errors).map_err(|error| errors.push(format!("{error:#}")));
     errors.iter().for_each(|error| keys.check(false, "groups", error));

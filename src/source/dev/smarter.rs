@@ -39,16 +39,17 @@ impl Scanner for SmarterScanner {
             let devices = if pattern.as_str() == JETSON {
                 jetson_gpus(host, watch)?
             } else {
-                let own = matches.iter().filter(|found| pattern.is_match(&found.name)).inspect(|found| {
-                    let (first, name) =
-                        (*first_names.entry(&found.node.number).or_insert(&found.name), &found.name);
-                    if first != name {
-                        scan.warnings.push(format!(
-                            "{first} and {name} are one node, so two pods can hold it at once"
-                        ));
-                    }
-                });
-                own.cloned().map(walk::Match::into_device).collect()
+                let matching =
+                    matches.iter().filter(|found| pattern.is_match(&found.name)).inspect(|found| {
+                        let name = &found.name;
+                        let first = *first_names.entry(&found.node.number).or_insert(name);
+                        if first != name {
+                            scan.warnings.push(format!(
+                                "{first} and {name} are one node, so two pods can hold it at once"
+                            ));
+                        }
+                    });
+                matching.cloned().map(walk::Match::into_device).collect()
             };
             if devices.is_empty() {
                 scan.warnings.push(format!("{:?} matches nothing", pattern.as_str()));

@@ -13,7 +13,7 @@ const COUNT: &str = "nummaxdevices";
 const MAX_COUNT: u64 = 0xD800;
 const MAX_ENTRIES: usize = 1024;
 
-/// Holds the usable entries, and a warning for each of the others.
+/// The usable entries, and a warning for each of the others.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SmarterConfig {
     pub entries: Vec<Entry>,
@@ -34,7 +34,9 @@ impl SmarterConfig {
             values.iter().all(|value| value.get("source").is_none()),
             "a top-level list is smarter-device-manager's form; put entries with `source` under `resources:`"
         );
-        let (mut entries, mut warnings, mut patterns) = (Vec::new(), Vec::new(), PatternBudget::default());
+        let mut entries = Vec::new();
+        let mut warnings = Vec::new();
+        let mut patterns = PatternBudget::default();
         for (value, number) in values.iter().zip(1..) {
             let place = value
                 .get(MATCH)

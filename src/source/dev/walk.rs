@@ -14,7 +14,7 @@ const EXCLUDED: [&str; 3] = ["fd", "shm", "pts"];
 /// Describes a path under /dev that a pattern matched.
 #[derive(Clone)]
 pub struct Match {
-    /// Holds the path below /dev.
+    /// The path below /dev.
     pub name: String,
     pub node: DeviceNode,
     pub is_link: bool,
@@ -24,8 +24,8 @@ impl Match {
     pub fn into_device(self) -> Device {
         let Self { name, node, .. } = self;
         // The driver's own name for the node, such as cambricon_dev3, ends in the card's slot.
-        let own_name = node.target.rsplit('/').next().unwrap_or_default();
-        let slot = own_name.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok();
+        let node_name = node.target.rsplit('/').next().unwrap_or_default();
+        let slot = node_name.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok();
         let device = Device::new(
             DeviceInfo::new(name),
             CardId::Path(node.target.clone()),

@@ -4,7 +4,7 @@ use std::{collections::HashSet, path::PathBuf};
 
 use crate::{config::ResourceName, model::topology::file::TopologyFile, source::prelude::*};
 
-/// Holds the keys of `source: file`.
+/// The keys of `source: file`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     name: ResourceName,

@@ -30,7 +30,8 @@ impl Conventions for TileConventions {
             .iter()
             .sorted_by_key(|tile| (tile.info.pci, tile.physical.tile()))
             .collect_vec();
-        let (mut mask, mut first) = (Vec::new(), 0);
+        let mut mask = Vec::new();
+        let mut first = 0;
         for of_one_card in tiles.chunk_by(|a, b| a.info.pci == b.info.pci) {
             mask.extend(of_one_card.iter().filter_map(|tile| Some(first + tile.physical.tile()?)));
             first += of_one_card[0].info.tiles.unwrap_or(1);

@@ -33,8 +33,8 @@ pub fn left_out(
     others.iter().for_each(|&address| _ = card_of.entry(address).or_insert(address));
 
     let cards = card_of.values().sorted().dedup().collect_vec();
-    let names = |(&own, card): (&Address, &Address)| CardNames {
-        addresses: vec![own, *card],
+    let names = |(&address, card): (&Address, &Address)| CardNames {
+        addresses: vec![address, *card],
         number: cards.partition_point(|other| *other < card),
         ..CardNames::default()
     };

@@ -25,7 +25,7 @@ use crate::{
     source::{prelude::*, sriov},
 };
 
-/// Holds the keys of `source: intel`.
+/// The keys of `source: intel`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     monitoring: Monitoring,

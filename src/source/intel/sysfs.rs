@@ -19,11 +19,11 @@ const MODELS: [(&str, &str); 4] =
 
 /// Describes one `cardN` of /sys/class/drm, which is a card or a virtual function.
 pub struct DrmCard {
-    /// Holds the card with its device nodes, and no mounts.
+    /// The card with its device nodes, and no mounts.
     pub device: Device,
     pub pci_device_id: Option<String>,
     pub driver: String,
-    /// Holds the management nodes, which only monitoring needs.
+    /// The management nodes, which only monitoring needs.
     pub firmware_nodes: ContainerEdits,
     /// Counts its virtual functions.
     pub functions: u32,
@@ -59,9 +59,9 @@ pub fn addresses(host: &Host) -> Result<Vec<(Address, Address)>> {
     let class = host.path("sys/class/drm");
     let directories =
         list_numbered(&class, "card")?.into_iter().map(|number| class.join(format!("card{number}/device")));
-    let own = directories
+    let cards = directories
         .filter(|directory| attribute::<String>(directory.join("vendor")).as_deref() == Some(INTEL));
-    let own = own.filter_map(|directory| Some((address_of(&directory).ok()?, directory))).collect_vec();
+    let cards = cards.filter_map(|directory| Some((address_of(&directory).ok()?, directory))).collect_vec();
     let with_card = |(address, directory): &(Address, PathBuf)| {
         // The kernel takes `physfn` from a function before it removes the function, which is on its card's bus.
         let is_its_card = |(other, directory): &&(Address, PathBuf)| {
@@ -69,10 +69,10 @@ pub fn addresses(host: &Host) -> Result<Vec<(Address, Address)>> {
                 && other < address
                 && directory.join("sriov_totalvfs").exists()
         };
-        let by_bus = || own.iter().find(is_its_card).map_or(*address, |(card, _)| *card);
+        let by_bus = || cards.iter().find(is_its_card).map_or(*address, |(card, _)| *card);
         (*address, address_of(&directory.join("physfn")).unwrap_or_else(|_| by_bus()))
     };
-    Ok(own.iter().map(with_card).collect())
+    Ok(cards.iter().map(with_card).collect())
 }
 
 /// Lists those of a card's virtual functions that are ready for use.

@@ -19,9 +19,10 @@ impl Vendor for Nvidia<'_> {
 
     fn device(&self, card: &DriverCard, instance: Option<&KnownPartition>, scan: &mut Scan) -> Device {
         let id = instance.map_or(&card.info.id, |instance| &instance.id);
-        let own_nodes = instance.into_iter().flat_map(|instance| instance.nodes.clone());
+        let instance_nodes = instance.into_iter().flat_map(|instance| instance.nodes.clone());
         // Where the driver runs in a container the nodes are not in /dev, and NVIDIA's runtime adds them.
-        let nodes = card.node_number.into_iter().map(|minor| format!("/dev/nvidia{minor}")).chain(own_nodes);
+        let nodes =
+            card.node_number.into_iter().map(|minor| format!("/dev/nvidia{minor}")).chain(instance_nodes);
         let mut edits = self.host.existing_nodes(nodes.filter(|_| card.node_number.is_some()));
         if card.node_number.is_none() && card.info.healthy {
             scan.warnings.push(format!(

@@ -21,7 +21,7 @@ use crate::{
 const KERNEL_MODULE: &str = "sys/module/nvidia";
 const MAX_EVENTS_AT_ONCE: usize = 256;
 
-/// Holds the keys that say how NVML is used.
+/// The keys that say how NVML is used.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NvmlSettings {
     pub library: Option<PathBuf>,
@@ -39,7 +39,7 @@ self_cell::self_cell!(
     }
 );
 
-/// Holds the loaded library.
+/// The loaded library.
 pub struct Discovery {
     library: Option<PathBuf>,
     session: Option<Session>,
@@ -102,7 +102,8 @@ impl Discovery {
         let mut local = addresses.iter().flatten().copied().collect_vec();
         self.history.update(|known| local.extend(known.cards.values().filter_map(|card| card.info.pci)));
 
-        let (mut raw, mut is_any_lost) = (RawScan::default(), false);
+        let mut raw = RawScan::default();
+        let mut is_any_lost = false;
         let instances = InstanceFinder::new(host);
         for (index, gpu) in gpus.into_iter().enumerate() {
             match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((nvml::describe(&gpu, &local)?, gpu))) {
@@ -194,8 +195,10 @@ mod tests {
 
     #[test]
     fn a_missing_library_calls_for_a_restart_only_after_the_driver_has_long_been_loaded() {
-        let (root, start) = (tempfile::tempdir().unwrap(), Instant::now());
-        let (library, module) = (root.path().join("missing.so"), root.path().join("sys/module/nvidia"));
+        let root = tempfile::tempdir().unwrap();
+        let start = Instant::now();
+        let library = root.path().join("missing.so");
+        let module = root.path().join("sys/module/nvidia");
         let settings = NvmlSettings { library: Some(library), recovery: Recovery::default() };
         let mut nvidia = Discovery::new(settings, History::default());
         let host = Host::new(root.path()).unwrap();

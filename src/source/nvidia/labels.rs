@@ -59,7 +59,7 @@ fn products(card: &DriverCard, strategy: PartitionStrategy) -> Vec<(Option<Strin
     };
     let name =
         |profile: Option<&String>| Some(product(&format!("{} MIG {}", model?, profile?.replace('+', "."))));
-    instances.iter().map(|(own, _)| (name(own.profile.as_ref()), own.memory_mib)).collect()
+    instances.iter().map(|(instance, _)| (name(instance.profile.as_ref()), instance.memory_mib)).collect()
 }
 
 fn product(name: &str) -> String {

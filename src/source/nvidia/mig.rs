@@ -75,11 +75,13 @@ impl<'a> InstanceFinder<'a> {
     }
 
     fn describe(&self, gpu: &Gpu, instance: &Gpu, card_bytes: u64) -> Result<KnownPartition> {
-        let (id, attributes, (gi, ci)) = (instance.uuid()?, instance.attributes()?, instance_ids(instance)?);
+        let id = instance.uuid()?;
+        let attributes = instance.attributes()?;
+        let (gi, ci) = instance_ids(instance)?;
         // Drivers before 470 put slashes between the card's UUID and the two ids.
         check_id(id.replace('/', "-"))?;
-        let (slices, own_slices) =
-            (attributes.gpu_instance_slice_count, attributes.compute_instance_slice_count);
+        let slices = attributes.gpu_instance_slice_count;
+        let compute_slices = attributes.compute_instance_slice_count;
         let suffix = match profile_suffix(gpu, gi) {
             Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound | NvmlError::NotSupported) => {
                 let name = instance.name()?;
@@ -87,7 +89,7 @@ impl<'a> InstanceFinder<'a> {
             }
             suffix => suffix?,
         };
-        let compute = if own_slices == slices { String::new() } else { format!("{own_slices}c.") };
+        let compute = if compute_slices == slices { String::new() } else { format!("{compute_slices}c.") };
         let gigabytes = nominal_gigabytes(attributes.memory_size_mb, card_bytes);
 
         let gpu_instance = format!("gpu{}/gi{gi}", gpu.minor_number()?);
@@ -105,7 +107,7 @@ impl<'a> InstanceFinder<'a> {
             // The compute instances of one GPU instance share its memory.
             memory_mib: attributes
                 .memory_size_mb
-                .saturating_mul(own_slices.into())
+                .saturating_mul(compute_slices.into())
                 .checked_div(slices.into()),
             nodes: nodes.map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}")).collect(),
         })
@@ -160,7 +162,7 @@ fn profile_suffix(gpu: &Gpu, gpu_instance: u32) -> Result<&'static str, NvmlErro
         nvml_try(find(gpu.handle(), gpu_instance, &raw mut handle))?;
         nvml_try(describe(handle, &raw mut instance))?;
         for (number, suffix) in
-            SUFFIXES.iter().flat_map(|(numbers, suffix)| numbers.iter().map(move |own| (*own, suffix)))
+            SUFFIXES.iter().flat_map(|(numbers, suffix)| numbers.iter().map(move |number| (*number, suffix)))
         {
             let mut profile = std::mem::zeroed();
             match nvml_try(describe_profile(gpu.handle(), number, &raw mut profile)) {

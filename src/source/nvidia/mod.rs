@@ -29,7 +29,7 @@ const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
 /// These XIDs are errors of one application, after which the card is fine for the next.
 const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 
-/// Holds the keys of `source: nvidia`.
+/// The keys of `source: nvidia`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     nvml: NvmlSettings,
@@ -171,7 +171,7 @@ impl Conventions for VisibleDevices {
     }
 }
 
-/// Holds the `kind` of a CDI spec: a vendor and a class, such as nvidia.com/gpu.
+/// The `kind` of a CDI spec: a vendor and a class, such as nvidia.com/gpu.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 struct CdiKind(String);
@@ -196,12 +196,12 @@ impl TryFrom<String> for CdiKind {
 /// Leaves out the compute instances that share a GPU instance, for which `mixed` has no resource.
 fn skip_subdivided(cards: &mut [DriverCard], scan: &mut Scan) {
     for instances in cards.iter_mut().flat_map(|card| &mut card.partitions) {
-        let skipped =
-            instances.extract_if(.., |(own, _)| own.profile.as_deref().is_some_and(mig::is_subdivided));
-        scan.warnings.extend(skipped.map(|(own, _)| {
+        let skipped = instances
+            .extract_if(.., |(instance, _)| instance.profile.as_deref().is_some_and(mig::is_subdivided));
+        scan.warnings.extend(skipped.map(|(instance, _)| {
             format!(
                 "{} is skipped: `partitions: mixed` needs compute instances that fill their GPU instance",
-                own.id
+                instance.id
             )
         }));
     }

@@ -47,7 +47,7 @@ pub fn subscribe<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu<'nvml>) -> Result<EventSet<
 pub struct XidEvent<'nvml> {
     pub gpu: Gpu<'nvml>,
     pub xid: u64,
-    /// Holds the index of the MIG instance that it concerns, if it names one.
+    /// The index of the MIG instance that it concerns, if it names one.
     pub partition: Option<u32>,
 }
 

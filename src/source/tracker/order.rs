@@ -53,7 +53,7 @@ impl LibraryOrder {
                 .position(|place| pci.is_some() && place.pci == pci)
                 .unwrap_or(index.min(places.len()));
             let was_here = |card: &KnownCard| {
-                pci.is_some() || self.indexes.get(&card.info.id).is_none_or(|own| *own == index)
+                pci.is_some() || self.indexes.get(&card.info.id).is_none_or(|earlier| *earlier == index)
             };
             if places
                 .get(at)

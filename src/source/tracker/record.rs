@@ -9,8 +9,9 @@ use crate::history::{BootTime, KnownCard, KnownCards, Port};
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
 pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
-    let partitions =
-        answering.iter().flat_map(|raw| raw.partitions.iter().flatten().map(|own| (&own.id, &raw.info.id)));
+    let partitions = answering
+        .iter()
+        .flat_map(|raw| raw.partitions.iter().flatten().map(|partition| (&partition.id, &raw.info.id)));
     let cards_of: HashMap<_, _> = partitions.collect();
     let is_renumbered = answering.iter().any(|raw| {
         let earlier = known.cards.get(&raw.info.id).and_then(|card| card.node_number);
@@ -20,8 +21,9 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
         card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
         // A reloaded driver can give the number, or a partition's id or nodes, to another card.
         card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
-        card.partitions
-            .retain(|own| !is_renumbered && cards_of.get(&own.id).is_none_or(|id| **id == card.info.id));
+        card.partitions.retain(|partition| {
+            !is_renumbered && cards_of.get(&partition.id).is_none_or(|id| **id == card.info.id)
+        });
     }
     for raw in answering {
         update(known.card(&raw.info.id.clone()), raw, now);
@@ -37,7 +39,8 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
 fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
     let RawDevice { mut info, node_number, ports, checks, facts, partitions, missing_right: _ } = raw;
     info.fill_gaps(&card.info);
-    (card.info, card.node_number) = (info, node_number.or(card.node_number));
+    card.info = info;
+    card.node_number = node_number.or(card.node_number);
     if let Some(mut ports) = ports {
         for (port, earlier) in ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown) {
             port.clone_from(earlier);
@@ -52,8 +55,10 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
     }
     if let Some(mut partitions) = partitions {
         for new in &mut partitions {
-            let earlier =
-                card.partitions.iter().find(|own| (&own.id, &own.profile) == (&new.id, &new.profile));
+            let earlier = card
+                .partitions
+                .iter()
+                .find(|partition| (&partition.id, &partition.profile) == (&new.id, &new.profile));
             new.memory_mib = new.memory_mib.or_else(|| earlier?.memory_mib);
         }
         card.partitions = partitions;

@@ -42,7 +42,8 @@ pub fn add<V: Vendor>(
             let known = partition.map(|(known, _)| known);
             let mut device = vendor.device(card, known, scan);
             if let Some((known, info)) = partition {
-                (device.physical, device.info) = (device.physical.part(known.part), info.clone());
+                device.physical = device.physical.part(known.part);
+                device.info = info.clone();
             }
             let name = vendor.mixed_name(card, known).filter(|_| rule.partitions == PartitionStrategy::Mixed);
             let name = name.map(|name| if usual.unit_mib().is_some() { name + "-memory" } else { name });

@@ -42,7 +42,7 @@ pub enum Members {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathSpec {
     pub path: Glob,
-    /// Holds the path in the container, or its directory if it ends in a slash. If empty, that is the host's.
+    /// The path in the container, or its directory if it ends in a slash. If empty, that is the host's.
     pub mount_path: String,
     pub kind: PathKind,
     /// Says how many of the group's devices may have one match.
@@ -123,9 +123,9 @@ fn each<K: DeserializeOwned, T>(
 ) -> Result<Vec<T>> {
     ensure!(items.len() <= limit, "`{name}` is over the limit of {limit} entries");
     let one = |(index, item)| {
-        let mut own = Vec::new();
-        let item = keys_of(item, &mut own).and_then(|keys| read(keys, &mut own));
-        unknown.extend(own.iter().map(|message| format!("{name}[{index}]: {message}")));
+        let mut unknown_here = Vec::new();
+        let item = keys_of(item, &mut unknown_here).and_then(|keys| read(keys, &mut unknown_here));
+        unknown.extend(unknown_here.iter().map(|message| format!("{name}[{index}]: {message}")));
         item.with_context(|| format!("{name}[{index}]"))
     };
     items.iter().enumerate().map(one).try_collect()
@@ -183,7 +183,8 @@ fn path(keys: PathKeys) -> Result<PathSpec> {
         "mount" => PathKind::Mount(Access::ReadWrite),
         other => bail!("`type` must be Device or Mount, and not {other:?}"),
     };
-    let (limit, is_optional) = (read_count("limit", keys.limit)?, keys.optional == Some(true));
+    let limit = read_count("limit", keys.limit)?;
+    let is_optional = keys.optional == Some(true);
     Ok(PathSpec { path: Glob::new(keys.path.trim())?, mount_path, kind, limit, is_optional })
 }
 

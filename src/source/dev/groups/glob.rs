@@ -13,7 +13,7 @@ const MAX_BYTES: usize = 4096;
 /// Matching takes time that grows steeply with the number of stars in one name.
 const MAX_STARS: usize = 8;
 
-/// Holds a glob, one name for each level of directories.
+/// A glob, one name for each level of directories.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob(Vec<Name>);
 
@@ -56,7 +56,9 @@ impl Glob {
 
 /// Compiles one name. Go negates a class by `^`, escapes by a backslash, and gives `**` no meaning of its own.
 fn pattern(name: &str) -> Result<Pattern> {
-    let (mut text, mut characters, mut is_in_class) = (String::new(), name.chars(), false);
+    let mut text = String::new();
+    let mut characters = name.chars();
+    let mut is_in_class = false;
     while let Some(character) = characters.next() {
         match character {
             '\\' => {

@@ -36,7 +36,8 @@ pub fn find(
                 attribute::<String>(directory.join("serial")).as_deref() == Some(serial.trim())
             })
         });
-        let (first, matches) = (nodes.len(), matches.collect_vec());
+        let matches = matches.collect_vec();
+        let first = nodes.len();
         for directory in &matches {
             let number = |file| attribute::<u32>(directory.join(file));
             let path = number("busnum")
