@@ -82,6 +82,12 @@ pub fn describe(
     })
 }
 
+/// Returns the paths of a render node and its primary node, in that order.
+pub fn node_paths(render: u32, primary: Option<u32>) -> Vec<String> {
+    let primary = primary.map(|number| format!("/dev/dri/card{number}"));
+    [format!("/dev/dri/renderD{render}")].into_iter().chain(primary).collect()
+}
+
 /// Gives each card without a model that of another with its device id, or else the usual one for that id.
 pub fn name_the_nameless(cards: &mut [RawDevice]) {
     let named =

@@ -1,6 +1,9 @@
 //! Says what a container needs of one of AMD's cards or partitions, and which resource has it.
 
-use super::{card::PRIMARY_NODE, partitions::PROFILE};
+use super::{
+    card::{PRIMARY_NODE, node_paths},
+    partitions::PROFILE,
+};
 use crate::{
     history::KnownPartition,
     source::{
@@ -15,12 +18,6 @@ pub const KFD: &str = "/dev/kfd";
 /// Makes the devices of one scan.
 pub struct Amd<'a> {
     pub host: &'a Host,
-}
-
-/// Returns the paths of a render node and its primary node, in that order.
-pub fn node_paths(render: u32, primary: Option<u32>) -> Vec<String> {
-    let primary = primary.map(|number| format!("/dev/dri/card{number}"));
-    [format!("/dev/dri/renderD{render}")].into_iter().chain(primary).collect()
 }
 
 impl Vendor for Amd<'_> {

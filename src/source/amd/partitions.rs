@@ -6,8 +6,7 @@ use anyhow::{Context, Error, anyhow, bail, ensure};
 use itertools::Itertools;
 
 use super::{
-    card::{self, PRIMARY_NODE},
-    devices::node_paths,
+    card::{self, PRIMARY_NODE, node_paths},
     kfd::{self, Kfd, Node},
 };
 use crate::{

@@ -7,8 +7,9 @@ use itertools::Itertools;
 use nvml_wrapper::{EventSet, Nvml, error::NvmlError};
 
 use super::{
-    mig::InstanceFinder,
-    nvml::{self, MissingLibrary, XidEvent},
+    card,
+    mig::{self, InstanceFinder},
+    nvml::{self, MissingLibrary},
 };
 use crate::{
     config::CommonSettings,
@@ -106,7 +107,7 @@ impl Discovery {
         let mut is_any_lost = false;
         let instances = InstanceFinder::new(host);
         for (index, gpu) in gpus.into_iter().enumerate() {
-            match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((nvml::describe(&gpu, &local)?, gpu))) {
+            match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((card::describe(&gpu, &local)?, gpu))) {
                 Err(error) => {
                     is_any_lost |=
                         matches!(error.downcast_ref(), Some(NvmlError::GpuLost | NvmlError::ResetRequired));
@@ -159,9 +160,9 @@ impl Discovery {
         let Some(session) = &self.session else { return false };
         for set in session.borrow_dependent().values() {
             let events = std::iter::from_fn(|| nvml::next_event(session.borrow_owner(), set));
-            for XidEvent { gpu, xid, partition } in events.take(MAX_EVENTS_AT_ONCE) {
-                if !self.tracker.recovery.ignored_xids.contains(&xid) {
-                    reported.push((gpu.uuid().ok(), nvml::address(gpu.pci_info()), partition, xid));
+            for (gpu, event) in events.take(MAX_EVENTS_AT_ONCE) {
+                if !self.tracker.recovery.ignored_xids.contains(&event.eventData) {
+                    reported.push((gpu.uuid().ok(), nvml::address(gpu.pci_info()), event));
                 }
             }
         }
@@ -170,16 +171,17 @@ impl Discovery {
         }
         self.history.update(|known| {
             // A card that gives neither its name nor its address is found lost by the next scan.
-            for (id, address, partition, xid) in reported {
+            for (id, address, event) in reported {
                 let is_meant = |info: &DeviceInfo| {
                     id.as_ref().map_or(address.is_some() && info.pci == address, |id| info.id == *id)
                 };
                 if let Some(card) = known.cards.values_mut().find(|card| is_meant(&card.info)) {
+                    let partition = mig::index(event.gpuInstanceId, event.computeInstanceId);
                     let xids = match partition.filter(|_| card.partition_mode().is_some()) {
                         Some(index) => card.partition_xids.entry(index).or_default(),
                         None => &mut card.xids,
                     };
-                    xids.insert(xid, boot_time());
+                    xids.insert(event.eventData, boot_time());
                 }
             }
         });

@@ -1,5 +1,6 @@
 //! Offers NVIDIA's GPUs and their MIG instances, under the names and ids of NVIDIA's own plugin.
 
+mod card;
 mod checks;
 mod devices;
 mod discovery;
