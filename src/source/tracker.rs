@@ -97,6 +97,7 @@ pub struct DriverCard {
 /// Combines the library's answers with the source's history.
 #[derive(Default)]
 pub struct CardTracker {
+    pub history: History,
     pub recovery: Recovery,
     failing_since: Option<Instant>,
     order: LibraryOrder,
@@ -107,8 +108,8 @@ pub struct CardTracker {
 }
 
 impl CardTracker {
-    pub fn new(recovery: Recovery) -> Self {
-        Self { recovery, ..Self::default() }
+    pub fn new(history: History, recovery: Recovery) -> Self {
+        Self { history, recovery, ..Self::default() }
     }
 
     /// Says whether a card has been free of faults for long enough since the last update.
@@ -120,11 +121,11 @@ impl CardTracker {
     pub fn update(
         &mut self,
         host: &Host,
-        history: &History,
         rule: &CommonSettings,
         raw: Result<RawScan>,
         now: Instant,
     ) -> DriverScan {
+        let history = &self.history;
         let has_worked = history.has_driver_worked(raw.as_ref().is_ok_and(|raw| !raw.cards.is_empty()));
         let raw = raw.and_then(|raw| {
             let is_silent = raw.cards.is_empty() && history.update(|known| known.cards.is_empty());
@@ -139,11 +140,8 @@ impl CardTracker {
         let known = match raw {
             Ok(raw) => {
                 self.order.update(&raw);
-                let missing = raw
-                    .cards
-                    .iter()
-                    .filter_map(|card| Some((card.info.id.clone(), card.missing_right.clone()?)));
-                self.missing_rights = missing.collect();
+                let missing = |card: &RawDevice| Some((card.info.id.clone(), card.missing_right.clone()?));
+                self.missing_rights = raw.cards.iter().filter_map(missing).collect();
                 scan.warnings = raw.warnings;
                 history.update(|known| {
                     record(known, raw.cards, boot_time());
@@ -157,24 +155,27 @@ impl CardTracker {
             }
         };
         scan.warnings.extend(history.warnings());
-        let kept = self.choose(history, rule, &known, &mut scan);
-        DriverScan { widest_links: known.widest_links.clone(), ..self.describe(host, rule, kept, scan) }
+
+        let mut listed = self.choose(rule, &known, &mut scan);
+        listed.retain(|card| is_listed(card, rule, &mut scan));
+        let answering =
+            listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
+        let time = boot_time();
+        self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, time)).min();
+        let cards = listed.into_iter().map(|card| self.describe(host, card, time, &mut scan)).collect();
+        DriverScan { cards, links: links::between(&answering), widest_links: known.widest_links, scan }
     }
 
     /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
     fn choose<'a>(
         &self,
-        history: &History,
         rule: &CommonSettings,
         known: &'a KnownCards,
         scan: &mut Scan,
     ) -> Vec<&'a KnownCard> {
-        let addresses = known
-            .cards
-            .values()
-            .map(|card| card.info.pci)
-            .chain(self.order.silent.iter().map(|card| card.pci));
-        let places = self.order.places(known, &history.remember_addresses(addresses.flatten()));
+        let addresses = known.cards.values().filter_map(|card| card.info.pci);
+        let silent = self.order.silent.iter().filter_map(|card| card.pci);
+        let places = self.order.places(known, &self.history.remember_addresses(addresses.chain(silent)));
         if known.cards.is_empty() {
             return Vec::new();
         }
@@ -187,37 +188,11 @@ impl CardTracker {
         kept.into_iter().filter_map(|place| place.card).collect()
     }
 
-    /// Leaves out the cards that are not to be listed, and judges the health of the others.
-    fn describe(
-        &mut self,
-        host: &Host,
-        rule: &CommonSettings,
-        kept: Vec<&KnownCard>,
-        mut scan: Scan,
-    ) -> DriverScan {
-        let now = boot_time();
-        let mut listed = Vec::new();
-        for card in kept {
-            match card.findings.values().find(|finding| leaves_out(finding, rule)) {
-                Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{}: {reason}", card.info.id)),
-                Some(Finding::Partitioned(mode)) => scan.warnings.push(format!(
-                    "{} is skipped: {mode}; `partitions: single` or `mixed` offers its partitions",
-                    card.info.id
-                )),
-                _ => listed.push(card),
-            }
-        }
-        let answering =
-            listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
-        self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, now)).min();
-        let cards = listed.into_iter().map(|card| self.describe_card(host, card, now, &mut scan)).collect();
-        DriverScan { cards, links: links::between(&answering), widest_links: Vec::new(), scan }
-    }
-
-    fn describe_card(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
+    /// Judges the health of a card and of its partitions.
+    fn describe(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
         let fault = match card.is_lost || scan.outage.is_some() {
             true => Some("it does not answer".into()),
-            false => health::fault(card, &self.recovery, now),
+            false => self.recovery.fault(card, now),
         };
         let degradation = health::degradation(card);
         let reason = fault.clone().or(degradation.clone());
@@ -235,7 +210,7 @@ impl CardTracker {
             let id = known.id.clone();
             let partition_of = Some(info.id.clone());
             let mut device = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
-            if let Some(fault) = health::partition_fault(card, known, &self.recovery, now) {
+            if let Some(fault) = self.recovery.partition_fault(card, known.part.index, now) {
                 scan.warnings.push(format!("{} is unhealthy: {fault}", device.id));
                 device.fail(fault);
             }
@@ -250,6 +225,19 @@ impl CardTracker {
             info,
         }
     }
+}
+
+/// Says whether the rule lists the card. If not, it notes why.
+fn is_listed(card: &KnownCard, rule: &CommonSettings, scan: &mut Scan) -> bool {
+    let id = &card.info.id;
+    match card.findings.values().find(|finding| leaves_out(finding, rule)) {
+        Some(Finding::Skipped(reason)) => scan.skipped.push(format!("{id}: {reason}")),
+        Some(Finding::Partitioned(mode)) => scan
+            .warnings
+            .push(format!("{id} is skipped: {mode}; `partitions: single` or `mixed` offers its partitions")),
+        _ => return true,
+    }
+    false
 }
 
 /// Says whether the rule does not list a card with this finding at all.
@@ -292,10 +280,11 @@ mod tests {
     #[test]
     fn only_an_unbroken_long_silence_after_cards_were_seen_calls_for_a_restart() {
         let mut tracker = CardTracker::default();
-        let history = History::default();
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(root.path()).unwrap();
         let start = Instant::now();
         // A card that only an earlier process has seen does not count.
-        history.update(|known| known.card("GPU-0").most_ports = 0);
+        tracker.history.update(|known| known.card("GPU-0").most_ports = 0);
         for (seconds, answers, needs_restart) in [
             (0, false, Some(false)),
             (1000, false, Some(false)),
@@ -308,13 +297,7 @@ mod tests {
             (1243, false, Some(true)),
         ] {
             let raw = if answers { answer(&[("GPU-0", None)]) } else { Err(anyhow::anyhow!("down")) };
-            let result = tracker.update(
-                &Host::new(tempfile::tempdir().unwrap().path()).unwrap(),
-                &history,
-                &rule(),
-                raw,
-                start + Duration::from_secs(seconds),
-            );
+            let result = tracker.update(&host, &rule(), raw, start + Duration::from_secs(seconds));
             assert_eq!(
                 result.scan.outage.map(|outage| outage.needs_restart),
                 needs_restart,
@@ -326,22 +309,15 @@ mod tests {
     #[test]
     fn a_known_node_number_is_kept_until_another_card_has_it() {
         let mut tracker = CardTracker::default();
-        let history = History::default();
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(root.path()).unwrap();
         for (answered, known) in [
             ([Some(1), Some(0)], [Some(1), Some(0)]),
             ([None, Some(0)], [Some(1), Some(0)]),
             ([None, Some(1)], [None, Some(1)]),
         ] {
             let raw = answer(&[("GPU-a", answered[0]), ("GPU-b", answered[1])]);
-            let cards = tracker
-                .update(
-                    &Host::new(tempfile::tempdir().unwrap().path()).unwrap(),
-                    &history,
-                    &rule(),
-                    raw,
-                    Instant::now(),
-                )
-                .cards;
+            let cards = tracker.update(&host, &rule(), raw, Instant::now()).cards;
             assert_eq!(
                 cards
                     .into_iter()

@@ -1,6 +1,7 @@
 //! Says what a container needs of one of AMD's cards or partitions, and which resource has it.
 
 use super::{
+    Settings,
     card::{PRIMARY_NODE, node_paths},
     partitions::PROFILE,
 };
@@ -15,16 +16,17 @@ use crate::{
 /// All cards share this node, and compute through it.
 pub const KFD: &str = "/dev/kfd";
 
-/// Makes the devices of one scan.
-pub struct Amd<'a> {
-    pub host: &'a Host,
-}
-
-impl Vendor for Amd<'_> {
+impl Vendor for Settings {
     /// KFD gives two partitions of one card the bandwidth of about this many links.
     const SIBLING_LANES: u32 = 16;
 
-    fn device(&self, card: &DriverCard, partition: Option<&KnownPartition>, _: &mut Scan) -> Device {
+    fn device(
+        &self,
+        host: &Host,
+        card: &DriverCard,
+        partition: Option<&KnownPartition>,
+        _: &mut Scan,
+    ) -> Device {
         // The nodes that a lost card had may be another's by now.
         let paths = match (card.node_number.filter(|_| !card.is_lost), partition) {
             (None, _) => Vec::new(),
@@ -36,7 +38,7 @@ impl Vendor for Amd<'_> {
         let id = card.info.pci.map_or_else(|| CardId::Uuid(card.info.id.clone()), CardId::Pci);
         // Computing does not need the primary node, and a Kubernetes node that is itself a container often has none.
         let required_nodes = paths.first().cloned().into_iter().chain([KFD.into()]).collect();
-        Device { required_nodes, ..Device::new(card.info.clone(), id, self.host.existing_nodes(paths)) }
+        Device { required_nodes, ..Device::new(card.info.clone(), id, host.existing_nodes(paths)) }
     }
 
     fn mixed_name(&self, card: &DriverCard, _: Option<&KnownPartition>) -> Option<String> {

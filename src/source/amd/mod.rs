@@ -15,13 +15,13 @@ use std::time::Instant;
 use anyhow::ensure;
 use itertools::Itertools;
 
-use self::{devices::Amd, kfd::Kfd};
+use self::kfd::Kfd;
 use crate::{
     history::Port,
     model::{Address, MAX_DEVICES},
     source::{
         prelude::*,
-        tracker::{CardTracker, DriverScan, RawScan, SilentCard, resources},
+        tracker::{CardTracker, RawScan, Recovery, SilentCard, resources},
     },
 };
 
@@ -49,39 +49,30 @@ impl Source for Settings {
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        let history = histories.of(Self::INFO.name);
-        Box::new(AmdScanner { tracker: CardTracker::default(), history })
+        Box::new(AmdScanner { tracker: CardTracker::new(histories.of(Self::INFO.name), Recovery::default()) })
     }
 }
 
 struct AmdScanner {
     tracker: CardTracker,
-    history: History,
 }
 
 impl Scanner for AmdScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         [DRIVER, "/dev/dri"].into_iter().for_each(|path| watch.add(host.resolve(path)));
         let raw = self.query(host, rule);
-        let DriverScan { mut cards, links, widest_links, mut scan } =
-            self.tracker.update(host, &self.history, rule, raw, Instant::now());
+        let mut found = self.tracker.update(host, rule, raw, Instant::now());
         // A new process would see the same files.
-        scan.outage.iter_mut().for_each(|outage| outage.needs_restart = false);
-        cards.retain(|gpu| {
+        found.scan.outage.iter_mut().for_each(|outage| outage.needs_restart = false);
+        found.cards.retain(|gpu| {
             let device_id = gpu.facts.get(card::DEVICE_ID).map(|id| format!("0x{id}"));
-            scan.matches_model(rule, &gpu.info, device_id.as_deref())
+            found.scan.matches_model(rule, &gpu.info, device_id.as_deref())
         });
-        scan.vendor_labels = labels::of_node_labeller(&cards);
+        found.scan.vendor_labels = labels::of_node_labeller(&found.cards);
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
         let common_edits = ContainerEdits::of_nodes([devices::KFD]);
-        let usual = Resource {
-            links,
-            widest_links: Some(widest_links),
-            common_edits,
-            ..rule.resource(name, &NoVariable)
-        };
-        resources::add(&mut scan, rule, usual, &cards, &Amd { host });
-        Ok(scan)
+        let usual = Resource { common_edits, ..rule.resource(name, &NoVariable) };
+        Ok(resources::offer(&Settings, host, rule, usual, found))
     }
 }
 
@@ -95,7 +86,7 @@ impl AmdScanner {
 
         let kfd = Kfd::new(host);
         let mut raw = RawScan::default();
-        let known = self.history.update(|known| known.cards.clone());
+        let known = self.tracker.history.update(|known| known.cards.clone());
         for (index, &address) in addresses.iter().enumerate() {
             let directory = driver.join(address.to_string());
             let mut problems = Vec::new();

@@ -3,20 +3,16 @@
 //! Its structs have grown between releases, and newer ones have `V2` calls in place of the old.
 //! Known offsets have never moved, so fields are read by offset from an oversized buffer.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cndev::{Call, Cndev, CndevError, Handle, PortCall};
 use crate::{
-    config::CommonSettings,
-    history::{Finding, History, Port},
+    history::{Finding, Port},
     host::Host,
     model::{Address, DeviceInfo, MAX_DEVICES},
-    source::tracker::{CardTracker, Checks, DriverScan, RawDevice, RawScan, SilentCard, check_id},
+    source::tracker::{Checks, RawDevice, RawScan, SilentCard, check_id},
 };
 
 const LIBRARY: &str = "libcndev.so";
@@ -30,24 +26,12 @@ const COMPUTE_PROHIBITED: u32 = 2;
 /// The loaded library.
 #[derive(Default)]
 pub struct Discovery {
-    library: Option<PathBuf>,
     cndev: Option<Cndev>,
-    tracker: CardTracker,
-    history: History,
     /// Each card's checks as of the last scan.
     checks: Vec<(Handle, Checks)>,
 }
 
 impl Discovery {
-    pub fn new(library: Option<PathBuf>, history: History) -> Self {
-        Self { library, history, ..Self::default() }
-    }
-
-    pub fn scan(&mut self, host: &Host, rule: &CommonSettings) -> DriverScan {
-        let raw = self.query(host);
-        self.tracker.update(host, &self.history, rule, raw, Instant::now())
-    }
-
     /// Says whether any card's checks differ from those of the last scan.
     pub fn health_changed(&self) -> bool {
         self.cndev
@@ -55,10 +39,10 @@ impl Discovery {
             .is_some_and(|cndev| self.checks.iter().any(|(card, was)| checks(cndev, *card) != *was))
     }
 
-    fn query(&mut self, host: &Host) -> Result<RawScan> {
+    pub fn query(&mut self, host: &Host, library: Option<&Path>) -> Result<RawScan> {
         self.checks.clear();
         // The library is dropped on failure, so that a driver that was still starting gets a fresh start.
-        let cndev = self.cndev.take().map_or_else(|| open(host, self.library.as_deref()), Ok)?;
+        let cndev = self.cndev.take().map_or_else(|| open(host, library), Ok)?;
         let count = cndev.count().context("cndev cannot count the cards")?.min(MAX_DEVICES as u32);
         ensure!(count > 0, "cndev finds no cards; its driver may still be starting");
         let mut raw = RawScan::default();

@@ -3,13 +3,13 @@
 mod cndev;
 mod discovery;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Instant};
 
 use self::discovery::Discovery;
 use crate::source::{
     prelude::*,
     sriov,
-    tracker::{DriverCard, DriverScan},
+    tracker::{CardTracker, DriverCard, DriverScan, Recovery},
 };
 
 const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
@@ -59,11 +59,8 @@ impl Source for Settings {
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        let history = histories.of(Self::INFO.name);
-        Box::new(CambriconScanner {
-            settings: self.clone(),
-            discovery: Discovery::new(self.library.clone(), history),
-        })
+        let tracker = CardTracker::new(histories.of(Self::INFO.name), Recovery::default());
+        Box::new(CambriconScanner { settings: self.clone(), discovery: Discovery::default(), tracker })
     }
 }
 
@@ -87,11 +84,14 @@ impl Settings {
 struct CambriconScanner {
     settings: Settings,
     discovery: Discovery,
+    tracker: CardTracker,
 }
 
 impl Scanner for CambriconScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { cards, links, widest_links, mut scan } = self.discovery.scan(host, rule);
+        let raw = self.discovery.query(host, self.settings.library.as_deref());
+        let DriverScan { cards, links, widest_links, mut scan } =
+            self.tracker.update(host, rule, raw, Instant::now());
         // Without a driver, a change in /dev is no reason to load the library again.
         if cards.is_empty() {
             return Ok(scan);

@@ -13,21 +13,14 @@ use super::{
 };
 use crate::{
     config::CommonSettings,
-    history::{Finding, History, boot_time},
+    history::{Finding, boot_time},
     host::Host,
     model::{DeviceInfo, MAX_DEVICES},
-    source::tracker::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, Recovery, SilentCard, leaves_out},
+    source::tracker::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, SilentCard, leaves_out},
 };
 
 const KERNEL_MODULE: &str = "sys/module/nvidia";
 const MAX_EVENTS_AT_ONCE: usize = 256;
-
-/// The keys that say how NVML is used.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NvmlSettings {
-    pub library: Option<PathBuf>,
-    pub recovery: Recovery,
-}
 
 /// Maps each card to an event set of its own, since a failed registration frees the whole set.
 type EventSets<'nvml> = HashMap<String, EventSet<'nvml>>;
@@ -41,31 +34,25 @@ self_cell::self_cell!(
 );
 
 /// The loaded library.
+#[derive(Default)]
 pub struct Discovery {
     library: Option<PathBuf>,
     session: Option<Session>,
     tracker: CardTracker,
-    history: History,
     /// Says since when the node has had a driver for which this process has no library.
     library_missing_since: Option<Instant>,
 }
 
 impl Discovery {
-    pub fn new(NvmlSettings { library, recovery }: NvmlSettings, history: History) -> Self {
-        Self {
-            library,
-            session: None,
-            tracker: CardTracker::new(recovery),
-            history,
-            library_missing_since: None,
-        }
+    pub fn new(library: Option<PathBuf>, tracker: CardTracker) -> Self {
+        Self { library, tracker, ..Self::default() }
     }
 
     pub fn scan(&mut self, host: &Host, rule: &CommonSettings) -> DriverScan {
         self.drain_events();
         let raw = self.query(host, rule);
         let needs_new_library = self.needs_new_library(host, raw.as_ref().err(), Instant::now());
-        let mut result = self.tracker.update(host, &self.history, rule, raw, Instant::now());
+        let mut result = self.tracker.update(host, rule, raw, Instant::now());
         if let Some(outage) = &mut result.scan.outage {
             outage.needs_restart |= needs_new_library;
         }
@@ -90,18 +77,19 @@ impl Discovery {
     }
 
     fn query_cards<'nvml>(
-        &mut self,
+        &self,
         host: &Host,
         rule: &CommonSettings,
         library: &'nvml Nvml,
         events: &mut EventSets<'nvml>,
     ) -> Result<RawScan> {
+        let history = &self.tracker.history;
         let count = library.device_count().context("NVML cannot count the cards")?.min(MAX_DEVICES as u32);
         ensure!(count > 0, "NVML finds no cards; its driver may still be starting");
         let gpus = (0..count).map(|index| library.device_by_index(index)).collect_vec();
         let addresses = gpus.iter().map(|gpu| nvml::address(gpu.as_ref().ok()?.pci_info())).collect_vec();
         let mut local = addresses.iter().flatten().copied().collect_vec();
-        self.history.update(|known| local.extend(known.cards.values().filter_map(|card| card.info.pci)));
+        history.update(|known| local.extend(known.cards.values().filter_map(|card| card.info.pci)));
 
         let mut raw = RawScan::default();
         let mut is_any_lost = false;
@@ -134,8 +122,8 @@ impl Discovery {
         // Unless the driver blames a card, it is this process that has lost its access to them all.
         if raw.cards.is_empty() && !is_any_lost {
             // The fault may still be the cards' own, so they must recover before they are offered again.
-            if self.history.has_driver_worked(false) {
-                self.history.update(|known| known.cards.values_mut().for_each(|card| card.is_lost = true));
+            if history.has_driver_worked(false) {
+                history.update(|known| known.cards.values_mut().for_each(|card| card.is_lost = true));
             }
             bail!("no card answers: {}", raw.warnings.join("; "));
         }
@@ -169,7 +157,7 @@ impl Discovery {
         if reported.is_empty() {
             return false;
         }
-        self.history.update(|known| {
+        self.tracker.history.update(|known| {
             // A card that gives neither its name nor its address is found lost by the next scan.
             for (id, address, event) in reported {
                 let is_meant = |info: &DeviceInfo| {
@@ -201,8 +189,7 @@ mod tests {
         let start = Instant::now();
         let library = root.path().join("missing.so");
         let module = root.path().join("sys/module/nvidia");
-        let settings = NvmlSettings { library: Some(library), recovery: Recovery::default() };
-        let mut nvidia = Discovery::new(settings, History::default());
+        let mut nvidia = Discovery::new(Some(library), CardTracker::default());
         let host = Host::new(root.path()).unwrap();
         let mut needs_restart_at = |seconds| {
             let error = nvidia.query(&host, &CommonSettings::new(crate::source::SOURCES[0])).err();

@@ -15,13 +15,10 @@ use anyhow::{Error, ensure};
 use serde::Deserialize;
 
 pub use self::checks::DISPLAY_CARDS;
-use self::{
-    devices::Nvidia,
-    discovery::{Discovery, NvmlSettings},
-};
+use self::discovery::Discovery;
 use crate::source::{
     prelude::*,
-    tracker::{DriverCard, DriverScan, Recovery, resources},
+    tracker::{CardTracker, DriverCard, DriverScan, Recovery, resources},
 };
 
 const CONTROL_NODES: [&str; 4] =
@@ -33,20 +30,14 @@ const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 /// The keys of `source: nvidia`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    nvml: NvmlSettings,
-    device_list: DeviceListStrategy,
-    imex: bool,
-}
-
-/// Says how the container runtime is told which cards a container has.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum DeviceListStrategy {
-    Variable,
-    /// `cdi: true` adds CDI names of the kind nvidia.com/gpu.
-    VariableAndCdi,
+    library: Option<PathBuf>,
+    recovery: Recovery,
+    /// Whether a container gets the CDI names of its cards. Their kind is nvidia.com/gpu, or else `cdi_kind`.
+    cdi: bool,
     /// `cdi-kind` leaves out NVIDIA_VISIBLE_DEVICES. In its CDI mode, NVIDIA's runtime would look a
     /// bare UUID up under its own default kind, and fail the container if that has no such device.
-    CdiOnly(CdiKind),
+    cdi_kind: Option<CdiKind>,
+    imex: bool,
 }
 
 impl Source for Settings {
@@ -62,66 +53,48 @@ impl Source for Settings {
     };
 
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
-        let nvml = NvmlSettings {
-            library: keys.optional::<PathBuf>("library"),
-            recovery: Recovery {
-                ignored_xids: keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into()),
-                quiet_time: Duration::from_secs(
-                    keys.optional::<u32>("recover-after-seconds").unwrap_or(300).into(),
-                ),
-            },
-        };
-        let device_list = match (keys.optional("cdi"), keys.optional("cdi-kind")) {
-            (cdi, Some(kind)) => {
-                keys.check(
-                    cdi != Some(false),
-                    "cdi-kind",
-                    "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`",
-                );
-                DeviceListStrategy::CdiOnly(kind)
-            }
-            (Some(true), None) => DeviceListStrategy::VariableAndCdi,
-            (Some(false) | None, None) => DeviceListStrategy::Variable,
-        };
-        Some(Self { nvml, device_list, imex: keys.optional("imex") == Some(true) })
+        let library = keys.optional("library");
+        let ignored_xids = keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into());
+        let quiet_seconds: u32 = keys.optional("recover-after-seconds").unwrap_or(300);
+        let recovery = Recovery { ignored_xids, quiet_time: Duration::from_secs(quiet_seconds.into()) };
+        let cdi = keys.optional("cdi");
+        let cdi_kind: Option<CdiKind> = keys.optional("cdi-kind");
+        let cdi = cdi.unwrap_or(cdi_kind.is_some());
+        let conflict = "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`";
+        keys.check(cdi || cdi_kind.is_none(), "cdi-kind", conflict);
+        Some(Self { library, recovery, cdi, cdi_kind, imex: keys.optional("imex") == Some(true) })
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        let history = histories.of(Self::INFO.name);
-        Box::new(NvidiaScanner {
-            discovery: Discovery::new(self.nvml.clone(), history),
-            device_list: self.device_list.clone(),
-            imex: self.imex,
-        })
+        let tracker = CardTracker::new(histories.of(Self::INFO.name), self.recovery.clone());
+        let discovery = Discovery::new(self.library.clone(), tracker);
+        Box::new(NvidiaScanner { settings: self.clone(), discovery })
     }
 }
 
 struct NvidiaScanner {
+    settings: Settings,
     discovery: Discovery,
-    device_list: DeviceListStrategy,
-    imex: bool,
 }
 
 impl Scanner for NvidiaScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
-        let DriverScan { mut cards, mut links, mut widest_links, mut scan } = self.discovery.scan(host, rule);
+        let mut found = self.discovery.scan(host, rule);
+        let DriverScan { cards, links, widest_links, scan } = &mut found;
         cards.retain(|card| scan.matches_model(rule, &card.info, None));
         for card in cards.iter().filter(|card| card.partitions.is_some()) {
             // Instances cannot use NVLink, whatever the ports say.
-            for links in [&mut links, &mut widest_links] {
-                links.retain(|link| link.a != card.info.id && link.b != card.info.id);
-            }
+            let is_elsewhere = |link: &Link| link.a != card.info.id && link.b != card.info.id;
+            links.retain(is_elsewhere);
+            widest_links.retain(is_elsewhere);
         }
-        scan.facts.extend(labels::clique(&cards, &mut scan.warnings).map(|clique| (labels::CLIQUE, clique)));
-        scan.vendor_labels = labels::of_feature_discovery(&cards, rule.partitions);
+        scan.facts.extend(labels::clique(cards, &mut scan.warnings).map(|clique| (labels::CLIQUE, clique)));
+        scan.vendor_labels = labels::of_feature_discovery(cards, rule.partitions);
         if rule.partitions == PartitionStrategy::Mixed {
-            skip_subdivided(&mut cards, &mut scan);
+            skip_subdivided(cards, scan);
         }
-        let (conventions, cdi_kind): (&dyn Conventions, _) = match &self.device_list {
-            DeviceListStrategy::Variable => (&VisibleDevices, None),
-            DeviceListStrategy::VariableAndCdi => (&VisibleDevices, Some("nvidia.com/gpu")),
-            DeviceListStrategy::CdiOnly(kind) => (&NoVariable, Some(kind.0.as_str())),
-        };
+        let conventions: &dyn Conventions =
+            if self.settings.cdi_kind.is_some() { &NoVariable } else { &VisibleDevices };
         let for_memory = if rule.allocation.replaces_kube_gpu() {
             "doslab.io/gpu-memory"
         } else {
@@ -129,17 +102,11 @@ impl Scanner for NvidiaScanner {
         };
         let name = rule.resource_name("nvidia.com/gpu", for_memory);
         let mut common_edits = control_nodes(host);
-        if self.imex && !cards.is_empty() {
-            add_imex_channel(host, &mut common_edits, &mut scan);
+        if self.settings.imex && !cards.is_empty() {
+            add_imex_channel(host, &mut common_edits, scan);
         }
-        let usual = Resource {
-            links,
-            widest_links: Some(widest_links),
-            common_edits,
-            ..rule.resource(name, conventions)
-        };
-        resources::add(&mut scan, rule, usual, &cards, &Nvidia { host, cdi_kind });
-        Ok(scan)
+        let usual = Resource { common_edits, ..rule.resource(name, conventions) };
+        Ok(resources::offer(&self.settings, host, rule, usual, found))
     }
 
     fn health_changed(&mut self) -> bool {

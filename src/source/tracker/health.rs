@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::links::switch_ports;
-use crate::history::{BootTime, Finding, KnownCard, KnownPartition, Port, Xids};
+use crate::history::{BootTime, Finding, KnownCard, Port, Xids};
 
 /// Says how a card recovers from the faults whose end no driver reports. By default it does so at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,6 +14,20 @@ pub struct Recovery {
 }
 
 impl Recovery {
+    /// Says why a card that answers is unhealthy, if it is.
+    pub(super) fn fault(&self, card: &KnownCard, now: BootTime) -> Option<String> {
+        let reported = card.findings.values().find_map(|finding| match finding {
+            Finding::Unhealthy(cause) => Some(cause.clone()),
+            _ => None,
+        });
+        reported.or_else(|| Some(self.wait(&card.xids, card.returned, now)?.1))
+    }
+
+    /// Says why the partition with this index is unhealthy through a fault that is not its card's, if it is.
+    pub(super) fn partition_fault(&self, card: &KnownCard, index: u32, now: BootTime) -> Option<String> {
+        Some(self.wait(card.partition_xids.get(&index)?, None, now)?.1)
+    }
+
     /// Returns when the card, or any of its partitions, will next have waited for long enough.
     pub(super) fn next(&self, card: &KnownCard, now: BootTime) -> Option<BootTime> {
         let partitions = card.partition_xids.values().filter_map(|xids| self.wait(xids, None, now));
@@ -29,25 +43,6 @@ impl Recovery {
         Some((time.saturating_add(self.quiet_time.as_millis() as u64), cause))
             .filter(|(until, _)| now < *until)
     }
-}
-
-/// Says why a card that answers is unhealthy, if it is.
-pub fn fault(card: &KnownCard, recovery: &Recovery, now: BootTime) -> Option<String> {
-    let reported = card.findings.values().find_map(|finding| match finding {
-        Finding::Unhealthy(cause) => Some(cause.clone()),
-        _ => None,
-    });
-    reported.or_else(|| Some(recovery.wait(&card.xids, card.returned, now)?.1))
-}
-
-/// Says why a partition is unhealthy through a fault that is not its card's, if it is.
-pub fn partition_fault(
-    card: &KnownCard,
-    partition: &KnownPartition,
-    recovery: &Recovery,
-    now: BootTime,
-) -> Option<String> {
-    Some(recovery.wait(card.partition_xids.get(&partition.part.index)?, None, now)?.1)
 }
 
 /// Says why a card is degraded, if it is.

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
 
-use super::DriverCard;
+use super::{DriverCard, DriverScan};
 use crate::{
     config::CommonSettings,
     history::KnownPartition,
+    host::Host,
     model::{Device, DeviceInfo, Link, PartitionStrategy, Resource, Topology},
     source::scan::Scan,
 };
@@ -19,28 +20,33 @@ pub trait Vendor {
 
     /// Makes the device for a whole card, or with the edits for one of its partitions. The caller gives a
     /// partition its own id and facts.
-    fn device(&self, card: &DriverCard, partition: Option<&KnownPartition>, scan: &mut Scan) -> Device;
+    fn device(
+        &self,
+        host: &Host,
+        card: &DriverCard,
+        partition: Option<&KnownPartition>,
+        scan: &mut Scan,
+    ) -> Device;
 
     /// Returns the resource that has this card or partition under `partitions: mixed`, unless it is the usual one.
     fn mixed_name(&self, card: &DriverCard, partition: Option<&KnownPartition>) -> Option<String>;
 }
 
-/// Adds the cards to the scan. `usual` is the rule's resource, with no devices yet and the links between the cards.
-pub fn add<V: Vendor>(
-    scan: &mut Scan,
-    rule: &CommonSettings,
-    mut usual: Resource,
-    cards: &[DriverCard],
+/// Completes the scan with its cards' resources. `usual` is the rule's resource, with no devices yet.
+pub fn offer<V: Vendor>(
     vendor: &V,
-) {
-    let links = std::mem::take(&mut usual.links);
-    let widest = usual.widest_links.take().unwrap_or_default();
+    host: &Host,
+    rule: &CommonSettings,
+    usual: Resource,
+    found: DriverScan,
+) -> Scan {
+    let DriverScan { cards, links, widest_links, mut scan } = found;
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for card in cards {
+    for card in &cards {
         let partitions = card.partitions.iter().flatten().map(Some);
         for partition in partitions.chain(card.partitions.is_none().then_some(None)) {
             let known = partition.map(|(known, _)| known);
-            let mut device = vendor.device(card, known, scan);
+            let mut device = vendor.device(host, card, known, &mut scan);
             if let Some((known, info)) = partition {
                 device.physical = device.physical.part(known.part);
                 device.info = info.clone();
@@ -58,17 +64,18 @@ pub fn add<V: Vendor>(
         }
     }
     if rule.partitions == PartitionStrategy::Single {
-        scan.warnings.extend(unlike_sizes(cards, &usual.name));
+        scan.warnings.extend(unlike_sizes(&cards, &usual.name));
     }
     for (name, devices) in by_name {
         let links = links_among(&devices, &links, V::SIBLING_LANES);
-        let widest = links_among(&devices, &widest, V::SIBLING_LANES);
+        let widest = links_among(&devices, &widest_links, V::SIBLING_LANES);
         let mut resource = Resource { name, devices, links, ..usual.clone() };
         resource.set_widest_links(widest);
         scan.resources.push(Arc::new(resource));
     }
     scan.whole_cards =
         Some(Topology { devices: cards.iter().map(whole_card).collect(), links, degraded: false });
+    scan
 }
 
 /// Warns if a pod that asks for one of `resource` cannot know how much of a card it gets.
