@@ -76,7 +76,7 @@ impl History {
     /// programs agree. Each card's `id` must be its address, or its node's path.
     pub fn remember_order(&self, present: impl IntoIterator<Item = DeviceInfo>) -> Vec<DeviceInfo> {
         self.order.update(|order| {
-            present.into_iter().for_each(|card| order.get_or_insert_default().add(card));
+            present.into_iter().for_each(|card| order.get_or_insert_default().add(&card));
             order.iter().flat_map(Order::cards).cloned().collect()
         })
     }
@@ -84,11 +84,8 @@ impl History {
     /// Does the same for cards that have PCI addresses, and returns those in order.
     pub fn remember_addresses(&self, present: impl IntoIterator<Item = Address>) -> Vec<Address> {
         let card = |address: Address| DeviceInfo { pci: Some(address), ..DeviceInfo::new(address) };
-        self.remember_order(present.into_iter().map(card))
-            .iter()
-            .filter_map(|card| card.pci)
-            .sorted()
-            .collect()
+        let seen = self.remember_order(present.into_iter().map(card));
+        seen.iter().filter_map(|card| card.pci).sorted().collect()
     }
 
     /// Says what is wrong with the files of the cards and of the snapshot, if anything.

@@ -90,11 +90,8 @@ impl Rule {
         let unread = keys.entries().iter().map(|entry| entry.key.clone());
         for key in unread.filter(|key| key != "share" && !keys.asked.contains(&key.as_str())).collect_vec() {
             if !known.contains(&key.as_str()) {
-                keys.check(
-                    false,
-                    &key,
-                    &format!("unknown key `{key}`; expected one of {}", known.join(", ")),
-                );
+                let message = format!("unknown key `{key}`; expected one of {}", known.join(", "));
+                keys.check(false, &key, &message);
             } else if let Some(SourceInfo { name, .. }) = source {
                 keys.check(!keys.has(&key), &key, &format!("`{key}` does not apply to the source {name}"));
             }

@@ -51,21 +51,14 @@ pub fn describe(
     let render = first_node("renderD")?.context("its drm directory has no render node")?;
     let primary = first_node("card")?;
 
-    let device_id = keep(
-        problems,
-        read_as(directory, "device", |id| {
-            u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok()
-        }),
-    );
-    let device_id = device_id.flatten().map(|id| format!("{id:04x}"));
-    let model = keep(problems, read_line::<String>(directory, "product_name"))
-        .flatten()
-        .filter(|name| !name.is_empty());
+    let hex = |id: &str| u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok();
+    let device_id = keep(problems, read_as(directory, "device", hex)).flatten();
+    let model = keep(problems, read_line::<String>(directory, "product_name")).flatten();
     let bytes = keep(problems, read_line::<u64>(directory, "mem_info_vram_total"));
     let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
     let numa = keep(problems, read_as(directory, "numa_node", |text| text.parse::<i32>().ok())).flatten();
     let info = DeviceInfo {
-        model,
+        model: model.filter(|name| !name.is_empty()),
         pci: Some(address),
         numa: numa.and_then(|node| node.try_into().ok()),
         memory_mib: bytes
@@ -73,7 +66,7 @@ pub fn describe(
         ..DeviceInfo::new(address)
     };
     let mut facts = vec![(PRIMARY_NODE, primary.map(|number| number.to_string()))];
-    facts.extend(device_id.map(|id| (DEVICE_ID, Some(id))));
+    facts.extend(device_id.map(|id| (DEVICE_ID, Some(format!("{id:04x}")))));
     Ok(RawDevice {
         node_number: Some(render),
         checks: error_counts(directory, problems),
@@ -121,18 +114,14 @@ fn keep<T>(problems: &mut Vec<Error>, result: Result<T>) -> Option<T> {
 
 /// Reads a file of sysfs. It returns nothing if the driver has no such file.
 fn read(directory: &Path, name: &str) -> Result<Option<String>> {
-    match text::read(&directory.join(name)) {
-        Ok(text) if text.len() > MAX_BYTES => Err(anyhow!("{name} is over the limit of {MAX_BYTES} bytes")),
-        Ok(text) => Ok(Some(text)),
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::NotFound) =>
-        {
-            Ok(None)
+    let text = match text::read(&directory.join(name)) {
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::NotFound) => {
+            return Ok(None);
         }
-        Err(error) => Err(anyhow!("cannot read {name}: {}", error.root_cause())),
-    }
+        text => text.map_err(|error| anyhow!("cannot read {name}: {}", error.root_cause()))?,
+    };
+    ensure!(text.len() <= MAX_BYTES, "{name} is over the limit of {MAX_BYTES} bytes");
+    Ok(Some(text))
 }
 
 /// Reads a file in the same way, and fails if `parse` refuses its text without the space around it.

@@ -73,16 +73,12 @@ impl<'a> Kfd<'a> {
 
     /// Says why `nodes_of` may lack a partition of this card, if there is a reason to think so.
     pub fn doubt(&self, card: Address, render: u32) -> Option<String> {
-        let is_unmatched = |node: &&Node| {
-            node.is_in_slot_of(card)
-                && node.render != render
-                && !self.platform_devices().contains_key(&node.render)
-        };
-        let unmatched = self.nodes().gpus.iter().find(is_unmatched);
-        let unmatched =
-            unmatched.map(|node| format!("no amdgpu_xcp device in {PLATFORM} has renderD{}", node.render));
-        unmatched
-            .or_else(|| Some(format!("{NODES}/{}/properties is incomplete", self.nodes().odd.iter().min()?)))
+        let in_slot = self.nodes().gpus.iter().filter(|node| node.is_in_slot_of(card));
+        let mut renders = in_slot.map(|node| node.render).filter(|&other| other != render);
+        match renders.find(|other| !self.platform_devices().contains_key(other)) {
+            Some(other) => Some(format!("no amdgpu_xcp device in {PLATFORM} has renderD{other}")),
+            None => Some(format!("{NODES}/{}/properties is incomplete", self.nodes().odd.iter().min()?)),
+        }
     }
 
     /// Returns the node of a card, if it is whole and that is readable.
@@ -127,10 +123,8 @@ impl<'a> Kfd<'a> {
                 let number: u32 = name.strip_prefix("amdgpu_xcp")?.strip_prefix(['_', '.'])?.parse().ok()?;
                 let node =
                     |prefix| list_numbered(directory.join(&name).join("drm"), prefix).ok()?.into_iter().min();
-                Some((
-                    node("renderD")?,
-                    PlatformDevice { name: format!("amdgpu_xcp_{number}"), primary: node("card") },
-                ))
+                let device = PlatformDevice { name: format!("amdgpu_xcp_{number}"), primary: node("card") };
+                Some((node("renderD")?, device))
             };
             list_directory(&directory).unwrap_or_default().into_iter().filter_map(device).collect()
         })

@@ -12,14 +12,9 @@ pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {
         None => vec![(card, &card.info)],
     });
     let facts = gpus.flat_map(|(card, info)| {
-        [
-            ("device-id", card.facts.get(DEVICE_ID).cloned()),
-            (
-                "product-name",
-                info.model.as_ref().map(|model| model.replace(' ', "_").replace(['(', ')'], "")),
-            ),
-            ("vram", info.memory_mib.map(|mib| format!("{}G", mib.saturating_add(512) / 1024))),
-        ]
+        let product = info.model.as_ref().map(|model| model.replace(' ', "_").replace(['(', ')'], ""));
+        let memory = info.memory_mib.map(|mib| format!("{}G", mib.saturating_add(512) / 1024));
+        [("device-id", card.facts.get(DEVICE_ID).cloned()), ("product-name", product), ("vram", memory)]
     });
     let counts =
         facts.filter_map(|(name, value)| Some((name, value?))).sorted().dedup_with_count().collect_vec();

@@ -34,9 +34,8 @@ pub struct Discovery {
 impl Discovery {
     /// Says whether any card's checks differ from those of the last scan.
     pub fn health_changed(&self) -> bool {
-        self.cndev
-            .as_ref()
-            .is_some_and(|cndev| self.checks.iter().any(|(card, was)| checks(cndev, *card) != *was))
+        let Some(cndev) = &self.cndev else { return false };
+        self.checks.iter().any(|(card, was)| checks(cndev, *card) != *was)
     }
 
     pub fn query(&mut self, host: &Host, library: Option<&Path>) -> Result<RawScan> {
@@ -47,11 +46,7 @@ impl Discovery {
         ensure!(count > 0, "cndev finds no cards; its driver may still be starting");
         let mut raw = RawScan::default();
         for slot in 0..count {
-            match cndev
-                .handle(slot)
-                .map_err(anyhow::Error::from)
-                .and_then(|card| Ok((card, describe(&cndev, card, slot)?)))
-            {
+            match describe(&cndev, slot) {
                 Ok((card, described)) => {
                     self.checks.push((card, described.checks.clone()));
                     raw.cards.push(described);
@@ -77,7 +72,8 @@ fn open(host: &Host, library: Option<&Path>) -> Result<Cndev> {
     Ok(cndev)
 }
 
-fn describe(cndev: &Cndev, card: Handle, slot: u32) -> Result<RawDevice> {
+fn describe(cndev: &Cndev, slot: u32) -> Result<(Handle, RawDevice)> {
+    let card = cndev.handle(slot)?;
     let id = check_id(format!("MLU-{}", cndev.query(Call::UUID, card)?.text(4, UUID_BYTES)))?;
     let either = |(new, at_new), (old, at_old)| {
         let ask = |call, at: usize| cndev.query(call, card).map(|reply| (reply, at));
@@ -90,36 +86,27 @@ fn describe(cndev: &Cndev, card: Handle, slot: u32) -> Result<RawDevice> {
         function: reply.u32(at + 12),
     });
     let memory = either((Call::MEMORY_V2, 0), (Call::MEMORY, 8)).map(|(reply, at)| reply.u64(at));
+    let numa = cndev.query(Call::NUMA, card).ok().map(|reply| reply.u32(4));
     let info = DeviceInfo {
         model: cndev.model(card),
         pci,
-        numa: cndev
-            .query(Call::NUMA, card)
-            .ok()
-            .map(|reply| reply.u32(4))
-            .filter(|&node| i32::try_from(node).is_ok()),
+        numa: numa.filter(|&node| i32::try_from(node).is_ok()),
         memory_mib: memory.filter(|&mib| mib > 0 && i64::try_from(mib).is_ok()),
         ..DeviceInfo::new(id)
     };
-    Ok(RawDevice {
-        node_number: Some(slot),
-        ports: ports(cndev, card),
-        checks: checks(cndev, card),
-        ..RawDevice::new(info)
-    })
+    let ports = ports(cndev, card);
+    let checks = checks(cndev, card);
+    Ok((card, RawDevice { node_number: Some(slot), ports, checks, ..RawDevice::new(info) }))
 }
 
 fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {
     let port = |port| {
         let ask = |call| cndev.query_port(call, card, port).ok();
-        let state = ask(PortCall::STATUS_V2)
-            .map(|reply| reply.u32(0))
-            .or_else(|| Some(ask(PortCall::STATUS)?.u32(4)))?;
-        Some(if state == 0 {
-            Port::Nowhere
-        } else {
-            Port::Id(format!("MLU-{}", ask(PortCall::REMOTE)?.text(48, UUID_BYTES)))
-        })
+        let by_old_call = || Some(ask(PortCall::STATUS)?.u32(4));
+        match ask(PortCall::STATUS_V2).map(|reply| reply.u32(0)).or_else(by_old_call)? {
+            0 => Some(Port::Nowhere),
+            _ => Some(Port::Id(format!("MLU-{}", ask(PortCall::REMOTE)?.text(48, UUID_BYTES)))),
+        }
     };
     let count = Some(cndev.ports(card)).filter(|&count| count >= 0)?;
     Some((0..count.min(MAX_PORTS)).map(|number| port(number).unwrap_or(Port::Unknown)).collect())
@@ -127,13 +114,9 @@ fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {
 
 /// Checks a card's health, for both the labels and the plugin. A change in the result prompts a scan.
 fn checks(cndev: &Cndev, card: Handle) -> Checks {
-    let mode = cndev.query(Call::COMPUTE_MODE, card).ok().map(|reply| {
-        (
-            "mode".into(),
-            (reply.u32(4) == COMPUTE_PROHIBITED)
-                .then(|| Finding::Unhealthy("its compute mode is prohibited".into())),
-        )
-    });
+    let mode = cndev.query(Call::COMPUTE_MODE, card).ok().map(|reply| reply.u32(4));
+    let prohibited = Finding::Unhealthy("its compute mode is prohibited".into());
+    let mode = mode.map(|mode| ("mode".into(), (mode == COMPUTE_PROHIBITED).then_some(prohibited)));
     [("health".into(), fault(cndev, card).map(Finding::Unhealthy))].into_iter().chain(mode).collect()
 }
 

@@ -49,11 +49,8 @@ impl Source for Settings {
 
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
         let cnmon: Option<String> = keys.optional("cnmon");
-        keys.check(
-            cnmon.as_ref().is_none_or(|path| path.starts_with('/')),
-            "cnmon",
-            "`cnmon` must be an absolute path",
-        );
+        let is_absolute = cnmon.as_ref().is_none_or(|path| path.starts_with('/'));
+        keys.check(is_absolute, "cnmon", "`cnmon` must be an absolute path");
         let [console, rpmsg] = ["console", "rpmsg"].map(|key| keys.optional(key) == Some(true));
         Some(Self { library: keys.optional("library"), console, rpmsg, cnmon })
     }

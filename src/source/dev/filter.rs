@@ -19,10 +19,8 @@ pub fn keep_chosen(
     let describe = |paths: Vec<Match>| {
         let node = &paths[0].node;
         let names = paths.iter().map(|found| found.name.clone()).collect();
-        (
-            sort_key(&node.target),
-            (DeviceInfo { pci: node.pci(), paths: names, ..DeviceInfo::new(&node.target) }, paths),
-        )
+        let info = DeviceInfo { pci: node.pci(), paths: names, ..DeviceInfo::new(&node.target) };
+        (sort_key(&info.id), (info, paths))
     };
     let mut nodes: BTreeMap<_, _> = by_node.map(describe).collect();
     if rule.cards.has_numbers() {

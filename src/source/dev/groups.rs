@@ -37,11 +37,8 @@ type Member<'a> = (DeviceNode, &'a PathSpec);
 impl Groups {
     /// Returns the highest `count`, if any group lets several containers use a device.
     pub fn most_replicas(&self) -> Option<NonZeroU32> {
-        self.groups
-            .iter()
-            .filter_map(|group| NonZeroU32::new(group.count))
-            .max()
-            .filter(|count| count.get() > 1)
+        let most = self.groups.iter().map(|group| group.count).max()?;
+        NonZeroU32::new(most).filter(|_| most > 1)
     }
 }
 
@@ -61,10 +58,9 @@ impl Scanner for Groups {
                     paths <= MAX_PATHS,
                     "its groups are over the limit of {MAX_PATHS} paths in all"
                 );
-                found.add(
-                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) },
-                    &mut scan,
-                );
+                let device =
+                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) };
+                found.add(device, &mut scan);
             }
         }
         let devices = found.devices;
@@ -114,11 +110,9 @@ fn find<'a>(
     let specs = match &group.members {
         Members::Paths(specs) => specs,
         Members::Usb(specs) => {
-            let members = usb::find(host, specs, watch, scan)?
-                .into_iter()
-                .map(|node| (node, &config::USB_NODE))
-                .collect_vec();
-            return Ok(Some(members).filter(|members| !members.is_empty()).into_iter().collect());
+            let nodes = usb::find(host, specs, watch, scan)?;
+            let members = nodes.into_iter().map(|node| (node, &config::USB_NODE)).collect_vec();
+            return Ok(if members.is_empty() { Vec::new() } else { vec![members] });
         }
     };
     let mut lists = Vec::new();

@@ -59,7 +59,7 @@ impl Source for Settings {
                 history: histories.of(Self::INFO.name),
             }),
             Self::Groups(groups) => Box::new(groups),
-            Self::Smarter(config) => Box::new(SmarterScanner::new(config)),
+            Self::Smarter(config) => Box::new(SmarterScanner { config, owners: HashMap::new() }),
         }
     }
 

@@ -15,15 +15,9 @@ const JETSON: &str = "nvidia-gpu";
 const MAX_RESOURCES: usize = 256;
 
 pub struct SmarterScanner {
-    config: SmarterConfig,
+    pub config: SmarterConfig,
     /// Maps each resource name to the first path that had it, which keeps it for as long as it exists.
-    owners: HashMap<String, String>,
-}
-
-impl SmarterScanner {
-    pub fn new(config: SmarterConfig) -> Self {
-        Self { config, owners: HashMap::new() }
-    }
+    pub owners: HashMap<String, String>,
 }
 
 impl Scanner for SmarterScanner {
@@ -90,11 +84,8 @@ fn jetson_gpus(host: &Host, watch: &mut PathWatch) -> Result<Vec<Device>> {
         let mut edits =
             if host.pass_device_specs { nvidia::control_nodes(host) } else { ContainerEdits::default() };
         edits.set_env("NVIDIA_VISIBLE_DEVICES", number);
-        Device::new(
-            DeviceInfo::new(format!("{JETSON}{number}")),
-            CardId::Path(format!("/sys/devices/gpu.{number}")),
-            edits,
-        )
+        let card = CardId::Path(format!("/sys/devices/gpu.{number}"));
+        Device::new(DeviceInfo::new(format!("{JETSON}{number}")), card, edits)
     };
     Ok(list_numbered(directory, "gpu.")?.into_iter().map(gpu).collect())
 }

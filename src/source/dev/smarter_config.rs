@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::config::{Pattern, PatternBudget};
@@ -38,19 +38,12 @@ impl SmarterConfig {
         let mut warnings = Vec::new();
         let mut patterns = PatternBudget::default();
         for (value, number) in values.iter().zip(1..) {
-            let place = value
-                .get(MATCH)
-                .map_or(format!("entry {number}"), |pattern| format!("entry {number} ({pattern})"));
-            let unknown = value
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter(|(key, _)| ![MATCH, COUNT].contains(&key.as_str()));
-            warnings.extend(
-                unknown.map(|(key, _)| {
-                    format!("{place}: unknown key {key:?}; the keys are {MATCH} and {COUNT}")
-                }),
-            );
+            let pattern = value.get(MATCH).map(|pattern| format!(" ({pattern})"));
+            let place = format!("entry {number}{}", pattern.unwrap_or_default());
+            let keys = value.as_object().into_iter().flat_map(|object| object.keys());
+            for key in keys.filter(|key| ![MATCH, COUNT].contains(&key.as_str())) {
+                warnings.push(format!("{place}: unknown key {key:?}; the keys are {MATCH} and {COUNT}"));
+            }
             match entry(value, &mut patterns) {
                 Ok(entry) => entries.push(entry),
                 Err(error) => warnings.push(format!("{place} is skipped: {error:#}")),
@@ -63,14 +56,10 @@ impl SmarterConfig {
 
 fn entry(value: &Value, patterns: &mut PatternBudget) -> Result<Entry> {
     let pattern = value[MATCH].as_str().with_context(|| format!("it has no {MATCH} text"))?;
-    let count = match &value[COUNT] {
-        Value::Null => bail!("it has no {COUNT}"),
-        count => count
-            .as_u64()
-            .or_else(|| count.as_str()?.trim().parse().ok())
-            .filter(|count| *count <= MAX_COUNT)
-            .and_then(|count| NonZeroU32::new(count as u32)),
-    };
+    let count = &value[COUNT];
+    ensure!(!count.is_null(), "it has no {COUNT}");
+    let count = count.as_u64().or_else(|| count.as_str()?.trim().parse().ok());
+    let count = count.filter(|count| *count <= MAX_COUNT).and_then(|count| NonZeroU32::new(count as u32));
     let count = count.with_context(|| format!("{COUNT} must be a number from 1 to {MAX_COUNT}"))?;
     Ok(Entry { pattern: patterns.compile(pattern)?, count })
 }

@@ -26,11 +26,8 @@ impl Match {
         // The driver's own name for the node, such as cambricon_dev3, ends in the card's slot.
         let node_name = node.target.rsplit('/').next().unwrap_or_default();
         let slot = node_name.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok();
-        let device = Device::new(
-            DeviceInfo::new(name),
-            CardId::Path(node.target.clone()),
-            ContainerEdits::of_nodes([&node.path]),
-        );
+        let edits = ContainerEdits::of_nodes([&node.path]);
+        let device = Device::new(DeviceInfo::new(name), CardId::Path(node.target.clone()), edits);
         Device { slot, nodes: vec![node], ..device }
     }
 }

@@ -84,11 +84,8 @@ impl Scanner for FileScanner {
                 ));
             }
             let card = CardId::InFile { file: file.clone(), id: info.id.clone() };
-            resource.devices.push(Device {
-                slot: Some(slot),
-                required_nodes,
-                ..Device::new(info, card, edits)
-            });
+            let device = Device::new(info, card, edits);
+            resource.devices.push(Device { slot: Some(slot), required_nodes, ..device });
         }
         scan.resources.push(resource.into());
         Ok(scan)

@@ -25,11 +25,8 @@ impl Conventions for TileConventions {
 
     /// Sets Level Zero's mask, which numbers the tiles of the cards that the container can open, in PCI order.
     fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
-        let tiles = selection
-            .devices
-            .iter()
-            .sorted_by_key(|tile| (tile.info.pci, tile.physical.tile()))
-            .collect_vec();
+        let mut tiles = selection.devices.iter().collect_vec();
+        tiles.sort_by_key(|tile| (tile.info.pci, tile.physical.tile()));
         let mut mask = Vec::new();
         let mut first = 0;
         for of_one_card in tiles.chunk_by(|a, b| a.info.pci == b.info.pci) {

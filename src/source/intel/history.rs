@@ -22,11 +22,8 @@ pub fn record(known: &mut KnownCards, mut cards: Vec<DrmCard>, snapshot: &Topolo
     known.cards.values_mut().for_each(|card| card.is_lost = true);
     for card in &mut cards {
         let Some(address) = card.device.info.pci else { continue };
-        update(
-            known.card(&address.to_string()),
-            card,
-            snapshot.devices.iter().find(|info| info.pci == Some(address)),
-        );
+        let in_snapshot = snapshot.devices.iter().find(|info| info.pci == Some(address));
+        update(known.card(&address.to_string()), card, in_snapshot);
     }
 
     // Virtual functions go on purpose when their number is changed.
@@ -57,11 +54,10 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     known.info = info.clone();
     known.is_lost = false;
 
-    let parent = physical.parts().first().zip(if let CardId::Pci(address) = physical.card {
-        Some(address)
-    } else {
-        None
-    });
+    let parent = match (physical.parts(), &physical.card) {
+        ([part, ..], CardId::Pci(address)) => Some((part, *address)),
+        _ => None,
+    };
     let facts = [
         (DRIVER, Some(card.driver.clone())),
         (DEVICE_ID, card.pci_device_id.clone()),

@@ -155,13 +155,9 @@ impl IntelScanner {
                     scan.warnings.push(format!("{id}: only {ready} of its {count} VFs have device nodes"));
                 }
             }
-            let lost = all
-                .iter()
-                .filter(|other| other.device.is_gone && other.is_function())
-                .map(|other| &other.device);
-            device
-                .functions
-                .extend(lost.filter(|function| function.physical.card == card.device.physical.card).cloned());
+            let lost = all.iter().filter(|other| other.device.is_gone && other.is_function());
+            let lost = lost.filter(|function| function.device.physical.card == card.device.physical.card);
+            device.functions.extend(lost.map(|function| function.device.clone()));
             Some(Device { edits: ContainerEdits::default(), ..device })
         } else if card.functions > 0 {
             scan.skipped.push(format!("{id}: it has VFs, which are offered in its place"));
@@ -181,7 +177,7 @@ impl IntelScanner {
             (ByPath::All, _) => vec![BY_PATH.to_owned()],
             (ByPath::None, _) | (ByPath::Single, None) => Vec::new(),
         };
-        for path in paths.iter().filter(|path| !device.is_gone && host.has(path)).collect::<Vec<_>>() {
+        for path in paths.iter().filter(|path| !device.is_gone && host.has(path)) {
             device.edits.add_mount(path, path, Access::ReadOnly);
         }
         device

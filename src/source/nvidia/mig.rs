@@ -90,25 +90,20 @@ impl<'a> InstanceFinder<'a> {
             suffix => suffix?,
         };
         let compute = if compute_slices == slices { String::new() } else { format!("{compute_slices}c.") };
-        let gigabytes = nominal_gigabytes(attributes.memory_size_mb, card_bytes);
+        let mib = attributes.memory_size_mb;
+        let gigabytes = nominal_gigabytes(mib, card_bytes);
 
         let gpu_instance = format!("gpu{}/gi{gi}", gpu.minor_number()?);
         let capabilities = self.capabilities.get_or_init(|| read_capabilities(self.host));
         let nodes = [format!("{gpu_instance}/access"), format!("{gpu_instance}/ci{ci}/access")];
         let nodes = nodes.iter().filter_map(|name| capabilities.get(name));
+        let index = index(gi, ci).context("an instance has no ids")?;
         Ok(KnownPartition {
             id,
-            part: Part {
-                kind: PartKind::Partition,
-                index: index(gi, ci).context("an instance has no ids")?,
-                count: 0,
-            },
+            part: Part { kind: PartKind::Partition, index, count: 0 },
             profile: Some(format!("{compute}{slices}g.{gigabytes}gb{suffix}")),
             // The compute instances of one GPU instance share its memory.
-            memory_mib: attributes
-                .memory_size_mb
-                .saturating_mul(compute_slices.into())
-                .checked_div(slices.into()),
+            memory_mib: mib.saturating_mul(compute_slices.into()).checked_div(slices.into()),
             nodes: nodes.map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}")).collect(),
         })
     }
@@ -136,14 +131,10 @@ fn instance_ids(instance: &Gpu) -> Result<(u32, u32), NvmlError> {
     let (mut gpu_instance, mut compute_instance) = (0, 0);
     // SAFETY: `instance` keeps the library loaded and its handle valid, and NVML writes one integer to each pointer.
     unsafe {
-        nvml_try(nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?(
-            instance.handle(),
-            &raw mut gpu_instance,
-        ))?;
-        nvml_try(nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?(
-            instance.handle(),
-            &raw mut compute_instance,
-        ))?;
+        let ask = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
+        nvml_try(ask(instance.handle(), &raw mut gpu_instance))?;
+        let ask = nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?;
+        nvml_try(ask(instance.handle(), &raw mut compute_instance))?;
     }
     Ok((gpu_instance, compute_instance))
 }

@@ -166,11 +166,7 @@ fn skip_subdivided(cards: &mut [DriverCard], scan: &mut Scan) {
     for instances in cards.iter_mut().flat_map(|card| &mut card.partitions) {
         let skipped = instances
             .extract_if(.., |(instance, _)| instance.profile.as_deref().is_some_and(mig::is_subdivided));
-        scan.warnings.extend(skipped.map(|(instance, _)| {
-            format!(
-                "{} is skipped: `partitions: mixed` needs compute instances that fill their GPU instance",
-                instance.id
-            )
-        }));
+        let reason = "`partitions: mixed` needs compute instances that fill their GPU instance";
+        scan.warnings.extend(skipped.map(|(instance, _)| format!("{} is skipped: {reason}", instance.id)));
     }
 }

@@ -48,24 +48,18 @@ impl LibraryOrder {
         let counted = known.cards.values().filter(|card| !card.is_lost).count() + self.silent.len();
         for &SilentCard { index, pci } in &self.silent {
             // Libraries list their cards in PCI order, so the index stands in for an address that they do not give.
-            let at = places
-                .iter()
-                .position(|place| pci.is_some() && place.pci == pci)
-                .unwrap_or(index.min(places.len()));
+            let by_address = places.iter().position(|place| pci.is_some() && place.pci == pci);
+            let at = by_address.unwrap_or(index.min(places.len()));
             let was_here = |card: &KnownCard| {
                 pci.is_some() || self.indexes.get(&card.info.id).is_none_or(|earlier| *earlier == index)
             };
-            if places
-                .get(at)
-                .is_some_and(|place| place.card.is_none_or(|card| card.is_lost && was_here(card)))
-            {
+            let may_be_it = |place: &Place| place.card.is_none_or(|card| card.is_lost && was_here(card));
+            if places.get(at).is_some_and(may_be_it) {
                 places[at].is_silent = true;
             } else {
                 // Where there are more places than cards, indexes say little, and it must not move the others.
-                places.insert(
-                    if places.len() < counted { at } else { places.len() },
-                    Place { card: None, pci, is_silent: true },
-                );
+                let at = if places.len() < counted { at } else { places.len() };
+                places.insert(at, Place { card: None, pci, is_silent: true });
             }
         }
         places

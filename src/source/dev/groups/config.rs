@@ -133,17 +133,14 @@ fn each<K: DeserializeOwned, T>(
 
 /// Reads a mapping with its keys in lower case.
 pub fn keys_of<K: DeserializeOwned>(value: &Value, unknown: &mut Vec<String>) -> Result<K> {
-    let Value::Object(keys) = value else { bail!("expected keys with values, and not {}", kind_of(value)) };
+    let kind = if value.is_array() { "a list" } else { "a single value" };
+    let keys = value.as_object().with_context(|| format!("expected keys with values, and not {kind}"))?;
     let lower: serde_json::Map<_, _> =
         keys.iter().map(|(key, value)| (key.to_lowercase(), value.clone())).collect();
     ensure!(lower.len() == keys.len(), "two of its keys differ only in their case");
     Ok(serde_ignored::deserialize(Value::Object(lower), |key| {
         unknown.push(format!("unknown key {:?}", key.to_string()))
     })?)
-}
-
-fn kind_of(value: &Value) -> &'static str {
-    if value.is_array() { "a list" } else { "a single value" }
 }
 
 /// Reads a count, of which 0 and none at all mean 1.
@@ -155,11 +152,8 @@ fn read_count(key: &str, value: Option<Value>) -> Result<u32> {
 
 /// Returns a number without a fraction. YAML reads `1e3` and `0403` as floats.
 fn whole_number(value: &Value) -> Option<u32> {
-    value
-        .as_f64()
-        .map(|number| (number, number as u32))
-        .filter(|&(number, whole)| number == f64::from(whole))
-        .map(|(_, whole)| whole)
+    let number = value.as_f64()?;
+    Some(number as u32).filter(|&whole| f64::from(whole) == number)
 }
 
 fn path(keys: PathKeys) -> Result<PathSpec> {

@@ -100,17 +100,12 @@ pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) ->
         }
         paths = next;
     }
-    let (odd, plain): (Vec<_>, Vec<_>) = paths
-        .iter()
-        .sorted()
-        .filter_map(|path| host.device_node(path))
-        .partition(|node| node.path.contains(|c: char| c == ',' || c.is_control()));
-    scan.warnings.extend(
-        odd.iter().map(|node| {
-            format!("{:?} is skipped: an id cannot hold a comma or a control character", node.path)
-        }),
-    );
-    Ok(plain)
+    let mut nodes = paths.iter().sorted().filter_map(|path| host.device_node(path)).collect_vec();
+    let is_odd = |c: char| c == ',' || c.is_control();
+    for DeviceNode { path, .. } in nodes.extract_if(.., |node| node.path.contains(is_odd)) {
+        scan.warnings.push(format!("{path:?} is skipped: an id cannot hold a comma or a control character"));
+    }
+    Ok(nodes)
 }
 
 #[cfg(test)]

@@ -16,10 +16,9 @@ pub fn find(
     scan: &mut Scan,
 ) -> Result<Vec<DeviceNode>> {
     // The times of sysfs do not show a new device, but those of /dev do.
-    watch.add_once(&host.resolve(NODES));
-    list_directory(host.resolve(NODES))?
-        .iter()
-        .for_each(|bus| watch.add_once(&host.resolve(NODES).join(bus)));
+    let buses = host.resolve(NODES);
+    watch.add_once(&buses);
+    list_directory(&buses)?.iter().for_each(|bus| watch.add_once(&buses.join(bus)));
     let directories =
         list_directory(host.path(DEVICES))?.into_iter().map(|name| host.path(DEVICES).join(name));
     let with_ids = directories.filter_map(|directory| {
