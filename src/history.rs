@@ -118,12 +118,8 @@ pub fn forget(features_dir: &Path, card: &str) -> Result<String> {
         }
     }
     let others = if others.is_empty() { "none".into() } else { others.iter().unique().join(", ") };
-    let directory = StateDir::path_in(features_dir);
-    ensure!(
-        !report.is_empty(),
-        "no history in {} has the card {card:?}; they have {others}",
-        directory.display()
-    );
+    let directory = StateDir::path_in(features_dir).display().to_string();
+    ensure!(!report.is_empty(), "no history in {directory} has the card {card:?}; they have {others}");
     Ok(report)
 }
 

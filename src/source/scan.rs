@@ -125,15 +125,12 @@ impl Scan {
     pub fn matches_model(&mut self, rule: &CommonSettings, card: &DeviceInfo, alias: Option<&str>) -> bool {
         let Some(pattern) = &rule.model else { return true };
         let names = || card.model.as_deref().into_iter().chain(alias);
-        let is_match = names().any(|name| pattern.is_match(name));
-        if !is_match {
-            let model = names().next().unwrap_or("unknown");
-            self.skipped.push(format!(
-                "{}: its model, {model:?}, does not match {:?}",
-                card.id,
-                pattern.as_str()
-            ));
+        if names().any(|name| pattern.is_match(name)) {
+            return true;
         }
-        is_match
+        let model = names().next().unwrap_or("unknown");
+        let pattern = pattern.as_str();
+        self.skipped.push(format!("{}: its model, {model:?}, does not match {pattern:?}", card.id));
+        false
     }
 }

@@ -195,13 +195,10 @@ impl CardTracker {
             false => self.recovery.fault(card, now),
         };
         let degradation = health::degradation(card);
-        let reason = fault.clone().or(degradation.clone());
-        let mut info = DeviceInfo {
-            healthy: fault.is_none(),
-            degraded: degradation.is_some(),
-            reason,
-            ..card.info.clone()
-        };
+        let mut info = card.info.clone();
+        info.healthy = fault.is_none();
+        info.degraded = degradation.is_some();
+        info.reason = fault.clone().or(degradation.clone());
         scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
         scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
         add_pci_position(host, &mut info);

@@ -41,13 +41,10 @@ pub fn add_to(
     let stated = stated_layout(directory, known, strategy);
     // Without platform devices there can be no partitions. Virtual functions can give their mode as UNKNOWN.
     let count_nodes = || (!kfd.platform_devices().is_empty()).then(|| kfd.nodes_of(address, render).len());
+    let keeps_last_layout = |known: &KnownCard| known.facts.contains_key(PROFILE) || count_nodes().is_some();
     let layout = match stated {
         Ok(Some(layout)) => layout,
-        Err(error)
-            if known.is_some_and(|known| known.facts.contains_key(PROFILE) || count_nodes().is_some()) =>
-        {
-            return Err(error);
-        }
+        Err(error) if known.is_some_and(keeps_last_layout) => return Err(error),
         Err(error) if count_nodes() == Some(0) => {
             bail!("{error:#}; a privileged container could tell from KFD whether the card is whole")
         }

@@ -47,11 +47,8 @@ pub fn ports(driver: &Path, all: &[Address], card: &RawDevice, kfd: &Kfd) -> Res
 
 /// Lists the peers from the tables, which have a column for each member of the hive.
 fn from_tables(driver: &Path, all: &[Address], address: Address) -> Result<Option<Vec<Peer>>> {
-    let Some((hops, links)) =
-        table(driver, address, "xgmi_num_hops")?.zip(table(driver, address, "xgmi_num_links")?)
-    else {
-        return Ok(None);
-    };
+    let tables = table(driver, address, "xgmi_num_hops")?.zip(table(driver, address, "xgmi_num_links")?);
+    let Some((hops, links)) = tables else { return Ok(None) };
     let Some(hive) = hive_of(driver, address) else {
         // A card that could be in a hive has the tables even if it is in none.
         ensure!(hops.iter().all(|hops| hops & HOPS == 0), "it has no {HIVE}");

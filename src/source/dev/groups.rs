@@ -123,12 +123,8 @@ fn find<'a>(
             scan.warnings.push(format!(
                 "this container cannot see whether {path} exists; make sure that it does on each node"
             ));
-            matches.push(DeviceNode {
-                target: path.clone(),
-                number: path.clone(),
-                path,
-                hardware: Vec::new(),
-            });
+            let node = DeviceNode { target: path.clone(), number: path.clone(), path, hardware: Vec::new() };
+            matches.push(node);
         }
         if !matches.is_empty() || !spec.is_optional {
             lists.push((matches, spec));

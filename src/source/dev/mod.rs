@@ -52,12 +52,10 @@ impl Source for Settings {
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
         match self.clone() {
-            Self::Match { name, pattern } => Box::new(MatchScanner {
-                name,
-                pattern,
-                ids: HashMap::new(),
-                history: histories.of(Self::INFO.name),
-            }),
+            Self::Match { name, pattern } => {
+                let history = histories.of(Self::INFO.name);
+                Box::new(MatchScanner { name, pattern, ids: HashMap::new(), history })
+            }
             Self::Groups(groups) => Box::new(groups),
             Self::Smarter(config) => Box::new(SmarterScanner { config, owners: HashMap::new() }),
         }
@@ -76,16 +74,11 @@ fn read_groups(keys: &mut Keys, rule: &CommonSettings) -> Option<Groups> {
     errors.iter().for_each(|error| keys.check(false, "groups", error));
     let groups = Groups { groups: groups.ok()?, name: rule.name.clone()?, warnings: Vec::new() };
     if groups.most_replicas().is_some() {
-        keys.check(
-            rule.allocation.sharing() == Sharing::Whole,
-            "groups",
-            "a `count` above 1 does not go with `share`",
-        );
-        keys.check(
-            !rule.allocation.is_dra(),
-            "groups",
-            "a `count` above 1 does not go with `api: dra`; let several pods name one ResourceClaim",
-        );
+        let with_share = "a `count` above 1 does not go with `share`";
+        keys.check(rule.allocation.sharing() == Sharing::Whole, "groups", with_share);
+        let with_dra =
+            "a `count` above 1 does not go with `api: dra`; let several pods name one ResourceClaim";
+        keys.check(!rule.allocation.is_dra(), "groups", with_dra);
     }
     Some(groups)
 }

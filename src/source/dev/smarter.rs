@@ -81,8 +81,7 @@ fn jetson_gpus(host: &Host, watch: &mut PathWatch) -> Result<Vec<Device>> {
     let directory = host.path("sys/devices");
     watch.add(&directory);
     let gpu = |number| {
-        let mut edits =
-            if host.pass_device_specs { nvidia::control_nodes(host) } else { ContainerEdits::default() };
+        let mut edits = host.existing_nodes(nvidia::CONTROL_NODES.iter().filter(|_| host.pass_device_specs));
         edits.set_env("NVIDIA_VISIBLE_DEVICES", number);
         let card = CardId::Path(format!("/sys/devices/gpu.{number}"));
         Device::new(DeviceInfo::new(format!("{JETSON}{number}")), card, edits)

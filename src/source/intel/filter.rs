@@ -7,11 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 use itertools::Itertools;
 
 use super::sysfs;
-use crate::{
-    config::{CardFilter, CardNames},
-    model::Address,
-    source::prelude::*,
-};
+use crate::{config::CardFilter, model::Address, source::prelude::*};
 
 /// Returns the addresses of the cards and virtual functions that the filter leaves out, and its warnings.
 ///

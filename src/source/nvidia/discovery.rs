@@ -1,14 +1,13 @@
 //! Finds NVIDIA's cards through NVML, and follows their health.
 
-use std::{collections::HashMap, path::PathBuf, time::Instant};
+use std::{cell::LazyCell, collections::HashMap, path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use nvml_wrapper::{EventSet, Nvml, error::NvmlError};
 
 use super::{
-    card,
-    mig::{self, InstanceFinder},
+    card, mig,
     nvml::{self, MissingLibrary},
 };
 use crate::{
@@ -93,7 +92,7 @@ impl Discovery {
 
         let mut raw = RawScan::default();
         let mut is_any_lost = false;
-        let instances = InstanceFinder::new(host);
+        let capabilities = LazyCell::new(|| mig::read_capabilities(host));
         for (index, gpu) in gpus.into_iter().enumerate() {
             match gpu.map_err(anyhow::Error::from).and_then(|gpu| Ok((card::describe(&gpu, &local)?, gpu))) {
                 Err(error) => {
@@ -106,7 +105,7 @@ impl Discovery {
                     let findings = || card.checks.iter().flat_map(|(_, finding)| finding);
                     let is_left_out = findings().any(|finding| leaves_out(finding, rule));
                     if !is_left_out && findings().any(|finding| matches!(finding, Finding::Partitioned(_))) {
-                        instances.add_to(&mut card, &gpu, &mut raw.warnings);
+                        mig::add_to(&mut card, &gpu, &capabilities, &mut raw.warnings);
                     }
                     let id = &card.info.id;
                     if !is_left_out && !events.contains_key(id) {

@@ -18,10 +18,8 @@ fn agreed<'a>(cards: &'a [DriverCard], fact: &str) -> Result<Option<&'a str>, ()
 
 /// Returns the node's multi-node NVLink domain, if it is in one.
 pub fn clique(cards: &[DriverCard], warnings: &mut Vec<String>) -> Option<String> {
-    let warn = |()| {
-        warnings.push("the cards are in different NVLink cliques, so the node gets no label for one".into())
-    };
-    agreed(cards, CLIQUE).map_err(warn).ok()?.map(String::from)
+    let warning = "the cards are in different NVLink cliques, so the node gets no label for one";
+    agreed(cards, CLIQUE).map_err(|()| warnings.push(warning.into())).ok()?.map(String::from)
 }
 
 /// Returns each label's key and value. One on which the cards differ is left out, where NVIDIA's takes any card's.
@@ -41,10 +39,8 @@ pub fn of_feature_discovery(cards: &[DriverCard], strategy: PartitionStrategy) -
 
     let offered = cards.iter().flat_map(|card| products(card, strategy)).collect_vec();
     if let Ok(Some(product)) = offered.iter().map(|(product, _)| product).all_equal_value() {
-        labels.extend([
-            ("gpu.product".into(), product.clone()),
-            ("gpu.count".into(), offered.len().to_string()),
-        ]);
+        labels.push(("gpu.product".into(), product.clone()));
+        labels.push(("gpu.count".into(), offered.len().to_string()));
         let memory = offered.iter().filter_map(|(_, mib)| *mib).min();
         labels.extend(memory.map(|mib| ("gpu.memory".into(), mib.to_string())));
     }

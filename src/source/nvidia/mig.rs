@@ -1,6 +1,6 @@
 //! Lists the MIG instances of a card, with the names that NVIDIA's own plugin gives their sizes.
 
-use std::{cell::OnceCell, collections::HashMap, fs};
+use std::{collections::HashMap, fs};
 
 use anyhow::{Context, Result};
 use nvml_wrapper::{
@@ -25,12 +25,8 @@ const SUFFIXES: [(&[u32], &str); 4] =
 const MISSING_RIGHT: &str = "NVML denies access to its MIG instances. The container needs the capability SYS_ADMIN and \
      NVIDIA_MIG_MONITOR_DEVICES=all, which the chart adds where the rule states `partitions`";
 
-/// Finds instances. It reads the driver's table of capability nodes once, and only if there is an instance.
-pub struct InstanceFinder<'a> {
-    host: &'a Host,
-    /// Maps a capability, such as `gpu0/gi1/access`, to the number of its node.
-    capabilities: OnceCell<HashMap<String, u32>>,
-}
+/// Maps a capability, such as `gpu0/gi1/access`, to the number of its node.
+type Capabilities = HashMap<String, u32>;
 
 /// Returns the index of the partition with these ids. A container reaches an instance by them, whatever its UUID.
 pub fn index(gpu_instance: u32, compute_instance: u32) -> Option<u32> {
@@ -43,70 +39,66 @@ pub fn is_subdivided(profile: &str) -> bool {
     profile.contains("c.")
 }
 
-impl<'a> InstanceFinder<'a> {
-    pub fn new(host: &'a Host) -> Self {
-        Self { host, capabilities: OnceCell::new() }
+/// Adds the instances to a card that is in MIG mode. If any query fails, the earlier ones stay in force.
+pub fn add_to(card: &mut RawDevice, gpu: &Gpu, capabilities: &Capabilities, warnings: &mut Vec<String>) {
+    match list(gpu, capabilities) {
+        Ok(instances) => card.partitions = Some(instances),
+        Err(error) if matches!(error.downcast_ref(), Some(NvmlError::NoPermission)) => {
+            card.missing_right = Some(MISSING_RIGHT.into())
+        }
+        Err(error) => warnings.push(format!("{}: cannot list its MIG instances: {error:#}", card.info.id)),
     }
+}
 
-    /// Adds the instances to a card that is in MIG mode. If any query fails, the earlier ones stay in force.
-    pub fn add_to(&self, card: &mut RawDevice, gpu: &Gpu, warnings: &mut Vec<String>) {
-        match self.list(gpu) {
-            Ok(instances) => card.partitions = Some(instances),
-            Err(error) if matches!(error.downcast_ref(), Some(NvmlError::NoPermission)) => {
-                card.missing_right = Some(MISSING_RIGHT.into())
-            }
-            Err(error) => {
-                warnings.push(format!("{}: cannot list its MIG instances: {error:#}", card.info.id))
-            }
+fn list(gpu: &Gpu, capabilities: &Capabilities) -> Result<Vec<KnownPartition>> {
+    // This needs the right too. Without that, the list below would just lack the instances.
+    let card_bytes = nvml::total_memory(gpu)?;
+    let mut instances = Vec::new();
+    for place in 0..gpu.mig_device_count()?.min(MAX_INSTANCES * MAX_INSTANCES) {
+        match gpu.mig_device_by_index(place) {
+            Err(NvmlError::NotFound | NvmlError::InvalidArg) => {}
+            instance => instances.push(describe(gpu, &instance?, card_bytes, capabilities)?),
         }
     }
+    Ok(instances)
+}
 
-    fn list(&self, gpu: &Gpu) -> Result<Vec<KnownPartition>> {
-        // This needs the right too. Without that, the list below would just lack the instances.
-        let card_bytes = nvml::total_memory(gpu)?;
-        let mut instances = Vec::new();
-        for place in 0..gpu.mig_device_count()?.min(MAX_INSTANCES * MAX_INSTANCES) {
-            match gpu.mig_device_by_index(place) {
-                Err(NvmlError::NotFound | NvmlError::InvalidArg) => {}
-                instance => instances.push(self.describe(gpu, &instance?, card_bytes)?),
-            }
+fn describe(
+    gpu: &Gpu,
+    instance: &Gpu,
+    card_bytes: u64,
+    capabilities: &Capabilities,
+) -> Result<KnownPartition> {
+    let id = instance.uuid()?;
+    let attributes = instance.attributes()?;
+    let (gi, ci) = instance_ids(instance)?;
+    // Drivers before 470 put slashes between the card's UUID and the two ids.
+    check_id(id.replace('/', "-"))?;
+    let slices = attributes.gpu_instance_slice_count;
+    let compute_slices = attributes.compute_instance_slice_count;
+    let suffix = match profile_suffix(gpu, gi) {
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound | NvmlError::NotSupported) => {
+            let name = instance.name()?;
+            SUFFIXES.iter().map(|(_, suffix)| *suffix).find(|suffix| name.ends_with(suffix)).unwrap_or("")
         }
-        Ok(instances)
-    }
+        suffix => suffix?,
+    };
+    let compute = if compute_slices == slices { String::new() } else { format!("{compute_slices}c.") };
+    let mib = attributes.memory_size_mb;
+    let gigabytes = nominal_gigabytes(mib, card_bytes);
 
-    fn describe(&self, gpu: &Gpu, instance: &Gpu, card_bytes: u64) -> Result<KnownPartition> {
-        let id = instance.uuid()?;
-        let attributes = instance.attributes()?;
-        let (gi, ci) = instance_ids(instance)?;
-        // Drivers before 470 put slashes between the card's UUID and the two ids.
-        check_id(id.replace('/', "-"))?;
-        let slices = attributes.gpu_instance_slice_count;
-        let compute_slices = attributes.compute_instance_slice_count;
-        let suffix = match profile_suffix(gpu, gi) {
-            Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound | NvmlError::NotSupported) => {
-                let name = instance.name()?;
-                SUFFIXES.iter().map(|(_, suffix)| *suffix).find(|suffix| name.ends_with(suffix)).unwrap_or("")
-            }
-            suffix => suffix?,
-        };
-        let compute = if compute_slices == slices { String::new() } else { format!("{compute_slices}c.") };
-        let mib = attributes.memory_size_mb;
-        let gigabytes = nominal_gigabytes(mib, card_bytes);
-
-        let gpu_instance = format!("gpu{}/gi{gi}", gpu.minor_number()?);
-        let capabilities = self.capabilities.get_or_init(|| read_capabilities(self.host));
-        let nodes = [format!("{gpu_instance}/access"), format!("{gpu_instance}/ci{ci}/access")];
-        let nodes = nodes.iter().filter_map(|name| capabilities.get(name));
-        let index = index(gi, ci).context("an instance has no ids")?;
-        Ok(KnownPartition {
-            id,
-            part: Part { kind: PartKind::Partition, index, count: 0 },
-            profile: Some(format!("{compute}{slices}g.{gigabytes}gb{suffix}")),
-            // The compute instances of one GPU instance share its memory.
-            memory_mib: mib.saturating_mul(compute_slices.into()).checked_div(slices.into()),
-            nodes: nodes.map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}")).collect(),
-        })
-    }
+    let gpu_instance = format!("gpu{}/gi{gi}", gpu.minor_number()?);
+    let nodes = [format!("{gpu_instance}/access"), format!("{gpu_instance}/ci{ci}/access")];
+    let nodes = nodes.iter().filter_map(|name| capabilities.get(name));
+    let index = index(gi, ci).context("an instance has no ids")?;
+    Ok(KnownPartition {
+        id,
+        part: Part { kind: PartKind::Partition, index, count: 0 },
+        profile: Some(format!("{compute}{slices}g.{gigabytes}gb{suffix}")),
+        // The compute instances of one GPU instance share its memory.
+        memory_mib: mib.saturating_mul(compute_slices.into()).checked_div(slices.into()),
+        nodes: nodes.map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}")).collect(),
+    })
 }
 
 /// Returns the size in a profile's name: the instance's eighths of the card, rounded up, times the card's GiB.
@@ -115,8 +107,8 @@ fn nominal_gigabytes(instance_mib: u64, card_bytes: u64) -> u64 {
     eighths.saturating_mul(card_bytes.div_ceil(1 << 30)).saturating_add(4) / 8
 }
 
-/// Reads the table. Every container's /proc has it, so the chart mounts none under `--root`.
-fn read_capabilities(host: &Host) -> HashMap<String, u32> {
+/// Reads the driver's table. Every container's /proc has it, so the chart mounts none under `--root`.
+pub fn read_capabilities(host: &Host) -> Capabilities {
     let text = fs::read_to_string(host.path(CAPABILITIES)).or_else(|_| fs::read_to_string(CAPABILITIES));
     let entry = |line: &str| {
         line.split_once(' ').and_then(|(name, minor)| Some((name.into(), minor.trim().parse().ok()?)))

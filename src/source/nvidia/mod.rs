@@ -21,7 +21,8 @@ use crate::source::{
     tracker::{CardTracker, DriverCard, DriverScan, Recovery, resources},
 };
 
-const CONTROL_NODES: [&str; 4] =
+/// The device nodes that all of NVIDIA's cards share.
+pub(super) const CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
 const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
 /// These XIDs are errors of one application, after which the card is fine for the next.
@@ -101,7 +102,7 @@ impl Scanner for NvidiaScanner {
             "nvidia.com/gpu-memory"
         };
         let name = rule.resource_name("nvidia.com/gpu", for_memory);
-        let mut common_edits = control_nodes(host);
+        let mut common_edits = host.existing_nodes(CONTROL_NODES);
         if self.settings.imex && !cards.is_empty() {
             add_imex_channel(host, &mut common_edits, scan);
         }
@@ -112,11 +113,6 @@ impl Scanner for NvidiaScanner {
     fn health_changed(&mut self) -> bool {
         self.discovery.health_changed()
     }
-}
-
-/// Gives a container the device nodes that all of NVIDIA's cards share.
-pub(super) fn control_nodes(host: &Host) -> ContainerEdits {
-    host.existing_nodes(CONTROL_NODES)
 }
 
 /// Gives a container the channel through which it shares memory with the cards of other nodes.
