@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::sysfs::{DrmCard, function_id};
 use crate::{
     history::{Finding, KnownCard, KnownCards},
-    model::Topology,
+    model::{Address, Topology},
     source::prelude::*,
 };
 
@@ -45,6 +45,12 @@ pub fn record(known: &mut KnownCards, mut cards: Vec<DrmCard>, snapshot: &Topolo
         cards.extend(recall(id, card));
     }
     cards
+}
+
+/// Lists the address of each virtual function that is known, lost or not, with that of its card.
+pub fn known_functions(known: &KnownCards) -> Vec<(Address, Address)> {
+    let with_card = |card: &KnownCard| Some((card.info.pci?, card.facts.get(FUNCTION_OF)?.parse().ok()?));
+    known.cards.values().filter_map(with_card).collect()
 }
 
 fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&DeviceInfo>) {
