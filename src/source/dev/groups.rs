@@ -160,8 +160,8 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
     }
     let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
     // A path that may be in several devices does not tell which of them a pod holds.
-    let telling = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
-    let nodes = telling.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
+    let distinctive = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
+    let nodes = distinctive.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
     if rule.allocation.is_dra() && id.len() > MAX_DRA_ID {
         id = HashedIds.unit_id(&id, None);
     }

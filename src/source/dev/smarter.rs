@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::ensure;
+use itertools::Itertools;
 
 use super::{smarter_config::SmarterConfig, walk};
 use crate::{
@@ -33,17 +34,16 @@ impl Scanner for SmarterScanner {
             let devices = if pattern.as_str() == JETSON {
                 jetson_gpus(host, watch)?
             } else {
-                let matching =
-                    matches.iter().filter(|found| pattern.is_match(&found.name)).inspect(|found| {
-                        let name = &found.name;
-                        let first = *first_names.entry(&found.node.number).or_insert(name);
-                        if first != name {
-                            scan.warnings.push(format!(
-                                "{first} and {name} are one node, so two pods can hold it at once"
-                            ));
-                        }
-                    });
-                matching.cloned().map(walk::Match::into_device).collect()
+                let matching = matches.iter().filter(|found| pattern.is_match(&found.name)).collect_vec();
+                for walk::Match { name, node, .. } in matching.iter().copied() {
+                    let first = *first_names.entry(&node.number).or_insert(name);
+                    if first != name {
+                        let warning =
+                            format!("{first} and {name} are one node, so two pods can hold it at once");
+                        scan.warnings.push(warning);
+                    }
+                }
+                matching.into_iter().cloned().map(walk::Match::into_device).collect()
             };
             if devices.is_empty() {
                 scan.warnings.push(format!("{:?} matches nothing", pattern.as_str()));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::{RawDevice, health, links};
-use crate::history::{BootTime, KnownCard, KnownCards, Port};
+use crate::history::{BootTime, KnownCard, KnownCards, KnownPartition, Port};
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
 pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
@@ -55,10 +55,8 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
     }
     if let Some(mut partitions) = partitions {
         for new in &mut partitions {
-            let earlier = card
-                .partitions
-                .iter()
-                .find(|partition| (&partition.id, &partition.profile) == (&new.id, &new.profile));
+            let is_same = |old: &&KnownPartition| old.id == new.id && old.profile == new.profile;
+            let earlier = card.partitions.iter().find(is_same);
             new.memory_mib = new.memory_mib.or_else(|| earlier?.memory_mib);
         }
         card.partitions = partitions;
