@@ -193,10 +193,9 @@ impl Args {
 
 impl Input {
     pub fn card_filter(&self) -> CardFilter {
-        let own = CardLists { only: self.only.clone(), except: self.except.clone() };
-        CardFilter::any_of(
-            Some(own).filter(|own| *own != CardLists::default()).into_iter().chain(self.also.clone()),
-        )
+        let lists = CardLists { only: self.only.clone(), except: self.except.clone() };
+        let given = (lists != CardLists::default()).then_some(lists);
+        CardFilter::any_of(given.into_iter().chain(self.also.clone()))
     }
 
     pub fn cert(&self) -> Option<&Path> {

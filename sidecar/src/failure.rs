@@ -1,5 +1,7 @@
 //! Says why a reading is not used.
 
+use clap::ValueEnum;
+
 /// Describes a reading that is not used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -11,13 +13,15 @@ pub struct Failure {
 }
 
 /// Classifies a failure, for the metrics and the log.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
 pub enum Cause {
     Connect,
     Tls,
     Timeout,
     Unauthorized,
     Status,
+    #[value(name = "nodata")]
     NoData,
     Cut,
     TooLarge,
@@ -30,26 +34,9 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Lists every cause with its name in the metrics.
-    pub const ALL: [(Self, &str); 14] = [
-        (Self::Connect, "connect"),
-        (Self::Tls, "tls"),
-        (Self::Timeout, "timeout"),
-        (Self::Unauthorized, "unauthorized"),
-        (Self::Status, "status"),
-        (Self::NoData, "nodata"),
-        (Self::Cut, "cut"),
-        (Self::TooLarge, "too_large"),
-        (Self::NotMetrics, "not_metrics"),
-        (Self::NoTopology, "no_topology"),
-        (Self::Malformed, "malformed"),
-        (Self::Incomplete, "incomplete"),
-        (Self::File, "file"),
-        (Self::Driver, "driver"),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::ALL.iter().find(|(cause, _)| *cause == self).map_or("", |(_, name)| name)
+    /// Returns its name in the metrics.
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
     /// Makes a failure of this cause. An error's whole chain goes into the message.

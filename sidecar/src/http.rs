@@ -21,7 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(5);
 
 /// Holds the address and the credentials of xpumanager's exporter.
 pub struct Exporter {
-    url: Url,
+    pub url: Url,
     cert: Option<PathBuf>,
     unverified: bool,
     credentials: Option<PathBuf>,
@@ -49,10 +49,6 @@ impl Exporter {
         }
         tls::install_provider();
         Ok(Self { url, cert, unverified, credentials: input.basic_auth_file.clone(), client: None })
-    }
-
-    pub fn url(&self) -> &Url {
-        &self.url
     }
 
     pub async fn scrape(&mut self) -> Result<LineFilter, Failure> {

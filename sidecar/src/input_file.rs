@@ -18,7 +18,7 @@ use crate::{
 
 /// Holds a file, which is read again for each reading.
 pub struct InputFile {
-    pub path: PathBuf,
+    path: PathBuf,
     pub format: Format,
     /// Holds the text of a pipe, which can be read only once.
     piped: Option<String>,

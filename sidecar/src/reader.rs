@@ -1,8 +1,6 @@
 //! Takes readings from xpumanager, from a source's scanner, or from the file that `--from` names.
 
-use std::sync::Arc;
-
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     config::{CardFilter, CardNames},
@@ -51,49 +49,41 @@ enum Kind {
 impl Reader {
     /// Sets up the source, whose history is in `state`.
     pub fn new(args: &Args, state: &StateDir) -> Result<Self> {
-        let (input, source) = (&args.input, args.input.source.unwrap_or(INTEL));
+        let input = &args.input;
+        let source = input.source.unwrap_or(INTEL);
         let histories = match input.from {
             Some(_) => Histories::default(),
             None => Histories::in_files(state, "sidecar"),
         };
-        let (name, place, kind) = match input.from.as_deref().map(InputFile::open).transpose()? {
-            Some(file) => {
-                let (place, stated) =
-                    (file.path.display().to_string(), input.source.map(|source| source.name));
-                match file.format {
-                    Format::Topology => {
-                        (stated.unwrap_or(file::Settings::INFO.name), place, Kind::TopologyFile(file))
-                    }
-                    Format::Matrix { source: name } => {
-                        ensure!(
-                            stated.is_none_or(|stated| stated == name),
-                            "{place} is a matrix of {name} cards, and not for --source {}",
-                            source.name
-                        );
-                        (name, place, Kind::TopologyFile(file))
-                    }
-                    Format::Other => {
-                        ensure!(
-                            source == INTEL,
-                            "{place} is text of no known kind for --source {}; expected a topology file or a matrix",
-                            source.name
-                        );
-                        (source.name, place, Kind::SavedBody(file))
-                    }
+        let mut name = source.name;
+        let (place, kind) = if let Some(path) = &input.from {
+            let file = InputFile::open(path)?;
+            let place = path.display().to_string();
+            match file.format {
+                Format::Topology => {
+                    name = input.source.unwrap_or(&file::Settings::INFO).name;
+                    (place, Kind::TopologyFile(file))
                 }
+                Format::Matrix { source: found } => {
+                    let agrees = input.source.is_none() || name == found;
+                    ensure!(agrees, "{place} is a matrix of {found} cards, and not for --source {name}");
+                    name = found;
+                    (place, Kind::TopologyFile(file))
+                }
+                Format::Other if source == INTEL => (place, Kind::SavedBody(file)),
+                Format::Other => bail!(
+                    "{place} is text of no known kind for --source {name}; expected a topology file or a matrix"
+                ),
             }
-            None if source == INTEL => {
-                let exporter = Exporter::new(input)?;
-                (source.name, exporter.url().to_string(), Kind::Exporter(exporter))
-            }
-            None => {
-                ensure!(input.url.is_none(), "--url applies to --source intel only");
-                (
-                    source.name,
-                    format!("the {} driver", source.name),
-                    Kind::Scanner(ScanThread::start(source, input, histories.clone())?),
-                )
-            }
+        } else if source == INTEL {
+            let exporter = Exporter::new(input)?;
+            (exporter.url.to_string(), Kind::Exporter(exporter))
+        } else {
+            ensure!(input.url.is_none(), "--url applies to --source intel only");
+            (
+                format!("the {name} driver"),
+                Kind::Scanner(ScanThread::start(source, input, histories.clone())?),
+            )
         };
         let history = histories.of(name);
         let filter = input.card_filter();
@@ -115,12 +105,21 @@ impl Reader {
         })
     }
 
-    pub async fn read(&mut self) -> Result<Arc<Reading>, Failure> {
-        let mut reading = self.read_all().await?;
-        // A scanner applies the filter itself.
-        if let Some(host) = self.host.as_ref().filter(|_| !matches!(self.kind, Kind::Scanner(_))) {
-            self.apply_filter(host, Arc::make_mut(&mut reading))
-                .map_err(|error| Cause::File.because(error))?;
+    pub async fn read(&mut self) -> Result<Reading, Failure> {
+        let mut reading = match &mut self.kind {
+            // A scanner applies the filter itself.
+            Kind::Scanner(thread) => return thread.read().await,
+            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape().await)?,
+            Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?,
+            Kind::TopologyFile(file) => {
+                let TopologyFile { topology, warnings } =
+                    file.topology().map_err(|error| Cause::File.because(error))?;
+                let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
+                Reading { topology, xe_links, warnings, ..Reading::default() }
+            }
+        };
+        if let Some(host) = &self.host {
+            self.apply_filter(host, &mut reading).map_err(|error| Cause::File.because(error))?;
         }
         Ok(reading)
     }
@@ -132,12 +131,8 @@ impl Reader {
             Some(listed) => {
                 // These cards are at fault, and no longer in the topology. A fault that names no card has no address.
                 let lost = self.history.update(|known| {
-                    known
-                        .cards
-                        .iter()
-                        .filter(|(_, card)| card.is_lost)
-                        .map(|(key, _)| key.parse().ok())
-                        .collect_vec()
+                    let lost = known.cards.iter().filter(|(_, card)| card.is_lost);
+                    lost.map(|(key, _)| key.parse().ok()).collect_vec()
                 });
                 let all = listed.iter().chain(lost.iter().flatten()).copied().collect_vec();
                 let (left_out, warnings) = intel::filter::left_out(host, &self.history, &self.filter, &all)?;
@@ -158,23 +153,9 @@ impl Reader {
         Ok(())
     }
 
-    async fn read_all(&mut self) -> Result<Arc<Reading>, Failure> {
-        match &mut self.kind {
-            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape().await),
-            Kind::SavedBody(file) => self.parser.accept(file.filter_lines()),
-            Kind::Scanner(thread) => thread.read().await.map(Arc::new),
-            Kind::TopologyFile(file) => {
-                let TopologyFile { topology, warnings } =
-                    file.topology().map_err(|error| Cause::File.because(error))?;
-                let xe_links = (self.name == INTEL.name).then(|| xe_links::of_topology(&topology));
-                Ok(Arc::new(Reading { topology, xe_links, warnings, ..Reading::default() }))
-            }
-        }
-    }
-
     /// Takes a reading for a single run, and repeats at once the scrapes that must confirm a body with
     /// missing rows.
-    pub async fn read_settled(&mut self) -> Result<Arc<Reading>> {
+    pub async fn read_settled(&mut self) -> Result<Reading> {
         let mut result = self.read().await;
         for _ in 1..xpum::AGREEING_SCRAPES {
             if result.as_ref().is_err_and(|failure| failure.cause == Cause::Incomplete) {

@@ -30,10 +30,8 @@ const HEALTH_POLL: Duration = Duration::from_secs(1);
 
 /// Owns the thread, which scans once for each request.
 pub struct ScanThread {
-    requests: mpsc::SyncSender<oneshot::Sender<Result<Scan>>>,
+    requests: mpsc::SyncSender<oneshot::Sender<Result<Reading, Failure>>>,
     deadline: Duration,
-    source: &'static str,
-    has_vendor_labels: bool,
 }
 
 impl ScanThread {
@@ -52,57 +50,53 @@ impl ScanThread {
         rule.common.cards = input.card_filter();
 
         let (requests, received) = mpsc::sync_channel::<oneshot::Sender<_>>(1);
+        let has_vendor_labels = input.vendor_labels;
         let work = move || {
             let mut scanner = rule.scanner(&histories);
             loop {
                 match received.recv_timeout(HEALTH_POLL) {
-                    Ok(reply) => _ = reply.send(scanner.scan(&host, &rule.common, &mut PathWatch::default())),
+                    Ok(reply) => {
+                        let scan = scanner.scan(&host, &rule.common, &mut PathWatch::default());
+                        let _ = reply.send(reading_of(scan, source.name, has_vendor_labels));
+                    }
                     Err(RecvTimeoutError::Timeout) => _ = scanner.health_changed(),
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
         };
         thread::Builder::new().spawn(work).context("cannot start a thread")?;
-        Ok(Self {
-            requests,
-            deadline: input.driver_timeout,
-            source: source.name,
-            has_vendor_labels: input.vendor_labels,
-        })
+        Ok(Self { requests, deadline: input.driver_timeout })
     }
 
     pub async fn read(&self) -> Result<Reading, Failure> {
         let (reply, answer) = oneshot::channel();
         // If an earlier request still waits, the driver hangs, and this one fails at once.
         let _ = self.requests.try_send(reply);
-        let Ok(Ok(scan)) = timeout(self.deadline, answer).await else {
-            return Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs())));
-        };
-        let scan = scan.map_err(|error| Cause::Driver.because(error))?;
-        // The plugin must withdraw such cards. To the labels, a driver that does not answer is a bad reading.
-        if let Some(DriverOutage { cause, needs_restart, .. }) = scan.outage {
-            return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
+        match timeout(self.deadline, answer).await {
+            Ok(Ok(reading)) => reading,
+            _ => Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs()))),
         }
-        if let Some(right) = scan.missing_right {
-            return Err(Cause::Driver.because(right));
-        }
-        let (other_labels, invalid): (_, Vec<_>) = self.labels(&scan).partition_result();
-        let mut reading = Reading {
-            topology: scan.topology(),
-            other_labels,
-            warnings: scan.warnings,
-            ..Reading::default()
-        };
-        reading.warnings.extend(invalid.iter().map(|error| format!("{error}, so that label is left out")));
-        Ok(reading)
     }
+}
 
-    /// Makes the labels that the source has worked out itself.
-    fn labels(&self, scan: &Scan) -> impl Iterator<Item = Result<Label>> {
-        let vendors = scan.vendor_labels.iter().filter(|_| self.has_vendor_labels).map(|(key, value)| {
-            let (namespace, name) = key.split_once('/').unwrap_or_default();
-            Label::try_new(namespace, name, value)
-        });
-        scan.facts.iter().map(|(name, value)| facts::label(self.source, name, value)).chain(vendors)
+/// Makes the reading of a scan, with the labels that the source has worked out itself.
+fn reading_of(scan: Result<Scan>, source: &str, has_vendor_labels: bool) -> Result<Reading, Failure> {
+    let scan = scan.map_err(|error| Cause::Driver.because(error))?;
+    // The plugin must withdraw such cards. To the labels, a driver that does not answer is a bad reading.
+    if let Some(DriverOutage { cause, needs_restart, .. }) = scan.outage {
+        return Err(Failure { needs_restart, ..Cause::Driver.because(cause) });
     }
+    if let Some(right) = scan.missing_right {
+        return Err(Cause::Driver.because(right));
+    }
+    let facts = scan.facts.iter().map(|(name, value)| facts::label(source, name, value));
+    let vendors = scan.vendor_labels.iter().filter(|_| has_vendor_labels).map(|(key, value)| {
+        let (namespace, name) = key.split_once('/').unwrap_or_default();
+        Label::try_new(namespace, name, value)
+    });
+    let (other_labels, invalid): (_, Vec<_>) = facts.chain(vendors).partition_result();
+    let topology = scan.topology();
+    let mut warnings = scan.warnings;
+    warnings.extend(invalid.iter().map(|error| format!("{error}, so that label is left out")));
+    Ok(Reading { topology, other_labels, warnings, ..Reading::default() })
 }

@@ -81,12 +81,9 @@ async fn keep_current(
                 reads.succeeded(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
                 let expires = publisher.file.as_ref().and_then(LabelFile::expires);
-                status.read(
-                    &reading,
-                    reader.widest_links(&reading),
-                    &written,
-                    expires.unwrap_or(SystemTime::now() + interval * 3),
-                );
+                let until = expires.unwrap_or(SystemTime::now() + interval * 3);
+                let widest_links = reader.widest_links(&reading);
+                status.read(reading.topology, widest_links, &written, until);
                 if written.is_ok() {
                     writes.succeeded("recovered: the labels are written again");
                 }
@@ -97,7 +94,7 @@ async fn keep_current(
             Err(failure) => {
                 let message =
                     format!("reading failed, so the labels stay as they are: {}", reader.describe(&failure));
-                reads.failed_with(failure.cause.name(), &message);
+                reads.failed_with(&failure.cause.name(), &message);
                 status.failed(&failure);
                 (publisher.expire(), publisher.file.as_ref().and_then(LabelFile::expires))
             }
@@ -123,7 +120,7 @@ struct Publisher<'a> {
 }
 
 struct Rendered {
-    reading: Arc<Reading>,
+    reading: Reading,
     labels: Vec<Label>,
     snapshot: Snapshot,
 }
@@ -146,7 +143,7 @@ impl<'a> Publisher<'a> {
         })
     }
 
-    async fn publish(&mut self, reading: &Arc<Reading>) -> Result<()> {
+    async fn publish(&mut self, reading: &Reading) -> Result<()> {
         let rendered = match self.last.take() {
             Some(last) if last.reading == *reading => last,
             _ => {
@@ -156,7 +153,6 @@ impl<'a> Publisher<'a> {
             }
         };
         let Rendered { labels, snapshot, .. } = self.last.insert(rendered);
-        let has_changed = self.logged != *labels;
 
         if let Some(file) = &self.file {
             let seen = SystemTime::now();
@@ -165,13 +161,12 @@ impl<'a> Publisher<'a> {
             if file.is_due(labels, seen) {
                 file.write(labels, seen).await?;
             }
-            if has_changed {
-                tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" "));
-            }
-        } else if has_changed {
-            linkmap_daemon::process::print(&labels::render(labels))?;
         }
-        if has_changed {
+        if self.logged != *labels {
+            match &self.file {
+                Some(file) => tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" ")),
+                None => linkmap_daemon::process::print(&labels::render(labels))?,
+            }
             self.logged.clone_from(labels);
         }
         Ok(())

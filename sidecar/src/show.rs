@@ -1,17 +1,16 @@
 //! Implements `linkmap-sidecar show`, which prints one reading for a person.
 
 mod svg;
-mod text;
 
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
+use itertools::chain;
 use linkmap::{
     labels,
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
     state::StateDir,
 };
 
-use self::text::{printable, state};
 use crate::{
     args::{Args, Show},
     reader::Reader,
@@ -55,11 +54,9 @@ fn matrix(topology: &Topology) -> String {
     // UUIDs are too wide for columns.
     let is_numbered = devices.iter().any(|device| device.id.len() > MAX_COLUMN);
     let heading = |at: usize| if is_numbered { format!("#{at}") } else { devices[at].id.clone() };
-    let facts =
-        ["NUMA", "PCI", "STATE", "MODEL"].into_iter().chain(is_numbered.then_some("ID")).map(String::from);
-    table
-        .load_style(presets::NOTHING)
-        .set_header([String::new()].into_iter().chain((0..devices.len()).map(heading)).chain(facts));
+    let facts = chain!(["NUMA", "PCI", "STATE", "MODEL"], is_numbered.then_some("ID")).map(String::from);
+    let header = chain!([String::new()], (0..devices.len()).map(heading), facts);
+    table.load_style(presets::NOTHING).set_header(header);
     for (a, device) in devices.iter().enumerate() {
         let cells = devices.iter().enumerate().map(|(b, other)| match graph.lanes(a, b) {
             _ if a == b => "X".into(),
@@ -72,9 +69,8 @@ fn matrix(topology: &Topology) -> String {
             state(device).unwrap_or("ok").into(),
             known(device.model.clone()),
         ];
-        table.add_row(
-            [heading(a)].into_iter().chain(cells).chain(facts).chain(is_numbered.then(|| device.id.clone())),
-        );
+        let id = is_numbered.then(|| device.id.clone());
+        table.add_row(chain!([heading(a)], cells, facts, id));
     }
     table.trim_fmt()
 }
@@ -84,14 +80,23 @@ fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {
         [a, b].map(|device| device.pcie.first().filter(|name| name.starts_with(NUMA_GROUP)));
     let below_bridge = 2 + usize::from(group_a.is_some());
     let shares_node = a.numa.zip(b.numa).map(|(a, b)| a == b);
+    let shares_port = a.pcie.get(..below_bridge).is_some_and(|path| b.pcie.starts_with(path));
     match shares_node {
         Some(false) => "SYS",
-        _ if a.pcie.len() >= below_bridge && a.pcie.get(..below_bridge) == b.pcie.get(..below_bridge) => {
-            "PCI"
-        }
+        _ if shares_port => "PCI",
         Some(true) => "NODE",
         None if group_a.is_some() && group_a == group_b => "NODE",
         None if group_a.is_some() => "SYS",
         None => "-",
     }
+}
+
+/// Names what is wrong with a device, if anything.
+fn state(device: &DeviceInfo) -> Option<&'static str> {
+    if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
+}
+
+/// Replaces the characters that a terminal would obey, or that XML would refuse.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }

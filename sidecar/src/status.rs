@@ -1,78 +1,65 @@
 //! Answers /readyz and /metrics.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    sync::Mutex,
     time::{Instant, SystemTime},
 };
 
-use linkmap::model::{Graph, Link};
+use anyhow::Result;
+use clap::ValueEnum;
+use linkmap::{
+    model::{Graph, Link, Topology},
+    state::lock,
+};
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
-        counter::Counter,
+        counter::{ConstCounter, Counter},
         family::Family,
         gauge::{ConstGauge, Gauge},
     },
     registry::Registry,
 };
 
-use crate::{
-    failure::{Cause, Failure},
-    reading::Reading,
-};
+use crate::failure::{Cause, Failure};
 
 /// Holds what readiness and metrics are worked out from.
 pub struct Status {
     started: Instant,
-    failures: Family<[(&'static str, &'static str); 1], Counter>,
-    write_failures: Counter,
+    failures: Family<[(&'static str, String); 1], Counter>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    good: Option<(Arc<Reading>, Instant)>,
+    good: Option<(Topology, Instant)>,
     current_until: Option<SystemTime>,
     problem: Option<String>,
     widest_links: Vec<Link>,
+    write_failures: u64,
 }
 
 impl Status {
     pub fn new() -> Self {
         let failures = Family::<_, Counter>::default();
-        for (_, name) in Cause::ALL {
-            failures.get_or_create_owned(&[("cause", name)]);
+        for cause in Cause::value_variants() {
+            failures.get_or_create_owned(&[("cause", cause.name())]);
         }
-        Self {
-            started: Instant::now(),
-            failures,
-            write_failures: Counter::default(),
-            state: Mutex::default(),
-        }
+        Self { started: Instant::now(), failures, state: Mutex::default() }
     }
 
     pub fn failed(&self, failure: &Failure) {
         self.failures.get_or_create(&[("cause", failure.cause.name())]).inc();
-        self.state().problem = Some(failure.to_string());
+        lock(&self.state).problem = Some(failure.to_string());
     }
 
-    pub fn read(
-        &self,
-        reading: &Arc<Reading>,
-        widest_links: Vec<Link>,
-        written: &anyhow::Result<()>,
-        until: SystemTime,
-    ) {
-        let mut state = self.state();
-        state.good = Some((reading.clone(), Instant::now()));
+    pub fn read(&self, topology: Topology, widest_links: Vec<Link>, written: &Result<()>, until: SystemTime) {
+        let mut state = lock(&self.state);
+        state.good = Some((topology, Instant::now()));
         state.widest_links = widest_links;
         state.current_until = written.is_ok().then_some(until);
         state.problem = written.as_ref().err().map(|error| format!("{error:#}"));
-        self.write_failures.inc_by(written.is_err().into());
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        state.write_failures += u64::from(written.is_err());
     }
 }
 
@@ -80,8 +67,8 @@ impl State {
     /// Returns each link's lanes. One that has died has 0, so that an alert can compare it with its past.
     fn lanes(&self) -> Family<[(&'static str, String); 2], Gauge> {
         let lanes = Family::<_, Gauge>::default();
-        let Some((reading, _)) = &self.good else { return lanes };
-        let (topology, graph) = (&reading.topology, Graph::new(&reading.topology));
+        let Some((topology, _)) = &self.good else { return lanes };
+        let graph = Graph::new(topology);
         for Link { a, b, .. } in &self.widest_links {
             let now = topology.position(a).zip(topology.position(b)).map_or(0, |(a, b)| graph.lanes(a, b));
             lanes.get_or_create(&[("a", a.clone()), ("b", b.clone())]).set(now.into());
@@ -92,7 +79,7 @@ impl State {
 
 impl Monitored for Status {
     fn ready(&self) -> Result<(), String> {
-        let state = self.state();
+        let state = lock(&self.state);
         if state.current_until.is_some_and(|time| SystemTime::now() < time) {
             return Ok(());
         }
@@ -100,19 +87,16 @@ impl Monitored for Status {
     }
 
     fn metrics(&self, registry: &mut Registry) {
-        let state = self.state();
-        let age = Gauge::<f64, AtomicU64>::default();
-        age.set(state.good.as_ref().map_or(self.started, |(_, time)| *time).elapsed().as_secs_f64());
+        let state = lock(&self.state);
+        let since = state.good.as_ref().map_or(self.started, |(_, time)| *time);
+        let age = ConstGauge::new(since.elapsed().as_secs_f64());
+        let write_failures = ConstCounter::new(state.write_failures);
         registry.register("reading_failures", "Readings that were not used, by cause", self.failures.clone());
         registry.register("reading_age_seconds", "Time since the last good reading, or else the start", age);
-        registry.register(
-            "label_write_failures",
-            "Failed writes of the label file",
-            self.write_failures.clone(),
-        );
+        registry.register("label_write_failures", "Failed writes of the label file", write_failures);
         registry.register("link_lanes", "Lanes between two cards", state.lanes());
-        if let Some((reading, _)) = &state.good {
-            let degraded = ConstGauge::new(i64::from(reading.topology.is_degraded()));
+        if let Some((topology, _)) = &state.good {
+            let degraded = ConstGauge::new(i64::from(topology.is_degraded()));
             registry.register("degraded", "1 while a port or card has failed or is degraded", degraded);
         }
     }

@@ -52,14 +52,11 @@ pub fn of_topology(topology: &Topology) -> Vec<XeLink> {
     for link in &topology.links {
         let Some((a, b)) = topology.position(&link.a).zip(topology.position(&link.b)) else { continue };
         let whole = [TileLink { a: 0, b: 0, lanes: link.lanes }];
+        let on_subdevice = topology.devices[a].tiles.is_some_and(|tiles| tiles > 1);
         for part in if link.tiles.is_empty() { &whole[..] } else { &link.tiles } {
-            let ends = (Tile { device: a as u32, tile: part.a }, Tile { device: b as u32, tile: part.b });
-            let on_subdevice = topology.devices[a].tiles.is_some_and(|tiles| tiles > 1);
-            links.push(XeLink {
-                ends: (ends.0.min(ends.1), ends.0.max(ends.1)),
-                lanes: part.lanes,
-                on_subdevice,
-            });
+            let from = Tile { device: a as u32, tile: part.a };
+            let to = Tile { device: b as u32, tile: part.b };
+            links.push(XeLink { ends: (from.min(to), from.max(to)), lanes: part.lanes, on_subdevice });
         }
     }
     links

@@ -5,8 +5,6 @@ mod line_filter;
 mod model;
 mod rows;
 
-use std::sync::Arc;
-
 use linkmap::history::History;
 
 use self::rows::Rows;
@@ -25,14 +23,10 @@ pub const AGREEING_SCRAPES: usize = 3;
 /// Parses one scrape after another, and remembers what it needs of the earlier ones.
 #[derive(Default)]
 pub struct ScrapeParser {
-    last: Option<ParsedScrape>,
+    /// The kept lines of the last scrape that was parsed, and what they say.
+    last: Option<(Vec<u8>, Rows)>,
     repeats: usize,
     history: History,
-}
-
-struct ParsedScrape {
-    lines: Vec<u8>,
-    rows: Rows,
 }
 
 impl ScrapeParser {
@@ -41,7 +35,7 @@ impl ScrapeParser {
     }
 
     /// Returns the reading of a scrape. It takes failed scrapes too, because they end a run of agreeing ones.
-    pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Arc<Reading>, Failure> {
+    pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Reading, Failure> {
         let result = scrape.and_then(|filter| self.parse(filter));
         if result.as_ref().is_err_and(|failure| failure.cause != Cause::Incomplete) {
             self.repeats = 0;
@@ -49,34 +43,32 @@ impl ScrapeParser {
         result
     }
 
-    fn parse(&mut self, filter: LineFilter) -> Result<Arc<Reading>, Failure> {
+    fn parse(&mut self, filter: LineFilter) -> Result<Reading, Failure> {
         let lines = filter.finish()?;
         // Parsing costs several times the rest of a scrape, and these lines hardly ever change.
-        let parsed = match self.last.take() {
-            Some(last) if last.lines == lines => last,
+        let rows = match self.last.take() {
+            Some((last_lines, rows)) if last_lines == lines => rows,
             last => {
                 let rows = Rows::parse(&lines)?;
-                if last.is_none_or(|last| last.rows != rows) {
+                if last.is_none_or(|(_, last_rows)| last_rows != rows) {
                     self.repeats = 0;
                 }
-                ParsedScrape { rows, lines }
+                rows
             }
         };
-        let rows = &self.last.insert(parsed).rows;
+        let (_, rows) = &*self.last.insert((lines, rows));
         self.repeats = self.repeats.saturating_add(1);
         let mut reading = self.history.update(|known| {
-            match rows.check_whole().and_then(|()| faults::check_known_cards(rows, known)) {
-                Err(failure) if failure.cause != Cause::Incomplete || self.repeats < AGREEING_SCRAPES => {
-                    Err(failure)
-                }
-                _ => {
-                    faults::record(rows, known);
-                    Ok(model::build(rows, known))
-                }
+            if let Err(failure) = rows.check_whole().and_then(|()| faults::check_known_cards(rows, known))
+                && (failure.cause != Cause::Incomplete || self.repeats < AGREEING_SCRAPES)
+            {
+                return Err(failure);
             }
+            faults::record(rows, known);
+            Ok(model::build(rows, known))
         })?;
         reading.warnings.extend(self.history.warnings());
-        Ok(Arc::new(reading))
+        Ok(reading)
     }
 }
 

@@ -5,11 +5,13 @@ use std::f64::consts::{PI, TAU};
 use itertools::Itertools;
 use linkmap::model::{DeviceInfo, Graph, Topology};
 
-use super::text::{printable, state};
+use super::{printable, state};
 
 const CARD: (f64, f64) = (104.0, 46.0);
 /// This is the distance between neighbours on the ring.
 const PITCH: f64 = 132.0;
+/// This is the width of the band behind the cards of a NUMA node.
+const BAND: f64 = 120.0;
 const MARGIN: f64 = 28.0;
 const MIN_WIDTH: f64 = 520.0;
 /// With more links than this, their widths are given in the legend only.
@@ -26,32 +28,35 @@ type Point = (f64, f64);
 pub fn draw(topology: &Topology) -> String {
     let (graph, devices) = (Graph::new(topology), &topology.devices);
     let order = (0..devices.len()).sorted_by_key(|&at| devices[at].numa).collect_vec();
-    let ring = Ring::new(order.len());
+    let ring = ring(order.len());
     let links = (0..order.len()).tuple_combinations().map(|(a, b)| (a, b, graph.lanes(order[a], order[b])));
     let links = links.filter(|link| link.2 > 0).sorted_by_key(|link| link.2).collect_vec();
-    let widths = Widths(links.iter().rev().map(|link| link.2).dedup().collect(), links.len());
+    let widths =
+        Widths { lanes: links.iter().rev().map(|link| link.2).dedup().collect(), links: links.len() };
     let at_place = |place: usize| &devices[order[place]];
 
     let mut parts = Vec::new();
     let nodes = (0..order.len()).chunk_by(|&place| at_place(place).numa);
     for ((node, places), colour) in nodes.into_iter().zip(NUMA_COLOURS.iter().cycle()) {
-        parts.extend(node.map(|node| numa_band(&ring, node, &places.collect_vec(), colour)));
+        parts
+            .extend(node.map(|node| numa_band(node, &places.map(|place| ring[place]).collect_vec(), colour)));
     }
     for &(a, b, lanes) in &links {
         let is_dead = !at_place(a).healthy || !at_place(b).healthy;
-        parts.push(widths.line(ring.place(a), ring.place(b), lanes, is_dead));
+        parts.push(widths.line(ring[a], ring[b], lanes, is_dead));
     }
     if links.len() <= MAX_NUMBERED_LINKS {
         for &(a, b, lanes) in &links {
             // Long chords cross in the middle, so their numbers sit nearer one end.
             let along = if b == a + 1 || b - a == order.len() - 1 { 0.5 } else { 0.33 };
-            let ((x1, y1), (x2, y2)) = (ring.place(a), ring.place(b));
+            let ((x1, y1), (x2, y2)) = (ring[a], ring[b]);
             parts.push(lane_badge((x1 + (x2 - x1) * along, y1 + (y2 - y1) * along), lanes));
         }
     }
-    parts.extend((0..order.len()).map(|place| card(ring.place(place), at_place(place))));
+    parts.extend((0..order.len()).map(|place| card(ring[place], at_place(place))));
 
-    let (half_width, half_height) = ring.extent();
+    let half_width = ring.iter().map(|(x, _)| x.abs()).fold(0.0, f64::max) + BAND / 2.0;
+    let half_height = ring.iter().map(|(_, y)| y.abs()).fold(0.0, f64::max) + BAND / 2.0;
     let width = MIN_WIDTH.max(2.0 * (half_width + MARGIN));
     let (left, top, bottom) = (-width / 2.0, -half_height - 2.0 * MARGIN, half_height + 2.0 * MARGIN);
     parts.push(text((0.0, top + MARGIN), 15, INK, &title(topology)));
@@ -65,52 +70,26 @@ pub fn draw(topology: &Topology) -> String {
     )
 }
 
-struct Ring {
-    places: usize,
-    radius: f64,
-}
-
-impl Ring {
-    const BAND: f64 = 120.0;
-
-    fn new(places: usize) -> Self {
-        let radius = if places < 2 {
-            0.0
-        } else {
-            f64::max(130.0, 1.2 * PITCH / (2.0 * libm::sin(PI / places as f64)))
-        };
-        Self { places, radius }
-    }
-
-    /// Returns the point of a place. Places run down the left side and up the right.
-    fn at(&self, place: f64, radius: f64) -> Point {
-        let angle = TAU * (place + 0.5) / self.places.max(1) as f64;
-        (-radius * libm::sin(angle), -radius * libm::cos(angle))
-    }
-
-    fn place(&self, place: usize) -> Point {
-        self.at(place as f64, self.radius)
-    }
-
-    fn extent(&self) -> Point {
-        let reach = |part: fn(Point) -> f64| {
-            (0..self.places).map(|place| part(self.place(place)).abs()).fold(0.0, f64::max)
-        };
-        (reach(|point| point.0) + Self::BAND / 2.0, reach(|point| point.1) + Self::BAND / 2.0)
-    }
+/// Returns the point of each place on the ring. Places run down the left side and up the right.
+fn ring(places: usize) -> Vec<Point> {
+    let count = places as f64;
+    let radius = if places < 2 { 0.0 } else { f64::max(130.0, 1.2 * PITCH / (2.0 * libm::sin(PI / count))) };
+    let angles = (0..places).map(|place| TAU * (place as f64 + 0.5) / count);
+    angles.map(|angle| (-radius * libm::sin(angle), -radius * libm::cos(angle))).collect()
 }
 
 /// Holds every width in the picture, widest first, and the number of links.
-struct Widths(Vec<u32>, usize);
+struct Widths {
+    lanes: Vec<u32>,
+    links: usize,
+}
 
 impl Widths {
     fn line(&self, (x1, y1): Point, (x2, y2): Point, lanes: u32, is_dead: bool) -> String {
-        let rank = self.0.iter().position(|&width| width == lanes).unwrap_or(0);
-        let thickest = if self.1 > 40 { 4.0 } else { 9.0 };
-        let thickness = f64::max(
-            1.0,
-            thickest * f64::from(lanes) / f64::from(self.0[0]) / if self.1 > 100 { 3.0 } else { 1.0 },
-        );
+        let rank = self.lanes.iter().position(|&width| width == lanes).unwrap_or(0);
+        let thickest = if self.links > 40 { 4.0 } else { 9.0 };
+        let thinning = if self.links > 100 { 3.0 } else { 1.0 };
+        let thickness = f64::max(1.0, thickest * f64::from(lanes) / f64::from(self.lanes[0]) / thinning);
         let (colour, dashes) =
             if is_dead { (UNHEALTHY, "6 6") } else { (WIDTH_COLOURS[rank.min(3)], "none") };
         format!(
@@ -119,10 +98,10 @@ impl Widths {
     }
 
     fn legend(&self, y: f64) -> String {
-        if self.0.is_empty() {
+        if self.lanes.is_empty() {
             return text((0.0, y + 4.0), 12, INK, "no links");
         }
-        let shown = &self.0[..self.0.len().min(MAX_LEGEND_WIDTHS)];
+        let shown = &self.lanes[..self.lanes.len().min(MAX_LEGEND_WIDTHS)];
         let entry = |(index, &lanes): (usize, &u32)| {
             let x = 86.0 * (index as f64 - shown.len() as f64 / 2.0);
             let name = if lanes == 1 { "1 lane".into() } else { format!("{lanes} lanes") };
@@ -143,22 +122,13 @@ fn title(topology: &Topology) -> String {
     }
 }
 
-fn numa_band(ring: &Ring, node: u32, places: &[usize], colour: &str) -> String {
-    let points = places
-        .iter()
-        .chain(places.last())
-        .map(|&place| ring.place(place))
-        .map(|(x, y)| format!("{x:.0},{y:.0}"));
+fn numa_band(node: u32, points: &[Point], colour: &str) -> String {
+    let path = points.iter().chain(points.last()).map(|(x, y)| format!("{x:.0},{y:.0}")).join(" ");
     let band = format!(
-        r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="{}" stroke-linecap="round" stroke-linejoin="round"/>"#,
-        points.format(" "),
-        Ring::BAND
+        r#"<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{BAND}" stroke-linecap="round" stroke-linejoin="round"/>"#
     );
-    let outermost = places
-        .iter()
-        .map(|&place| ring.place(place))
-        .max_by(|a, b| (a.1.abs() - a.1 / 99.0).total_cmp(&(b.1.abs() - b.1 / 99.0)));
-    let (x, y) = outermost.unwrap_or_default();
+    let reach = |(_, y): &Point| y.abs() - y / 99.0;
+    let (x, y) = points.iter().copied().max_by(|a, b| reach(a).total_cmp(&reach(b))).unwrap_or_default();
     band + &text((x, if y > 1.0 { y + 43.0 } else { y - 34.0 }), 12, "#52606d", &format!("NUMA {node}"))
 }
 

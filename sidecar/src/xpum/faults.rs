@@ -42,12 +42,8 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
     }
 
     let ports = rows.ports.iter().filter_map(|(device, is_faulty)| {
-        Some((
-            device.map(|number| rows.key(number)),
-            "ports",
-            (*is_faulty)?,
-            "a port is degraded or has failed",
-        ))
+        let key = device.map(|number| rows.key(number));
+        is_faulty.map(|is_faulty| (key, "ports", is_faulty, "a port is degraded or has failed"))
     });
     let errors = rows.errors.iter().map(|((pci, counter), &is_above_0)| {
         (pci.map(String::from), counter.as_str(), is_above_0, "it has had uncorrectable errors")

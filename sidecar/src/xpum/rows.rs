@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use linkmap::model::{Address, DeviceInfo, MAX_DEVICES, MAX_LANES};
 use prometheus_parse::{Sample, Scrape, Value};
@@ -31,7 +31,7 @@ const MAX_NAME: usize = 256;
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,
-    cards: BTreeMap<u32, CardFacts>,
+    cards: BTreeMap<u32, DeviceInfo>,
     pub links: BTreeSet<XeLink>,
     /// Says by device whether a port is at fault, if that is known.
     pub ports: BTreeMap<Option<u32>, Option<bool>>,
@@ -42,14 +42,6 @@ pub struct Rows {
     promises_ports: bool,
     /// Is true if two rows give one device different names or addresses.
     disagrees: bool,
-}
-
-/// Holds what the rows' labels say of one card.
-#[derive(Clone, Debug, Default, PartialEq)]
-struct CardFacts {
-    pci: Option<Address>,
-    numa: Option<u32>,
-    model: Option<String>,
 }
 
 /// Returns the id of the card that xpumanager gives this number.
@@ -88,17 +80,8 @@ impl Rows {
     /// Lists the cards of the topology, each with its number.
     pub fn devices(&self) -> impl Iterator<Item = (u32, DeviceInfo)> {
         self.tiles.iter().map(|tile| tile.device).dedup_with_count().map(|(tiles, number)| {
-            let CardFacts { pci, numa, model } = self.cards.get(&number).cloned().unwrap_or_default();
-            (
-                number,
-                DeviceInfo {
-                    model,
-                    pci,
-                    numa,
-                    tiles: Some(tiles as u32),
-                    ..DeviceInfo::new(device_id(number))
-                },
-            )
+            let info = self.cards.get(&number).cloned().unwrap_or_else(|| DeviceInfo::new(device_id(number)));
+            (number, DeviceInfo { tiles: Some(tiles as u32), ..info })
         })
     }
 
@@ -127,11 +110,8 @@ impl Rows {
         } else if self.disagrees {
             incomplete("the body's rows disagree about a card".into())
         } else if self.promises_ports && !devices.iter().eq(self.ports.keys()) {
-            incomplete(format!(
-                "the body has topology for {} devices but port status for {}",
-                devices.len(),
-                self.ports.len()
-            ))
+            let (devices, ports) = (devices.len(), self.ports.len());
+            incomplete(format!("the body has topology for {devices} devices but port status for {ports}"))
         } else {
             Ok(())
         }
@@ -139,10 +119,7 @@ impl Rows {
 
     fn add(&mut self, row: &Row) -> Result<()> {
         let longest = row.sample.metric.len().max(row.text("dev_name").map_or(0, str::len));
-        anyhow::ensure!(
-            longest <= MAX_NAME,
-            "its name or its dev_name is over the limit of {MAX_NAME} bytes"
-        );
+        ensure!(longest <= MAX_NAME, "its name or its dev_name is over the limit of {MAX_NAME} bytes");
         match row.sample.metric.as_str() {
             TOPOLOGY => self.add_cell(row)?,
             PORT_STATUS => {
@@ -169,7 +146,7 @@ impl Rows {
     }
 
     fn describe(&mut self, device: u32, row: &Row) {
-        let card = self.cards.entry(device).or_default();
+        let card = self.cards.entry(device).or_insert_with(|| DeviceInfo::new(device_id(device)));
         let (pci, model) =
             (row.optional("pci_bdf"), row.optional("dev_name").filter(|name: &String| !name.is_empty()));
         self.disagrees |= card.pci.zip(pci).is_some_and(|(a, b)| a != b)
@@ -187,19 +164,18 @@ impl Rows {
             Tile { device: row.number("remote_device_id")?, tile: row.number("remote_subdevice_id")? };
         self.tiles.extend([local, remote]);
         self.describe(local.device, row);
-        anyhow::ensure!(row.value.is_finite(), "its value is not a number");
+        ensure!(row.value.is_finite(), "its value is not a number");
 
         let lanes = ["lane_count", "lan_count"].into_iter().find(|key| row.text(key).is_some());
-        let states_subdevice = row
-            .text("local_on_subdevice")
+        let subdevice = row.text("local_on_subdevice");
+        let states_subdevice = subdevice
             .is_some_and(|text| ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word)));
         *self.cells.entry((local, remote)).or_default() |= NO_DIRECT_LINK.contains(&row.value)
             || row.value == DIRECT_LINK && lanes.is_some() && states_subdevice;
         if let Some(key) = lanes.filter(|_| row.value == DIRECT_LINK && local != remote) {
             let lanes = row.number(key)?;
-            anyhow::ensure!(lanes <= MAX_LANES, "{lanes} lanes are over the limit of {MAX_LANES}");
-            let on_subdevice =
-                row.text("local_on_subdevice").is_none_or(|text| text.eq_ignore_ascii_case("true"));
+            ensure!(lanes <= MAX_LANES, "{lanes} lanes are over the limit of {MAX_LANES}");
+            let on_subdevice = subdevice.is_none_or(|text| text.eq_ignore_ascii_case("true"));
             self.links.insert(XeLink { ends: (local.min(remote), local.max(remote)), lanes, on_subdevice });
         }
         Ok(())

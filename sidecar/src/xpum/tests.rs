@@ -12,7 +12,7 @@ fn filter_lines(body: &[u8], chunk: usize) -> Result<LineFilter, Failure> {
 }
 
 /// Returns what `--once` would conclude from an exporter that keeps giving this body.
-fn read(body: impl AsRef<[u8]>) -> Result<Arc<Reading>, Failure> {
+fn read(body: impl AsRef<[u8]>) -> Result<Reading, Failure> {
     let mut parser = ScrapeParser::default();
     (0..AGREEING_SCRAPES).map(|_| parser.accept(filter_lines(body.as_ref(), 4096))).last().unwrap()
 }
