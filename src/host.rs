@@ -128,3 +128,16 @@ pub fn list_numbered(path: impl AsRef<Path>, prefix: &str) -> Result<Vec<u32>, L
     let number = |name: &String| name.strip_prefix(prefix).filter(is_digits)?.parse().ok();
     Ok(list_directory(path)?.iter().filter_map(number).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::DeviceInfo;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff}\r\n{\"version\": 1,\r\n\"devices\": [{\"id\": \"a\"}]}\r\n\r\n").unwrap();
+        assert_eq!(read_topology(file.path()).unwrap().topology.devices, [DeviceInfo::new("a")]);
+    }
+}

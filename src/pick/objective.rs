@@ -4,10 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{
-    candidate::Candidate,
-    partitions::{Room, Waste},
-};
+use super::candidate::Candidate;
 
 /// Rates a candidate. The fields are compared in their order, and more is better.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -22,6 +19,25 @@ struct Objective {
     lanes_after_next_picks: i64,
     closeness: i64,
     closeness_left_free: i64,
+}
+
+/// Says what each card has to give, so that only sets of cards with enough room are ranked.
+pub struct Room {
+    /// Holds, for each card, its optional devices and whether it is unused.
+    pub cards: Vec<(usize, bool)>,
+    pub wanted: usize,
+}
+
+/// Says how much a set of cards is broken up by a pick: the unused cards among them, and their room. Less is better.
+type Waste = (usize, usize);
+
+impl Room {
+    /// Rates the picked cards, if they have enough room.
+    fn waste(&self, picked: &[bool]) -> Option<Waste> {
+        let cards = self.cards.iter().zip(picked).filter(|(_, is_picked)| **is_picked);
+        let add = |(unused, room), (&(more, is_unused), _)| (unused + usize::from(is_unused), room + more);
+        Some(cards.fold((0, 0), add)).filter(|(_, room)| *room >= self.wanted)
+    }
 }
 
 /// Holds the best candidate so far.

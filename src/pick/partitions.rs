@@ -4,7 +4,13 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{Request, candidate::Candidate, exact, objective::Best, pick_devices};
+use super::{
+    Request,
+    candidate::Candidate,
+    exact,
+    objective::{Best, Room},
+    pick_devices,
+};
 use crate::model::Graph;
 
 /// Holds the free devices of one card. A card that is not partitioned is its own only device.
@@ -17,25 +23,6 @@ struct Card {
     is_fixed: bool,
     /// Is true if all of its devices are free.
     is_unused: bool,
-}
-
-/// Says what each card has to give, so that only sets of cards with enough room are ranked.
-pub struct Room {
-    /// Holds, for each card, its optional devices and whether it is unused.
-    cards: Vec<(usize, bool)>,
-    wanted: usize,
-}
-
-/// Says how much a set of cards is broken up by a pick: the unused cards among them, and their room. Less is better.
-pub type Waste = (usize, usize);
-
-impl Room {
-    /// Rates the picked cards, if they have enough room.
-    pub fn waste(&self, picked: &[bool]) -> Option<Waste> {
-        let cards = self.cards.iter().zip(picked).filter(|(_, is_picked)| **is_picked);
-        let add = |(unused, room), (&(own, is_unused), _)| (unused + usize::from(is_unused), room + own);
-        Some(cards.fold((0, 0), add)).filter(|(_, room)| *room >= self.wanted)
-    }
 }
 
 /// Returns the chosen devices in ascending order.

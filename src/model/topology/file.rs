@@ -141,10 +141,10 @@ mod tests {
     #[test]
     fn a_stored_version_1_file_opens_whole() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/topology-v1.json");
-        let TopologyFile { topology, warnings } = crate::host::read_topology(&path).unwrap();
+        let text = std::fs::read_to_string(path).unwrap();
+        let TopologyFile { topology, warnings } = Topology::parse(&text).unwrap();
         assert_eq!(warnings, [""; 0]);
-        let stored: serde_json::Value =
-            serde_json::from_str(&crate::host::text::read(&path).unwrap()).unwrap();
+        let stored: serde_json::Value = serde_json::from_str(&text).unwrap();
         assert_eq!(topology.to_json(), stored);
     }
 
@@ -193,13 +193,5 @@ mod tests {
             let message = refusal(&format!("{{{body}}}"));
             assert!(message.contains(cause), "{message}");
         }
-    }
-
-    #[test]
-    fn a_file_saved_on_windows_reads_the_same() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "\u{feff}\r\n{\"version\": 1,\r\n\"devices\": [{\"id\": \"a\"}]}\r\n\r\n")
-            .unwrap();
-        assert_eq!(crate::host::read_topology(file.path()).unwrap().topology.devices, [DeviceInfo::new("a")]);
     }
 }
