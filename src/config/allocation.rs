@@ -28,13 +28,8 @@ pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> AllocationSettings {
     keys.check(is_prefix, "assigned-by", "`assigned-by` must be an annotation prefix, such as linkmap");
     let api = keys.optional("api").unwrap_or_default();
     let sharing = read_sharing(keys, source, api, assigned_by.as_deref());
-    let settings = AllocationSettings {
-        api,
-        sharing,
-        requires_links,
-        assigned_by,
-        numa_hints: keys.optional("numa-hints"),
-    };
+    let numa_hints = keys.optional("numa-hints");
+    let settings = AllocationSettings { api, sharing, requires_links, assigned_by, numa_hints };
     if settings.is_dra() {
         refuse_device_plugin_keys(&settings, keys);
     }
@@ -83,20 +78,13 @@ fn read_sharing(
     assigned_by: Option<&str>,
 ) -> Sharing {
     let ways = ["share.replicas", "share.sriov", "share.memory"].map(|key| keys.has(key));
-    keys.check(
-        ways.iter().filter(|&&way| way).count() <= 1,
-        "share",
-        "choose one of `replicas`, `sriov` and `memory`",
-    );
-    let [has_replicas, has_sriov, has_memory] = ways;
+    let chosen = ways.iter().filter(|&&way| way).count();
+    keys.check(chosen <= 1, "share", "choose one of `replicas`, `sriov` and `memory`");
+    let [_, has_sriov, has_memory] = ways;
 
     let replicas = read_count(keys, "share.replicas");
     let functions = source.has_sriov.then(|| read_count(keys, "share.sriov")).flatten();
-    let policy: Option<_> = keys.dependent(
-        "share.policy",
-        has_replicas || has_sriov || has_memory,
-        "`replicas`, `sriov` or `memory`",
-    );
+    let policy: Option<_> = keys.dependent("share.policy", chosen > 0, "`replicas`, `sriov` or `memory`");
     let policy = policy.unwrap_or(if has_memory { SharePolicy::Pack } else { SharePolicy::Spread });
     let recreate = keys.dependent("share.recreate-vfs", has_sriov, "`sriov`");
     let unit = keys.optional("share.memory");

@@ -82,22 +82,20 @@ impl CardFilter {
 
     /// Chooses among all of a source's cards.
     pub fn choose(&self, cards: &[CardNames]) -> Chosen {
-        let (mut is_kept, mut unmatched) = (vec![self.keeps_all(); cards.len()], Vec::new());
+        let mut is_kept = vec![self.keeps_all(); cards.len()];
+        let mut unmatched = Vec::new();
         for CardLists { only, except } in &self.0 {
-            let mut is_own = vec![only.is_none(); cards.len()];
-            for (key, entries, keeps) in
-                [("only", only.as_deref().unwrap_or_default(), true), ("except", except, false)]
-            {
-                for entry in entries {
-                    let mut matches = entry.find(cards);
-                    if matches.is_empty() {
-                        unmatched.push((key, &entry.0));
-                        matches.extend(cards.iter().positions(|card| keeps && entry.may_be(card)));
-                    }
-                    matches.into_iter().for_each(|at| is_own[at] = keeps);
+            let mut rule_keeps = vec![only.is_none(); cards.len()];
+            let listed = only.iter().flatten().map(|entry| ("only", entry, true));
+            for (key, entry, keeps) in listed.chain(except.iter().map(|entry| ("except", entry, false))) {
+                let mut matches = entry.find(cards);
+                if matches.is_empty() {
+                    unmatched.push((key, &entry.0));
+                    matches.extend(cards.iter().positions(|card| keeps && entry.may_be(card)));
                 }
+                matches.into_iter().for_each(|at| rule_keeps[at] = keeps);
             }
-            is_kept.iter_mut().zip(is_own).for_each(|(is_kept, is_own)| *is_kept |= is_own);
+            is_kept.iter_mut().zip(rule_keeps).for_each(|(is_kept, keeps)| *is_kept |= keeps);
         }
         let has_ids = cards.iter().any(|card| !card.ids.is_empty());
         let hint =

@@ -42,32 +42,27 @@ impl CommonSettings {
     /// Reads the keys. The result is of use only if `keys` has recorded no error.
     pub fn read(keys: &mut Keys, source: &'static SourceInfo) -> Self {
         let name = keys.optional("name");
-        keys.check(
-            source.works_without_keys || keys.has("name"),
-            "source",
-            &format!("the source {} needs a `name`", source.name),
-        );
+        if !source.works_without_keys && !keys.has("name") {
+            keys.refuse("source", format!("the source {} needs a `name`", source.name));
+        }
         let model = source.has_cards.then(|| keys.pattern("model")).flatten();
         let cards = CardFilter::read(keys);
 
         let by_tile = keys.optional("unit") == Some(UnitKey::Tile);
         if by_tile {
-            keys.check(
-                source.has_tiles,
-                "unit",
-                &format!("`unit` does not apply to the source {}", source.name),
-            );
+            if !source.has_tiles {
+                keys.refuse("unit", format!("`unit` does not apply to the source {}", source.name));
+            }
             keys.check(keys.has("name"), "unit", "`unit: tile` needs a `name`");
             keys.check(!keys.has("share.sriov"), "share.sriov", "`sriov` needs whole cards, not tiles");
         }
         let partitions = source.partitions.map(|default| keys.optional("partitions").unwrap_or(default));
         let partitions = partitions.unwrap_or(PartitionStrategy::Skip);
         let allocation = allocation::read(keys, source);
-        keys.check(
-            partitions == PartitionStrategy::Skip || allocation.limit().is_none() || source.limits.is_empty(),
-            "share.limit",
-            "`limit` needs whole cards, and so `partitions: skip`",
-        );
+        if partitions != PartitionStrategy::Skip && allocation.limit().is_some() && !source.limits.is_empty()
+        {
+            keys.refuse("share.limit", "`limit` needs whole cards, and so `partitions: skip`".into());
+        }
         Self { source, name, model, cards, by_tile, partitions, allocation }
     }
 

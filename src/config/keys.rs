@@ -61,13 +61,8 @@ impl Keys {
 
     /// Returns the key's value. A missing or invalid one is recorded as an error.
     pub fn required<T: DeserializeOwned>(&mut self, key: &'static str) -> Option<T> {
-        self.require(key);
-        self.optional(key)
-    }
-
-    /// Records an error if the key is missing.
-    pub fn require(&mut self, key: &str) {
         self.check(self.has(key), key, &format!("this source needs `{key}`"));
+        self.optional(key)
     }
 
     /// Returns the key's regex, unless it is missing. An invalid one is recorded as an error.
@@ -82,11 +77,9 @@ impl Keys {
         T: DeserializeOwned + Default + PartialEq,
     {
         let value = self.or_default(key);
-        self.check(
-            is_met || value == T::default(),
-            key,
-            &format!("`{}` needs {need}", key.trim_start_matches("share.")),
-        );
+        if !is_met && value != T::default() {
+            self.refuse(key, format!("`{}` needs {need}", key.trim_start_matches("share.")));
+        }
         value
     }
 
@@ -97,7 +90,7 @@ impl Keys {
         }
     }
 
-    fn refuse(&mut self, key: &str, message: String) {
+    pub(super) fn refuse(&mut self, key: &str, message: String) {
         let place = self.entry(key).map(|entry| format!(" (at {})", entry.place));
         self.errors.push(message + &place.unwrap_or_default());
     }

@@ -17,9 +17,14 @@ pub fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."))
 }
 
-/// Replaces `path` in one step with a file of mode 0644, staged in `staging`.
-pub fn replace(path: &Path, staging: &Path, contents: &[u8]) -> Result<()> {
-    move_into_place(stage(path, staging, contents)?, path)
+/// Replaces `path` in one step with a file of mode 0644, staged in `staging`, unless it has these contents already.
+/// It says whether it has written.
+pub fn update(path: &Path, staging: &Path, contents: &[u8]) -> Result<bool> {
+    let differs = !fs::read(path).is_ok_and(|stored| stored == contents);
+    if differs {
+        move_into_place(stage(path, staging, contents)?, path)?;
+    }
+    Ok(differs)
 }
 
 /// Writes `contents` to a temporary file in `staging` and syncs it, which can block for long.
@@ -48,12 +53,6 @@ pub fn stage(path: &Path, staging: &Path, contents: &[u8]) -> Result<NamedTempFi
     file.with_context(|| format!("cannot stage {} in {}", path.display(), staging.display()))
 }
 
-/// Does the same as [`replace`], unless the file has these contents already. It says whether it has written.
-pub fn update(path: &Path, staging: &Path, contents: &[u8]) -> Result<bool> {
-    let differs = !fs::read(path).is_ok_and(|stored| stored == contents);
-    if differs { replace(path, staging, contents).map(|()| true) } else { Ok(false) }
-}
-
 /// Removes a file if it is there, and what killed writers have staged beside it.
 pub fn remove(path: &Path) -> Result<()> {
     remove_staged(directory_of(path), path.file_name().unwrap_or_default());
@@ -64,7 +63,9 @@ pub fn remove(path: &Path) -> Result<()> {
 fn remove_staged(staging: &Path, name: &OsStr) {
     let entries = fs::read_dir(staging).into_iter().flatten().flatten();
     for path in entries.filter(|entry| is_staged_for(&entry.file_name(), name)).map(|entry| entry.path()) {
-        if let Ok(_locked) = File::open(&path).and_then(|file| Ok(file.try_lock().map(|()| file)?)) {
+        if let Ok(file) = File::open(&path)
+            && file.try_lock().is_ok()
+        {
             drop(fs::remove_file(path));
         }
     }
@@ -82,15 +83,10 @@ fn staged_prefix(name: &OsStr) -> OsString {
 
 /// Renames a staged file to `path`.
 pub fn move_into_place(file: NamedTempFile, path: &Path) -> Result<()> {
-    let staging = directory_of(file.path()).to_owned();
-    file.persist(path).map_err(|failed| failed.error).with_context(|| {
-        format!(
-            "cannot move {} into place from {}, which must be on its filesystem",
-            path.display(),
-            staging.display()
-        )
-    })?;
-    Ok(())
+    let staging = directory_of(file.path()).display().to_string();
+    file.persist(path).map(drop).map_err(|failed| failed.error).with_context(|| {
+        format!("cannot move {} into place from {staging}, which must be on its filesystem", path.display())
+    })
 }
 
 /// Makes a directory and its parents, readable by all whatever the umask.
@@ -112,7 +108,7 @@ mod tests {
         for name in [".a.staged-123456", ".ab.staged-123456", "intel.json"] {
             fs::write(staging.join(name), "").unwrap();
         }
-        replace(&directory.path().join("a"), &staging, b"").unwrap();
+        update(&directory.path().join("a"), &staging, b"").unwrap();
         let mut left: Vec<_> =
             fs::read_dir(staging).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         left.sort();
@@ -124,7 +120,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("a");
         let slow = stage(&path, directory.path(), b"slow").unwrap();
-        replace(&path, directory.path(), b"quick").unwrap();
+        update(&path, directory.path(), b"quick").unwrap();
         move_into_place(slow, &path).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"slow");
     }

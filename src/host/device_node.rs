@@ -83,15 +83,12 @@ fn bus_names(directory: &Path) -> Option<Vec<String>> {
     let with_file = |file| directory.ancestors().find(|path| path.join(file).exists());
     let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
     let (place, read) = (parent.file_name()?.to_str()?, |file| attribute::<String>(parent.join(file)));
-    let devices = match (read("idVendor").zip(read("idProduct")), read("serial")) {
+    let usb =
+        read("idVendor").zip(read("idProduct")).map(|(vendor, product)| format!("usb {vendor}:{product}"));
+    let devices = match (usb, read("serial")) {
         // Cheap adapters all have one serial number, and only the port tells them apart.
-        (Some((vendor, product)), Some(serial)) => {
-            vec![
-                format!("usb {vendor}:{product} {serial}"),
-                format!("usb {vendor}:{product} {serial} {place}"),
-            ]
-        }
-        (Some((vendor, product)), None) => vec![format!("usb {vendor}:{product} {place}")],
+        (Some(usb), Some(serial)) => vec![format!("{usb} {serial}"), format!("{usb} {serial} {place}")],
+        (Some(usb), None) => vec![format!("{usb} {place}")],
         (None, _) => vec![format!("pci {place}")],
     };
     // A disk's letters change too, so its name is left out.
@@ -105,10 +102,8 @@ fn bus_names(directory: &Path) -> Option<Vec<String>> {
 /// Returns the part of a sysfs directory's name that stays the same when its device is plugged in again.
 fn lasting_part(name: &str) -> String {
     let is_digit = |c: char| c.is_ascii_digit();
-    if let Some((start, rest)) =
-        NUMBERED_FIRST.iter().find_map(|start| Some((start, name.strip_prefix(start)?)))
-    {
-        return format!("{start}{}", rest.trim_start_matches(is_digit));
+    if let Some(start) = NUMBERED_FIRST.iter().find(|&start| name.starts_with(start)) {
+        return format!("{start}{}", name[start.len()..].trim_start_matches(is_digit));
     }
     let part = match name.split(':').collect_vec()[..] {
         // This is a HID device, as in 0003:046D:0825.0005, which ends in a counter.

@@ -41,10 +41,8 @@ pub fn labels(source: &str, topology: &Topology) -> Result<Vec<Label>> {
     if let Some(tiles) = known(topology, |device| device.tiles).into_iter().min() {
         labels.push(label(source, "tiles", tiles)?);
     }
-    let partitions = topology.devices.iter().filter_map(|device| Some((device.partitions?, device.healthy)));
-    if let Some(count) =
-        partitions.map(|(count, healthy)| if healthy { count.into() } else { 0 }).sum1::<u64>()
-    {
+    let usable = |device: &DeviceInfo| device.partitions.map(|count| if device.healthy { count } else { 0 });
+    if let Some(count) = topology.devices.iter().filter_map(usable).map(u64::from).sum1::<u64>() {
         labels.push(label(source, "partitions", count)?);
     }
     Ok(labels)

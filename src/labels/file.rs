@@ -72,11 +72,8 @@ impl LabelFile {
             .expiry
             .map(|expiry| format!("{EXPIRY}{}\n", humantime::format_rfc3339_seconds(seen + expiry)));
         let text = header.unwrap_or_default() + &labels::render(labels);
-        ensure!(
-            text.len() <= MAX_FILE,
-            "the labels take {} bytes, and NFD skips a file over {MAX_FILE}",
-            text.len()
-        );
+        let size = text.len();
+        ensure!(size <= MAX_FILE, "the labels take {size} bytes, and NFD skips a file over {MAX_FILE}");
         let turn = self.turn();
         loop {
             turn.wait().await;

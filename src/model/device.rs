@@ -76,21 +76,19 @@ pub enum PartKind {
 impl Device {
     /// Makes a device that is a whole card.
     pub fn new(info: DeviceInfo, card: CardId, edits: ContainerEdits) -> Self {
-        let (nodes, required_nodes, held_id, is_gone, is_withheld, is_cordoned, slot, functions, replicas) =
-            Default::default();
         Self {
             info,
             physical: card.into(),
             edits,
-            nodes,
-            required_nodes,
-            held_id,
-            is_gone,
-            is_withheld,
-            is_cordoned,
-            slot,
-            functions,
-            replicas,
+            nodes: Vec::new(),
+            required_nodes: Vec::new(),
+            held_id: None,
+            is_gone: false,
+            is_withheld: false,
+            is_cordoned: false,
+            slot: None,
+            functions: Vec::new(),
+            replicas: None,
         }
     }
 

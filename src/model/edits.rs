@@ -83,12 +83,10 @@ impl ContainerEdits {
     /// Returns the name of a variable, or a path in the container, that `merge` would give another meaning.
     pub fn clash_with<'a>(&self, other: &'a Self) -> Option<&'a str> {
         let variable =
-            other.env.iter().find(|(name, value)| self.env.get(*name).is_some_and(|own| own != *value));
-        let node = other.nodes.iter().find(|node| {
-            self.nodes
-                .iter()
-                .any(|own| own.container_path == node.container_path && own.host_path != node.host_path)
-        });
+            other.env.iter().find(|(name, new)| self.env.get(*name).is_some_and(|old| old != *new));
+        let clash =
+            |a: &NodeEdit, b: &NodeEdit| a.container_path == b.container_path && a.host_path != b.host_path;
+        let node = other.nodes.iter().find(|new| self.nodes.iter().any(|old| clash(old, new)));
         variable.map(|(name, _)| name).or(node.map(|node| &node.container_path)).map(String::as_str)
     }
 

@@ -31,12 +31,8 @@ impl FromStr for Address {
             let (bus, rest) = rest.split_once(':')?;
             let (device, function) = rest.split_once('.')?;
             let hex = |part| u32::from_str_radix(part, 16).ok();
-            Some(Self {
-                domain: hex(domain)?,
-                bus: hex(bus)?,
-                device: hex(device)?,
-                function: hex(function)?,
-            })
+            let [domain, bus, device, function] = [hex(domain)?, hex(bus)?, hex(device)?, hex(function)?];
+            Some(Self { domain, bus, device, function })
         };
         parse().with_context(|| format!("{text:?} is not a PCI address such as 0000:29:00.0"))
     }

@@ -137,12 +137,10 @@ impl Resource {
 
     /// Says whether any two of its cards are linked. The tiles of one card always are.
     pub fn has_linked_cards(&self) -> bool {
-        let card = |id: &String| {
-            self.devices.iter().find(|device| device.info.id == *id).map(|device| &device.physical.card)
-        };
-        self.links
-            .iter()
-            .any(|link| link.lanes > 0 && card(&link.a).zip(card(&link.b)).is_some_and(|(a, b)| a != b))
+        let device = |id: &String| self.devices.iter().find(|device| device.info.id == *id);
+        let links = self.links.iter().filter(|link| link.lanes > 0);
+        let mut ends = links.filter_map(|link| device(&link.a).zip(device(&link.b)));
+        ends.any(|(a, b)| a.physical.card != b.physical.card)
     }
 
     pub fn topology(&self) -> Topology {
@@ -169,10 +167,8 @@ impl Resource {
 
     /// Returns the name of this resource's variable: LINKMAP_EXAMPLE_COM_ACCEL for example.com/accel.
     pub fn variable(&self) -> String {
-        format!(
-            "LINKMAP_{}",
-            self.name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
-        )
+        let name = self.name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        format!("LINKMAP_{name}")
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Topology {
 }
 
 /// Holds the facts about one device. These are also its keys in a topology file.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub id: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -92,22 +92,9 @@ impl Topology {
 }
 
 impl DeviceInfo {
+    /// Describes a healthy device of which nothing else is known. By `default` it is not healthy.
     pub fn new(id: impl Into<String>) -> Self {
-        Self {
-            id: id.into(),
-            model: None,
-            pci: None,
-            numa: None,
-            pcie: Vec::new(),
-            memory_mib: None,
-            tiles: None,
-            partitions: None,
-            partition_of: None,
-            healthy: true,
-            degraded: false,
-            reason: None,
-            paths: Vec::new(),
-        }
+        Self { id: id.into(), healthy: true, ..Self::default() }
     }
 
     /// Marks it as unhealthy. If it is already, the earlier reason stays.

@@ -34,11 +34,10 @@ pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best
                     break;
                 }
                 best.consider(candidate);
-                let Some((leaves, joins)) =
-                    (swaps < MAX_SWAPS).then(|| best_swap(candidate, optional)).flatten()
-                else {
+                if swaps == MAX_SWAPS {
                     break;
-                };
+                }
+                let Some((leaves, joins)) = best_swap(candidate, optional) else { break };
                 candidate.toggle(leaves);
                 candidate.toggle(joins);
             }

@@ -29,11 +29,11 @@ pub fn largest(graph: &Graph, among: &[usize]) -> Mesh {
         return Mesh { size: among.len().min(1), lanes: 0 };
     }
 
-    let size = Search::new(graph, &linked, 1, 0, usize::MAX).run();
+    let size = Search::run(graph, &linked, 1, 0, usize::MAX);
     let pairs = linked.iter().tuple_combinations();
     let widths =
         pairs.map(|(&a, &b)| graph.lanes(a, b)).filter(|&lanes| lanes > 0).sorted().dedup().collect_vec();
-    let holds = |&width: &u32| Search::new(graph, &linked, width, size - 1, size).run() >= size;
+    let holds = |&width: &u32| Search::run(graph, &linked, width, size - 1, size) >= size;
     Mesh { size, lanes: widths[widths[1..].partition_point(holds)] }
 }
 
@@ -74,14 +74,11 @@ struct Search {
 }
 
 impl Search {
-    fn new(graph: &Graph, devices: &[usize], width: u32, best: usize, enough: usize) -> Self {
+    fn run(graph: &Graph, devices: &[usize], width: u32, best: usize, enough: usize) -> usize {
         let peers = |&a: &usize| Set::of(devices.iter().positions(|&b| graph.lanes(a, b) >= width));
-        Self { peers: devices.iter().map(peers).collect(), best, enough, steps: 0 }
-    }
-
-    fn run(mut self) -> usize {
-        self.extend(0, Set::of(0..self.peers.len()));
-        self.best
+        let mut search = Self { peers: devices.iter().map(peers).collect(), best, enough, steps: 0 };
+        search.extend(0, Set::of(0..devices.len()));
+        search.best
     }
 
     fn extend(&mut self, size: usize, mut candidates: Set) {

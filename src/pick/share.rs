@@ -54,7 +54,8 @@ pub fn taken_cards(cards: &[UnitCounts]) -> Vec<usize> {
     cards.iter().positions(|card| card.taken > 0).collect()
 }
 
-/// Takes the units from one connected `group`, first from the cards that join those with units already.
+/// Takes the units from one connected `group` alone, first from the cards that join those with units already.
+/// It returns the new counts, if all units can be had and links connect their cards.
 fn take_connected(
     graph: &Graph,
     policy: Policy,
@@ -62,31 +63,19 @@ fn take_connected(
     group: &[usize],
     need: u32,
 ) -> Option<Vec<UnitCounts>> {
-    let (mut cards, bridge) = (before.to_vec(), bridge(graph, &taken_cards(before), group)?);
+    let bridge = bridge(graph, &taken_cards(before), group)?;
+    let mut cards = before.iter().map(|&card| UnitCounts { free: 0, ..card }).collect_vec();
+    group.iter().for_each(|&card| cards[card].free = before[card].free);
     for &card in &bridge {
         cards[card].free -= 1;
         cards[card].taken += 1;
     }
-    take_among(graph, policy, &cards, group, need.checked_sub(bridge.len() as u32)?, true)
-}
-
-/// Returns the counts after taking the units from `among` alone, if all can be had and links connect what they must.
-fn take_among(
-    graph: &Graph,
-    policy: Policy,
-    before: &[UnitCounts],
-    among: &[usize],
-    need: u32,
-    require_links: bool,
-) -> Option<Vec<UnitCounts>> {
-    let mut cards = before.iter().map(|&card| UnitCounts { free: 0, ..card }).collect_vec();
-    among.iter().for_each(|&card| cards[card].free = before[card].free);
-    take_by_policy(graph, policy, &mut cards, need, require_links);
+    take_by_policy(graph, policy, &mut cards, need.checked_sub(bridge.len() as u32)?, true);
     for (card, before) in cards.iter_mut().zip(before) {
         card.free = before.free + before.taken - card.taken;
     }
     let is_whole = taken_units(&cards) == taken_units(before) + need;
-    (is_whole && (!require_links || graph.is_connected(&taken_cards(&cards)))).then_some(cards)
+    (is_whole && graph.is_connected(&taken_cards(&cards))).then_some(cards)
 }
 
 fn taken_units(cards: &[UnitCounts]) -> u32 {
@@ -106,10 +95,8 @@ fn take_by_policy(
         let round = Round { graph, cards, with_free_units, chosen_before, need, require_links };
         let (chosen, each) = match policy {
             Policy::Spread => (round.spread(), 1),
-            Policy::Pack => (round.pack().into_iter().collect(), need),
-            Policy::FullestCard | Policy::EmptiestCard => {
-                (round.one_card(policy).into_iter().collect(), need)
-            }
+            Policy::Pack => (Vec::from_iter(round.pack()), need),
+            Policy::FullestCard | Policy::EmptiestCard => (Vec::from_iter(round.one_card(policy)), need),
         };
         if chosen.is_empty() {
             return;
@@ -136,38 +123,23 @@ impl Round<'_> {
     /// Returns the cards that each give one unit.
     fn spread(&self) -> Vec<usize> {
         let used = |card: &usize| self.cards[*card].used;
-        let mut with_free_units =
-            self.with_free_units.iter().copied().min_set_by_key(|&card| self.cards[card].taken);
-        with_free_units.sort_by_key(used);
+        let mut cards = self.with_free_units.iter().copied().min_set_by_key(|&card| self.cards[card].taken);
+        cards.sort_by_key(used);
         let need = self.need as usize;
-        if with_free_units.len() <= need {
-            return with_free_units;
-        }
-        if self.cards[with_free_units[0]].taken > 0 {
-            return with_free_units[..need].to_vec();
+        if cards.len() <= need || self.cards[cards[0]].taken > 0 {
+            cards.truncate(need);
+            return cards;
         }
 
-        let best = |must_include: &[usize], free: &[usize]| {
-            let (must_include, size) =
-                ([&self.chosen_before, must_include].concat(), self.chosen_before.len() + need);
-            pick(
-                self.graph,
-                Request { free, must_include: &must_include, size, require_links: self.require_links },
-            )
-        };
-        let up_to = |level| &with_free_units[..with_free_units.partition_point(|card| used(card) <= level)];
-        let level = used(&with_free_units[need - 1]);
-        let least_used = best(
-            &with_free_units[..with_free_units.partition_point(|card| used(card) < level)],
-            up_to(level),
-        );
-        let mut chosen = if self.require_links && !self.graph.is_connected(&least_used) {
-            let wider =
-                with_free_units[need - 1..].iter().map(used).dedup().map(|level| best(&[], up_to(level)));
-            wider.into_iter().find(|set| self.graph.is_connected(set)).unwrap_or(least_used)
-        } else {
-            least_used
-        };
+        let up_to = |level| &cards[..cards.partition_point(|card| used(card) <= level)];
+        let level = used(&cards[need - 1]);
+        let below_level = &cards[..cards.partition_point(|card| used(card) < level)];
+        let mut chosen = self.pick(up_to(level), &[&self.chosen_before, below_level].concat(), need);
+        if self.require_links && !self.graph.is_connected(&chosen) {
+            let levels = cards[need - 1..].iter().map(used).dedup();
+            let mut wider = levels.map(|level| self.pick(up_to(level), &self.chosen_before, need));
+            chosen = wider.find(|set| self.graph.is_connected(set)).unwrap_or(chosen);
+        }
         chosen.retain(|card| !self.chosen_before.contains(card));
         chosen
     }
@@ -176,32 +148,24 @@ impl Round<'_> {
         if let Some(&card) = self.chosen_before.iter().find(|&&card| self.cards[card].free > 0) {
             return Some(card);
         }
-        let mut with_free_units = self.with_free_units.clone();
-        if self.require_links {
-            let everything = with_free_units.iter().chain(&self.chosen_before).copied().collect_vec();
-            let suffices = |group: &Vec<usize>| {
-                let room: u32 = group.iter().map(|&card| self.cards[card].free).sum();
-                room >= self.need && self.chosen_before.iter().all(|card| group.contains(card))
-            };
-            let reachable = self.graph.groups(&everything).into_iter().filter(suffices).concat();
-            let joins = |&card: &usize| {
-                self.chosen_before.is_empty()
-                    || self
-                        .chosen_before
-                        .iter()
-                        .any(|&chosen_before| self.graph.lanes(chosen_before, card) > 0)
-            };
-            let linked = with_free_units
-                .iter()
-                .copied()
-                .filter(|card| reachable.contains(card))
-                .filter(joins)
-                .collect_vec();
-            if !linked.is_empty() {
-                with_free_units = linked;
-            }
-        }
-        self.fullest_with_room(&with_free_units).or_else(|| self.emptiest(&with_free_units))
+        let linked = if self.require_links { self.linked_cards() } else { Vec::new() };
+        let among = if linked.is_empty() { &self.with_free_units } else { &linked };
+        self.fullest_with_room(among).or_else(|| self.emptiest(among))
+    }
+
+    /// Lists the cards that are linked to one chosen before, if any is, and whose group has room for the request.
+    fn linked_cards(&self) -> Vec<usize> {
+        let Self { graph, cards, with_free_units, chosen_before, need, .. } = self;
+        let suffices = |group: &Vec<usize>| {
+            let room: u32 = group.iter().map(|&card| cards[card].free).sum();
+            room >= *need && chosen_before.iter().all(|card| group.contains(card))
+        };
+        let everything = with_free_units.iter().chain(chosen_before).copied().collect_vec();
+        let reachable = graph.groups(&everything).into_iter().filter(suffices).concat();
+        let joins = |&card: &usize| {
+            chosen_before.is_empty() || chosen_before.iter().any(|&chosen| graph.lanes(chosen, card) > 0)
+        };
+        with_free_units.iter().copied().filter(|card| reachable.contains(card)).filter(joins).collect()
     }
 
     fn emptiest(&self, among: &[usize]) -> Option<usize> {
@@ -229,13 +193,14 @@ impl Round<'_> {
 
     /// Returns the first of the `count` cards that are best linked to those chosen before, or else whose loss hurts least.
     fn best_of(&self, cards: &[usize], count: u32) -> Option<usize> {
-        let request = Request {
-            free: cards,
-            must_include: &self.chosen_before,
-            size: self.chosen_before.len() + count as usize,
-            require_links: self.require_links,
-        };
-        pick(self.graph, request).into_iter().find(|card| !self.chosen_before.contains(card))
+        let picked = self.pick(cards, &self.chosen_before, count as usize);
+        picked.into_iter().find(|card| !self.chosen_before.contains(card))
+    }
+
+    /// Picks a set that has `count` more cards than were chosen before.
+    fn pick(&self, free: &[usize], must_include: &[usize], count: usize) -> Vec<usize> {
+        let size = self.chosen_before.len() + count;
+        pick(self.graph, Request { free, must_include, size, require_links: self.require_links })
     }
 }
 

@@ -40,10 +40,8 @@ impl Matrix {
             .map(|table| Self::from_table(table).map_err(|error| (table.own_cells(), error)))
             .partition_result();
         // Beside a whole matrix, what has at most one row is a remark.
-        if let Some((_, error)) = errors
-            .into_iter()
-            .max_by_key(|(rows, _)| *rows)
-            .filter(|(rows, _)| *rows > 1 || matrices.is_empty())
+        if let Some((rows, error)) = errors.into_iter().max_by_key(|(rows, _)| *rows)
+            && (rows > 1 || matrices.is_empty())
         {
             return Err(error);
         }
@@ -77,7 +75,9 @@ impl Matrix {
         for ((at, a), (column, b)) in columns.iter().enumerate().tuple_combinations() {
             let cell = rows[at].cells[column];
             ensure!(cell == rows[column].cells[at], "the rows of {a} and {b} disagree on their link");
-            if let (Cell::Link(lanes @ 1..), true) = (cell, a.card != b.card) {
+            if let Cell::Link(lanes @ 1..) = cell
+                && a.card != b.card
+            {
                 let link = links.entry((a.card, b.card)).or_insert_with(|| Link::new(id(a), id(b), 0));
                 link.lanes = link.lanes.saturating_add(lanes);
                 link.tiles.extend(a.tile.zip(b.tile).map(|(a, b)| TileLink { a, b, lanes }));
@@ -114,9 +114,9 @@ fn id(name: &Name) -> String {
 fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
     ensure!(!columns.is_empty(), "the matrix is cut: its header is missing");
     ensure!(columns.len() <= MAX_DEVICES, "it is over the limit of {MAX_DEVICES} cards or tiles");
-    let tiles = columns.iter().dedup_by_with_count(|a, b| a.card == b.card).map(|(tiles, _)| tiles);
+    let mut tiles = columns.iter().dedup_by_with_count(|a, b| a.card == b.card).map(|(tiles, _)| tiles);
     ensure!(
-        !table.has_gap() && (table.has_more_columns() || tiles.into_iter().all_equal()),
+        !table.has_gap() && (table.has_more_columns() || tiles.all_equal()),
         "the matrix is cut: its header lacks some GPUs"
     );
     ensure!(columns.is_sorted_by(|a, b| a < b), "the header repeats a GPU, or has them out of order");
@@ -137,9 +137,9 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
                 None => bail!("the row of {name} is cut or wrapped"),
             }
         }
-        let (others, has_link) = (&cells[columns.len()..], |cell: &Cell| matches!(cell, Cell::Link(_)));
+        let others = &cells[columns.len()..];
         ensure!(
-            !others.iter().any(has_link)
+            !others.iter().any(|cell| matches!(cell, Cell::Link(_)))
                 && (table.has_more_columns() || others.is_empty() && next_word.is_none()),
             "the matrix is cut: the row of {name} is longer than the header"
         );

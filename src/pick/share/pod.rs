@@ -58,13 +58,8 @@ impl ResourceRequest {
         }
         let has_one_set = self.containers.iter().filter(|container| !container.is_init).count() == 1;
         let mut best = counts.to_vec();
-        take(
-            graph,
-            policy,
-            &mut best,
-            need,
-            self.links_whole_pod || self.links_each_container && has_one_set,
-        );
+        let require_links = self.links_whole_pod || self.links_each_container && has_one_set;
+        take(graph, policy, &mut best, need, require_links);
         if self.links_whole_pod && !graph.is_connected(&taken_cards(&best)) {
             return None;
         }

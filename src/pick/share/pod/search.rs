@@ -95,11 +95,10 @@ impl Search<'_> {
                 for card in &mut cards {
                     card.reusable += take(&mut card.own) * u32::from(first.is_init);
                 }
-                if let Some(rest) = self.serve(later, &cards) {
+                if let Some(mut plan) = self.serve(later, &cards) {
                     let new = |at: usize| repeat_n(at, (before[at].free - cards[at].free) as usize);
-                    return Some(
-                        [(0..cards.len()).flat_map(new).collect()].into_iter().chain(rest).collect(),
-                    );
+                    plan.insert(0, (0..cards.len()).flat_map(new).collect());
+                    return Some(plan);
                 }
             }
         }
