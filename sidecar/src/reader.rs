@@ -125,7 +125,8 @@ impl Reader {
     }
 
     fn apply_filter(&self, host: &Host, reading: &mut Reading) -> Result<()> {
-        let (devices, is_file) = (&reading.topology.devices, matches!(self.kind, Kind::TopologyFile(_)));
+        let devices = &reading.topology.devices;
+        let is_file = matches!(self.kind, Kind::TopologyFile(_));
         let addresses: Option<Vec<_>> = devices.iter().map(|device| device.pci).collect();
         let (is_kept, warnings) = match addresses.filter(|_| !is_file) {
             Some(listed) => {

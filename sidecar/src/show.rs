@@ -48,7 +48,8 @@ pub async fn run(args: &Args, show: &Show) -> Result<()> {
 }
 
 fn matrix(topology: &Topology) -> String {
-    let (graph, devices) = (Graph::new(topology), &topology.devices);
+    let graph = Graph::new(topology);
+    let devices = &topology.devices;
     let known = |value: Option<String>| value.map_or("-".into(), |text| printable(&text));
     let mut table = Table::new();
     // UUIDs are too wide for columns.

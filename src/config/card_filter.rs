@@ -114,11 +114,15 @@ impl CardEntry {
 
     /// Returns the positions of the cards that it names. If a card has the id `2`, that entry means it, and not the third card.
     fn find(&self, cards: &[CardNames]) -> Vec<usize> {
-        let (text, address, number) = (&self.0, Address::from_typed(&self.0), self.0.parse().ok());
+        let address = Address::from_typed(&self.0);
+        let number = self.0.parse().ok();
         let ways: [&dyn Fn(&CardNames) -> bool; 3] = [
-            &|card| card.ids.contains(text),
-            &|card| address.is_some_and(|own| card.addresses.contains(&own)) || number == Some(card.number),
-            &|card| card.ids.iter().any(|id| id.eq_ignore_ascii_case(text)),
+            &|card| card.ids.contains(&self.0),
+            &|card| {
+                address.is_some_and(|address| card.addresses.contains(&address))
+                    || number == Some(card.number)
+            },
+            &|card| card.ids.iter().any(|id| id.eq_ignore_ascii_case(&self.0)),
         ];
         let mut matches = ways.iter().map(|is_match| cards.iter().positions(is_match).collect_vec());
         matches.find(|matches| !matches.is_empty()).unwrap_or_default()

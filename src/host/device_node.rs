@@ -82,7 +82,8 @@ fn disk_name(directory: &Path) -> Option<String> {
 fn bus_names(directory: &Path) -> Option<Vec<String>> {
     let with_file = |file| directory.ancestors().find(|path| path.join(file).exists());
     let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
-    let (place, read) = (parent.file_name()?.to_str()?, |file| attribute::<String>(parent.join(file)));
+    let place = parent.file_name()?.to_str()?;
+    let read = |file| attribute::<String>(parent.join(file));
     let usb =
         read("idVendor").zip(read("idProduct")).map(|(vendor, product)| format!("usb {vendor}:{product}"));
     let devices = match (usb, read("serial")) {

@@ -43,7 +43,8 @@ enum Origin {
 fn cheapest_tree(graph: &Graph, ends: &[usize], fixed: &[usize], free: &[usize]) -> Option<Vec<usize>> {
     // The fixed devices come first, and the ends first of all.
     let devices = ends.iter().chain(fixed).chain(free).copied().unique().collect_vec();
-    let (size, all_ends) = (devices.len(), (1 << ends.len()) - 1);
+    let size = devices.len();
+    let all_ends = (1 << ends.len()) - 1;
     let mut trees = vec![vec![Tree { cost: UNREACHED, origin: Origin::End }; size]; all_ends + 1];
     (0..ends.len()).for_each(|end| trees[1 << end][end].cost = 0);
 
@@ -54,7 +55,8 @@ fn cheapest_tree(graph: &Graph, ends: &[usize], fixed: &[usize], free: &[usize])
                 trees[mask][root] = Tree { cost, origin: Origin::Merge(part) };
             }
         }
-        let (row, mut open) = (&mut trees[mask], (0..size).collect_vec());
+        let row = &mut trees[mask];
+        let mut open = (0..size).collect_vec();
         while let Some(cheapest) = open.iter().position_min_by_key(|&&root| row[root].cost) {
             let from = open.swap_remove(cheapest);
             let cost = row[from].cost + u32::from(from >= fixed.len());
@@ -66,7 +68,8 @@ fn cheapest_tree(graph: &Graph, ends: &[usize], fixed: &[usize], free: &[usize])
         }
     }
 
-    let (mut members, mut parts) = (Vec::new(), vec![(all_ends, 0)]);
+    let mut members = Vec::new();
+    let mut parts = vec![(all_ends, 0)];
     while let Some((mask, root)) = parts.pop() {
         members.push(devices[root]);
         match trees[mask][root].origin {

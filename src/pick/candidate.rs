@@ -99,7 +99,8 @@ impl Candidate {
         let queue = &mut self.scratch;
         queue.clear();
         queue.extend_from_slice(&self.order[..self.count]);
-        let (mut visited, mut reached) = (0, 1);
+        let mut visited = 0;
+        let mut reached = 1;
         while visited < reached && reached < queue.len() {
             let row = self.lanes.row(queue[visited]);
             let unreached = reached..queue.len();
@@ -116,15 +117,18 @@ impl Candidate {
 
     /// Returns the lanes kept when one more device is taken from the rest, plus the same for a pair.
     pub fn lanes_after_next_picks(&self) -> i64 {
-        let (lanes, rest) = (&self.lanes, &self.order[self.count..]);
+        let lanes = &self.lanes;
+        let rest = &self.order[self.count..];
         let Some(single) = rest.iter().map(|&device| lanes.to_rest(device)).min() else { return 0 };
         let mut pair = i32::MAX;
         for (at, &a) in rest.iter().enumerate() {
-            let own = lanes.to_rest(a);
-            if own + single - 2 * self.widest[a] < pair {
+            let lanes_of_a = lanes.to_rest(a);
+            if lanes_of_a + single - 2 * self.widest[a] < pair {
                 let row = lanes.row(a);
-                pair =
-                    rest[at + 1..].iter().map(|&b| own + lanes.to_rest(b) - 2 * row[b]).fold(pair, i32::min);
+                pair = rest[at + 1..]
+                    .iter()
+                    .map(|&b| lanes_of_a + lanes.to_rest(b) - 2 * row[b])
+                    .fold(pair, i32::min);
             }
         }
         lanes.in_rest - i64::from(single) + if rest.len() < 2 { 0 } else { lanes.in_rest - i64::from(pair) }

@@ -42,7 +42,8 @@ impl Grouping {
 
 /// Picks linked devices, sets them aside, and picks again.
 fn groups_of_size(graph: &Graph, free: &[usize], size: usize) -> Vec<Group> {
-    let (mut left, mut groups) = (free.to_vec(), Vec::new());
+    let mut left = free.to_vec();
+    let mut groups = Vec::new();
     while !graph.is_flat() && graph.groups(&left).iter().any(|connected| connected.len() >= size) {
         let devices = pick(graph, Request { free: &left, size, require_links: true, ..Request::default() });
         if !graph.is_connected(&devices) {
@@ -78,7 +79,8 @@ fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
         return free.to_vec();
     }
     let closest_pair = pick(graph, Request { free, size: 2, ..Request::default() });
-    let (mut left, mut order) = (free.to_vec(), Vec::new());
+    let mut left = free.to_vec();
+    let mut order = Vec::new();
     // This holds the groups of each size that no device so far has a group of.
     let mut open = by_size.iter().filter(|groups| !groups.is_empty()).collect_vec();
     let mut pairs = by_size[0].iter().map(|pair| &pair.devices);
@@ -104,8 +106,8 @@ fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
 
 /// Says how far a claim would miss the best of these groups if `device` came first: by how many lanes, and places.
 fn miss(groups: &[Group], device: usize) -> (u64, usize) {
-    let own = groups.iter().find_position(|group| group.devices.contains(&device));
-    own.map_or((0, 0), |(place, group)| (groups[0].lanes.saturating_sub(group.lanes), place))
+    let found = groups.iter().find_position(|group| group.devices.contains(&device));
+    found.map_or((0, 0), |(place, group)| (groups[0].lanes.saturating_sub(group.lanes), place))
 }
 
 fn sum_to(devices: &[usize], measure: impl Fn(usize) -> u32) -> u64 {

@@ -30,7 +30,7 @@ pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
     let (free, must_include, wanted) = request.in_order(graph);
     let sizes = (0..graph.size()).counts_by(|device| graph.card(device));
     let card = |(card, devices): (usize, Vec<usize>)| {
-        let optional = devices.iter().copied().filter(|own| !must_include.contains(own)).collect_vec();
+        let optional = devices.iter().copied().filter(|device| !must_include.contains(device)).collect_vec();
         Card {
             first: devices[0],
             is_fixed: optional.len() < devices.len(),
@@ -52,7 +52,8 @@ pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
 fn choose_cards(graph: &Graph, cards: &[Card], wanted: usize, require_links: bool) -> Vec<usize> {
     let room = |at: &usize| cards[*at].optional.len();
     let (fixed, others): (Vec<_>, Vec<_>) = (0..cards.len()).partition(|&at| cards[at].is_fixed);
-    let (mut largest, mut total) = (Vec::new(), fixed.iter().map(room).sum::<usize>());
+    let mut largest = Vec::new();
+    let mut total = fixed.iter().map(room).sum::<usize>();
     for at in others.iter().sorted_by_key(|at| Reverse(room(at))) {
         if total < wanted {
             total += room(at);
@@ -74,7 +75,8 @@ fn choose_cards(graph: &Graph, cards: &[Card], wanted: usize, require_links: boo
     let with =
         |holds: &dyn Fn(&usize) -> bool| (0..cards.len()).filter(holds).map(|at| firsts[at]).collect_vec();
     let must_include = with(&|at| cards[*at].is_fixed || room(at) > least);
-    let (free, size) = (with(&|at| room(at) == least), fixed.len() + largest.len());
+    let free = with(&|at| room(at) == least);
+    let size = fixed.len() + largest.len();
     let picked =
         pick_devices(graph, Request { free: &free, must_include: &must_include, size, require_links });
     firsts.iter().positions(|first| picked.contains(first)).collect()

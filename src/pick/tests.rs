@@ -144,7 +144,8 @@ fn the_bounded_search_finds_a_connected_set_wherever_one_is_hidden() {
     let mut rng = fastrand::Rng::with_seed(12);
     for _ in 0..40 {
         // One narrow tree lies among wide pairs.
-        let (devices, size) = (rng.usize(40..=256), rng.usize(4..=24));
+        let devices = rng.usize(40..=256);
+        let size = rng.usize(4..=24);
         let mut free = (0..devices).collect_vec();
         rng.shuffle(&mut free);
         let (tree, pairs) = free.split_at(size);
@@ -196,8 +197,10 @@ fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
 /// Returns the mean share of the best possible lanes that jobs of several devices get, in percent.
 fn churn_score(graph: &Graph, trace: &str) -> f64 {
     let all = (0..graph.size()).collect_vec();
-    let (mut free, mut jobs, mut best, mut shares) =
-        (all.clone(), HashMap::new(), HashMap::new(), Vec::new());
+    let mut free = all.clone();
+    let mut jobs = HashMap::new();
+    let mut best = HashMap::new();
+    let mut shares = Vec::new();
     for line in trace.lines() {
         let Some((job, size)) = line[1..].split_once(' ') else {
             free.extend(jobs.remove(&line[1..]).into_iter().flatten());
@@ -220,8 +223,8 @@ fn churn_score(graph: &Graph, trace: &str) -> f64 {
 
 #[test]
 fn churn_scores_match_their_reference() {
-    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata");
-    for samples in [own].into_iter().chain(std::env::var_os("LINKMAP_SAMPLES").map(Into::into)) {
+    let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata");
+    for samples in [testdata].into_iter().chain(std::env::var_os("LINKMAP_SAMPLES").map(Into::into)) {
         let read = |name: &str| fs::read_to_string(samples.join("churn").join(name)).unwrap();
         for row in serde_json::from_str::<Vec<serde_json::Value>>(&read("baseline.json")).unwrap() {
             let topology = crate::host::read_topology(
@@ -260,16 +263,17 @@ fn partitions_come_from_the_fewest_cards_then_the_best_linked_then_those_already
         let count = rng.usize(1..6);
         let cards = random_topology(&mut rng, count);
         let counts = (0..count).map(|card| rng.usize(usize::from(card == 0)..4)).collect_vec();
-        let ((graph, card_of), between) = (partitioned(&cards, &counts), Graph::new(&cards));
+        let (graph, card_of) = partitioned(&cards, &counts);
+        let between = Graph::new(&cards);
         let free = (0..graph.size()).filter(|_| rng.u8(..4) > 0).collect_vec();
         let must_include = free.iter().copied().filter(|_| rng.u8(..8) == 0).collect_vec();
         let size = rng.usize(must_include.len()..=free.len());
         let rank = |set: &Vec<usize>| {
-            let own = set.iter().map(|&device| card_of[device]).dedup().collect_vec();
+            let picked_cards = set.iter().map(|&device| card_of[device]).dedup().collect_vec();
             let room = |card: &usize| free.iter().filter(|&&device| card_of[device] == *card).count();
-            let unused = own.iter().filter(|card| room(card) == counts[**card].max(1)).count();
-            let links = (between.lanes_within(&own), between.is_connected(&own));
-            (own.len(), Reverse(links), unused, own.iter().map(room).sum::<usize>())
+            let unused = picked_cards.iter().filter(|card| room(card) == counts[**card].max(1)).count();
+            let links = (between.lanes_within(&picked_cards), between.is_connected(&picked_cards));
+            (picked_cards.len(), Reverse(links), unused, picked_cards.iter().map(room).sum::<usize>())
         };
         let request = Request { free: &free, must_include: &must_include, size, require_links: false };
         let sets = free.iter().copied().combinations(size);

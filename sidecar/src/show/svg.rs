@@ -26,7 +26,8 @@ const UNHEALTHY: &str = "#c62828";
 type Point = (f64, f64);
 
 pub fn draw(topology: &Topology) -> String {
-    let (graph, devices) = (Graph::new(topology), &topology.devices);
+    let graph = Graph::new(topology);
+    let devices = &topology.devices;
     let order = (0..devices.len()).sorted_by_key(|&at| devices[at].numa).collect_vec();
     let ring = ring(order.len());
     let links = (0..order.len()).tuple_combinations().map(|(a, b)| (a, b, graph.lanes(order[a], order[b])));
@@ -58,7 +59,8 @@ pub fn draw(topology: &Topology) -> String {
     let half_width = ring.iter().map(|(x, _)| x.abs()).fold(0.0, f64::max) + BAND / 2.0;
     let half_height = ring.iter().map(|(_, y)| y.abs()).fold(0.0, f64::max) + BAND / 2.0;
     let width = MIN_WIDTH.max(2.0 * (half_width + MARGIN));
-    let (left, top, bottom) = (-width / 2.0, -half_height - 2.0 * MARGIN, half_height + 2.0 * MARGIN);
+    let bottom = half_height + 2.0 * MARGIN;
+    let (left, top) = (-width / 2.0, -bottom);
     parts.push(text((0.0, top + MARGIN), 15, INK, &title(topology)));
     parts.push(widths.legend(bottom - MARGIN + 4.0));
     let height = bottom - top;

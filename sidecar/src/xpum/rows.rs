@@ -147,8 +147,8 @@ impl Rows {
 
     fn describe(&mut self, device: u32, row: &Row) {
         let card = self.cards.entry(device).or_insert_with(|| DeviceInfo::new(device_id(device)));
-        let (pci, model) =
-            (row.optional("pci_bdf"), row.optional("dev_name").filter(|name: &String| !name.is_empty()));
+        let pci = row.optional("pci_bdf");
+        let model = row.optional("dev_name").filter(|name: &String| !name.is_empty());
         self.disagrees |= card.pci.zip(pci).is_some_and(|(a, b)| a != b)
             || card.model.as_ref().zip(model.as_ref()).is_some_and(|(a, b)| a != b);
         card.pci = card.pci.max(pci);

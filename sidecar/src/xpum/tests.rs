@@ -158,7 +158,8 @@ fn no_single_scrape_with_something_missing_or_unreadable_changes_a_label() {
         .split(' ')
         .collect_vec();
     for node in nodes {
-        let (body, mut parser) = (node.body(), ScrapeParser::default());
+        let body = node.body();
+        let mut parser = ScrapeParser::default();
         let mut labels_after = |body: &str| {
             parser.accept(filter_lines(body.as_bytes(), 4096)).map(|reading| labels_of(&reading))
         };
@@ -168,8 +169,9 @@ fn no_single_scrape_with_something_missing_or_unreadable_changes_a_label() {
             let part = rng
                 .choice(["", "errors_total", "port_status", "topology_link", "} 1.0", "# TYPE", &last_card])
                 .unwrap();
-            let (damage, label, odds) =
-                (rng.u8(..5), rng.choice(&labels).unwrap(), rng.choice([1, 1, 4]).unwrap());
+            let damage = rng.u8(..5);
+            let label = rng.choice(&labels).unwrap();
+            let odds = rng.choice([1, 1, 4]).unwrap();
             let damaged = body.lines().map(|line| {
                 match (line.contains(part) && rng.u8(..odds) == 0).then_some(damage) {
                     None => line.to_owned(),

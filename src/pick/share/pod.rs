@@ -36,10 +36,12 @@ pub type PodPlan = Vec<Vec<usize>>;
 
 /// Returns the most units that these containers hold at one time, as Kubernetes counts them.
 pub fn most_units(containers: impl IntoIterator<Item = ContainerRequest>) -> u32 {
-    let (mut running, mut most) = (0_u32, 0);
+    let mut running = 0_u32;
+    let mut most = 0;
     for container in containers {
         let now = running.saturating_add(container.units);
-        (running, most) = (if container.is_init { running } else { now }, most.max(now));
+        most = most.max(now);
+        running = if container.is_init { running } else { now };
     }
     most
 }
@@ -101,23 +103,30 @@ impl ResourceRequest {
 
     /// Gives each container the best cards that those before it have left. That can fail where a search would not.
     fn serve_in_turn(&self, graph: &Graph, policy: Policy, counts: &[UnitCounts]) -> Option<PodPlan> {
-        let (mut counts, mut plan, mut pod_cards) = (counts.to_vec(), PodPlan::new(), Vec::new());
+        let mut counts = counts.to_vec();
+        let mut plan = PodPlan::new();
+        let mut pod_cards = Vec::new();
         for container in &self.containers {
-            let (before, need) = (counts.clone(), container.units.saturating_sub(taken_units(&counts)));
+            let before = counts.clone();
+            let need = container.units.saturating_sub(taken_units(&counts));
             take(graph, policy, &mut counts, need, self.links_each_container || self.links_whole_pod);
-            let (mut new, mut own, mut left) = (Vec::new(), Vec::new(), container.units);
+            let mut new = Vec::new();
+            let mut cards = Vec::new();
+            let mut left = container.units;
             for (at, card) in counts.iter_mut().enumerate() {
                 new.extend(repeat_n(at, (card.taken - before[at].taken) as usize));
                 let units = left.min(card.taken);
                 let kept = if container.is_init { 0 } else { units };
-                own.extend((units > 0).then_some(at));
-                (card.taken, card.used, left) = (card.taken - kept, card.used + kept, left - units);
+                cards.extend((units > 0).then_some(at));
+                card.taken -= kept;
+                card.used += kept;
+                left -= units;
             }
-            if left > 0 || self.links_each_container && !graph.is_connected(&own) {
+            if left > 0 || self.links_each_container && !graph.is_connected(&cards) {
                 return None;
             }
             plan.push(new);
-            pod_cards.extend(own);
+            pod_cards.extend(cards);
         }
         (!self.links_whole_pod || graph.is_connected(&pod_cards.into_iter().unique().collect_vec()))
             .then_some(plan)

@@ -52,7 +52,8 @@ fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
         let graph = Graph::new(&random_topology(&mut rng, size));
         let counts = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
         let before = (0..size).map(counts).collect_vec();
-        let (need, mut after) = (rng.u32(..9), before.clone());
+        let need = rng.u32(..9);
+        let mut after = before.clone();
         let policy =
             rng.choice([Policy::Spread, Policy::Pack, Policy::FullestCard, Policy::EmptiestCard]).unwrap();
         take(&graph, policy, &mut after, need, rng.bool());
@@ -85,7 +86,8 @@ fn required_links_are_found_whenever_brute_force_finds_them() {
         let graph = graph_of(size, |_, _| rng.u32(..12).saturating_sub(8));
         let counts = |_| UnitCounts { free: rng.u32(..4), used: rng.u32(..3), taken: rng.u32(..6) / 5 };
         let before = (0..size).map(counts).collect_vec();
-        let (need, policy) = (rng.u32(1..9), rng.choice([Policy::Spread, Policy::Pack]).unwrap());
+        let need = rng.u32(1..9);
+        let policy = rng.choice([Policy::Spread, Policy::Pack]).unwrap();
         let fixed = taken_cards(&before);
         let suffices = |added: Vec<usize>| {
             let set = [&fixed[..], &added].concat();
@@ -124,9 +126,9 @@ fn can_be_served(
         |units: &[usize], size| units.iter().copied().sorted().combinations(size).unique().collect_vec();
     choices(reusable, reused).into_iter().cartesian_product(choices(free, first.units as usize - reused)).any(
         |(old, new)| {
-            let own = [&old[..], &new].concat();
+            let container_cards = [&old[..], &new].concat();
             let reusable = if first.is_init { [reusable, &new].concat() } else { without(reusable, &old) };
-            (!request.links_each_container || is_linked(&own))
+            (!request.links_each_container || is_linked(&container_cards))
                 && can_be_served(
                     graph,
                     request,
@@ -139,9 +141,11 @@ fn can_be_served(
 
 #[test]
 fn a_pods_containers_get_linked_cards_whenever_brute_force_finds_them() {
-    let (mut rng, mut planned) = (fastrand::Rng::with_seed(14), 0);
+    let mut rng = fastrand::Rng::with_seed(14);
+    let mut planned = 0;
     for _ in 0..10_000 {
-        let (size, shares) = (rng.usize(2..10), rng.choice([1, 1, 3]).unwrap());
+        let size = rng.usize(2..10);
+        let shares = rng.choice([1, 1, 3]).unwrap();
         let graph = graph_of(size, |_, _| rng.u32(..10).saturating_sub(6));
         let counts =
             |_| UnitCounts { free: rng.u32(..=shares).max(rng.u32(..2)), used: rng.u32(..shares), taken: 0 };

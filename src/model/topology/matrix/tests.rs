@@ -85,11 +85,12 @@ fn a_cut_or_wrapped_matrix_is_refused_or_still_holds_every_link() {
 fn a_matrix_that_loses_any_word_or_line_is_refused_or_still_holds_every_link() {
     let mut rng = Rng::with_seed(1);
     for _ in 0..2000 {
-        let (whole, separator) =
-            (*rng.choice(&[NVIDIA, INTEL]).unwrap(), *rng.choice(&['\t', ' ', '\n']).unwrap());
+        let whole = *rng.choice(&[NVIDIA, INTEL]).unwrap();
+        let separator = *rng.choice(&['\t', ' ', '\n']).unwrap();
         let mut parts = whole.split_inclusive(separator).collect_vec();
         parts.remove(rng.usize(..parts.len()));
-        let (text, expected) = (parts.concat(), Matrix::parse(whole).unwrap().lanes());
+        let text = parts.concat();
+        let expected = Matrix::parse(whole).unwrap().lanes();
         assert!(Matrix::parse(&text).ok().is_none_or(|matrix| matrix.lanes() == expected), "{text}");
     }
 }

@@ -75,7 +75,10 @@ pub fn plain(text: &str) -> Result<String> {
 
 /// Lists the tables of a [`plain`] text. A remark can look like a header or a row, so some may be none.
 pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
-    let (mut tables, mut table, mut command, mut lines) = (Vec::new(), Table::default(), None, 0);
+    let mut tables = Vec::new();
+    let mut table = Table::default();
+    let mut command = None;
+    let mut lines = 0;
     for line in text.split(['\n', '\r']).filter(|line| line.len() <= MAX_LINE_BYTES) {
         let ends_word = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
         let has_word = |words: [&str; 2]| line.split(ends_word).any(|word| words.contains(&word));
@@ -180,7 +183,8 @@ fn take_number(text: &str) -> Option<(u32, &str)> {
 
 /// Returns the cells at the start of a text, and the first few words after them.
 fn take_cells(text: &str) -> (Vec<Cell>, Vec<&str>) {
-    let (mut words, mut cells) = (text.split_whitespace().peekable(), Vec::new());
+    let mut words = text.split_whitespace().peekable();
+    let mut cells = Vec::new();
     while let Some(more) = words.peek().and_then(|word| cells_of(word)) {
         cells.extend(more);
         words.next();

@@ -26,7 +26,7 @@ struct Card {
     /// Counts the units that init containers have left.
     reusable: u32,
     /// Counts the units that the container has so far.
-    own: u32,
+    taken: u32,
     is_used_by_pod: bool,
 }
 
@@ -40,7 +40,7 @@ pub fn search(
     let card = |counts: &UnitCounts| Card {
         free: counts.free,
         reusable: counts.taken,
-        own: 0,
+        taken: 0,
         is_used_by_pod: counts.taken > 0,
     };
     let mut search = Search { request, graph, wiring: wiring(graph), seen: HashSet::new(), steps_left };
@@ -77,23 +77,24 @@ impl Search<'_> {
         let only_reuses = first.units <= before.iter().map(|card| card.reusable).sum();
         let mut stack = vec![before.to_vec()];
         if !only_reuses {
-            stack[0].iter_mut().for_each(|card| card.own = take(&mut card.reusable));
+            stack[0].iter_mut().for_each(|card| card.taken = take(&mut card.reusable));
         }
         while let Some(mut cards) = stack.pop() {
-            let own = cards.iter().positions(|card| card.own > 0).collect_vec();
-            self.spend(cards.len() * own.len())?;
-            if cards.iter().map(|card| card.own).sum::<u32>() < first.units {
-                for next in self.next_cards(&cards, &own, only_reuses) {
+            let chosen = cards.iter().positions(|card| card.taken > 0).collect_vec();
+            self.spend(cards.len() * chosen.len())?;
+            if cards.iter().map(|card| card.taken).sum::<u32>() < first.units {
+                for next in self.next_cards(&cards, &chosen, only_reuses) {
                     let mut cards = cards.clone();
                     let card = &mut cards[next];
                     *(if only_reuses { &mut card.reusable } else { &mut card.free }) -= 1;
-                    (card.own, card.is_used_by_pod) = (card.own + 1, true);
+                    card.taken += 1;
+                    card.is_used_by_pod = true;
                     let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((later.len(), &cards));
                     stack.extend(self.seen.insert(hash).then_some(cards));
                 }
-            } else if self.graph.is_connected(&own) {
+            } else if self.graph.is_connected(&chosen) {
                 for card in &mut cards {
-                    card.reusable += take(&mut card.own) * u32::from(first.is_init);
+                    card.reusable += take(&mut card.taken) * u32::from(first.is_init);
                 }
                 if let Some(mut plan) = self.serve(later, &cards) {
                     let new = |at: usize| repeat_n(at, (before[at].free - cards[at].free) as usize);
@@ -106,11 +107,12 @@ impl Search<'_> {
     }
 
     /// Lists the cards that could give the next unit, the best linked last.
-    fn next_cards(&mut self, cards: &[Card], own: &[usize], only_reuses: bool) -> Vec<usize> {
-        let lanes = |at: usize| own.iter().map(|&other| u64::from(self.graph.lanes(at, other))).sum::<u64>();
+    fn next_cards(&mut self, cards: &[Card], chosen: &[usize], only_reuses: bool) -> Vec<usize> {
+        let lanes =
+            |at: usize| chosen.iter().map(|&other| u64::from(self.graph.lanes(at, other))).sum::<u64>();
         let next = (0..cards.len())
             .filter(|&at| if only_reuses { cards[at].reusable > 0 } else { cards[at].free > 0 })
-            .filter(|&at| own.is_empty() || cards[at].own > 0 || lanes(at) > 0)
+            .filter(|&at| chosen.is_empty() || cards[at].taken > 0 || lanes(at) > 0)
             .unique_by(|&at| (self.wiring[at], cards[at]));
         let mut next = next.collect_vec();
         next.reverse();
