@@ -19,7 +19,7 @@ use crate::model::{ContainerEdits, Topology, topology::file::TopologyFile};
 /// Linux follows no more links than this in one path.
 const MAX_LINKS: usize = 40;
 
-/// Holds the flags that tell a source about the node. A *host path* lacks the root, and is the only
+/// The flags that tell a source about the node. A *host path* lacks the root, and is the only
 /// kind that the kubelet is ever told.
 #[derive(Clone, Debug)]
 pub struct Host {

@@ -12,7 +12,7 @@ pub use self::file::LabelFile;
 const MAX_VALUE: usize = 63;
 const MAX_DOMAIN: usize = 253;
 
-/// Holds a node label that Kubernetes and NFD accept.
+/// A node label that Kubernetes and NFD accept.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     key: String,

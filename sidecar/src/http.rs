@@ -19,13 +19,13 @@ use crate::{
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
-/// Holds the address and the credentials of xpumanager's exporter.
+/// The address and the credentials of xpumanager's exporter.
 pub struct Exporter {
     pub url: Url,
     cert: Option<PathBuf>,
     unverified: bool,
     credentials: Option<PathBuf>,
-    /// Holds the client, with the PEM text that it trusts.
+    /// The client, with the PEM text that it trusts.
     client: Option<(Client, Option<String>)>,
 }
 

@@ -16,11 +16,11 @@ use crate::{
     xpum::{self, LineFilter},
 };
 
-/// Holds a file, which is read again for each reading.
+/// A file, which is read again for each reading.
 pub struct InputFile {
     path: PathBuf,
     pub format: Format,
-    /// Holds the text of a pipe, which can be read only once.
+    /// The text of a pipe, which can be read only once.
     piped: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Holds one good reading of the node, and derives its labels.
+//! One good reading of the node, and the labels that follow from it.
 
 use anyhow::Result;
 use linkmap::{
@@ -11,7 +11,7 @@ use crate::{
     xe_links::{self, XeLink},
 };
 
-/// Holds what one scrape, scan or file says of the node.
+/// What one scrape, scan or file says of the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub topology: Topology,
@@ -20,7 +20,7 @@ pub struct Reading {
     /// Lists the labels that do not follow from the topology, such as a clique or a vendor's own.
     pub other_labels: Vec<Label>,
     pub warnings: Vec<String>,
-    /// Holds the topology with the cards that `--only` and `--except` have taken out of it.
+    /// The topology with the cards that `--only` and `--except` have taken out of it.
     pub unfiltered: Option<Topology>,
 }
 

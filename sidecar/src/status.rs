@@ -23,7 +23,7 @@ use prometheus_client::{
 
 use crate::failure::{Cause, Failure};
 
-/// Holds what readiness and metrics are worked out from.
+/// The facts from which readiness and metrics are worked out.
 pub struct Status {
     started: Instant,
     failures: Family<[(&'static str, String); 1], Counter>,

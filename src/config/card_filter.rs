@@ -16,7 +16,7 @@ const MAX_ENTRIES: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CardFilter(Vec<CardLists>);
 
-/// Holds the two keys of one rule.
+/// The two keys of one rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CardLists {
@@ -30,14 +30,14 @@ pub struct CardLists {
 #[serde(try_from = "Value")]
 pub struct CardEntry(String);
 
-/// Holds all that an entry may call one card.
+/// All the names by which an entry may call one card.
 #[derive(Debug, Default)]
 pub struct CardNames {
     /// Leaves out any id that differs between the programs, such as Intel's `card1`.
     pub ids: Vec<String>,
     /// Lists its PCI address, and for a virtual function that of its card too.
     pub addresses: Vec<Address>,
-    /// Holds its place among all of the source's cards, also those that no rule can offer.
+    /// Its place among all of the source's cards, also those that no rule can offer.
     pub number: usize,
     /// Is true if it has never answered, so that an id in `only` which matches no other card may be its own.
     pub is_id_unknown: bool,

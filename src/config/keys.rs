@@ -7,18 +7,18 @@ use serde_json::Value;
 
 use super::pattern::{Pattern, PatternBudget};
 
-/// Holds one key and its value. The keys under `share` are named as in `share.replicas`.
+/// One key and its value. The keys under `share` are named as in `share.replicas`.
 pub struct Entry {
     pub key: String,
     /// Says where the key is, as in "line 2, column 5".
     pub place: String,
-    /// Holds the value with a scalar as its text, since `model: 0x0bd5` is a regex and no number.
+    /// The value with a scalar as its text, since `model: 0x0bd5` is a regex and no number.
     pub as_text: Value,
-    /// Holds the value with scalars as booleans and numbers where they can be, quoted or not.
+    /// The value with scalars as booleans and numbers where they can be, quoted or not.
     pub as_typed: Value,
 }
 
-/// Holds the keys of one rule. A key that nobody asks for is a mistake too.
+/// The keys of one rule. A key that nobody asks for is a mistake too.
 #[derive(Default)]
 pub struct Keys {
     entries: Vec<Entry>,

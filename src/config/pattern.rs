@@ -7,7 +7,7 @@ const MAX_TEXT_BYTES: usize = 16 << 10;
 const MAX_BYTES_OF_ONE: usize = 10 << 20;
 const MAX_BYTES_OF_ALL: usize = 32 << 20;
 
-/// Holds a regex, and compares by its text.
+/// A regex, which compares by its text.
 #[derive(Clone, Debug)]
 pub struct Pattern {
     text: String,

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::labels;
 
-/// Holds a name that the kubelet accepts for a resource.
+/// A name that the kubelet accepts for a resource.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ResourceName(String);

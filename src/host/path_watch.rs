@@ -9,7 +9,7 @@ use std::{
 /// A poll looks at up to this many of the first paths, and at as many of the others in turn.
 const PATHS_PER_POLL: usize = 320;
 
-/// Holds a file's inode, size and change time, or nothing if it cannot be seen.
+/// A file's inode, size and change time, or nothing if it cannot be seen.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
 /// Remembers how some paths looked, in order to tell when one has changed.

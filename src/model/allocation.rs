@@ -50,7 +50,7 @@ pub enum SharePolicy {
     Pack,
 }
 
-/// Holds the settings of `share.memory`.
+/// The settings of `share.memory`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemorySharing {
     pub unit: Mib,
@@ -171,7 +171,7 @@ impl Limit {
     }
 }
 
-/// Holds a size in MiB, above zero.
+/// A size in MiB, above zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Mib(u64);

@@ -11,13 +11,13 @@ use super::{edits::ContainerEdits, pci::Address, topology::DeviceInfo};
 pub struct Device {
     pub info: DeviceInfo,
     pub physical: PhysicalId,
-    /// Holds what a container needs in order to use this device.
+    /// What a container needs in order to use this device.
     pub edits: ContainerEdits,
     /// Describes the device nodes among its edits that exist. The plugin fills this in, unless the source has.
     pub nodes: Vec<DeviceNode>,
     /// Names the device nodes without which the plugin lists the device as unhealthy. Labels ignore them.
     pub required_nodes: Vec<String>,
-    /// Holds the id that it had when a pod was given it, if it has been renamed since.
+    /// The id that it had when a pod was given it, if it has been renamed since.
     pub held_id: Option<String>,
     /// Is true if its source no longer finds it.
     pub is_gone: bool,
@@ -25,7 +25,7 @@ pub struct Device {
     pub is_withheld: bool,
     /// Is true if an operator has taken it out of service, which says nothing of its health.
     pub is_cordoned: bool,
-    /// Holds the number by which Cambricon's runtime knows the card, for `limit: split`.
+    /// The number by which Cambricon's runtime knows the card, for `limit: split`.
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
     pub functions: Vec<Device>,
@@ -47,7 +47,7 @@ pub struct PhysicalId {
 pub enum CardId {
     Pci(Address),
     Uuid(String),
-    /// Holds a host path with its links resolved, such as that of a device node.
+    /// A host path with its links resolved, such as that of a device node.
     Path(String),
     InFile {
         file: PathBuf,
@@ -131,9 +131,9 @@ impl Device {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
     pub path: String,
-    /// Holds the host path with every link resolved.
+    /// The host path with every link resolved.
     pub target: String,
-    /// Holds its device number, by which a container opens it, or else its inode. A rename changes neither.
+    /// Its device number, by which a container opens it, or else its inode. A rename changes neither.
     pub number: String,
     /// Names the hardware behind it, which a new device number does not change. Of several names, the first holds
     /// wherever the hardware is plugged in, and the last has its port.

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-/// Holds the variables, device nodes, mounts and CDI devices that are added to a container.
+/// The variables, device nodes, mounts and CDI devices that are added to a container.
 ///
 /// The name is CDI's. Nodes and mounts are keyed by their path in the container, so none appears twice.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -10,7 +10,7 @@ pub struct ContainerEdits {
     pub env: BTreeMap<String, String>,
     /// Is sorted. A map would take ten times the memory for the one node that most devices have.
     pub nodes: Vec<NodeEdit>,
-    /// Holds each mount's host path and access.
+    /// Each mount's host path and access.
     pub mounts: BTreeMap<String, (String, Access)>,
     pub cdi_devices: Vec<String>,
 }
@@ -20,7 +20,7 @@ pub struct ContainerEdits {
 pub struct NodeEdit {
     pub container_path: String,
     pub host_path: String,
-    /// Holds letters from `rwm`.
+    /// Some of the letters `rwm`.
     pub permissions: Cow<'static, str>,
 }
 

@@ -1,4 +1,4 @@
-//! Holds a topology as matrices, with each device known by its position.
+//! A topology as matrices, with each device known by its position.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::topology::{DeviceInfo, Topology};
 
-/// Holds the lanes and the closeness of every pair of devices.
+/// The lanes and the closeness of every pair of devices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Graph {
     size: usize,
@@ -14,7 +14,7 @@ pub struct Graph {
     /// nothing.
     lanes: Vec<u32>,
     closeness: Vec<u32>,
-    /// Holds, for each device, the position of the first on its card. It is empty if none is a partition.
+    /// For each device, the position of the first on its card. It is empty if none is a partition.
     cards: Vec<usize>,
 }
 

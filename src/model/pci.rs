@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use anyhow::{Context, Error};
 use serde::{Deserialize, Serialize};
 
-/// Holds a PCI address as numbers, because sysfs, NVML and people each spell it differently.
+/// A PCI address as numbers, because sysfs, NVML and people each spell it differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {

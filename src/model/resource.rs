@@ -23,7 +23,7 @@ pub struct Resource {
     pub links: Vec<Link>,
     /// Lists the widest links that its devices have had since the boot, if those may differ from `links`.
     pub widest_links: Option<Vec<Link>>,
-    /// Holds what every container gets, whichever devices it has.
+    /// What every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
     pub conventions: &'static dyn Conventions,
 }
@@ -39,7 +39,7 @@ pub enum ResourceKind {
     Monitoring,
 }
 
-/// Holds what one container gets of a resource. Each device appears once.
+/// What one container gets of a resource. Each device appears once.
 pub struct Selection {
     pub resource: Arc<Resource>,
     pub devices: Vec<Device>,

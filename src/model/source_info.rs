@@ -18,7 +18,7 @@ pub struct SourceInfo {
     pub has_tiles: bool,
     /// Is true if it takes `share.sriov`.
     pub has_sriov: bool,
-    /// Holds the default of `partitions`, if it takes that key.
+    /// The default of `partitions`, if it takes that key.
     pub partitions: Option<PartitionStrategy>,
     /// Lists the values of `share.limit` that work with its devices, beside `none`.
     pub limits: &'static [LimitName],

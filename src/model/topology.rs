@@ -15,7 +15,7 @@ pub const MAX_LANES: u32 = 1_000_000;
 /// A first PCIe ancestor whose name starts with this stands for a NUMA node whose number is unknown.
 pub const NUMA_GROUP: &str = "numa-group";
 
-/// Holds a node's devices and the links between them.
+/// A node's devices and the links between them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     pub devices: Vec<DeviceInfo>,
@@ -25,7 +25,7 @@ pub struct Topology {
     pub degraded: bool,
 }
 
-/// Holds the facts about one device. These are also its keys in a topology file.
+/// The facts about one device. These are also its keys in a topology file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub id: String,
@@ -45,7 +45,7 @@ pub struct DeviceInfo {
     /// Counts its healthy partitions, if it is a card that is set up for them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitions: Option<u32>,
-    /// Holds the id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
+    /// The id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
     #[serde(skip)]
     pub partition_of: Option<String>,
     #[serde(default = "yes")]

@@ -22,7 +22,7 @@ pub fn bridge(graph: &Graph, fixed: &[usize], free: &[usize]) -> Option<Vec<usiz
     }
 }
 
-/// Holds the cheapest known tree that has some of the ends, and one further device as its root.
+/// The cheapest known tree that has some of the ends, and one further device as its root.
 #[derive(Clone, Copy)]
 struct Tree {
     /// Counts its devices that are not fixed, apart from the root.

@@ -9,7 +9,7 @@ use crate::model::{Graph, MAX_LANES};
 pub struct PairSums {
     size: usize,
     pairs: Vec<i32>,
-    /// Holds the sum from each device to all the free ones.
+    /// The sum from each device to all the free ones.
     pub to_all: Vec<i32>,
     pub to_pick: Vec<i32>,
     pub in_pick: i64,
@@ -49,7 +49,7 @@ impl PairSums {
     }
 }
 
-/// Holds one possible pick among the free devices, with the sums that rate it.
+/// One possible pick among the free devices, with the sums that rate it.
 pub struct Candidate {
     pub picked: Vec<bool>,
     pub lanes: PairSums,

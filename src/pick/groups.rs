@@ -13,7 +13,7 @@ use crate::model::Graph;
 /// Lists the sizes of group above one. A device may have only 32 attributes, and each size takes two.
 pub const SIZES: [usize; 8] = [2, 3, 4, 5, 6, 7, 8, 16];
 
-/// Holds devices that links connect.
+/// Devices that links connect.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub devices: Vec<usize>,
@@ -21,7 +21,7 @@ pub struct Group {
     pub lanes: u64,
 }
 
-/// Holds the groups among some free devices, and the order in which to list those devices.
+/// The groups among some free devices, and the order in which to list those devices.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grouping {
     /// Lists the groups by size, and those of one size from the best down. Two of one size have no device in common.

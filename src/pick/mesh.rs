@@ -15,7 +15,7 @@ const STEPS: usize = 2_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mesh {
     pub size: usize,
-    /// Holds the lanes of the narrowest link in the best mesh of that size.
+    /// The lanes of the narrowest link in the best mesh of that size.
     pub lanes: u32,
 }
 

@@ -23,7 +23,7 @@ struct Objective {
 
 /// Says what each card has to give, so that only sets of cards with enough room are ranked.
 pub struct Room {
-    /// Holds, for each card, its optional devices and whether it is unused.
+    /// For each card, its optional devices and whether it is unused.
     pub cards: Vec<(usize, bool)>,
     pub wanted: usize,
 }
@@ -40,7 +40,7 @@ impl Room {
     }
 }
 
-/// Holds the best candidate so far.
+/// The best candidate so far.
 #[derive(Default)]
 pub struct Best {
     require_links: bool,

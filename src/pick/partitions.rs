@@ -13,9 +13,9 @@ use super::{
 };
 use crate::model::Graph;
 
-/// Holds the free devices of one card. A card that is not partitioned is its own only device.
+/// The free devices of one card. A card that is not partitioned is its own only device.
 struct Card {
-    /// Holds its first free device, which stands for it in the graph.
+    /// Its first free device, which stands for it in the graph.
     first: usize,
     /// Lists the free devices that the pick does not have to include.
     optional: Vec<usize>,

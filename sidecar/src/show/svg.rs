@@ -80,7 +80,7 @@ fn ring(places: usize) -> Vec<Point> {
     angles.map(|angle| (-radius * libm::sin(angle), -radius * libm::cos(angle))).collect()
 }
 
-/// Holds every width in the picture, widest first, and the number of links.
+/// Every width in the picture, widest first, and the number of links.
 struct Widths {
     lanes: Vec<u32>,
     links: usize,

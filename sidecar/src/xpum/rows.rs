@@ -27,7 +27,7 @@ const MAX_COUNTERS: usize = 16 * MAX_DEVICES;
 /// The names of cards and counters are kept in the history, and in several copies.
 const MAX_NAME: usize = 256;
 
-/// Holds the tiles, cards, links and faults that a body's rows state.
+/// The tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,

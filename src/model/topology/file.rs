@@ -35,7 +35,7 @@ struct Document {
     degraded: bool,
 }
 
-/// Holds a parsed file, with a warning for each key that was ignored.
+/// A parsed file, with a warning for each key that was ignored.
 #[derive(Debug)]
 pub struct TopologyFile {
     pub topology: Topology,

@@ -14,7 +14,7 @@ use super::{DeviceInfo, Link, MAX_DEVICES, NUMA_GROUP, TileLink, Topology};
 const AMD_WORDS: [&str; 7] =
     ["ROCM-SMI", "ROCM SYSTEM", "BETWEEN TWO GPUS", "AMD-SMI", "WEIGHT TABLE", "LINK TYPE TABLE", "XGMI"];
 
-/// Holds what a matrix says of a node.
+/// What a matrix says of a node.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Matrix {
     /// Names the source that finds these cards.

@@ -47,7 +47,7 @@ pub enum Cell {
     Other(&'static str),
 }
 
-/// Holds a header with the rows of GPUs that follow it. Either may be missing.
+/// A header with the rows of GPUs that follow it. Either may be missing.
 #[derive(Default)]
 pub struct Table<'a> {
     pub columns: Vec<Name>,
@@ -55,14 +55,14 @@ pub struct Table<'a> {
     pub rows: Vec<Row<'a>>,
     /// Names the command that printed it, if that is not one whose matrix has the links.
     pub other_command: Option<&'static str>,
-    /// Holds the header's text after the GPUs.
+    /// The header's text after the GPUs.
     rest: &'a str,
 }
 
 pub struct Row<'a> {
     pub name: Name,
     pub cells: Vec<Cell>,
-    /// Holds the first word that is no cell.
+    /// The first word that is no cell.
     pub next_word: Option<&'a str>,
     pub numa: Option<u32>,
 }

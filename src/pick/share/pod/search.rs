@@ -62,7 +62,7 @@ struct Search<'a> {
     request: &'a ResourceRequest,
     graph: &'a Graph,
     wiring: Vec<usize>,
-    /// Holds a hash of each state that was reached.
+    /// A hash of each state that was reached.
     seen: HashSet<u64>,
     steps_left: &'a mut usize,
 }
