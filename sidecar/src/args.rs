@@ -137,22 +137,19 @@ pub struct XeLinkFlags {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Print the link matrix and the labels, and write no label file
-    Show(Show),
+    Show {
+        /// Also draw the cards and links into this file
+        #[arg(long, value_name = "FILE")]
+        svg: Option<PathBuf>,
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
+    },
     /// Make the sidecar and the plugin forget the faults and links of a card that was rewired or removed on purpose
     Forget {
         /// The card's id, as `show` prints it, or its PCI address
         card: String,
     },
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Show {
-    /// Also draw the cards and links into this file
-    #[arg(long, value_name = "FILE")]
-    pub svg: Option<PathBuf>,
-    /// Print JSON instead of a table
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -28,7 +28,7 @@ pub fn main() -> ExitCode {
     let args = args.uses_service_flags().then(flags::parse_after_service_flags).flatten().unwrap_or(args);
     linkmap_daemon::process::run(async {
         match &args.command {
-            Some(Command::Show(show)) => show::run(&args, show).await,
+            Some(Command::Show { svg, json }) => show::run(&args, svg.as_deref(), *json).await,
             Some(Command::Forget { card }) => {
                 linkmap_daemon::process::print(&linkmap::history::forget(args.features_dir(), card)?)
             }

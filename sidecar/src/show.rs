@@ -2,6 +2,8 @@
 
 mod svg;
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use itertools::chain;
@@ -11,10 +13,7 @@ use linkmap::{
     state::StateDir,
 };
 
-use crate::{
-    args::{Args, Show},
-    reader::Reader,
-};
+use crate::{args::Args, reader::Reader};
 
 const MAX_COLUMN: usize = 12;
 const LEGEND: &str = "\
@@ -26,18 +25,18 @@ SYS   no link; different NUMA nodes
 -     no link; distance unknown
 ";
 
-pub async fn run(args: &Args, show: &Show) -> Result<()> {
+pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<()> {
     let mut reader = Reader::new(args, &StateDir::new(args.features_dir(), Access::ReadOnly))?;
     let reading = reader.read_settled().await?;
     let labels = reading.labels(reader.name, &args.xe_links)?;
     for warning in reading.warnings(&args.xe_links) {
         tracing::warn!("{warning}");
     }
-    if let Some(path) = &show.svg {
+    if let Some(path) = svg_path {
         std::fs::write(path, svg::draw(&reading.topology))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    linkmap_daemon::process::print(&if show.json {
+    linkmap_daemon::process::print(&if as_json {
         let labels: serde_json::Map<_, _> =
             labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
         let topology = reading.topology.to_json();

@@ -50,13 +50,10 @@ impl PatternBudget {
         // One that proves too large has taken as long to compile as the largest that fits.
         self.used += built.as_ref().map_or_else(|error| error.size_limit().unwrap_or(0), Regex::memory_usage);
         let regex = built.map_err(|error| {
-            let cause = error
-                .syntax_error()
-                .map_or("compiled, it is over the limit of 10 MiB".into(), ToString::to_string);
-            anyhow!(
-                "invalid regex {text:?}: {}",
-                cause.lines().last().unwrap_or_default().trim_start_matches("error: ")
-            )
+            let syntax = error.syntax_error().map(ToString::to_string);
+            let cause = syntax.as_deref().unwrap_or("compiled, it is over the limit of 10 MiB");
+            let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            anyhow!("invalid regex {text:?}: {cause}")
         })?;
         Ok(Pattern { text: text.into(), regex })
     }

@@ -99,8 +99,7 @@ impl Candidate {
         let queue = &mut self.scratch;
         queue.clear();
         queue.extend_from_slice(&self.order[..self.count]);
-        let mut visited = 0;
-        let mut reached = 1;
+        let (mut visited, mut reached) = (0, 1);
         while visited < reached && reached < queue.len() {
             let row = self.lanes.row(queue[visited]);
             let unreached = reached..queue.len();

@@ -39,8 +39,8 @@ pub fn draw(topology: &Topology) -> String {
     let mut parts = Vec::new();
     let nodes = (0..order.len()).chunk_by(|&place| at_place(place).numa);
     for ((node, places), colour) in nodes.into_iter().zip(NUMA_COLOURS.iter().cycle()) {
-        parts
-            .extend(node.map(|node| numa_band(node, &places.map(|place| ring[place]).collect_vec(), colour)));
+        let points = places.map(|place| ring[place]).collect_vec();
+        parts.extend(node.map(|node| numa_band(node, &points, colour)));
     }
     for &(a, b, lanes) in &links {
         let is_dead = !at_place(a).healthy || !at_place(b).healthy;

@@ -124,11 +124,12 @@ impl Rows {
             TOPOLOGY => self.add_cell(row)?,
             PORT_STATUS => {
                 // A device that has lost all its topology rows is still described here.
-                row.optional("device_id").into_iter().for_each(|device| self.describe(device, row));
+                let device = row.optional("device_id");
+                device.into_iter().for_each(|device| self.describe(device, row));
                 let is_faulty = DEGRADED_OR_FAILED.contains(&row.value);
-                let status = self.ports.entry(row.optional("device_id")).or_default();
-                *status = (*status)
-                    .max((is_faulty || HEALTHY_OR_DISABLED.contains(&row.value)).then_some(is_faulty));
+                let is_known = is_faulty || HEALTHY_OR_DISABLED.contains(&row.value);
+                let status = self.ports.entry(device).or_default();
+                *status = (*status).max(is_known.then_some(is_faulty));
             }
             metric
                 if row.text("type") == Some("uncorrectable") && (0.0..f64::INFINITY).contains(&row.value) =>

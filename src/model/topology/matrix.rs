@@ -37,7 +37,7 @@ impl Matrix {
             text::tables(&text)?.into_iter().partition(|table| table.other_command.is_none());
         let (matrices, errors): (Vec<_>, Vec<_>) = usable
             .iter()
-            .map(|table| Self::from_table(table).map_err(|error| (table.own_cells(), error)))
+            .map(|table| Self::from_table(table).map_err(|error| (table.marked_rows(), error)))
             .partition_result();
         // Beside a whole matrix, what has at most one row is a remark.
         if let Some((rows, error)) = errors.into_iter().max_by_key(|(rows, _)| *rows)
@@ -130,12 +130,12 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
         let Row { cells, next_word, .. } =
             row.with_context(|| format!("the matrix is cut: the row of {name} is missing"))?;
         if cells.len() < columns.len() {
-            match next_word.filter(|word| word.starts_with(char::is_alphabetic) && *word != "N/A") {
-                Some(word) => {
-                    bail!("the row of {name} is cut, or {word:.20?} is no known kind of connection")
-                }
-                None => bail!("the row of {name} is cut or wrapped"),
+            if let Some(word) =
+                next_word.filter(|word| word.starts_with(char::is_alphabetic) && *word != "N/A")
+            {
+                bail!("the row of {name} is cut, or {word:.20?} is no known kind of connection");
             }
+            bail!("the row of {name} is cut or wrapped");
         }
         let others = &cells[columns.len()..];
         ensure!(

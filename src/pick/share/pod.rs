@@ -36,8 +36,7 @@ pub type PodPlan = Vec<Vec<usize>>;
 
 /// Returns the most units that these containers hold at one time, as Kubernetes counts them.
 pub fn most_units(containers: impl IntoIterator<Item = ContainerRequest>) -> u32 {
-    let mut running = 0_u32;
-    let mut most = 0;
+    let (mut running, mut most) = (0_u32, 0);
     for container in containers {
         let now = running.saturating_add(container.units);
         most = most.max(now);

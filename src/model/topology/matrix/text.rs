@@ -117,7 +117,7 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
         ensure!(lines <= MAX_ROWS, "it is over the limit of {MAX_ROWS} rows");
     }
     tables.push(table);
-    tables.retain(|table| table.own_cells() > 0 || table.rest.contains("AFFINITY"));
+    tables.retain(|table| table.marked_rows() > 0 || table.rest.contains("AFFINITY"));
     Ok(tables)
 }
 
@@ -137,7 +137,7 @@ impl<'a> Table<'a> {
     }
 
     /// Counts the rows that mark their own column, as those of other tables and most remarks do not.
-    pub fn own_cells(&self) -> usize {
+    pub fn marked_rows(&self) -> usize {
         self.rows.iter().filter(|row| row.cells.iter().any(|cell| matches!(cell, Cell::Itself(_)))).count()
     }
 
