@@ -21,7 +21,7 @@ const WITHOUT_WATCH: &str =
 
 const LIST_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Holds a client, and the name of the node that this plugin serves.
+/// A client, and the name of the node that this plugin serves.
 pub struct ApiAccess {
     pub client: Client,
     pub node: String,

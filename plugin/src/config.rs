@@ -19,7 +19,7 @@ use self::yaml::Document;
 const MAX_RULES: usize = 256;
 const MAX_ERRORS: usize = 50;
 
-/// Holds a config's rules, checked one by one and against each other.
+/// A config's rules, checked one by one and against each other.
 #[derive(Debug)]
 pub struct Config {
     pub rules: Vec<Rule>,
@@ -80,7 +80,9 @@ impl Config {
                     );
                     rules.push((index, rule));
                 }
-                Err(own) => errors.extend(own.iter().map(|error| format!("resources[{index}]: {error}"))),
+                Err(mistakes) => {
+                    errors.extend(mistakes.iter().map(|error| format!("resources[{index}]: {error}")))
+                }
             }
         }
         let more = if errors.len() > MAX_ERRORS { "; and more" } else { "" };

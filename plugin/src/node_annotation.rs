@@ -107,21 +107,23 @@ impl Writer<'_> {
     async fn annotate(
         &mut self,
         mut resources: Vec<AnnotatedResource>,
-        mut stored: BTreeMap<String, String>,
+        mut annotations: BTreeMap<String, String>,
     ) -> Result<()> {
-        let (own, now) = (stored.remove(ANNOTATION), SystemTime::now());
-        self.warnings.set(resources::fit(&mut resources, &stored));
-        let expires = own.as_deref().and_then(|text| node_annotation::decode(text).ok()?.expires);
+        let (stored, now) = (annotations.remove(ANNOTATION), SystemTime::now());
+        self.warnings.set(resources::fit(&mut resources, &annotations));
+        let expires = stored.as_deref().and_then(|text| node_annotation::decode(text).ok()?.expires);
         let is_fresh = |expires: &SystemTime| (now + LIFE - RENEW_AFTER..=now + LIFE).contains(expires);
         let text = |expires| node_annotation::encode(&resources, Some(expires));
         let set = |text: Option<String>| {
             self.api.patch(self.node, json!({"metadata": {"annotations": {ANNOTATION: text}}}))
         };
-        if resources.is_empty() && own.is_some() {
+        if resources.is_empty() && stored.is_some() {
             // The manager takes an annotation that just vanishes for one that will be back.
             set(Some(text(now))).await?;
             set(None).await?;
-        } else if !resources.is_empty() && own != Some(text(expires.filter(is_fresh).unwrap_or(now + LIFE))) {
+        } else if !resources.is_empty()
+            && stored != Some(text(expires.filter(is_fresh).unwrap_or(now + LIFE)))
+        {
             set(Some(text(now + LIFE))).await?;
         }
         Ok(())

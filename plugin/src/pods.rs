@@ -18,7 +18,7 @@ pub enum WatchState {
     Down,
 }
 
-/// Holds the node's pods as the watch has shown them.
+/// The node's pods as the watch has shown them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pods {
     pub state: WatchState,

@@ -49,7 +49,7 @@ fn fails_pods_for_links(rule: &Rule) -> bool {
     rule.common.allocation.requires_links() && rule.common.allocation.assigned_by() != Some(LINKMAP)
 }
 
-/// Holds a resource, and each of its devices that is offered, with the ids or DRA names under which it is.
+/// A resource, and each of its devices that is offered, with the ids or DRA names under which it is.
 struct Listing<'a> {
     resource: &'a Resource,
     devices: Vec<(&'a Device, Vec<&'a str>)>,
@@ -70,8 +70,8 @@ impl<'a> Listing<'a> {
             .tables
             .iter()
             .map(|table| Self::new(&table.resource, table.units.iter().map(|unit| (unit.device, &unit.id))));
-        let offered = offer.resources.iter().map(|own| {
-            Self::new(&own.resource, own.devices.iter().map(|device| (device.card, &device.name)))
+        let offered = offer.resources.iter().map(|offered| {
+            Self::new(&offered.resource, offered.devices.iter().map(|device| (device.card, &device.name)))
         });
         tables.chain(offered).collect()
     }

@@ -68,7 +68,7 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
     };
     let store = open(args);
     let mut cordons = store.lock();
-    let (own, rest): (Vec<_>, Vec<_>) =
+    let (covering, rest): (Vec<_>, Vec<_>) =
         all(&cordons).into_iter().partition(|cordon| covers_any(cordon, &cards));
     let of_absent_cards = rest.into_iter().filter(|cordon| !covers_any(cordon, &others)).collect_vec();
 
@@ -77,7 +77,7 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
         (cards.is_empty() || cordon.pci.is_none()) && cordon.id.eq_ignore_ascii_case(id)
             || cordon.pci.is_some() && cordon.pci == Address::from_typed(id)
     };
-    if own.is_empty() && of_absent_cards.iter().any(|cordon| is_named(&cordon)) {
+    if covering.is_empty() && of_absent_cards.iter().any(|cordon| is_named(&cordon)) {
         of_absent_cards.iter().filter(is_named).for_each(|cordon| remove(&mut cordons, cordon));
         cordons.save()?;
         return print(&format!(
@@ -88,14 +88,14 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
     ensure!(!cards.is_empty(), unknown(&status, id, &of_absent_cards));
     let errors = cordons.contents().warnings();
     ensure!(
-        !own.is_empty() || errors.is_empty() || !cards.iter().any(|card| card.cordoned),
+        !covering.is_empty() || errors.is_empty() || !cards.iter().any(|card| card.cordoned),
         errors.join("; ")
     );
 
     // A cordon can cover more, such as the other tile of a card. Each of those gets one of its own.
     let identities = status.cards.iter().map(|card| &card.identity).collect_vec();
     let mut kept = Vec::new();
-    for cordon in &own {
+    for cordon in &covering {
         for other in others.iter().filter(|card| cordon.target.covers(&card.identity)) {
             let target = other.identity.target(&identities);
             let narrower = Cordon { target, id: other.id.clone(), pci: other.pci, ..cordon.clone() };
@@ -108,7 +108,7 @@ pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
         }
     }
     kept.into_iter().for_each(|cordon| add(&mut cordons, cordon));
-    own.iter().for_each(|cordon| remove(&mut cordons, cordon));
+    covering.iter().for_each(|cordon| remove(&mut cordons, cordon));
     cordons.save()?;
     drop(cordons);
     report(args, &cards, false).await
@@ -152,7 +152,7 @@ fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardS
             .filter(move |card| {
                 is_same(&card.id, text)
                     || is_same(&full_name(card), text)
-                    || card.functions.iter().any(|own| is_same(&own.id, text))
+                    || card.functions.iter().any(|function| is_same(&function.id, text))
             })
             .collect_vec()
     };
@@ -169,7 +169,7 @@ fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardS
     }
     let Some(address) = Address::from_typed(text) else { return Ok(Vec::new()) };
     let at_address = status.cards.iter().filter_map(|card| {
-        let has_function = card.functions.iter().any(|own| own.pci == Some(address));
+        let has_function = card.functions.iter().any(|function| function.pci == Some(address));
         let target =
             card.identity.target_at(address).or_else(|| has_function.then(|| card.identity.target(&all)));
         Some((target?, card))

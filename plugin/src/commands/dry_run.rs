@@ -26,7 +26,7 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Holds the result. The plan has every warning.
+/// The result of a dry run. The plan has every warning.
 pub struct DryRun {
     pub config: Config,
     pub plan: Plan,

@@ -21,7 +21,7 @@ use linkmap::{
 use super::dry_run::node_status;
 use crate::args::{Args, Pick};
 
-/// Holds the devices to pick from.
+/// The devices to pick from.
 struct Devices {
     /// Names their file or their resource.
     place: String,

@@ -100,8 +100,9 @@ impl Serialize for Cards<'_> {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         output.collect_seq(self.0.iter().map(|card| {
             let mut described = json!(card);
-            described["cordon"] =
-                json!(cordon_of(card, self.1).map(|own| json!({"reason": own.reason, "since": own.since})));
+            described["cordon"] = json!(
+                cordon_of(card, self.1).map(|cordon| json!({"reason": cordon.reason, "since": cordon.since}))
+            );
             if let Some(keys) = described.as_object_mut() {
                 keys.retain(|key, _| !["identity", "policy"].contains(&key.as_str()));
             }

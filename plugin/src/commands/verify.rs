@@ -25,7 +25,7 @@ use crate::{
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(60);
 
-/// Holds the result for one source.
+/// The result for one source.
 #[derive(Serialize)]
 struct Outcome {
     source: &'static str,

@@ -11,7 +11,7 @@ use serde_saphyr::{Spanned, Tagged};
 
 const MAX_KEYS: usize = 100;
 
-/// Holds a config in one of its three forms.
+/// A config in one of its three forms.
 pub enum Document {
     Resources(Vec<Vec<Entry>>),
     Smarter(Vec<Value>),
@@ -42,9 +42,9 @@ pub fn parse(text: &str) -> Result<Document> {
     // A `Value` has no places inside it, so each level of keys takes a pass of its own.
     let files: Option<(File<Mapping>, File<ShareOnly>)> = from_str(text)?.zip(from_str(text)?);
     let Some((rules, shares)) = files else { return Ok(Document::Resources(Vec::new())) };
-    let rule = |(own, ShareOnly { share }): (Mapping, _)| {
-        ensure!(own.len() + share.len() <= MAX_KEYS, "a rule is over the limit of {MAX_KEYS} keys");
-        Ok(entries(own, "", text).chain(entries(share, "share.", text)).collect())
+    let rule = |(keys, ShareOnly { share }): (Mapping, _)| {
+        ensure!(keys.len() + share.len() <= MAX_KEYS, "a rule is over the limit of {MAX_KEYS} keys");
+        Ok(entries(keys, "", text).chain(entries(share, "share.", text)).collect())
     };
     rules.resources.into_iter().zip(shares.resources).map(rule).try_collect().map(Document::Resources)
 }

@@ -14,7 +14,7 @@ const KIND: &str = "linkmap/claim";
 /// This is the first version in which a node has a `hostPath`, and a name may start with a digit.
 const VERSION: &str = "0.5.0";
 
-/// Holds the spec of one claim. A runtime ignores a spec with a field that it does not know.
+/// The spec of one claim. A runtime ignores a spec with a field that it does not know.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {

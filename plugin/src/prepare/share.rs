@@ -1,4 +1,4 @@
-//! Holds what every sharing runtime is told about a container.
+//! What every sharing runtime is told about a container.
 
 use std::{
     fs::{self, Permissions},
@@ -23,7 +23,7 @@ pub struct ContainerIdentity {
 /// Describes one container's share of memory.
 pub struct MemoryShare {
     pub selection: Selection,
-    /// Holds the size on each card. Only DRA can give a container shares of several.
+    /// The size on each card. Only DRA can give a container shares of several.
     pub mib: Vec<u64>,
     pub container: ContainerIdentity,
     pub host: Host,

@@ -6,7 +6,7 @@ use linkmap::{
     pick::{Request, pick, share::UnitCounts},
 };
 
-/// Holds what a set of devices was chosen from.
+/// What a set of devices was chosen from.
 #[derive(Clone, Debug)]
 pub struct Choice {
     /// Counts, for each of the resource's devices, the units that were free and those that the set had to include.

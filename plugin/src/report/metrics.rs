@@ -9,7 +9,7 @@ use super::grant::{Grant, LinkQuality};
 
 type ByResource<T> = Family<[(&'static str, String); 1], T>;
 
-/// Holds the metrics of the device plugin API and of DRA, by resource.
+/// The metrics of the device plugin API and of DRA, by resource.
 #[derive(Default)]
 pub struct Metrics {
     registered: ByResource<Gauge>,

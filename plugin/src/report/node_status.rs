@@ -15,7 +15,7 @@ use crate::{
     inventory::cordons::DeviceIdentity,
 };
 
-/// Holds the status of the cards of one plugin, or of all on the node.
+/// The status of the cards of one plugin, or of all on the node.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub cards: Vec<CardStatus>,
@@ -34,7 +34,7 @@ pub struct CardStatus {
     pub resource: String,
     pub source: String,
     pub model: Option<String>,
-    /// Holds the id of its card, if it is a partition.
+    /// The id of its card, if it is a partition.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition_of: Option<String>,
     pub pci: Option<Address>,
@@ -212,8 +212,8 @@ impl CardStatus {
         let describe = |first: &Usage| {
             let (pod_uid, container, claim) = key(first);
             let (namespace, pod) = first.pod.map(|pod| (pod.namespace.clone(), pod.name.clone())).unzip();
-            let own = || holders.iter().filter(|holder| key(holder) == key(first));
-            let functions = own()
+            let of_holder = || holders.iter().filter(|holder| key(holder) == key(first));
+            let functions = of_holder()
                 .filter(|_| resource.allocation.functions().is_some())
                 .map(|holder| holder.held.device.info.id.clone());
             HolderStatus {
@@ -222,7 +222,7 @@ impl CardStatus {
                 pod,
                 container,
                 claim,
-                shares: count(&mut own()),
+                shares: count(&mut of_holder()),
                 functions: functions.collect(),
             }
         };
@@ -244,11 +244,11 @@ impl CardStatus {
             health,
             // A virtual function can be at fault on a card that is not.
             reason: reason.or_else(|| {
-                card.functions.iter().find_map(|own| {
+                card.functions.iter().find_map(|function| {
                     Some(format!(
                         "{}: {}",
-                        own.info.id,
-                        own.info.reason.as_ref().filter(|_| !own.info.healthy)?
+                        function.info.id,
+                        function.info.reason.as_ref().filter(|_| !function.info.healthy)?
                     ))
                 })
             }),
@@ -259,7 +259,7 @@ impl CardStatus {
             functions: card
                 .functions
                 .iter()
-                .map(|own| FunctionStatus { id: own.info.id.clone(), pci: own.info.pci })
+                .map(|function| FunctionStatus { id: function.info.id.clone(), pci: function.info.pci })
                 .collect(),
             identity,
             policy: resource.allocation.policy(),
@@ -272,5 +272,5 @@ fn links_by_card(resource: &Resource) -> HashMap<&String, Vec<LinkStatus>> {
     let links =
         resource.links.iter().filter(|link| link.lanes > 0 && is_listed(&link.a) && is_listed(&link.b));
     let ends = links.flat_map(|link| [(&link.a, &link.b, link.lanes), (&link.b, &link.a, link.lanes)]);
-    ends.map(|(own, other, lanes)| (own, LinkStatus { card: other.clone(), lanes })).into_group_map()
+    ends.map(|(card, other, lanes)| (card, LinkStatus { card: other.clone(), lanes })).into_group_map()
 }

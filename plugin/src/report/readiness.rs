@@ -20,7 +20,7 @@ use crate::{
     inventory::units::Served,
 };
 
-/// Holds what readiness and metrics are worked out from.
+/// What readiness and metrics are worked out from.
 pub struct Status {
     pub holders: watch::Receiver<Arc<Snapshot>>,
     /// Says why some resources are not offered through DRA, if so.

@@ -16,7 +16,7 @@ use crate::{
 /// `check` does not probe the cluster, so it shows memory shares as offered, and unhealthy devices as left out.
 const FEATURES: Features = Features { has_consumable_capacity: true, has_taints: false, can_pack: true };
 
-/// Holds the slice of the node NODE_NAME.
+/// The slice of the node NODE_NAME.
 pub struct Slice {
     node: String,
     devices: Vec<SliceDevice>,

@@ -16,7 +16,7 @@ use crate::{
     prepare::{gemini, hami, share_directories, vcuda},
 };
 
-/// Holds the host's directories in which linkmap leaves files, as this process finds them under `--root`.
+/// The host's directories in which linkmap leaves files, as this process finds them under `--root`.
 pub struct Directories {
     pub features: PathBuf,
     pub plugins: PathBuf,

@@ -9,7 +9,7 @@ use serde::Serialize;
 /// A driver reserves some of a card's physical memory, but less than this.
 const MAX_RESERVED_PERCENT: u64 = 5;
 
-/// Holds what a vendor's tool says of the node.
+/// What a vendor's tool says of the node.
 pub struct Expected {
     pub tool: &'static str,
     pub cards: Vec<ExpectedCard>,
@@ -31,7 +31,7 @@ pub struct ExpectedCard {
     pub left_out: Option<&'static str>,
 }
 
-/// Holds a card's memory in MiB.
+/// A card's memory in MiB.
 #[derive(Clone, Copy)]
 pub enum Memory {
     /// This is the very figure that linkmap reads, give or take its rounding.
@@ -152,8 +152,8 @@ impl Comparison {
     ) {
         for ((ours_a, a), (ours_b, b)) in pairs.iter().tuple_combinations() {
             let ends = [&ours_a.info.id, &ours_b.info.id];
-            let mut own_links = resources.iter().flat_map(|resource| &resource.links);
-            let ours = own_links
+            let mut our_links = resources.iter().flat_map(|resource| &resource.links);
+            let ours = our_links
                 .find(|link| ends.contains(&&link.a) && ends.contains(&&link.b))
                 .map_or(0, |link| link.lanes);
             let theirs = links.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&0);
