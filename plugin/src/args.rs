@@ -168,15 +168,11 @@ impl Args {
             host: Host { pass_device_specs: self.pass_device_specs, ..Host::new(&self.root)? },
             histories: Histories::in_files(&state, "plugin"),
             state,
-            clock: self.clock(),
+            clock: Clock(self.clock_speed),
             driver_timeout: self.driver_timeout,
             changed: Default::default(),
             large_watches: Default::default(),
         })
-    }
-
-    pub fn clock(&self) -> Clock {
-        Clock(self.clock_speed)
     }
 
     pub fn pod_resources_socket(&self) -> PathBuf {

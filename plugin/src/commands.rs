@@ -10,6 +10,7 @@ mod test_release;
 mod verify;
 
 use anyhow::Result;
+use linkmap_daemon::process::print;
 
 use crate::args::{Args, Command};
 
@@ -23,8 +24,6 @@ pub async fn run(args: &Args, command: &Command) -> Result<()> {
         Command::Verify { json } => verify::run(args, *json).await,
         Command::CleanUp => clean_up::run(args).await,
         Command::TestRelease(release) => test_release::run(release).await,
-        Command::Forget { card } => {
-            linkmap_daemon::process::print(&linkmap::history::forget(&args.features_dir, card)?)
-        }
+        Command::Forget { card } => print(&linkmap::history::forget(&args.features_dir, card)?),
     }
 }

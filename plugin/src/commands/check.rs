@@ -8,10 +8,10 @@ use linkmap::{
     model::{Device, Graph, Limit, Policy, Resource, Sharing},
     source::Rule,
 };
+use linkmap_daemon::process::print;
 use linkmap_k8s::annotations::LINKMAP;
 use serde_json::{Value, json};
 
-use self::slice::Slice;
 use super::dry_run::DryRun;
 use crate::{
     args::Args,
@@ -34,11 +34,11 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     }));
 
     let listings = Listing::all(&snapshot.served, &offer);
-    let slice = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then(|| Slice::new(&offer));
-    linkmap_daemon::process::print(&if as_json {
-        format!("{:#}\n", to_json(&listings, slice, &plan))
+    let dra = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then_some(&offer);
+    print(&if as_json {
+        format!("{:#}\n", to_json(&listings, dra, &plan))
     } else {
-        to_text(&listings, slice, &plan)
+        to_text(&listings, dra, &plan)
     })?;
     ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
     Ok(())
@@ -53,6 +53,7 @@ fn fails_pods_for_links(rule: &Rule) -> bool {
 struct Listing<'a> {
     resource: &'a Resource,
     devices: Vec<(&'a Device, Vec<&'a str>)>,
+    links: usize,
 }
 
 impl<'a> Listing<'a> {
@@ -62,7 +63,7 @@ impl<'a> Listing<'a> {
         let devices = by_device
             .into_iter()
             .map(|(at, ids)| (&resource.devices[at], ids.map(|(_, id)| id.as_str()).collect()));
-        Self { resource, devices: devices.collect() }
+        Self { resource, devices: devices.collect(), links: Graph::new(&resource.topology()).links().count() }
     }
 
     fn all(served: &'a Served, offer: &'a Offer) -> Vec<Self> {
@@ -74,10 +75,6 @@ impl<'a> Listing<'a> {
             Self::new(&offered.resource, offered.devices.iter().map(|device| (device.card, &device.name)))
         });
         tables.chain(offered).collect()
-    }
-
-    fn links(&self) -> usize {
-        Graph::new(&self.resource.topology()).links().count()
     }
 }
 
@@ -106,10 +103,11 @@ fn sharing(resource: &Resource) -> String {
     }
 }
 
-fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
+fn to_json(listings: &[Listing], dra: Option<&Offer>, plan: &Plan) -> Value {
     let device = |(device, ids): &(&Device, Vec<&str>)| {
         let mut info = json!(device.info);
-        (info["ids"], info["paths"]) = (json!(ids), json!(nodes(device)));
+        info["ids"] = json!(ids);
+        info["paths"] = json!(nodes(device));
         if let Some(card) = &device.info.partition_of {
             info["partition_of"] = json!(card);
         }
@@ -125,7 +123,7 @@ fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
             "source": source.name,
             "share": sharing(listing.resource),
             "assigned_by": allocation.assigned_by(),
-            "links": listing.links(),
+            "links": listing.links,
             "devices": listing.devices.iter().map(device).collect_vec(),
         });
         if allocation.is_dra() {
@@ -135,29 +133,23 @@ fn to_json(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> Value {
     };
     let resources = listings.iter().map(resource).collect_vec();
     let mut all = json!({"resources": resources, "skipped": plan.skipped, "warnings": plan.warnings, "errors": plan.errors});
-    if let Some(slice) = slice {
-        all["slice"] = slice.to_json();
+    if let Some(offer) = dra {
+        all["slice"] = slice::to_json(offer);
     }
     all
 }
 
-fn to_text(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> String {
+fn to_text(listings: &[Listing], dra: Option<&Offer>, plan: &Plan) -> String {
     let mut lines = Vec::new();
-    for listing in listings {
-        let Resource { name, source, allocation, .. } = listing.resource;
+    for Listing { resource, devices, links } in listings {
+        let Resource { name, source, allocation, .. } = resource;
         let scheduler =
             allocation.assigned_by().map(|prefix| format!("; assigned by {prefix}")).unwrap_or_default();
-        let (sharing, ids, links) = (
-            sharing(listing.resource),
-            listing.devices.iter().map(|(_, ids)| ids.len()).sum::<usize>(),
-            listing.links(),
-        );
+        let ids: usize = devices.iter().map(|(_, ids)| ids.len()).sum();
         let api = if allocation.is_dra() { "; api: dra" } else { "" };
-        lines.push(format!(
-            "{name} (source {}; {sharing}; ids: {ids}; links: {links}{scheduler}{api})",
-            source.name
-        ));
-        for (device, ids) in &listing.devices {
+        let facts = format!("source {}; {}; ids: {ids}; links: {links}", source.name, sharing(resource));
+        lines.push(format!("{name} ({facts}{scheduler}{api})"));
+        for (device, ids) in devices {
             let fields = [
                 Some([ids[0], ids[ids.len() - 1]].iter().dedup().map(|id| id.escape_debug()).join(" to ")),
                 Some(if device.info.healthy { "healthy" } else { "unhealthy" }.into()),
@@ -170,7 +162,7 @@ fn to_text(listings: &[Listing], slice: Option<Slice>, plan: &Plan) -> String {
             lines.push(format!("  {}", fields.iter().flatten().join("  ").trim_end()));
         }
     }
-    lines.extend(slice.iter().flat_map(Slice::to_lines));
+    lines.extend(dra.into_iter().flat_map(slice::to_lines));
     if listings.is_empty() {
         lines.push("nothing would be offered".into());
     }

@@ -3,7 +3,7 @@
 mod files;
 mod node;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -16,9 +16,9 @@ use linkmap_k8s::api::Api;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use self::{files::Directories, node::Replaced};
+use self::node::Replaced;
 use crate::{
-    api_server,
+    api_server::{self, ApiAccess},
     args::Args,
     holders::{Holders, Snapshot},
     kubelet::socket,
@@ -27,51 +27,42 @@ use crate::{
 
 /// Cleans up. With `--listen` it then stays up and ready, since a DaemonSet would restart a pod that exits.
 pub async fn run(args: &Args) -> Result<()> {
-    let (stop, host) = (stop_signal()?, Host::new(&args.root)?);
-    let directories = Directories::new(args, &host)?;
-    let access = api_server::connect().await?;
+    let stop = stop_signal()?;
+    let host = Host::new(&args.root)?;
+    let under_root = |path: &Path| host.follow_links(&std::path::absolute(path)?);
+    let features_dir = under_root(&args.features_dir)?;
+    let plugin_dir = under_root(&args.plugin_dir)?;
+    let registry_dir = under_root(&args.registry_dir())?;
+    let cdi_dir = under_root(&args.cdi_dir)?;
+    let ApiAccess { client, node: name } = api_server::connect().await?;
     let pods = api_server::list_pods().await;
-    ensure!(
-        pods.is_synced(),
-        "cannot list the pods of {}, and some may still use linkmap's files",
-        access.node
-    );
+    ensure!(pods.is_synced(), "cannot list the pods of {name}, and some may still use linkmap's files");
 
-    for directory in [&StateDir::path_in(&directories.features), &directories.plugins, &directories.registry]
-    {
+    for directory in [&StateDir::path_in(&features_dir), &plugin_dir, &registry_dir] {
         // This also removes the sockets of plugins that were killed.
         let is_running = socket::is_any_live(directory, |_| true).await?;
-        ensure!(!is_running, "a linkmap plugin is still running on {}; uninstall it first", access.node);
+        ensure!(!is_running, "a linkmap plugin is still running on {name}; uninstall it first");
     }
-    let (api, name) = (Api::nodes(&access.client), &access.node);
-    let node = api.get(name).await.with_context(|| format!("cannot read the node {name}"))?;
+    let api = Api::nodes(&client);
+    let node = api.get(&name).await.with_context(|| format!("cannot read the node {name}"))?;
     let replaced = Replaced {
-        kube_gpu: StateDir::path_in(&directories.features).exists() && !node::runs_kube_gpu(&node),
+        kube_gpu: StateDir::path_in(&features_dir).exists() && !node::runs_kube_gpu(&node),
         kubeshare: gemini::staging_directory(&host).exists(),
     };
     let shares = files::shares(&host, replaced.kube_gpu)?;
-    let state = StateDir::new(&directories.features, Access::ReadOnly);
+    let state = StateDir::new(&features_dir, Access::ReadOnly);
     let (_, inventory) = watch::channel(Arc::default());
-    let holders = Holders::load(
-        host.clone(),
-        &state,
-        &directories.plugins,
-        inventory,
-        watch::channel(Arc::new(pods)).1,
-    );
-    let users = users_of_files(&*holders.refresh().await, &shares)?;
-    ensure!(
-        users.is_empty(),
-        "delete these pods first, since they use linkmap's files: {}",
-        users.iter().join(", ")
-    );
+    let (_, pods) = watch::channel(Arc::new(pods));
+    let holders = Holders::load(host.clone(), &state, &plugin_dir, inventory, pods);
+    let users = users_of_files(&*holders.refresh().await, &shares)?.iter().join(", ");
+    ensure!(users.is_empty(), "delete these pods first, since they use linkmap's files: {users}");
 
     // The Node comes first, since the files show which of its fields are linkmap's.
-    node::clean_up(&api, name, node, &replaced)
+    node::clean_up(&api, &name, node, &replaced)
         .await
         .with_context(|| format!("cannot update the node {name}"))?;
-    files::clean_up(&host, &directories, &shares)?;
-    tracing::info!("nothing of linkmap's is left on {}", access.node);
+    files::clean_up(&host, &features_dir, &cdi_dir, &shares)?;
+    tracing::info!("nothing of linkmap's is left on {name}");
 
     if args.common.listen.is_none() {
         return Ok(());
@@ -86,22 +77,14 @@ pub async fn run(args: &Args) -> Result<()> {
 /// Names the pods whose containers could not restart without a claim's CDI spec or a share's directory.
 fn users_of_files(now: &Snapshot, shares: &[String]) -> Result<BTreeSet<String>> {
     let with_claims = now.liveness.live_pods().filter(|pod| now.claims().any(|claim| claim.is_used_by(pod)));
-    let mut users = with_claims
-        .map(|pod| &*pod.kubelet_uid)
-        .chain(now.claims().flat_map(|claim| claim.reserved_for()))
-        .collect_vec();
+    let mut users = with_claims.map(|pod| &*pod.kubelet_uid).collect_vec();
+    users.extend(now.claims().flat_map(|claim| claim.reserved_for()));
     if !shares.is_empty() {
-        users.extend(
-            now.container_mounts()?
-                .filter(|(_, path)| shares.iter().any(|share| share == path))
-                .map(|(pod, _)| pod),
-        );
+        let mounts = now.container_mounts()?.filter(|(_, path)| shares.iter().any(|share| share == path));
+        users.extend(mounts.map(|(pod, _)| pod));
     }
-    Ok(users
-        .into_iter()
-        .filter(|pod| now.liveness.of(pod).may_be_alive())
-        .map(|pod| now.pods().describe(pod))
-        .collect())
+    users.retain(|pod| now.liveness.of(pod).may_be_alive());
+    Ok(users.iter().map(|pod| now.pods().describe(pod)).collect())
 }
 
 /// Tells the readiness probe that the node is clean.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     model::{Access, Address},
@@ -23,6 +23,9 @@ const MAX_LISTED: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(300);
 
+/// A target, with the first of its cards.
+type Found<'a> = (Target, &'a CardStatus);
+
 pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
     ensure!(
         reason.map_or(0, str::len) <= MAX_REASON_BYTES,
@@ -36,33 +39,26 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
     for (target, card) in &found {
         let earlier = all(&cordons).into_iter().find(|cordon| cordon.target == *target);
         let (earlier_reason, since) = earlier.map(|cordon| (cordon.reason, cordon.since)).unzip();
-        add(
-            &mut cordons,
-            Cordon {
-                target: target.clone(),
-                id: card
-                    .partition_of
-                    .clone()
-                    .filter(|_| *target == card.identity.whole_card())
-                    .unwrap_or(card.id.clone()),
-                pci: card.pci,
-                reason: reason.map(String::from).or(earlier_reason.flatten()),
-                since: since
-                    .unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
-            },
-        );
+        let whole_card = card.partition_of.as_ref().filter(|_| *target == card.identity.whole_card());
+        let cordon = Cordon {
+            target: target.clone(),
+            id: whole_card.unwrap_or(&card.id).clone(),
+            pci: card.pci,
+            reason: reason.map(String::from).or(earlier_reason.flatten()),
+            since: since.unwrap_or_else(|| humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
+        };
+        add(&mut cordons, cordon);
     }
     cordons.save()?;
     drop(cordons);
-    report(args, &covered(&status, &found), true).await
+    let (cards, _) = split_covered(&status, &found);
+    report(args, &cards, true).await
 }
 
 pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
     let status = node_status(args).await?;
     let id = id.trim();
-    let found = find(&status, id)?;
-    let (cards, others): (Vec<_>, Vec<_>) =
-        status.cards.iter().partition(|card| found.iter().any(|(target, _)| target.covers(&card.identity)));
+    let (cards, others) = split_covered(&status, &find(&status, id)?);
     let covers_any = |cordon: &Cordon, cards: &[&CardStatus]| {
         cards.iter().any(|card| cordon.target.covers(&card.identity))
     };
@@ -129,43 +125,32 @@ fn add(cordons: &mut Locked<CordonRecord>, cordon: Cordon) {
 
 fn remove(cordons: &mut Locked<CordonRecord>, cordon: &Cordon) {
     let stored = cordons.contents();
-    stored
-        .records
-        .iter()
-        .filter(|(_, record)| record.cordon.target == cordon.target)
-        .for_each(|(name, _)| cordons.remove(name));
+    let of_target = stored.records.iter().filter(|(_, record)| record.cordon.target == cordon.target);
+    of_target.for_each(|(name, _)| cordons.remove(name));
 }
 
-/// Returns what an id or a PCI address stands for, each with the first of its cards. Under `share.sriov`, a
-/// virtual function stands for its card.
-fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardStatus)>> {
-    let (text, all) = (text.trim(), status.cards.iter().map(|card| &card.identity).collect_vec());
+/// Returns what an id or a PCI address stands for. Under `share.sriov`, a virtual function stands for its card.
+fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<Found<'a>>> {
+    let text = text.trim();
+    let all = status.cards.iter().map(|card| &card.identity).collect_vec();
     // AMD's first partition has its card's address as its id. That means the card.
     let is_card = |id: &String| id.eq_ignore_ascii_case(text);
     if let Some(part) = status.cards.iter().find(|card| card.partition_of.as_ref().is_some_and(is_card)) {
         return Ok(vec![(part.identity.whole_card(), part)]);
     }
     let named = |is_same: fn(&str, &str) -> bool| {
-        status
-            .cards
-            .iter()
-            .filter(move |card| {
-                is_same(&card.id, text)
-                    || is_same(&full_name(card), text)
-                    || card.functions.iter().any(|function| is_same(&function.id, text))
-            })
-            .collect_vec()
+        let has_name = |card: &&CardStatus| {
+            let functions = card.functions.iter().map(|function| &function.id);
+            [&card.id, &full_name(card)].into_iter().chain(functions).any(|name| is_same(name, text))
+        };
+        status.cards.iter().filter(has_name).collect_vec()
     };
-    let named = Some(named(str::eq))
-        .filter(|cards| !cards.is_empty())
-        .unwrap_or_else(|| named(str::eq_ignore_ascii_case));
-    match named[..] {
-        [card] => return Ok(vec![(card.identity.target(&all), card)]),
-        [_, _, ..] => bail!(
-            "several cards have the id {text:?}; name one of {}",
-            named.into_iter().map(full_name).join(", ")
-        ),
-        [] => {}
+    let exact = named(str::eq);
+    let named = if exact.is_empty() { named(str::eq_ignore_ascii_case) } else { exact };
+    if let Some(&card) = named.first() {
+        let names = named.iter().map(|card| full_name(card)).join(", ");
+        ensure!(named.len() == 1, "several cards have the id {text:?}; name one of {names}");
+        return Ok(vec![(card.identity.target(&all), card)]);
     }
     let Some(address) = Address::from_typed(text) else { return Ok(Vec::new()) };
     let at_address = status.cards.iter().filter_map(|card| {
@@ -177,8 +162,9 @@ fn find<'a>(status: &'a NodeStatus, text: &str) -> Result<Vec<(Target, &'a CardS
     Ok(at_address.unique_by(|(target, _)| target.clone()).collect())
 }
 
-fn covered<'a>(status: &'a NodeStatus, found: &[(Target, &CardStatus)]) -> Vec<&'a CardStatus> {
-    status.cards.iter().filter(|card| found.iter().any(|(target, _)| target.covers(&card.identity))).collect()
+/// Returns the cards that the targets cover, and the others.
+fn split_covered<'a>(status: &'a NodeStatus, found: &[Found]) -> (Vec<&'a CardStatus>, Vec<&'a CardStatus>) {
+    status.cards.iter().partition(|card| found.iter().any(|(target, _)| target.covers(&card.identity)))
 }
 
 fn full_name(card: &CardStatus) -> String {
@@ -190,16 +176,12 @@ fn unknown(status: &NodeStatus, id: &str, of_absent_cards: &[Cordon]) -> String 
     let known = cards.chain(of_absent_cards.iter().map(|cordon| (&cordon.id, cordon.pci))).collect_vec();
     let name =
         |(id, pci): &(&String, Option<Address>)| pci.map_or(id.to_string(), |pci| format!("{id} ({pci})"));
-    match known.len() {
-        0 => format!("cannot find {id:?}, since no card is offered: {}", status.warnings.join("; ")),
-        count => {
-            let more = if count > MAX_LISTED { ", and more that `status` lists" } else { "" };
-            format!(
-                "this node has no card {id:?}; it has {}{more}",
-                known.iter().take(MAX_LISTED).map(name).join(", ")
-            )
-        }
+    if known.is_empty() {
+        return format!("cannot find {id:?}, since no card is offered: {}", status.warnings.join("; "));
     }
+    let listed = known.iter().take(MAX_LISTED).map(name).join(", ");
+    let more = if known.len() > MAX_LISTED { ", and more that `status` lists" } else { "" };
+    format!("this node has no card {id:?}; it has {listed}{more}")
 }
 
 /// Waits until the running plugins show the change, and then prints it.

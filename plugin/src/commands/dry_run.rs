@@ -40,40 +40,32 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
     }
     let DryRun { plan, snapshot, .. } = DryRun::new(args).await?;
     let mut status = NodeStatus::new(&snapshot);
-    status
-        .warnings
-        .insert(0, "no running plugin answered, so this command has scanned the node itself".into());
-    status.warnings.extend(plan.errors.into_iter().chain(plan.missing_rights).chain(plan.warnings));
+    let note = "no running plugin answered, so this command has scanned the node itself".to_owned();
+    status.warnings = [vec![note], status.warnings, plan.errors, plan.missing_rights, plan.warnings].concat();
     // Without a config, most sources have no driver on the node.
-    status
-        .warnings
-        .extend(plan.outages.into_iter().filter(|_| args.config.is_some() || status.cards.is_empty()));
+    if args.config.is_some() || status.cards.is_empty() {
+        status.warnings.extend(plan.outages);
+    }
     Ok(status)
 }
 
 impl DryRun {
     pub async fn new(args: &Args) -> Result<Self> {
-        let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
+        let config = Config::load(args.config.as_deref())?;
+        let options = args.scan_options()?;
         let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
         let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
         let mut plan = Plan::new(&states, config.kind, &Plan::default(), CHECKS);
-        let hung = states.iter().filter(|state| !state.is_scanned());
-        plan.errors.extend(
-            hung.map(|state| format!("{}: a call to the driver hangs", state.rule.common.source.name)),
-        );
+        for hung in states.iter().filter(|state| !state.is_scanned()) {
+            plan.errors.push(format!("{}: a call to the driver hangs", hung.rule.common.source.name));
+        }
         plan.warnings.append(&mut plan.pending);
 
-        let inventory = watch::Sender::new(Arc::default());
-        let pods = watch::Sender::new(Arc::default());
-        let holders = Holders::load(
-            options.host,
-            &options.state,
-            &args.plugin_dir,
-            inventory.subscribe(),
-            pods.subscribe(),
-        );
+        let (inventory_sender, inventory) = watch::channel(Arc::default());
+        let (pods_sender, pods) = watch::channel(Arc::default());
+        let holders = Holders::load(options.host, &options.state, &args.plugin_dir, inventory, pods);
         if holders.refresh().await.has_pods() {
-            pods.send_replace(Arc::new(api_server::list_pods().await));
+            pods_sender.send_replace(Arc::new(api_server::list_pods().await));
         }
         let cordons = options.state.open(Place::Cordons);
         let advertise = async || {
@@ -81,11 +73,8 @@ impl DryRun {
                 Advertised::default().next(&plan, &holders.now().holders, CHECKS, Instant::now());
             let resources = cordons::apply(advertised.resources(), &cordons.contents());
             let is_default_config = config.kind == ConfigKind::Default;
-            inventory.send_replace(Arc::new(Inventory {
-                resources,
-                is_default_config,
-                ..Inventory::default()
-            }));
+            let inventory = Inventory { resources, is_default_config, ..Inventory::default() };
+            inventory_sender.send_replace(Arc::new(inventory));
             (holders.refresh().await, advertised.warnings)
         };
         // The checkpoint's ids mean something only beside the devices, and the holders then change what is offered.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     model::{
@@ -29,13 +29,11 @@ struct Devices {
     /// Counts each device's units.
     units: Vec<u32>,
     policy: Policy,
-    /// Is true for this node's own, of which one may have failed or been cordoned since the pick that is replayed.
-    may_be_unhealthy: bool,
 }
 
 impl Devices {
     /// Reads an id, which stands for `default` units, or `ID=UNITS`. It returns the device's position and the units.
-    fn find(&self, text: &str, default: u32) -> Result<(usize, u32)> {
+    fn find(&self, args: &Pick, text: &str, default: u32) -> Result<(usize, u32)> {
         let devices = &self.topology.devices;
         let position = |id: &str| {
             self.topology
@@ -45,32 +43,28 @@ impl Devices {
         let with_units = || {
             text.trim().rsplit_once('=').and_then(|(id, units)| Some((position(id)?, units.parse().ok()?)))
         };
-        let (at, units) =
-            position(text.trim()).map(|at| (at, default)).or_else(with_units).with_context(|| {
-                format!(
-                    "{} has no device {text:?}; it has {}",
-                    self.place,
-                    devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ")
-                )
-            })?;
-        ensure!(devices[at].healthy || self.may_be_unhealthy, "{text:?} is unhealthy");
+        let Some((at, units)) = position(text.trim()).map(|at| (at, default)).or_else(with_units) else {
+            let ids = devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ");
+            bail!("{} has no device {text:?}; it has {ids}", self.place);
+        };
+        // One of this node's own may have failed or been cordoned since the pick that is replayed.
+        ensure!(devices[at].healthy || args.from.is_none(), "{text:?} is unhealthy");
         Ok((at, self.units[at].min(units)))
     }
 
     /// Counts each device's units as the flags state them.
     fn counts(&self, args: &Pick) -> Result<Vec<UnitCounts>> {
-        let is_free = self.topology.devices.iter().map(|device| device.healthy && args.free.is_none());
-        let counts = is_free.zip(&self.units).map(|(is_free, &units)| UnitCounts {
-            free: if is_free { units } else { 0 },
-            ..UnitCounts::default()
-        });
-        let mut counts = counts.collect_vec();
+        let mut counts = vec![UnitCounts::default(); self.units.len()];
+        if args.free.is_none() {
+            let healthy = self.topology.devices.iter().positions(|device| device.healthy);
+            healthy.for_each(|at| counts[at].free = self.units[at]);
+        }
         for text in args.free.iter().flatten() {
-            let (at, units) = self.find(text, u32::MAX)?;
+            let (at, units) = self.find(args, text, u32::MAX)?;
             counts[at].free = units;
         }
         for text in &args.must {
-            let (at, units) = self.find(text, 1)?;
+            let (at, units) = self.find(args, text, 1)?;
             counts[at].taken = units;
         }
         for (card, units) in counts.iter_mut().zip(&self.units) {
@@ -83,36 +77,30 @@ impl Devices {
 
 pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
     let devices = match &args.from {
-        Some(path) => {
-            let topology = read(path)?;
-            Devices {
-                place: path.display().to_string(),
-                units: vec![1; topology.devices.len()],
-                topology,
-                policy: Policy::Spread,
-                may_be_unhealthy: false,
-            }
-        }
+        Some(path) => of_file(path)?,
         None => of_this_node(flags, args.resource.as_deref()).await?,
     };
-    let (topology, graph, size) = (&devices.topology, Graph::new(&devices.topology), args.size);
+    let Pick { size, require_links, .. } = *args;
+    let topology = &devices.topology;
+    let graph = Graph::new(topology);
     let mut counts = devices.counts(args)?;
     let taken = |counts: &[UnitCounts]| counts.iter().map(|card| card.taken).sum::<u32>();
     let need =
         size.checked_sub(taken(&counts)).with_context(|| format!("--must names more than {size} devices"))?;
-    share::take(&graph, devices.policy, &mut counts, need, args.require_links);
+    share::take(&graph, devices.policy, &mut counts, need, require_links);
     ensure!(taken(&counts) == size || !devices.policy.is_one_card(), "no one card has {size} units free");
     ensure!(taken(&counts) == size, "{size} devices are wanted, but only {} are free", taken(&counts));
 
-    let (picked, rest) =
-        (share::taken_cards(&counts), counts.iter().positions(|card| card.free > 0).collect_vec());
+    let picked = share::taken_cards(&counts);
+    let rest = counts.iter().positions(|card| card.free > 0).collect_vec();
     let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
-    let on_idle_node =
-        Request { free: &healthy, must_include: &[], size: picked.len(), require_links: args.require_links };
+    let on_idle_node = Request { free: &healthy, must_include: &[], size: picked.len(), require_links };
     let ids = |set: &[usize]| set.iter().map(|&at| topology.devices[at].id.as_str()).collect_vec();
-    let (lanes, connected) = (graph.lanes_within(&picked), graph.is_connected(&picked));
+    let lanes = graph.lanes_within(&picked);
+    let connected = graph.is_connected(&picked);
     let best = graph.lanes_within(&pick(&graph, on_idle_node));
-    let (rest_lanes, rest_mesh) = (graph.lanes_within(&rest), mesh::largest(&graph, &rest).size);
+    let rest_lanes = graph.lanes_within(&rest);
+    let rest_mesh = mesh::largest(&graph, &rest).size;
     linkmap_daemon::process::print(&if args.json {
         let free = serde_json::json!({"devices": ids(&rest), "lanes": rest_lanes, "mesh_size": rest_mesh});
         let all = serde_json::json!({"devices": ids(&picked), "lanes": lanes, "best_lanes": best, "connected": connected, "free": free});
@@ -136,14 +124,14 @@ async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
     let name = resource.or(names.iter().copied().exactly_one().ok()).filter(|name| names.contains(name));
     let name = name.with_context(|| format!("give --resource one of this node's: {}", names.join(", ")))?;
     let cards = status.cards.iter().filter(|card| card.resource == name).collect_vec();
-    let (units, policy) = (cards.iter().map(|card| card.shares.total).collect(), cards[0].policy);
-    Ok(Devices {
-        place: name.to_owned(),
-        topology: status.topology(name),
-        units,
-        policy,
-        may_be_unhealthy: true,
-    })
+    let units = cards.iter().map(|card| card.shares.total).collect();
+    Ok(Devices { place: name.to_owned(), topology: status.topology(name), units, policy: cards[0].policy })
+}
+
+fn of_file(path: &Path) -> Result<Devices> {
+    let topology = read(path)?;
+    let units = vec![1; topology.devices.len()];
+    Ok(Devices { place: path.display().to_string(), topology, units, policy: Policy::Spread })
 }
 
 /// Reads a topology file, or the matrix of a vendor's tool.

@@ -9,6 +9,7 @@ use linkmap::{
     model::Access,
     state::{Place, StateDir},
 };
+use linkmap_daemon::process::print;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -30,44 +31,33 @@ const WITHOUT_PODS: &str =
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let mut status = node_status(args).await?;
     if !status.knows_pods {
-        match Arc::new(api_server::list_pods().await) {
-            pods if pods.is_synced() => status
-                .add_pods(&Liveness { pods, cgroups: CgroupReader::default().read(&Host::new(&args.root)?) }),
-            _ => status.warnings.push(WITHOUT_PODS.into()),
+        let pods = Arc::new(api_server::list_pods().await);
+        if pods.is_synced() {
+            let cgroups = CgroupReader::default().read(&Host::new(&args.root)?);
+            status.add_pods(&Liveness { pods, cgroups });
+        } else {
+            status.warnings.push(WITHOUT_PODS.into());
         }
     }
     let store = StateDir::new(&args.features_dir, Access::ReadOnly).open::<CordonRecord>(Place::Cordons);
     let stored = store.contents();
     let cordons = stored.records.values().map(|record| record.cordon.clone()).collect_vec();
-    let of_absent_cards = stored
-        .records
-        .keys()
-        .zip(&cordons)
-        .filter(|(_, cordon)| !status.cards.iter().any(|card| cordon.target.covers(&card.identity)));
-    let of_absent_cards = of_absent_cards.map(|(name, cordon)| {
-        let address = cordon.pci.map(|address| format!(" at {address}")).unwrap_or_default();
-        format!(
-            "the card that was {}{address} is not offered, and stays cordoned {} ({})",
-            cordon.id,
-            describe(cordon),
-            store.path(name).display()
-        )
-    });
     let reasons: HashSet<_> = status.cards.iter().flat_map(|card| &card.reason).collect();
-    let warnings =
-        status.warnings.iter().filter(|warning| !reasons.iter().any(|reason| warning.ends_with(*reason)));
-    status.warnings = warnings
-        .chain(status.not_offered.values())
-        .cloned()
-        .chain(of_absent_cards)
-        .chain(stored.warnings())
-        .unique()
-        .collect();
-    linkmap_daemon::process::print(&if as_json {
-        to_json(&status, &cordons)?
-    } else {
-        to_text(&status, &cordons)
-    })
+    status.warnings.retain(|warning| !reasons.iter().any(|reason| warning.ends_with(*reason)));
+    status.warnings.extend(status.not_offered.values().cloned());
+    for (name, CordonRecord { cordon, .. }) in &stored.records {
+        if !status.cards.iter().any(|card| cordon.target.covers(&card.identity)) {
+            let address = cordon.pci.map(|address| format!(" at {address}")).unwrap_or_default();
+            status.warnings.push(format!(
+                "the card that was {}{address} is not offered, and stays cordoned {} ({})",
+                cordon.id,
+                describe(cordon),
+                store.path(name).display()
+            ));
+        }
+    }
+    status.warnings = status.warnings.into_iter().chain(stored.warnings()).unique().collect();
+    print(&if as_json { to_json(&status, &cordons)? } else { to_text(&status, &cordons) })
 }
 
 fn cordon_of<'a>(card: &CardStatus, cordons: &'a [Cordon]) -> Option<&'a Cordon> {
@@ -85,11 +75,8 @@ fn to_json(status: &NodeStatus, cordons: &[Cordon]) -> Result<String> {
         knows_pods: bool,
         warnings: &'a [String],
     }
-    let output = Output {
-        cards: Cards(&status.cards, cordons),
-        knows_pods: status.knows_pods,
-        warnings: &status.warnings,
-    };
+    let cards = Cards(&status.cards, cordons);
+    let output = Output { cards, knows_pods: status.knows_pods, warnings: &status.warnings };
     Ok(serde_json::to_string_pretty(&output)? + "\n")
 }
 
@@ -100,9 +87,9 @@ impl Serialize for Cards<'_> {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         output.collect_seq(self.0.iter().map(|card| {
             let mut described = json!(card);
-            described["cordon"] = json!(
-                cordon_of(card, self.1).map(|cordon| json!({"reason": cordon.reason, "since": cordon.since}))
-            );
+            let cordon = cordon_of(card, self.1);
+            described["cordon"] =
+                cordon.map(|cordon| json!({"reason": cordon.reason, "since": cordon.since})).into();
             if let Some(keys) = described.as_object_mut() {
                 keys.retain(|key, _| !["identity", "policy"].contains(&key.as_str()));
             }
@@ -120,12 +107,9 @@ fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
         for card in cards {
             lines.push(format!("  {}", summary(card, cards)));
             let health = if card.health == Health::Healthy { "fault" } else { "reason" };
-            let details = [
-                card.reason.as_ref().map(|reason| format!("{health}: {reason}")),
-                cordon_of(card, cordons).map(|cordon| format!("cordoned {}", describe(cordon))),
-            ];
-            let holders = card.holders.iter().map(|holder| held_by(holder, &card.shares));
-            lines.extend(details.into_iter().flatten().chain(holders).map(|line| format!("    {line}")));
+            lines.extend(card.reason.iter().map(|reason| format!("    {health}: {reason}")));
+            lines.extend(cordon_of(card, cordons).map(|cordon| format!("    cordoned {}", describe(cordon))));
+            lines.extend(card.holders.iter().map(|holder| format!("    {}", held_by(holder, &card.shares))));
         }
     }
     if status.cards.is_empty() {
@@ -144,17 +128,16 @@ fn summary(card: &CardStatus, all: &[CardStatus]) -> String {
         (link.lanes, peer.unwrap_or(&link.card))
     });
     let peers = peers.filter(|(_, peer)| Some(*peer) != card.partition_of.as_ref()).unique();
-    let by_width = peers.sorted_by_key(|(lanes, _)| std::cmp::Reverse(*lanes)).chunk_by(|(lanes, _)| *lanes);
-    let links = by_width.into_iter().map(|(lanes, mut links)| {
-        format!("{} to {}", count_lanes(lanes.into()), links.by_ref().map(|(_, peer)| peer).join(","))
-    });
+    let by_width = peers.into_group_map().into_iter().sorted().rev();
+    let mut links =
+        by_width.map(|(lanes, peers)| format!("{} to {}", count_lanes(lanes.into()), peers.iter().join(",")));
     let fields = [
         Some(card.id.clone()),
         card.partition_of.as_ref().map(|whole| format!("partition of {whole}")),
         card.pci.map(String::from).filter(|address| Some(address) != card.partition_of.as_ref()),
         Some(health),
         Some(format!("{} used, {} free", card.shares.used, card.shares.free)),
-        Some(links.collect_vec().join("; ")).filter(|links| !links.is_empty()),
+        Some(links.join("; ")).filter(|links| !links.is_empty()),
     ];
     fields.iter().flatten().join("  ")
 }

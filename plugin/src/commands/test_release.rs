@@ -13,14 +13,15 @@ const POLL: Duration = Duration::from_secs(1);
 
 /// Waits until every pod of the release is up to date and ready, and prints how each workload stands.
 pub async fn run(release: &TestRelease) -> Result<()> {
-    let (client, started) = (linkmap_k8s::client::connect().await?, Instant::now());
-    let daemon_sets = release.daemon_set.iter().map(|name| (Kind::DaemonSet, name));
-    let workloads =
-        daemon_sets.chain(release.deployment.iter().map(|name| (Kind::Deployment, name))).collect_vec();
+    let client = linkmap_k8s::client::connect().await?;
+    let started = Instant::now();
+    let workloads = [(Kind::DaemonSet, &release.daemon_set), (Kind::Deployment, &release.deployment)];
     loop {
         let mut rollouts = Vec::new();
-        for &(kind, name) in &workloads {
-            rollouts.push(Rollout::get(&client, kind, &release.namespace, name).await?);
+        for (kind, names) in workloads {
+            for name in names {
+                rollouts.push(Rollout::get(&client, kind, &release.namespace, name).await?);
+            }
         }
         let result = judge(&rollouts, &release.namespace);
         if result.is_ok() || started.elapsed() >= Duration::from_secs(release.timeout) {

@@ -6,17 +6,17 @@ mod nvidia_smi;
 mod tool;
 mod xpu_smi;
 
-use std::{fmt::Write, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use linkmap::{
     config::CommonSettings,
     source::{Rule, SOURCES, Scan},
 };
 use serde::Serialize;
 
-use self::compare::{Comparison, Expected};
+use self::compare::Comparison;
 use crate::{
     args::Args,
     config::{Config, ConfigKind},
@@ -43,13 +43,14 @@ struct Outcome {
 }
 
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let (config, options) = (Config::load(args.config.as_deref())?, args.scan_options()?);
+    let config = Config::load(args.config.as_deref())?;
+    let options = args.scan_options()?;
     let mut outcomes = Vec::new();
     for &source in SOURCES.iter().filter(|source| source.works_without_keys) {
         let Some(rule) = config.rules.iter().find(|rule| rule.common.source == source) else { continue };
         // The tools list whole cards, however the rule selects or shares them.
-        let scan = scan(&Rule { common: CommonSettings::new(source), source: rule.source.clone() }, &options)
-            .await?;
+        let rule = Rule { common: CommonSettings::new(source), source: rule.source.clone() };
+        let scan = scan(&rule, &options).await?;
         outcomes.extend(verify(source.name, &scan, &options, config.kind != ConfigKind::Default).await);
     }
     linkmap_daemon::process::print(&if as_json {
@@ -88,15 +89,14 @@ async fn verify(
     options: &ScanOptions,
     is_configured: bool,
 ) -> Option<Outcome> {
-    let (tool, expected): (_, Result<Expected>) = match source {
-        "intel" => (
-            Some(xpu_smi::TOOL),
-            xpu_smi::read(&options.host, &options.histories.of(source).snapshot.path(source)).await,
-        ),
+    let snapshot = options.histories.of(source).snapshot.path(source);
+    let (tool, expected) = match source {
+        "intel" => (Some(xpu_smi::TOOL), xpu_smi::read(&options.host, &snapshot).await),
         "nvidia" => (Some(nvidia_smi::TOOL), nvidia_smi::read().await),
         _ => (None, Err(anyhow::anyhow!("no tool is known for these cards"))),
     };
     let topology = scan.topology();
+    let outage = scan.outage.as_ref().map(|outage| &outage.cause);
     let mut outcome = Outcome {
         source,
         tool,
@@ -104,14 +104,7 @@ async fn verify(
         links: topology.links.len(),
         compared: expected.is_ok(),
         comparison: Comparison::default(),
-        warnings: scan
-            .outage
-            .iter()
-            .map(|outage| &outage.cause)
-            .chain(&scan.missing_right)
-            .chain(&scan.warnings)
-            .cloned()
-            .collect(),
+        warnings: chain!(outage, &scan.missing_right, &scan.warnings).cloned().collect(),
         error: None,
     };
     match expected {
@@ -133,15 +126,11 @@ fn to_text(outcome: &Outcome) -> String {
         Some(tool) => format!("differs from {tool}"),
         None => "was not compared".into(),
     };
-    let mut text = format!("{source} (cards: {cards}; links: {links}) {verdict}\n");
-    for (heading, lines) in [
-        ("differs", &comparison.differences),
-        ("not compared", &comparison.not_compared),
-        ("warning", warnings),
-    ] {
-        for line in lines {
-            let _ = writeln!(text, "  {heading}: {}", line.replace(char::is_control, " "));
-        }
-    }
-    text
+    let details = chain!(
+        comparison.differences.iter().map(|text| format!("differs: {text}")),
+        comparison.not_compared.iter().map(|text| format!("not compared: {text}")),
+        warnings.iter().map(|text| format!("warning: {text}")),
+    );
+    let details = details.map(|line| format!("  {}\n", line.replace(char::is_control, " "))).join("");
+    format!("{source} (cards: {cards}; links: {links}) {verdict}\n{details}")
 }

@@ -1,4 +1,4 @@
-//! Shows the ResourceSlice that the plugin would publish.
+//! Shows the ResourceSlice that the plugin would publish for the node NODE_NAME.
 
 use itertools::Itertools;
 use linkmap_k8s::resource_slice::{self, Attribute, SliceDevice};
@@ -16,26 +16,19 @@ use crate::{
 /// `check` does not probe the cluster, so it shows memory shares as offered, and unhealthy devices as left out.
 const FEATURES: Features = Features { has_consumable_capacity: true, has_taints: false, can_pack: true };
 
-/// The slice of the node NODE_NAME.
-pub struct Slice {
-    node: String,
-    devices: Vec<SliceDevice>,
+pub fn to_json(offer: &Offer) -> Value {
+    let spec = resource_slice::spec(&node(), 1, &slice::devices(offer, FEATURES));
+    resource_slice::object(json!({"name": slice_name(&node())}), spec)
 }
 
-impl Slice {
-    pub fn new(offer: &Offer) -> Self {
-        Self { node: node_name().unwrap_or("node".into()), devices: slice::devices(offer, FEATURES) }
-    }
+pub fn to_lines(offer: &Offer) -> Vec<String> {
+    let devices = slice::devices(offer, FEATURES);
+    let title = format!("ResourceSlice {} (devices: {})", slice_name(&node()), devices.len());
+    [title].into_iter().chain(devices.iter().map(line)).collect()
+}
 
-    pub fn to_json(&self) -> Value {
-        let spec = resource_slice::spec(&self.node, 1, &self.devices);
-        resource_slice::object(json!({"name": slice_name(&self.node)}), spec)
-    }
-
-    pub fn to_lines(&self) -> Vec<String> {
-        let title = format!("ResourceSlice {} (devices: {})", slice_name(&self.node), self.devices.len());
-        [title].into_iter().chain(self.devices.iter().map(line)).collect()
-    }
+fn node() -> String {
+    node_name().unwrap_or("node".into())
 }
 
 fn line(SliceDevice { name, attributes, capacity, .. }: &SliceDevice) -> String {

@@ -1,6 +1,6 @@
 //! Finds and removes linkmap's files on a node.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -11,30 +11,9 @@ use linkmap::{
 };
 
 use crate::{
-    args::Args,
     dra::specs::is_spec,
     prepare::{gemini, hami, share_directories, vcuda},
 };
-
-/// The host's directories in which linkmap leaves files, as this process finds them under `--root`.
-pub struct Directories {
-    pub features: PathBuf,
-    pub plugins: PathBuf,
-    pub registry: PathBuf,
-    pub cdi: PathBuf,
-}
-
-impl Directories {
-    pub fn new(args: &Args, host: &Host) -> Result<Self> {
-        let find = |path: &Path| host.follow_links(&std::path::absolute(path)?);
-        Ok(Self {
-            features: find(&args.features_dir)?,
-            plugins: find(&args.plugin_dir)?,
-            registry: find(&args.registry_dir())?,
-            cdi: find(&args.cdi_dir)?,
-        })
-    }
-}
 
 /// Lists the host paths of the directories that the plugin has made for memory shares.
 pub fn shares(host: &Host, has_replaced_kube_gpu: bool) -> Result<Vec<String>> {
@@ -43,30 +22,24 @@ pub fn shares(host: &Host, has_replaced_kube_gpu: bool) -> Result<Vec<String>> {
 }
 
 /// Removes the files, and last of all `.linkmap/`, so that a run that fails can be repeated.
-pub fn clean_up(
-    host: &Host,
-    Directories { features, cdi, .. }: &Directories,
-    shares: &[String],
-) -> Result<()> {
+pub fn clean_up(host: &Host, features: &Path, cdi: &Path, shares: &[String]) -> Result<()> {
     let specs = list_directory(cdi)?.into_iter().filter(|name| is_spec(name));
     let labels = list_directory(features)?.into_iter().filter(|name| is_label_file(features, name));
-    (shares.iter().map(|path| host.path(path)))
+    let paths = (shares.iter().map(|path| host.path(path)))
         .chain([host.path(hami::CONTAINERS), gemini::staging_directory(host)])
         .chain(specs.map(|name| cdi.join(name)))
         .chain(labels.map(|name| features.join(name)))
-        .chain([StateDir::path_in(features)])
-        .try_for_each(|path| remove(&path))
+        .chain([StateDir::path_in(features)]);
+    for path in paths {
+        if remove_if_present(&path)? {
+            tracing::info!("removed {}", path.display());
+        }
+    }
+    Ok(())
 }
 
 /// Says whether linkmap has written a file. The name is no proof, since Intel's own sidecar uses the same one.
 fn is_label_file(directory: &Path, name: &str) -> bool {
     (name.starts_with("linkmap-") || name == file::INTEL_FILE)
         && linkmap::host::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE))
-}
-
-fn remove(path: &Path) -> Result<()> {
-    if remove_if_present(path)? {
-        tracing::info!("removed {}", path.display());
-    }
-    Ok(())
 }

@@ -3,18 +3,21 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::model::{Address, Device, Resource};
+use linkmap::model::{Address, Device, Link, Resource};
 use serde::Serialize;
 
 /// A driver reserves some of a card's physical memory, but less than this.
 const MAX_RESERVED_PERCENT: u64 = 5;
 
+/// Maps two cards' numbers to the lanes between them.
+type Lanes = BTreeMap<(u32, u32), u32>;
+
 /// What a vendor's tool says of the node.
 pub struct Expected {
     pub tool: &'static str,
     pub cards: Vec<ExpectedCard>,
-    /// Maps two cards' numbers to the lanes between them, or says why links cannot be compared.
-    pub links: Result<BTreeMap<(u32, u32), u32>, String>,
+    /// The error says why links cannot be compared.
+    pub links: Result<Lanes, String>,
     /// Lists where linkmap may see a card that the tool does not list, such as a virtual function.
     pub other_addresses: Vec<Address>,
 }
@@ -43,14 +46,16 @@ pub enum Memory {
 /// Lists what differs, and what could not be compared.
 #[derive(Default, Serialize)]
 pub struct Comparison {
+    #[serde(skip)]
+    tool: &'static str,
     pub differences: Vec<String>,
     pub not_compared: Vec<String>,
 }
 
 /// Pairs linkmap's cards with the tool's, and compares each pair and the links.
 pub fn compare(resources: &[Arc<Resource>], expected: &Expected) -> Comparison {
-    let mut comparison = Comparison::default();
     let tool = expected.tool;
+    let mut comparison = Comparison { tool, ..Comparison::default() };
     let mut unmatched = resources.iter().flat_map(|resource| &resource.devices).collect_vec();
     let (mut pairs, mut missing) = (Vec::new(), Vec::new());
     for theirs in &expected.cards {
@@ -69,23 +74,23 @@ pub fn compare(resources: &[Arc<Resource>], expected: &Expected) -> Comparison {
             }
         }
     }
-    let (excused, extra): (Vec<&Device>, Vec<_>) = unmatched
-        .into_iter()
-        .partition(|ours| expected.other_addresses.iter().any(|&pci| ours.info.pci == Some(pci)));
-    comparison
-        .not_compared
-        .extend(excused.iter().map(|ours| format!("{}: {tool} does not list it", ours.info.id)));
+    let is_excused = |ours: &&Device| expected.other_addresses.iter().any(|&pci| ours.info.pci == Some(pci));
+    let (excused, extra): (Vec<_>, Vec<_>) = unmatched.into_iter().partition(is_excused);
+    for ours in excused {
+        comparison.not_compared.push(format!("{}: {tool} does not list it", ours.info.id));
+    }
 
-    comparison.check(tool, "count", pairs.len() + extra.len(), pairs.len() + missing.len());
-    comparison
-        .differences
-        .extend(missing.iter().map(|theirs| format!("{}: only {tool} has it", name(theirs))));
+    comparison.check("count", pairs.len() + extra.len(), pairs.len() + missing.len());
+    for theirs in missing {
+        comparison.differences.push(format!("{}: only {tool} has it", name(theirs)));
+    }
     comparison.differences.extend(extra.iter().map(|ours| format!("{}: only linkmap has it", ours.info.id)));
     for (ours, theirs) in &pairs {
-        comparison.check_card(tool, ours, theirs);
+        comparison.check_card(ours, theirs);
     }
+    let our_links = resources.iter().flat_map(|resource| &resource.links).collect_vec();
     match &expected.links {
-        Ok(links) => comparison.check_links(tool, &pairs, resources, links),
+        Ok(their_lanes) => comparison.check_links(&pairs, &our_links, their_lanes),
         Err(reason) => comparison.not_compared.push(format!("links: {reason}")),
     }
     comparison
@@ -100,31 +105,30 @@ fn or_none(value: Option<impl ToString>) -> String {
 }
 
 impl Comparison {
-    fn check(&mut self, tool: &str, what: &str, ours: impl ToString, theirs: impl ToString) {
+    fn check(&mut self, what: &str, ours: impl ToString, theirs: impl ToString) {
         let (ours, theirs) = (ours.to_string(), theirs.to_string());
         if ours != theirs {
-            self.differences.push(format!("{what}: linkmap has {ours}, and {tool} has {theirs}"));
+            self.differences.push(format!("{what}: linkmap has {ours}, and {} has {theirs}", self.tool));
         }
     }
 
-    fn check_card(&mut self, tool: &str, Device { info: device, edits, .. }: &Device, theirs: &ExpectedCard) {
+    fn check_card(&mut self, Device { info: device, edits, .. }: &Device, theirs: &ExpectedCard) {
+        let tool = self.tool;
         let about = |what| format!("{}: {what}", name(theirs));
-        self.check(tool, &about("PCI address"), or_none(device.pci), theirs.pci);
+        self.check(&about("PCI address"), or_none(device.pci), theirs.pci);
         match &theirs.id {
-            Some(id) => self.check(tool, &about("id"), &device.id, id),
+            Some(id) => self.check(&about("id"), &device.id, id),
             None => self.not_compared.push(format!("{}: {tool} gives none", about("id"))),
         }
         if let Some(tiles) = theirs.tiles {
-            self.check(tool, &about("tiles"), or_none(device.tiles), tiles);
+            self.check(&about("tiles"), or_none(device.tiles), tiles);
         }
         match &theirs.node {
             Some(node) if edits.host_nodes().contains(node.as_str()) => {}
-            Some(node) => self.check(
-                tool,
-                &about("device nodes"),
-                or_none(edits.host_nodes().map(String::from).reduce(|all, node| all + " " + &node)),
-                node,
-            ),
+            Some(node) => {
+                let ours = edits.host_nodes().join(" ");
+                self.check(&about("device nodes"), if ours.is_empty() { "none" } else { &ours }, node);
+            }
             None => {
                 self.not_compared.push(format!("{}: {tool} names none on this host", about("device nodes")))
             }
@@ -138,26 +142,18 @@ impl Comparison {
             (Some(ours), Some(Memory::Physical(mib)))
                 if ours <= mib && mib - ours <= mib * MAX_RESERVED_PERCENT / 100 => {}
             (ours, Some(Memory::Exact(mib) | Memory::Physical(mib))) => {
-                self.check(tool, &about("memory in MiB"), or_none(ours), mib);
+                self.check(&about("memory in MiB"), or_none(ours), mib);
             }
         }
     }
 
-    fn check_links(
-        &mut self,
-        tool: &str,
-        pairs: &[(&Device, &ExpectedCard)],
-        resources: &[Arc<Resource>],
-        links: &BTreeMap<(u32, u32), u32>,
-    ) {
+    fn check_links(&mut self, pairs: &[(&Device, &ExpectedCard)], our_links: &[&Link], their_lanes: &Lanes) {
         for ((ours_a, a), (ours_b, b)) in pairs.iter().tuple_combinations() {
             let ends = [&ours_a.info.id, &ours_b.info.id];
-            let mut our_links = resources.iter().flat_map(|resource| &resource.links);
-            let ours = our_links
-                .find(|link| ends.contains(&&link.a) && ends.contains(&&link.b))
-                .map_or(0, |link| link.lanes);
-            let theirs = links.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&0);
-            self.check(tool, &format!("lanes between {} and {}", ends[0], ends[1]), ours, theirs);
+            let link = our_links.iter().find(|link| ends.contains(&&link.a) && ends.contains(&&link.b));
+            let ours = link.map_or(0, |link| link.lanes);
+            let theirs = their_lanes.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&0);
+            self.check(&format!("lanes between {} and {}", ends[0], ends[1]), ours, theirs);
         }
     }
 }

@@ -33,9 +33,9 @@ fn cards(xml: &str) -> Result<Vec<ExpectedCard>> {
 fn card(gpu: Node, number: u32) -> Result<ExpectedCard> {
     // By path, since each MIG instance has elements of the same names.
     let text = |path: &str| {
-        let element = path
-            .split('/')
-            .try_fold(gpu, |parent, name| parent.children().find(|child| child.has_tag_name(name)));
+        let mut names = path.split('/');
+        let element =
+            names.try_fold(gpu, |node, name| node.children().find(|child| child.has_tag_name(name)));
         element?.text().map(str::trim)
     };
     let left_out = if text("mig_mode/current_mig") == Some("Enabled") {
@@ -44,15 +44,14 @@ fn card(gpu: Node, number: u32) -> Result<ExpectedCard> {
         text("product_name").filter(|name| DISPLAY_CARDS.contains(name)).map(|_| "it is a display card")
     };
     let mib = text("fb_memory_usage/total").and_then(|total| total.strip_suffix(" MiB")?.parse().ok());
+    let minor = text("minor_number").and_then(|minor| minor.parse::<u32>().ok());
     Ok(ExpectedCard {
         number,
         id: Some(text("uuid").context("it has no uuid")?.into()),
         pci: text("pci/pci_bus_id").or(gpu.attribute("id")).context("it has no pci_bus_id")?.parse()?,
         memory: mib.map(Memory::Exact),
         tiles: None,
-        node: text("minor_number")
-            .and_then(|minor| minor.parse::<u32>().ok())
-            .map(|minor| format!("/dev/nvidia{minor}")),
+        node: minor.map(|minor| format!("/dev/nvidia{minor}")),
         left_out,
     })
 }

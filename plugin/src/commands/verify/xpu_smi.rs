@@ -54,8 +54,8 @@ fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard>
     let pci: Address =
         properties["pci_bdf_address"].as_str().context("it has no pci_bdf_address")?.parse()?;
     let node = properties["drm_device"].as_str().filter(|path| !path.is_empty());
-    let functions: Option<u32> =
-        sysfs::attribute(host.path(&format!("sys/bus/pci/devices/{pci}/sriov_numvfs")));
+    let functions: u32 =
+        sysfs::attribute(host.path(&format!("sys/bus/pci/devices/{pci}/sriov_numvfs"))).unwrap_or(0);
     Ok(ExpectedCard {
         number: device_id,
         id: node.and_then(|path| path.strip_prefix("/dev/dri/")).map(String::from),
@@ -64,9 +64,7 @@ fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard>
         tiles: number(&properties["number_of_tiles"]).map(|tiles| tiles.max(1)),
         // It names the card node even on a host that has only the render node.
         node: node.filter(|path| host.has(path)).map(String::from),
-        left_out: functions
-            .filter(|&count| count > 0)
-            .map(|_| "its virtual functions are offered in its place"),
+        left_out: (functions > 0).then_some("its virtual functions are offered in its place"),
     })
 }
 
