@@ -79,11 +79,8 @@ fn event(problem: &Problem, node: &str) -> Value {
         None => (node, json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})),
     };
     let cut = |text: &str, bytes| text[..text.floor_char_boundary(bytes)].to_owned();
-    let name = format!(
-        "{}.{}",
-        cut(name, MAX_NAME_BYTES).trim_end_matches(['.', '-']),
-        short_name(&format!("{node} {}", problem.key))
-    );
+    let hash = short_name(&format!("{node} {}", problem.key));
+    let name = format!("{}.{hash}", cut(name, MAX_NAME_BYTES).trim_end_matches(['.', '-']));
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     json!({
         "apiVersion": "v1",

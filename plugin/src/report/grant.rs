@@ -6,6 +6,9 @@ use linkmap::{
     pick::{Request, pick, share::UnitCounts},
 };
 
+/// Every rating that [`Grant::quality`] gives.
+pub const LINK_QUALITIES: [&str; 3] = ["full", "reduced", "none"];
+
 /// What a set of devices was chosen from.
 #[derive(Clone, Debug)]
 pub struct Choice {
@@ -28,22 +31,6 @@ pub struct Grant<'a> {
     best_lanes: u64,
 }
 
-/// Says how well several cards are linked.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LinkQuality {
-    /// An idle node could give no more lanes.
-    Full,
-    Reduced,
-    /// Links do not connect them.
-    None,
-}
-
-impl LinkQuality {
-    /// Lists every value with its name in the metrics.
-    pub const ALL: [(Self, &str); 3] =
-        [(Self::Full, "full"), (Self::Reduced, "reduced"), (Self::None, "none")];
-}
-
 impl<'a> Grant<'a> {
     /// Describes a grant. Without a `choice` that it can have come from, only what was given counts as free.
     pub fn new(
@@ -62,29 +49,20 @@ impl<'a> Grant<'a> {
         });
         let devices = given.iter().map(|(at, _)| *at).collect_vec();
         let idle = resource.devices.iter().positions(|device| device.is_available()).collect_vec();
-        let request = Request {
-            free: &idle,
-            size: devices.len(),
-            require_links: choice.requires_links,
-            ..Request::default()
-        };
+        let require_links = choice.requires_links;
+        let request = Request { free: &idle, must_include: &[], size: devices.len(), require_links };
         let best_lanes = if devices.len() > 1 { graph.lanes_within(&pick(graph, request)) } else { 0 };
-        Self {
-            resource,
-            is_connected: graph.is_connected(&devices),
-            lanes: graph.lanes_within(&devices),
-            best_lanes,
-            given,
-            choice,
-        }
+        let lanes = graph.lanes_within(&devices);
+        Self { resource, given, choice, is_connected: graph.is_connected(&devices), lanes, best_lanes }
     }
 
-    /// Rates the links, if it has several cards.
-    pub fn quality(&self) -> Option<LinkQuality> {
+    /// Rates the links, if it has several cards. They are `full` if an idle node could give no more lanes, and `none`
+    /// if they do not connect the cards.
+    pub fn quality(&self) -> Option<&'static str> {
         (self.given.len() > 1 && self.resource.source.has_cards).then_some(match self.is_connected {
-            false => LinkQuality::None,
-            true if self.lanes < self.best_lanes => LinkQuality::Reduced,
-            true => LinkQuality::Full,
+            false => "none",
+            true if self.lanes < self.best_lanes => "reduced",
+            true => "full",
         })
     }
 
@@ -110,12 +88,9 @@ impl<'a> Grant<'a> {
             };
             Some(devices.map(name).join(",")).filter(|list| !list.is_empty()).map(quoted)
         };
+        let size: u32 = given.iter().map(|(_, units)| units).sum();
         let flags = [
-            Some(format!(
-                "--resource {} --size {}",
-                resource.name,
-                given.iter().map(|(_, units)| units).sum::<u32>()
-            )),
+            Some(format!("--resource {} --size {size}", resource.name)),
             list(|counts| counts.free + counts.taken).map(|free| format!("--free {free}")),
             list(|counts| counts.taken).map(|must| format!("--must {must}")),
             requires_links.then(|| "--require-links".into()),

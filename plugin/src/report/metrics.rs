@@ -5,7 +5,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::grant::{Grant, LinkQuality};
+use super::grant::{Grant, LINK_QUALITIES};
 
 type ByResource<T> = Family<[(&'static str, String); 1], T>;
 
@@ -33,10 +33,9 @@ fn of<T: Default + Clone>(family: &ByResource<T>, resource: &str) -> T {
     family.get_or_create_owned(&[("resource", resource.to_owned())])
 }
 
-/// Lists the labels of a resource's series of allocations of several cards.
-fn by_quality(resource: &str) -> [(LinkQuality, [(&'static str, String); 2]); 3] {
-    LinkQuality::ALL
-        .map(|(quality, name)| (quality, [("resource", resource.to_owned()), ("links", name.to_owned())]))
+/// Returns the labels of a series of allocations of several cards.
+fn with_quality(resource: &str, quality: &str) -> [(&'static str, String); 2] {
+    [("resource", resource.to_owned()), ("links", quality.to_owned())]
 }
 
 impl Metrics {
@@ -46,8 +45,8 @@ impl Metrics {
         for family in [&self.allocations, &self.unconnected, &self.refusals] {
             of(family, resource);
         }
-        for (_, labels) in by_quality(resource) {
-            self.multi_card.get_or_create_owned(&labels);
+        for quality in LINK_QUALITIES {
+            self.multi_card.get_or_create_owned(&with_quality(resource, quality));
         }
         let gauge = of(&self.registered, resource);
         gauge.inc();
@@ -57,7 +56,8 @@ impl Metrics {
     pub fn count_grant(&self, grant: &Grant) {
         of(&self.allocations, &grant.resource.name).inc();
         of(&self.unconnected, &grant.resource.name).inc_by((!grant.is_connected).into());
-        for (quality, labels) in by_quality(&grant.resource.name) {
+        for quality in LINK_QUALITIES {
+            let labels = with_quality(&grant.resource.name, quality);
             self.multi_card.get_or_create(&labels).inc_by((grant.quality() == Some(quality)).into());
         }
     }
@@ -73,8 +73,8 @@ impl Metrics {
         for family in [&self.registrations, &self.allocations, &self.unconnected, &self.refusals] {
             family.remove(&labels);
         }
-        for (_, labels) in by_quality(resource) {
-            self.multi_card.remove(&labels);
+        for quality in LINK_QUALITIES {
+            self.multi_card.remove(&with_quality(resource, quality));
         }
     }
 

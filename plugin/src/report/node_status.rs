@@ -6,10 +6,11 @@ pub mod socket;
 
 use std::collections::{BTreeMap, HashMap};
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use linkmap::model::{Address, Device, DeviceInfo, Link, Policy, Resource, ResourceKind, Topology};
 use serde::{Deserialize, Serialize};
 
+use super::outages;
 use crate::{
     holders::{Holder, Liveness, Snapshot, Usage},
     inventory::cordons::DeviceIdentity,
@@ -99,10 +100,8 @@ pub struct HolderStatus {
 
 impl NodeStatus {
     pub fn new(now: &Snapshot) -> Self {
-        let mut by_card = now
-            .usage()
-            .into_iter()
-            .into_group_map_by(|Usage { held, .. }| (held.key.device.resource, held.key.device.card));
+        let card_of = |Usage { held, .. }: &Usage| (held.key.device.resource, held.key.device.card);
+        let mut by_card = now.usage().into_iter().into_group_map_by(card_of);
         let mut cards = Vec::new();
         let resources = now.served.resources.iter().enumerate();
         for (position, resource) in
@@ -116,21 +115,15 @@ impl NodeStatus {
         }
 
         let inventory = now.inventory();
-        let outages = inventory
-            .outages
-            .iter()
-            .filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?)));
         let checkpoint =
             now.checkpoint.as_ref().err().filter(|_| inventory.device_plugin_resources().next().is_some());
         let checkpoint = checkpoint.map(|error| format!("{error}; some holders may be missing"));
         let warnings =
-            outages.chain(inventory.warnings.clone()).chain(now.warnings.clone()).chain(checkpoint);
+            chain!(outages(inventory), inventory.warnings.clone(), now.warnings.clone(), checkpoint);
         let not_offered = now.without_device().map(|Holder { owner, device, resource, .. }| {
             let pod = owner.pod().unwrap_or_default();
-            let warning = format!(
-                "the pod {} holds {device} of {resource}, which is not offered",
-                now.pods().describe(pod)
-            );
+            let name = now.pods().describe(pod);
+            let warning = format!("the pod {name} holds {device} of {resource}, which is not offered");
             (format!("{pod} {resource} {device}"), warning)
         });
         Self {
@@ -158,8 +151,8 @@ impl NodeStatus {
             holders.retain(|holder| holder.claim.is_some() || liveness.of(&holder.pod_uid).may_be_alive());
             for holder in holders.iter_mut() {
                 let pod = liveness.pods.by_kubelet_uid(&holder.pod_uid);
-                (holder.namespace, holder.pod) =
-                    pod.map(|pod| (pod.namespace.clone(), pod.name.clone())).unzip();
+                holder.namespace = pod.map(|pod| pod.namespace.clone());
+                holder.pod = pod.map(|pod| pod.name.clone());
             }
             let released = shares.used.saturating_sub(holders.iter().map(|holder| holder.shares).sum());
             shares.used -= released;
@@ -188,7 +181,7 @@ impl NodeStatus {
 }
 
 impl CardStatus {
-    fn new(resource: &Resource, card: &Device, links: Vec<LinkStatus>, holders: &[Usage]) -> Self {
+    fn new<'a>(resource: &Resource, card: &Device, links: Vec<LinkStatus>, holders: &[Usage<'a>]) -> Self {
         let DeviceInfo { id, model, partition_of, numa, pcie, healthy, degraded, reason, .. } =
             card.info.clone();
         let count = |holders: &mut dyn Iterator<Item = &Usage>| -> u32 {
@@ -206,26 +199,22 @@ impl CardStatus {
             unit_mib: resource.unit_mib(),
         };
 
-        let key = |holder: &Usage| {
-            (holder.pod_uid.to_owned(), holder.container.map(String::from), holder.claim.map(String::from))
-        };
-        let describe = |first: &Usage| {
-            let (pod_uid, container, claim) = key(first);
-            let (namespace, pod) = first.pod.map(|pod| (pod.namespace.clone(), pod.name.clone())).unzip();
-            let of_holder = || holders.iter().filter(|holder| key(holder) == key(first));
-            let functions = of_holder()
-                .filter(|_| resource.allocation.functions().is_some())
-                .map(|holder| holder.held.device.info.id.clone());
+        let key = |usage: &Usage<'a>| (usage.pod_uid, usage.container, usage.claim);
+        let describe = |first: &Usage<'a>| {
+            let of_holder = || holders.iter().filter(|usage| key(usage) == key(first));
+            let functions = of_holder().filter(|_| resource.allocation.functions().is_some());
             HolderStatus {
-                pod_uid,
-                namespace,
-                pod,
-                container,
-                claim,
+                pod_uid: first.pod_uid.into(),
+                namespace: first.pod.map(|pod| pod.namespace.clone()),
+                pod: first.pod.map(|pod| pod.name.clone()),
+                container: first.container.map(String::from),
+                claim: first.claim.map(String::from),
                 shares: count(&mut of_holder()),
-                functions: functions.collect(),
+                functions: functions.map(|usage| usage.held.device.info.id.clone()).collect(),
             }
         };
+        let functions = || card.functions.iter().map(|function| &function.info);
+        let fault = |info: &DeviceInfo| Some(format!("{}: {}", info.id, info.reason.as_ref()?));
         let identity = DeviceIdentity::from(card);
         let health = match (healthy, degraded) {
             (false, _) => Health::Unhealthy,
@@ -243,23 +232,13 @@ impl CardStatus {
             pcie,
             health,
             // A virtual function can be at fault on a card that is not.
-            reason: reason.or_else(|| {
-                card.functions.iter().find_map(|function| {
-                    Some(format!(
-                        "{}: {}",
-                        function.info.id,
-                        function.info.reason.as_ref().filter(|_| !function.info.healthy)?
-                    ))
-                })
-            }),
+            reason: reason.or_else(|| functions().filter(|info| !info.healthy).find_map(fault)),
             cordoned: card.is_cordoned,
             links,
             shares,
             holders: holders.iter().unique_by(|holder| key(holder)).map(describe).collect(),
-            functions: card
-                .functions
-                .iter()
-                .map(|function| FunctionStatus { id: function.info.id.clone(), pci: function.info.pci })
+            functions: functions()
+                .map(|info| FunctionStatus { id: info.id.clone(), pci: info.pci })
                 .collect(),
             identity,
             policy: resource.allocation.policy(),

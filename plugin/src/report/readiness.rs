@@ -14,7 +14,7 @@ use prometheus_client::{
 };
 use tokio::sync::watch;
 
-use super::metrics::Metrics;
+use super::{metrics::Metrics, outages};
 use crate::{
     holders::{Snapshot, Usage},
     inventory::units::Served,
@@ -32,54 +32,50 @@ pub struct Status {
 impl Monitored for Status {
     fn ready(&self) -> Result<(), String> {
         let served = self.holders.borrow().served.clone();
-        let outages = served.inventory.outages.iter();
-        let down =
-            outages.filter_map(|(source, cause)| Some(format!("{source}: {}", cause.as_ref()?))).join("; ");
-        let names = served.resources.iter().map(|resource| &resource.name);
-        match names.filter(|name| !self.metrics.is_registered(name)).join(", ") {
-            _ if !down.is_empty() => Err(format!("a source's driver does not answer: {down}")),
-            _ if !served.inventory.missing_rights.is_empty() => {
-                Err(served.inventory.missing_rights.join("; "))
-            }
-            _ if !served.inventory.is_complete => Err("still looking for devices".into()),
-            waiting if waiting.is_empty() => Ok(()),
-            waiting => Err(self
-                .dra_problem
-                .borrow()
-                .clone()
-                .unwrap_or(format!("not registered with the kubelet: {waiting}"))),
+        let Served { inventory, resources, .. } = &*served;
+        let down = outages(inventory).join("; ");
+        let names = resources.iter().map(|resource| &resource.name);
+        let waiting = names.filter(|name| !self.metrics.is_registered(name)).join(", ");
+        if !down.is_empty() {
+            Err(format!("a source's driver does not answer: {down}"))
+        } else if !inventory.missing_rights.is_empty() {
+            Err(inventory.missing_rights.join("; "))
+        } else if !inventory.is_complete {
+            Err("still looking for devices".into())
+        } else if !waiting.is_empty() {
+            let dra_problem = self.dra_problem.borrow().clone();
+            Err(dra_problem.unwrap_or(format!("not registered with the kubelet: {waiting}")))
+        } else {
+            Ok(())
         }
     }
 
     fn metrics(&self, registry: &mut Registry) {
         let now = self.holders.borrow().clone();
-        let served @ Served { resources, .. } = &*now.served;
-        let (source_up, devices) = (Family::<_, Gauge>::default(), Family::<_, Gauge>::default());
-        for (&source, cause) in &served.inventory.outages {
+        let Served { inventory, resources, .. } = &*now.served;
+        let source_up = Family::<_, Gauge>::default();
+        for (&source, cause) in &inventory.outages {
             source_up.get_or_create(&[("source", source)]).set(cause.is_none().into());
         }
+        let devices = Family::<_, Gauge>::default();
         for resource in resources {
             let counts = resource.devices.iter().counts_by(health);
             for health in ["healthy", "unhealthy", "cordoned"] {
                 let count = counts.get(health).copied().unwrap_or(0);
-                devices
-                    .get_or_create(&[("resource", resource.name.clone()), ("health", health.into())])
-                    .set(count as i64);
+                let labels = [("resource", resource.name.clone()), ("health", health.into())];
+                devices.get_or_create(&labels).set(count as i64);
             }
         }
         registry.register("source_up", "1 while the source's driver answers", source_up);
         registry.register("devices", "Cards, their parts, or nodes, by health", devices);
         self.metrics.register(registry, resources.iter().map(|resource| resource.name.as_str()));
-        let errors = ConstGauge::new(served.inventory.errors as i64);
+        let errors = ConstGauge::new(inventory.errors as i64);
         registry.register("config_faults", "Bad files and rules that are being worked around", errors);
-        if served.inventory.needs_pods {
+        if inventory.needs_pods {
             let synced = ConstGauge::new(i64::from(now.pods().is_synced()));
             registry.register("pod_watch_up", "1 while the node's pods are being watched", synced);
-            registry.register(
-                "card_holder",
-                "1 for each pod that holds a card, or some of it",
-                card_holders(&now),
-            );
+            let holders = card_holders(&now);
+            registry.register("card_holder", "1 for each pod that holds a card, or some of it", holders);
         }
     }
 }

@@ -57,9 +57,11 @@ mod tests {
     /// Returns the seconds of an hour at which any of the problems of that second is sent.
     fn sent_at(problems: impl Fn(u64) -> Vec<String>) -> Vec<u64> {
         let start = Instant::now();
-        let (mut limiter, mut sent) = (Limiter::new(start), Vec::new());
+        let mut limiter = Limiter::new(start);
+        let mut sent = Vec::new();
         for second in 0..3600 {
-            let (keys, now) = (problems(second), start + Duration::from_secs(second));
+            let keys = problems(second);
+            let now = start + Duration::from_secs(second);
             limiter.set_standing(keys.iter(), now);
             sent.extend(keys.iter().filter(|key| limiter.try_send(key, now)).map(|_| second));
         }

@@ -10,7 +10,6 @@ use crate::{
 };
 
 /// Describes a problem of a pod, or else of the node.
-#[derive(Clone)]
 pub struct Problem {
     /// Is the same for as long as the problem is.
     pub key: String,
@@ -36,22 +35,22 @@ pub fn find(now: &Snapshot) -> Vec<Problem> {
     // A driver that does not answer says nothing against any one card.
     let outages = &now.inventory().outages;
     let answers = |resource: &Resource| outages.get(resource.source.name).is_none_or(Option::is_none);
-    let failed = usage.iter().filter(|(usage, _)| answers(usage.held.resource)).filter_map(
-        |(Usage { held, .. }, pod)| {
-            let DeviceInfo { id, reason, .. } =
-                &[held.card(), held.device].into_iter().find(|device| device.has_failed())?.info;
-            let reason = reason.as_deref().unwrap_or("it is unhealthy");
-            let message =
-                format!("{id} of {}, which this pod holds, has failed: {reason}", held.resource.name);
-            Some(Problem::of_pod(pod, "CardFailed", message))
-        },
-    );
+    let failed = usage.iter().filter(|(usage, _)| answers(usage.held.resource)).filter_map(failed);
     let by_container = usage
         .iter()
         .into_group_map_by(|(usage, _)| (usage.pod_uid, usage.container, &usage.held.resource.name));
     let unlinked =
         by_container.into_iter().sorted_by_key(|(key, _)| *key).filter_map(|(_, usage)| unlinked(&usage));
     narrowed.chain(failed).chain(unlinked).unique_by(|problem| problem.key.clone()).collect()
+}
+
+/// Returns the problem of a pod whose device, or the card of that, has failed.
+fn failed((Usage { held, .. }, pod): &(Usage, &Pod)) -> Option<Problem> {
+    let DeviceInfo { id, reason, .. } =
+        &[held.card(), held.device].into_iter().find(|device| device.has_failed())?.info;
+    let reason = reason.as_deref().unwrap_or("it is unhealthy");
+    let message = format!("{id} of {}, which this pod holds, has failed: {reason}", held.resource.name);
+    Some(Problem::of_pod(pod, "CardFailed", message))
 }
 
 /// Returns the problem of one container's cards of one resource, if links do not connect them.

@@ -43,7 +43,8 @@ const RECHECK: Duration = Duration::from_secs(10);
 
 /// Answers each command that connects.
 pub async fn serve(features_dir: &Path, holders: &Holders) -> Infallible {
-    let (directory, mut retry) = (StateDir::path_in(features_dir), Retry::default());
+    let directory = StateDir::path_in(features_dir);
+    let mut retry = Retry::default();
     socket::remove_dead(&directory).await;
     loop {
         let Err(error) = listen(&directory, holders).await else { continue };
