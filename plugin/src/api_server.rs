@@ -38,7 +38,8 @@ impl ApiAccess {
 pub async fn list_pods() -> Pods {
     let Ok((api, selector)) = connect().await.map(|access| access.pods()) else { return Pods::default() };
     let pods = watch::Sender::new(Pods::default());
-    let (apply, mut changes) = (|event| pods.send_modify(|pods| pods.apply(event)), pods.subscribe());
+    let apply = |event| pods.send_modify(|pods| pods.apply(event));
+    let mut changes = pods.subscribe();
     tokio::select! {
         never = linkmap_k8s::watch::watch(api, &selector, "pods are known only by their UIDs", apply) => match never {},
         _ = timeout(LIST_DEADLINE, changes.wait_for(|pods| pods.state != WatchState::Starting)) => {}
@@ -68,11 +69,8 @@ pub async fn run(
     let (all_pods, selector) = access.pods();
     let _ = api.set(access);
     // Parsing a list of pods takes long enough to hold up the kubelet's calls.
-    on_own_thread(
-        "pods",
-        Box::pin(async move { linkmap_k8s::watch::watch(all_pods, &selector, WITHOUT_WATCH, apply).await }),
-    )
-    .await
+    let watch = async move { linkmap_k8s::watch::watch(all_pods, &selector, WITHOUT_WATCH, apply).await };
+    on_own_thread("pods", Box::pin(watch)).await
 }
 
 pub fn node_name() -> Option<String> {

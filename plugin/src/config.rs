@@ -2,7 +2,7 @@
 
 mod yaml;
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -66,7 +66,8 @@ impl Config {
         ensure!(!entries.is_empty(), "it lists no resources; start with `resources:` and `- source: intel`");
         ensure!(entries.len() <= MAX_RULES, "it is over the limit of {MAX_RULES} resources");
 
-        let (mut rules, mut errors) = (Vec::<(usize, Rule)>::new(), Vec::new());
+        let mut rules = BTreeMap::new();
+        let mut errors = Vec::new();
         let mut patterns = PatternBudget::default();
         for (index, entries) in entries.into_iter().enumerate() {
             let mut keys = Keys::new(entries, directory.into(), patterns);
@@ -75,10 +76,9 @@ impl Config {
             patterns.check()?;
             match rule {
                 Ok(rule) => {
-                    errors.extend(
-                        rules.iter().find_map(|(first, earlier)| conflict(*first, earlier, index, &rule)),
-                    );
-                    rules.push((index, rule));
+                    let first = rules.iter().find_map(|(&at, earlier)| conflict(at, earlier, index, &rule));
+                    errors.extend(first);
+                    rules.insert(index, rule);
                 }
                 Err(mistakes) => {
                     errors.extend(mistakes.iter().map(|error| format!("resources[{index}]: {error}")))
@@ -87,7 +87,7 @@ impl Config {
         }
         let more = if errors.len() > MAX_ERRORS { "; and more" } else { "" };
         ensure!(errors.is_empty(), "{}{more}", errors.iter().take(MAX_ERRORS).join("; "));
-        Ok(Self { rules: rules.into_iter().map(|(_, rule)| rule).collect(), kind: ConfigKind::Resources })
+        Ok(Self { rules: rules.into_values().collect(), kind: ConfigKind::Resources })
     }
 }
 
@@ -102,14 +102,14 @@ fn conflict(first: usize, a: &Rule, second: usize, b: &Rule) -> Option<String> {
     }
     let differ_by_model = a.common.model.as_ref().zip(b.common.model.as_ref()).is_some_and(|(a, b)| a != b);
     // Which cards two lists have in common shows only in a scan.
-    (a.source.finds_same_devices(&b.source) && !differ_by_model && a.common.cards == b.common.cards).then(
-        || {
-            format!(
-                "resources[{second}] offers the cards of resources[{first}] twice; \
+    let overlap =
+        a.source.finds_same_devices(&b.source) && !differ_by_model && a.common.cards == b.common.cards;
+    overlap.then(|| {
+        format!(
+            "resources[{second}] offers the cards of resources[{first}] twice; \
              one card belongs to one resource, so give each its own `model`, `only` or `except`"
-            )
-        },
-    )
+        )
+    })
 }
 
 #[cfg(test)]

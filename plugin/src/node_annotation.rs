@@ -95,8 +95,11 @@ impl Writer<'_> {
         cards: Option<usize>,
     ) -> Result<()> {
         let NodeObject { metadata, status } = self.api.get(self.node).await?;
-        if let Some(annotated) = annotated {
-            self.annotate(annotated, metadata.annotations.unwrap_or_default()).await?;
+        if let Some(mut annotated) = annotated {
+            let mut annotations = metadata.annotations.unwrap_or_default();
+            let stored = annotations.remove(ANNOTATION);
+            self.warnings.set(resources::fit(&mut annotated, &annotations));
+            self.annotate(&annotated, stored).await?;
         }
         if let Some(cards) = cards {
             self.set_counts(cards, status.and_then(|status| status.capacity).unwrap_or_default()).await?;
@@ -104,16 +107,11 @@ impl Writer<'_> {
         Ok(())
     }
 
-    async fn annotate(
-        &mut self,
-        mut resources: Vec<AnnotatedResource>,
-        mut annotations: BTreeMap<String, String>,
-    ) -> Result<()> {
-        let (stored, now) = (annotations.remove(ANNOTATION), SystemTime::now());
-        self.warnings.set(resources::fit(&mut resources, &annotations));
+    async fn annotate(&self, resources: &[AnnotatedResource], stored: Option<String>) -> Result<()> {
+        let now = SystemTime::now();
         let expires = stored.as_deref().and_then(|text| node_annotation::decode(text).ok()?.expires);
         let is_fresh = |expires: &SystemTime| (now + LIFE - RENEW_AFTER..=now + LIFE).contains(expires);
-        let text = |expires| node_annotation::encode(&resources, Some(expires));
+        let text = |expires| node_annotation::encode(resources, Some(expires));
         let set = |text: Option<String>| {
             self.api.patch(self.node, json!({"metadata": {"annotations": {ANNOTATION: text}}}))
         };
@@ -133,11 +131,9 @@ impl Writer<'_> {
         let counts = KUBE_GPU_COUNTS.into_iter().zip([cards, cards * CORES_PER_CARD]).collect_vec();
         let stated = |key| capacity.get(key).map(|quantity| quantity.units());
         if counts.iter().any(|&(key, count)| stated(key) != Some(count as u64)) {
-            let counts: serde_json::Map<_, _> =
-                counts.into_iter().map(|(key, count)| (key.into(), count.to_string().into())).collect();
-            self.api
-                .patch_status(self.node, json!({"status": {"capacity": counts, "allocatable": counts}}))
-                .await?;
+            let counts: BTreeMap<_, _> = counts.iter().map(|(key, count)| (key, count.to_string())).collect();
+            let patch = json!({"status": {"capacity": counts, "allocatable": counts}});
+            self.api.patch_status(self.node, patch).await?;
         }
         Ok(())
     }

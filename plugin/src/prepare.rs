@@ -40,7 +40,8 @@ impl Preparer {
         let Some(limit) = selection.resource.allocation.limit() else {
             return container_edits(selection, container, &self.host);
         };
-        let (pod, host) = (container.pod.clone(), self.host.clone());
+        let pod = container.pod.clone();
+        let host = self.host.clone();
         let edits = spawn_blocking(move || container_edits(selection, container, &host)).await??;
         if let (Limit::Vcuda { wait_for_daemon: true, .. }, Some(pod)) = (limit, pod) {
             vcuda::wait_for_daemon(&pod, self.pods.clone()).await?;

@@ -5,12 +5,13 @@ mod files;
 use std::{
     collections::HashMap,
     convert::Infallible,
+    env,
     future::pending,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use linkmap::host::Host;
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::kubeshare::{self, CardList, HEARTBEAT, HEARTBEAT_PERIOD, HELLO, LineReader, QuotaTable};
@@ -79,15 +80,12 @@ async fn receive_tables(
     let is_known =
         |inventory: &Arc<Inventory>| inventory.is_complete || !shared_cards(inventory).0.is_empty();
     let cards = shared_cards(&*inventory.wait_for(is_known).await?);
-    let name = ["POD_NAME", "HOSTNAME"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok())
-        .context("POD_NAME is not set")?;
-    anyhow::ensure!(linkmap::labels::is_domain(&name), "{name:?} is not a pod's name; set POD_NAME");
+    let name = env::var("POD_NAME").or_else(|_| env::var("HOSTNAME")).ok().context("POD_NAME is not set")?;
+    ensure!(linkmap::labels::is_domain(&name), "{name:?} is not a pod's name; set POD_NAME");
 
     let mut stream = timeout(CONNECT_DEADLINE, TcpStream::connect(manager)).await.context("timed out")??;
     // Where Gemini runs in another pod, that pod writes its own address.
-    let given = std::env::var("KUBESHARE_SCHEDULER_IP").ok();
+    let given = env::var("KUBESHARE_SCHEDULER_IP").ok();
     if given.is_some() || !host.has(gemini::ADDRESS) {
         let address = given.unwrap_or(stream.local_addr()?.ip().to_string());
         let host = host.clone();
@@ -96,7 +94,8 @@ async fn receive_tables(
     let (reader, mut writer) = stream.split();
     kubeshare::send(&mut writer, format!("{HELLO}{name}\n{cards}")).await?;
 
-    let (mut lines, mut heartbeat) = (LineReader::new(reader), interval(HEARTBEAT_PERIOD));
+    let mut lines = LineReader::new(reader);
+    let mut heartbeat = interval(HEARTBEAT_PERIOD);
     loop {
         tokio::select! {
             _ = heartbeat.tick() => kubeshare::send(&mut writer, HEARTBEAT).await?,

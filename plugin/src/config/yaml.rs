@@ -90,10 +90,8 @@ fn is_typed(value: &Value) -> bool {
 
 /// Parses the one document that is not empty, if there is one. Files often end in `---`.
 fn from_str<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let documents: Vec<T> =
+    let mut documents: Vec<T> =
         serde_saphyr::from_str_multiple(text).map_err(|error| anyhow!("{}", error.without_snippet()))?;
-    documents
-        .into_iter()
-        .at_most_one()
-        .map_err(|_| anyhow!("it has several YAML documents; join them into one"))
+    ensure!(documents.len() <= 1, "it has several YAML documents; join them into one");
+    Ok(documents.pop())
 }

@@ -16,16 +16,13 @@ const ALL_ANNOTATIONS: usize = 256 << 10;
 /// Describes a resource to the manager, if the manager assigns it.
 pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
     let card = |device: &Device| {
-        let (DeviceInfo { id, numa, pcie, partition_of, .. }, healthy) =
-            (device.info.clone(), device.is_available());
+        let DeviceInfo { id, numa, pcie, partition_of, .. } = device.info.clone();
+        let healthy = device.is_available();
         let unhealthy_functions =
             device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
         let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
-        AnnotatedDevice {
-            info: DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) },
-            partition_of,
-            units,
-        }
+        let info = DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) };
+        AnnotatedDevice { info, partition_of, units }
     };
     let allocation = &resource.allocation;
     (allocation.assigned_by() == Some(LINKMAP)).then(|| AnnotatedResource {
@@ -41,19 +38,19 @@ pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
 
 /// Fails if the annotation cannot describe `resource` beside the `others`.
 pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
-    let (name, count) = (&resource.name, resource.devices.len());
     if resource.allocation.assigned_by() != Some(LINKMAP) {
         return Ok(());
     }
+    let name = &resource.name;
+    let count = resource.devices.len();
     ensure!(
         count <= MAX_DEVICES,
         "{name} has {count} devices, and the manager takes at most {MAX_DEVICES} for one resource; split its rule, or drop `assigned-by`"
     );
     let all = others.iter().copied().chain([resource]).filter_map(describe_at_longest).collect_vec();
-    all.last()
-        .map(AnnotatedResource::graph)
-        .transpose()
-        .with_context(|| format!("the manager would refuse {name}"))?;
+    if let Some(annotated) = all.last() {
+        annotated.graph().with_context(|| format!("the manager would refuse {name}"))?;
+    }
     ensure!(
         size(&all) <= ALL_ANNOTATIONS,
         "with {name} and its {} links, the node annotation {ANNOTATION} would take {} KiB, over the limit of {} KiB; \
@@ -69,7 +66,8 @@ pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
 fn describe_at_longest(resource: &Resource) -> Option<AnnotatedResource> {
     let mut annotated = describe(resource)?;
     for (card, device) in annotated.devices.iter_mut().zip(&resource.devices) {
-        (card.info.healthy, card.units) = (false, resource.units_of(device));
+        card.info.healthy = false;
+        card.units = resource.units_of(device);
     }
     Some(annotated)
 }

@@ -2,7 +2,6 @@
 
 use std::{os::unix::fs::FileTypeExt, path::Path};
 
-use itertools::Itertools;
 use linkmap::{
     host::Host,
     model::{Access, ContainerEdits, DeviceNode, NodeEdit},
@@ -101,10 +100,8 @@ impl Spec {
 
     /// Lists the host paths of the mounts.
     pub fn mounts(&self) -> impl Iterator<Item = &str> {
-        self.devices
-            .iter()
-            .flat_map(|device| &device.container_edits.mounts)
-            .map(|mount| mount.host_path.as_str())
+        let mounts = self.devices.iter().flat_map(|device| &device.container_edits.mounts);
+        mounts.map(|mount| mount.host_path.as_str())
     }
 }
 
@@ -122,5 +119,5 @@ fn nodes(NodeEdit { container_path, host_path, permissions }: &NodeEdit, host: &
         entries.filter(|entry| entry.file_type().is_char_device() || entry.file_type().is_block_device());
     let below = |path: &Path| Some(path.strip_prefix(&directory).ok()?.to_str()?.to_owned());
     let paths = devices.filter_map(|entry| below(entry.path()));
-    paths.map(|path| node(format!("{container_path}/{path}"), format!("{target}/{path}"))).collect_vec()
+    paths.map(|path| node(format!("{container_path}/{path}"), format!("{target}/{path}"))).collect()
 }

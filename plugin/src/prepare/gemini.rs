@@ -38,7 +38,8 @@ pub(super) fn remove_unusable(devices: &mut Vec<Device>) -> Vec<String> {
 }
 
 pub(super) fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
-    let (pod, key) = share.pod().map(|pod| (pod, pod.key()))?;
+    let pod = share.pod()?;
+    let key = pod.key();
     ensure!(
         key.len() <= MAX_POD_KEY,
         "Gemini takes at most {MAX_POD_KEY} bytes for a pod's namespace/name, and {key} has more"

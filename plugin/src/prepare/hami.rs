@@ -33,11 +33,8 @@ pub fn installed_library(host: &Host) -> Result<String> {
 pub(super) fn apply(share: &MemoryShare, cores: u32, edits: &mut ContainerEdits) -> Result<()> {
     let name = format!("{:032x}", share.container.id);
     let directory = format!("{CONTAINERS}/{name}");
-    atomic_file::update(
-        &share.host.path(PRELOAD),
-        &share.host.resolve(DIRECTORY),
-        format!("{LIBRARY}\n").as_bytes(),
-    )?;
+    let preload = format!("{LIBRARY}\n");
+    atomic_file::update(&share.host.path(PRELOAD), &share.host.resolve(DIRECTORY), preload.as_bytes())?;
     for path in [LOCKS, &directory] {
         share.make_open_directory(path)?;
     }

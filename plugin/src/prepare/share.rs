@@ -36,10 +36,8 @@ pub fn is_uid(name: &str) -> bool {
 
 impl MemoryShare {
     pub fn pod(&self) -> Result<&Pod> {
-        self.container
-            .pod
-            .as_ref()
-            .context("this limit needs to know the pod, and it could not be identified; see the plugin's log")
+        let pod = self.container.pod.as_ref();
+        pod.context("this limit needs to know the pod, and it could not be identified; see the plugin's log")
     }
 
     /// Makes NVIDIA's runtime add the driver, even if the card's source is not `nvidia`.

@@ -25,12 +25,8 @@ pub fn remove_unusable(devices: &mut Vec<Device>) -> Vec<String> {
 }
 
 pub fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
-    let slot = share
-        .selection
-        .devices
-        .first()
-        .and_then(|device| device.slot)
-        .context("the card's slot is unknown")?;
+    let card = share.selection.devices.first();
+    let slot = card.and_then(|card| card.slot).context("the card's slot is unknown")?;
     edits.set_env("CAMBRICON_SPLIT_ENABLE", 1);
     edits.set_env("CAMBRICON_SPLIT_VISIBLE_DEVICES", slot);
     edits.set_env("CAMBRICON_SPLIT_MEMS", share.mib.iter().sum::<u64>() / 1024);

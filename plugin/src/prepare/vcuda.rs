@@ -2,8 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
-use linkmap::model::{Access, ContainerEdits};
+use anyhow::{Result, ensure};
+use linkmap::model::{Access, ContainerEdits, Selection};
 use linkmap_k8s::{annotations::VCUDA_READY, pod::Pod};
 use tokio::{sync::watch, time::timeout};
 
@@ -15,7 +15,8 @@ pub const PODS: &str = "/etc/kube-gpu/vm";
 const DAEMON_DEADLINE: Duration = Duration::from_secs(20);
 
 pub(super) fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<()> {
-    let (pod, selection, resource) = (share.pod()?, &share.selection, &share.selection.resource);
+    let pod = share.pod()?;
+    let selection @ Selection { resource, .. } = &share.selection;
     ensure!(is_uid(&pod.uid), "the pod's UID {:?} cannot name a directory", pod.uid);
     let directory = format!("{PODS}/{}", pod.uid);
     share.make_open_directory(&directory)?;
@@ -24,10 +25,8 @@ pub(super) fn apply(share: &MemoryShare, edits: &mut ContainerEdits) -> Result<(
     edits.set_env("POD_NAME", &pod.name);
     edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_POD", selection.total_units());
     edits.set_env("DOSLAB_IO_GPU_RESOURCE_USED_BY_CONTAINER", selection.total_units());
-    edits.set_env(
-        "DOSLAB_IO_GPU_RESOURCE_TOTAL",
-        resource.devices.iter().map(|card| resource.units_of(card)).sum::<u32>(),
-    );
+    let total: u32 = resource.devices.iter().map(|card| resource.units_of(card)).sum();
+    edits.set_env("DOSLAB_IO_GPU_RESOURCE_TOTAL", total);
     edits.set_env("LD_LIBRARY_PATH", "/usr/local/nvidia/lib64");
     for node in ["/dev/nvidiactl", "/dev/nvidia-uvm"].into_iter().filter(|node| share.host.has(node)) {
         edits.add_node(node, "rwm");
@@ -43,7 +42,6 @@ pub async fn wait_for_daemon(pod: &Pod, mut pods: watch::Receiver<Arc<Pods>>) ->
         pods.get(&pod.uid).and_then(|pod| pod.annotation(VCUDA_READY)).is_some_and(|value| !value.is_empty())
     };
     let is_set = matches!(timeout(DAEMON_DEADLINE, pods.wait_for(is_ready)).await, Ok(Ok(_)));
-    is_set.then_some(()).with_context(|| {
-        format!("vCUDA's node daemon did not set {VCUDA_READY} on {} within 20 s", pod.key())
-    })
+    ensure!(is_set, "vCUDA's node daemon did not set {VCUDA_READY} on {} within 20 s", pod.key());
+    Ok(())
 }

@@ -28,7 +28,8 @@ pub async fn keep_current(
     let mut retry = Retry::default();
     loop {
         let _ = timeout(RECHECK, tables.changed()).await;
-        let (host, tables) = (host.clone(), tables.borrow_and_update().clone());
+        let host = host.clone();
+        let tables = tables.borrow_and_update().clone();
         // One card's failure must not keep the others' files from being written.
         let write_all =
             move || tables.values().map(|table| write_table(&host, table)).fold(Ok(()), Result::and);
@@ -64,9 +65,6 @@ pub fn write(host: &Host, host_path: &str, text: &str) -> Result<()> {
 
 /// Opens the file for writing and closes it. That is all that Gemini watches for, and a rename never shows it.
 fn announce(path: &Path) -> Result<()> {
-    OpenOptions::new()
-        .write(true)
-        .open(path)
-        .map(drop)
-        .with_context(|| format!("cannot open {}", path.display()))
+    OpenOptions::new().write(true).open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    Ok(())
 }
