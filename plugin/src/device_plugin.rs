@@ -13,95 +13,58 @@ mod service;
 pub mod sweep;
 mod write_back;
 
-use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, convert::Infallible, sync::Arc};
 
 use anyhow::{Result, bail};
 use linkmap::model::Resource;
 use tokio::{
-    sync::{Mutex, Notify, SetOnce, watch},
+    sync::{SetOnce, watch},
     task::{AbortHandle, JoinSet},
 };
 
-use self::{admissions::Admissions, allocator::Allocator, endpoint::Kubelet};
-use crate::{
-    api_server::ApiAccess, clock::Clock, holders::Holders, inventory::units::UnitTable, kubelet::socket,
-    prepare::Preparer, report::metrics::Metrics,
-};
+pub use self::{admissions::Admissions, allocator::Allocator, endpoint::Kubelet};
+use crate::{api_server::ApiAccess, inventory::units::UnitTable, kubelet::socket};
 
-/// Holds the front end's flags and channels.
-pub struct DevicePluginFrontend {
-    pub plugin_dir: PathBuf,
-    /// Ticks when something in `plugin_dir` may have changed.
-    pub directory: watch::Receiver<()>,
-    pub pod_resources_socket: PathBuf,
-    pub preparer: Preparer,
-    pub holders: Arc<Holders>,
-    pub metrics: Arc<Metrics>,
-    /// Is notified whenever the kubelet has accepted a resource.
-    pub registered: Arc<Notify>,
-    pub clock: Clock,
+/// Runs all of the front end's tasks.
+pub async fn run(kubelet: Kubelet, allocator: Allocator, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
+    socket::remove_dead(&kubelet.plugin_dir).await;
+    tokio::select! {
+        never = write_back::run(allocator.holders.subscribe(), api) => match never {},
+        ended = keep_endpoints(Arc::new(kubelet), Arc::new(allocator)) => ended,
+    }
 }
 
-impl DevicePluginFrontend {
-    /// Runs all of the front end's tasks.
-    pub async fn run(self, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
-        socket::remove_dead(&self.plugin_dir).await;
-        let kubelet = Kubelet {
-            plugin_dir: self.plugin_dir.clone(),
-            directory: self.directory.clone(),
-            registering: Mutex::default(),
-            registered: self.registered.clone(),
-            clock: self.clock,
-        };
-        let allocator = Allocator {
-            admissions: Admissions::new(
-                self.pod_resources_socket.clone(),
-                self.holders.subscribe(),
-                self.preparer.pods.clone(),
-            ),
-            holders: self.holders.clone(),
-            preparer: self.preparer.clone(),
-            metrics: self.metrics.clone(),
-            relist: Default::default(),
-        };
-        tokio::select! {
-            ended = self.keep_endpoints(Arc::new(kubelet), Arc::new(allocator)) => ended,
-            never = write_back::run(self.holders.subscribe(), api) => match never {},
+/// Keeps one endpoint running for each resource that has `api: device-plugin`.
+async fn keep_endpoints(kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Result<Infallible> {
+    let mut endpoints = HashMap::<String, (watch::Sender<Arc<UnitTable>>, AbortHandle)>::new();
+    let mut snapshots = allocator.holders.subscribe();
+    let mut tasks = JoinSet::new();
+    loop {
+        let served = snapshots.borrow_and_update().served.clone();
+        for (name, (_, task)) in endpoints.extract_if(|name, _| served.table(name).is_none()) {
+            tracing::info!("{name} is no longer offered");
+            task.abort();
+            allocator.metrics.remove(&name);
         }
-    }
-
-    /// Keeps one endpoint running for each resource that has `api: device-plugin`.
-    async fn keep_endpoints(&self, kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Result<Infallible> {
-        let mut endpoints = HashMap::<String, (watch::Sender<Arc<UnitTable>>, AbortHandle)>::new();
-        let mut snapshots = self.holders.subscribe();
-        let mut tasks = JoinSet::new();
-        loop {
-            let served = snapshots.borrow_and_update().served.clone();
-            for (name, (_, task)) in endpoints.extract_if(|name, _| served.table(name).is_none()) {
-                tracing::info!("{name} is no longer offered");
-                task.abort();
-                self.metrics.remove(&name);
-            }
-            for table in &served.tables {
-                match endpoints.get(table.name()) {
-                    Some((sender, _)) if *sender.borrow() == *table => {}
-                    Some((sender, _)) => {
-                        log_health(&sender.send_replace(table.clone()).resource, &table.resource)
-                    }
-                    None => {
-                        let (sender, receiver) = watch::channel(table.clone());
-                        let task = tasks.spawn(endpoint::run(receiver, kubelet.clone(), allocator.clone()));
-                        endpoints.insert(table.name().to_owned(), (sender, task));
-                    }
+        for table in &served.tables {
+            match endpoints.get(table.name()) {
+                Some((sender, _)) if *sender.borrow() == *table => {}
+                Some((sender, _)) => {
+                    log_health(&sender.send_replace(table.clone()).resource, &table.resource)
+                }
+                None => {
+                    let (sender, receiver) = watch::channel(table.clone());
+                    let task = tasks.spawn(endpoint::run(receiver, kubelet.clone(), allocator.clone()));
+                    endpoints.insert(table.name().to_owned(), (sender, task));
                 }
             }
+        }
 
-            tokio::select! {
-                Ok(()) = snapshots.changed() => {}
-                Some(Err(ended)) = tasks.join_next() => if !ended.is_cancelled() {
-                    bail!("a resource's task failed: {ended}");
-                },
-            }
+        tokio::select! {
+            Ok(()) = snapshots.changed() => {}
+            Some(Err(ended)) = tasks.join_next() => if !ended.is_cancelled() {
+                bail!("a resource's task failed: {ended}");
+            },
         }
     }
 }
@@ -111,12 +74,8 @@ fn log_health(before: &Resource, now: &Resource) {
         before.devices.iter().map(|old| (&old.info.id, old.info.healthy)).collect();
     for info in now.devices.iter().map(|device| &device.info) {
         if was_healthy.get(&info.id) != Some(&info.healthy) {
-            tracing::info!(
-                "{} of {} is {}",
-                info.id,
-                now.name,
-                if info.healthy { "healthy" } else { "unhealthy" }
-            );
+            let health = if info.healthy { "healthy" } else { "unhealthy" };
+            tracing::info!("{} of {} is {health}", info.id, now.name);
         }
     }
 }

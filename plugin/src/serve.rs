@@ -12,7 +12,7 @@ use tokio::{
 use crate::{
     api_server,
     args::Args,
-    device_plugin::{DevicePluginFrontend, sweep},
+    device_plugin::{self, Admissions, Allocator, Kubelet, sweep},
     dra::{DraFrontend, specs::SpecDir},
     holders::Holders,
     inventory::worker::ScanOptions,
@@ -64,15 +64,19 @@ pub async fn run(args: &Args) -> Result<()> {
         metrics: metrics.clone(),
         problem: dra_problem_sender,
     };
-    let device_plugin = DevicePluginFrontend {
+    let kubelet = Kubelet {
         plugin_dir: args.plugin_dir.clone(),
         directory: directory.clone(),
-        pod_resources_socket: args.pod_resources_socket(),
-        preparer: Preparer { host: host.clone(), pods },
-        holders: holders.clone(),
-        metrics: metrics.clone(),
+        registering: Default::default(),
         registered: registered.clone(),
         clock,
+    };
+    let allocator = Allocator {
+        admissions: Admissions::new(args.pod_resources_socket(), holders.subscribe(), pods.clone()),
+        holders: holders.clone(),
+        preparer: Preparer { host: host.clone(), pods },
+        metrics: metrics.clone(),
+        relist: Default::default(),
     };
     let label_file = args.features_dir.join(labels::file_name(args.node_group.as_deref()));
     let status = Status { holders: holders.subscribe(), dra_problem, metrics };
@@ -84,7 +88,7 @@ pub async fn run(args: &Args) -> Result<()> {
         Err(error) = holders.run(directory, clock) => Err(error),
         Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),
-        Err(error) = device_plugin.run(&api) => Err(error),
+        Err(error) = device_plugin::run(kubelet, allocator, &api) => Err(error),
         Err(error) = dra.run() => Err(error),
         never = directory::watch(&args.plugin_dir, directory_sender) => match never {},
         never = sweep::run(&holders, clock) => match never {},

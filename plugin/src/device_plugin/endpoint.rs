@@ -61,7 +61,7 @@ pub struct Kubelet {
     pub directory: watch::Receiver<()>,
     /// Lets one resource register at a time.
     pub registering: Mutex<()>,
-    /// Is notified after each registration.
+    /// Is notified whenever the kubelet has accepted a resource.
     pub registered: Arc<Notify>,
     pub clock: Clock,
 }
