@@ -22,7 +22,7 @@ use tonic::transport::Channel;
 
 use super::{
     allocator::Allocator,
-    service::{OPTIONS, Service, Streams},
+    service::{OPTIONS, Service},
 };
 use crate::{
     clock::Clock,
@@ -130,7 +130,8 @@ impl Endpoint {
         let file = format!("{}{:08x}.sock", self.prefix, fastrand::u32(..));
         let (socket, listener) = Socket::bind(kubelet.plugin_dir.join(&file))?;
 
-        let (streams, ended) = (watch::Sender::new(Streams::default()), CancellationToken::new());
+        let streams = watch::Sender::new(false);
+        let ended = CancellationToken::new();
         let _ends_streams = ended.clone().drop_guard();
         let service = Service {
             table: self.table.clone(),
@@ -163,11 +164,9 @@ impl Endpoint {
             let _registration = self.allocator.metrics.count_registration(&self.name);
             tracing::info!("registered {} with {} ids", self.name, self.table.borrow().units.len());
 
-            let mut streams = streams.subscribe();
-            let opened =
-                timeout(STREAM_DEADLINE, streams.wait_for(|streams| streams.ever_opened)).await.is_ok();
-            anyhow::ensure!(opened, "the kubelet did not ask for the devices");
-            let _ = streams.wait_for(|streams| streams.open == 0).await;
+            let has_opened = timeout(STREAM_DEADLINE, streams.subscribe().wait_for(|&has| has)).await.is_ok();
+            anyhow::ensure!(has_opened, "the kubelet did not ask for the devices");
+            streams.closed().await;
             bail!("the kubelet closed the stream")
         };
         tokio::select! {

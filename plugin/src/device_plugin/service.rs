@@ -33,29 +33,14 @@ pub const OPTIONS: DevicePluginOptions =
 pub struct Service {
     pub table: watch::Receiver<Arc<UnitTable>>,
     pub allocator: Arc<Allocator>,
-    pub streams: watch::Sender<Streams>,
+    /// Is true once the kubelet has opened a ListAndWatch stream. Each open stream keeps one of its receivers.
+    pub streams: watch::Sender<bool>,
     /// Ends the ListAndWatch streams when the registration is over.
     pub ended: CancellationToken,
     /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
     pub spared: (HashSet<String>, Instant),
     /// Holds what the last preferred ids were chosen from, and the table that its positions are in.
     pub last_choice: Mutex<Option<(Arc<UnitTable>, Choice)>>,
-}
-
-/// Counts the kubelet's ListAndWatch streams.
-#[derive(Default)]
-pub struct Streams {
-    pub open: usize,
-    pub ever_opened: bool,
-}
-
-/// Keeps a stream counted as open until it is dropped.
-struct OpenStream(watch::Sender<Streams>);
-
-impl Drop for OpenStream {
-    fn drop(&mut self) {
-        self.0.send_modify(|streams| streams.open -= 1);
-    }
 }
 
 #[tonic::async_trait]
@@ -71,22 +56,25 @@ impl DevicePlugin for Service {
 
     /// Sends only changes, since the kubelet rewrites its checkpoint on every message, unless just that is wanted.
     async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        self.streams.send_modify(|streams| *streams = Streams { open: streams.open + 1, ever_opened: true });
-        let (open, mut sent) = (OpenStream(self.streams.clone()), None);
-        let (table, changes) = (self.table.clone(), WatchStream::new(self.table.clone()).map(|_| None));
+        let open = self.streams.subscribe();
+        self.streams.send_replace(true);
+        let table = self.table.clone();
+        let changes = WatchStream::new(table.clone()).map(|_| None);
         let relists = WatchStream::from_changes(self.allocator.relist.subscribe()).map(Some);
         let (mut spared, until) = self.spared.clone();
         let end_of_sparing = stream::once(sleep_until(until)).map(|()| None);
-        let lists =
-            stream::select(changes, stream::select(relists, end_of_sparing)).filter_map(move |relisted| {
-                let (_, table) = (&open, table.borrow().clone());
-                if Instant::now() >= until {
-                    spared.clear();
-                }
-                let list = device_list::build(&table, &spared);
-                let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
-                ready(is_due.then(|| Ok(sent.insert(list).clone())))
-            });
+        let wakeups = stream::select(changes, stream::select(relists, end_of_sparing));
+        let mut sent = None;
+        let lists = wakeups.filter_map(move |relisted| {
+            let _counts_as_open = &open;
+            let table = table.borrow().clone();
+            if Instant::now() >= until {
+                spared.clear();
+            }
+            let list = device_list::build(&table, &spared);
+            let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
+            ready(is_due.then(|| Ok(sent.insert(list).clone())))
+        });
         Ok(Response::new(lists.take_until(self.ended.clone().cancelled_owned()).boxed()))
     }
 
