@@ -29,14 +29,7 @@ use tokio::{
     time::sleep,
 };
 
-use self::{
-    offer::Offer,
-    publisher::Publisher,
-    registration::{Registrar, Registration},
-    report::Reporter,
-    service::Service,
-    specs::SpecDir,
-};
+use self::{offer::Offer, registration::Registrar, report::Reporter, service::Service, specs::SpecDir};
 use crate::{
     api_server::ApiAccess,
     holders::{Holders, Snapshot},
@@ -76,8 +69,7 @@ impl DraFrontend {
     async fn run_tasks(self) -> Infallible {
         let Self { registry_dir, specs, api, inventory, pods, holders, metrics, problem, .. } = self;
         let offer = watch::Sender::new(Arc::default());
-        let (registration_sender, registration) = watch::channel(Registration::Pending);
-        let registrar = Registrar::new(registry_dir, inventory, registration_sender);
+        let registrar = Registrar::new(registry_dir, inventory);
         let service = Service {
             api: api.clone(),
             holders: holders.clone(),
@@ -85,19 +77,13 @@ impl DraFrontend {
             turn: Arc::default(),
             metrics: metrics.clone(),
         };
-        let publisher = Publisher {
-            offer: offer.subscribe(),
-            pods: pods.clone(),
-            registration,
-            registrar: &registrar,
-            reporter: Reporter::new(&metrics, &problem),
-        };
+        let reporter = Reporter::new(&metrics, &problem);
         tokio::select! {
             never = registrar.run(service, offer.subscribe()) => never,
             never = upkeep::run(&holders, &specs) => never,
-            never = allocated::follow(&api, pods, &holders) => never,
+            never = allocated::follow(&api, pods.clone(), &holders) => never,
             never = keep_offer(holders.subscribe(), &offer) => never,
-            never = publisher.run(&api) => never,
+            never = publisher::run(&api, offer.subscribe(), pods, &registrar, reporter) => never,
         }
     }
 }

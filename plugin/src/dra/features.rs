@@ -28,9 +28,10 @@ const ASK_AGAIN: Duration = Duration::from_secs(300);
 const ASK_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// Holds what is known of the cluster's features. Until it has asked, it assumes none.
+#[derive(Default)]
 pub struct FeatureProbe {
     pub features: Features,
-    /// Says when to ask next, if a feature matters then.
+    /// Says when to ask next, if a feature matters then. The first list of the slices sets it.
     pub due: Option<Instant>,
     /// Says why the last dry run failed, if it did.
     pub failure: Option<String>,
@@ -38,15 +39,6 @@ pub struct FeatureProbe {
 }
 
 impl FeatureProbe {
-    pub fn new() -> Self {
-        Self {
-            features: Features::default(),
-            due: Some(Instant::now()),
-            failure: None,
-            retry: Retry::default(),
-        }
-    }
-
     /// Asks the cluster, if that is due and the offer has a share or an unhealthy device. Without an answer, it
     /// relies on the fields that the `stored` devices have.
     pub async fn update(&mut self, access: &ApiAccess, offer: &Offer, stored: &[SliceDevice]) {

@@ -37,7 +37,7 @@ const SUFFIX: &str = "@dra.sock";
 const POLL: Duration = Duration::from_secs(1);
 
 /// Says whether the kubelet has the driver.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub enum Registration {
     Pending,
     Accepted,
@@ -52,16 +52,13 @@ pub struct Registrar {
     /// Starts the names of this process's sockets. It sorts after that of any earlier process.
     prefix: String,
     inventory: watch::Receiver<Arc<Inventory>>,
-    state: watch::Sender<Registration>,
+    pub state: watch::Sender<Registration>,
 }
 
 impl Registrar {
-    pub fn new(
-        directory: PathBuf,
-        inventory: watch::Receiver<Arc<Inventory>>,
-        state: watch::Sender<Registration>,
-    ) -> Self {
-        Self { directory, prefix: format!("{}{:012x}-", socket::PREFIX, boot_time()), inventory, state }
+    pub fn new(directory: PathBuf, inventory: watch::Receiver<Arc<Inventory>>) -> Self {
+        let prefix = format!("{}{:012x}-", socket::PREFIX, boot_time());
+        Self { directory, prefix, inventory, state: watch::Sender::new(Registration::Pending) }
     }
 
     /// Serves the kubelet's calls, on a new socket whenever the last is lost.
@@ -93,10 +90,8 @@ impl Registrar {
     /// Says whether this process is there only for earlier claims, and would take the kubelet's calls from another driver.
     async fn must_stand_by(&self) -> bool {
         let uses_dra = self.inventory.borrow().uses_dra;
-        !uses_dra
-            && socket::is_any_live(&self.directory, |name| !name.starts_with(&self.prefix))
-                .await
-                .unwrap_or(false)
+        let is_other = |name: &str| !name.starts_with(&self.prefix);
+        !uses_dra && socket::is_any_live(&self.directory, is_other).await.unwrap_or(false)
     }
 
     /// Serves on one socket, until that is lost or this process must stand by.
