@@ -3,12 +3,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use itertools::Itertools;
 use linkmap_k8s::pod::Pod;
 
 use crate::kubelet::proto::pod_resources::PodResources;
 
 /// Records what the kubelet's calls so far have shown.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct AdmissionHistory {
     /// Maps a pod's UID and a resource to how many containers have been served, and with which ids.
     served: HashMap<(String, String), (usize, Vec<String>)>,
@@ -65,22 +66,14 @@ impl AdmissionHistory {
         let candidate = |entry: &PodResources| {
             let same_name: Vec<_> = pods.iter().filter(|pod| is_named(pod, entry)).collect();
             let over = same_name.iter().rposition(|pod| pod.started || self.finished.contains(&pod.uid));
+            let holds = |name: &str| {
+                let containers = entry.containers.iter().filter(|listed| listed.name == name);
+                containers.flat_map(|listed| &listed.devices).any(|device| device.resource_name == resource)
+            };
             same_name[over.map_or(0, |at| at + 1)..].iter().find_map(|pod| {
-                let holds = |name: &str| {
-                    let mut devices = entry
-                        .containers
-                        .iter()
-                        .filter(|listed| listed.name == name)
-                        .flat_map(|listed| &listed.devices);
-                    devices.any(|device| device.resource_name == resource)
-                };
                 // The list also covers containers that were served before this process started.
-                let held = pod
-                    .requests_for(resource)
-                    .enumerate()
-                    .filter(|(_, (container, _))| holds(&container.name))
-                    .last();
-                self.next(pod, resource, held.map_or(0, |(at, _)| at + 1), size)
+                let held = pod.requests_for(resource).positions(|(container, _)| holds(&container.name));
+                self.next(pod, resource, held.max().map_or(0, |at| at + 1), size)
             })
         };
         listed.iter().filter_map(candidate).collect()
@@ -105,11 +98,9 @@ impl AdmissionHistory {
     fn next<'a>(&self, pod: &'a Pod, resource: &str, from: usize, size: u32) -> Option<ContainerRef<'a>> {
         let served =
             self.served.get(&(pod.uid.clone(), resource.to_owned())).map_or(0, |(served, _)| *served);
-        let at = served.max(from);
-        pod.requests_for(resource)
-            .nth(at)
-            .filter(|(_, asked)| *asked == size)
-            .map(|_| ContainerRef { pod, index: at })
+        let index = served.max(from);
+        let (_, asked) = pod.requests_for(resource).nth(index)?;
+        (asked == size).then_some(ContainerRef { pod, index })
     }
 }
 

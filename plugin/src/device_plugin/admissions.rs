@@ -6,13 +6,13 @@
 use std::{
     collections::{HashMap, HashSet},
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use linkmap::model::Resource;
+use linkmap::{model::Resource, state::lock};
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::pod::Pod;
 use tokio::{
@@ -80,7 +80,7 @@ impl Admissions {
 
     /// Forgets the calls for a resource so far.
     pub fn forget(&self, resource: &str) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.history.forget_resource(resource);
         state.pending.remove(resource);
     }
@@ -98,10 +98,10 @@ impl Admissions {
         let admission = if request.must_include_device_ids.is_empty() {
             self.look_up(resource, size).await
         } else {
-            self.continuing(&self.state().history, resource, &request.must_include_device_ids, size)
+            self.continuing(&lock(&self.state).history, resource, &request.must_include_device_ids, size)
         };
         let hints = admission.hints.clone();
-        self.state().pending.insert(resource.name.clone(), (admission, size, Instant::now()));
+        lock(&self.state).pending.insert(resource.name.clone(), (admission, size, Instant::now()));
         hints
     }
 
@@ -110,7 +110,8 @@ impl Admissions {
         if resource.allocation.assigned_by().is_none() {
             return Admission::default();
         }
-        let (mut state, size) = (self.state(), ids.len() as u32);
+        let size = ids.len() as u32;
+        let mut state = lock(&self.state);
         let admission = match state.pending.remove(&resource.name) {
             Some((admission, asked, time)) if asked == size && time.elapsed() < PENDING_LIFE => admission,
             _ => self.continuing(&state.history, resource, ids, size),
@@ -130,23 +131,24 @@ impl Admissions {
             Err(error) => Err(anyhow!("{error:#}")),
         };
 
-        let ids = |of: &dyn Fn(&PodResources) -> bool| {
-            let containers =
-                listed.iter().flatten().filter(|entry| of(entry)).flat_map(|entry| &entry.containers);
-            let devices = containers
-                .flat_map(|container| &container.devices)
-                .filter(|device| device.resource_name == resource.name);
-            devices.flat_map(|device| device.device_ids.clone()).collect_vec()
+        let entries = || listed.iter().flatten();
+        let ids_of = |entry: &PodResources| {
+            let devices = entry.containers.iter().flat_map(|container| &container.devices);
+            let of_resource = devices.filter(|device| device.resource_name == resource.name);
+            of_resource.flat_map(|device| device.device_ids.clone()).collect_vec()
         };
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let mut admission = match found {
-            Ok((pod, container)) => {
+            Ok((pod, index)) => {
                 state.retry.succeeded("recovered: pods are identified again");
                 state.history.set_current(&pod.uid);
                 let mut admission =
-                    self.admission(&state.history, resource, ContainerRef { pod: &pod, index: container });
+                    self.admission(&state.history, resource, ContainerRef { pod: &pod, index });
                 // This covers containers that were served before this process registered.
-                admission.hints.earlier_ids.extend(ids(&|entry| is_named(&pod, entry)));
+                admission
+                    .hints
+                    .earlier_ids
+                    .extend(entries().filter(|entry| is_named(&pod, entry)).flat_map(ids_of));
                 admission
             }
             Err(error) => {
@@ -156,7 +158,7 @@ impl Admissions {
                 Admission::default()
             }
         };
-        admission.hints.ids_in_use = ids(&|_| true).into_iter().collect();
+        admission.hints.ids_in_use = entries().flat_map(ids_of).collect();
         admission
     }
 
@@ -168,7 +170,7 @@ impl Admissions {
             match client.list(ListPodResourcesRequest {}).await {
                 Ok(reply) => return Ok(reply.into_inner().pod_resources),
                 Err(status) if status.code() == tonic::Code::ResourceExhausted => sleep(THROTTLED_WAIT).await,
-                Err(status) => anyhow::bail!("{}", status.message()),
+                Err(status) => bail!("{}", status.message()),
             }
         }
     }
@@ -182,21 +184,20 @@ impl Admissions {
         listed: &[PodResources],
         deadline: Instant,
     ) -> Result<(Pod, usize)> {
-        let key = |entry: &PodResources| (entry.namespace.clone(), entry.name.clone());
-        let (mut changes, mut is_late) = (self.pods.clone(), false);
+        let mut changes = self.pods.clone();
+        let mut is_late = false;
         loop {
             {
-                let (pods, mut state) = (changes.borrow_and_update().clone(), self.state());
-                anyhow::ensure!(
+                let pods = changes.borrow_and_update().clone();
+                let mut state = lock(&self.state);
+                ensure!(
                     pods.is_synced() || pods.state == WatchState::Starting && !is_late,
                     "the pod watch is down"
                 );
                 let known = pods.all().collect_vec();
-                let unknown: HashSet<_> = listed
-                    .iter()
-                    .filter(|entry| !known.iter().any(|pod| is_named(pod, entry)))
-                    .map(key)
-                    .collect();
+                let unknown = listed.iter().filter(|entry| !known.iter().any(|pod| is_named(pod, entry)));
+                let unknown: HashSet<_> =
+                    unknown.map(|entry| (entry.namespace.clone(), entry.name.clone())).collect();
                 let is_caught_up = pods.is_synced() && unknown.is_subset(&state.unknown_pods);
                 if is_caught_up || is_late {
                     state.unknown_pods = unknown;
@@ -206,10 +207,10 @@ impl Admissions {
                     [ContainerRef { pod, index }] if is_caught_up => return Ok((pod.clone(), index)),
                     _ if !is_late => {}
                     _ if !is_caught_up => {
-                        anyhow::bail!("the kubelet lists a pod that the API server has not shown")
+                        bail!("the kubelet lists a pod that the API server has not shown")
                     }
-                    [] => anyhow::bail!("no waiting pod asks for that much"),
-                    _ => anyhow::bail!("several pods could be meant"),
+                    [] => bail!("no waiting pod asks for that much"),
+                    _ => bail!("several pods could be meant"),
                 }
             }
             is_late = timeout_at(deadline, changes.changed()).await.is_err() || Instant::now() >= deadline;
@@ -236,25 +237,15 @@ impl Admissions {
         resource: &Resource,
         ContainerRef { pod, index }: ContainerRef,
     ) -> Admission {
+        let annotated = self.holders.borrow().served.annotated_cards(pod, resource);
         let hints = PodHints {
             ids_in_use: HashSet::new(),
-            annotated_cards: self
-                .holders
-                .borrow()
-                .served
-                .annotated_cards(pod, resource)
-                .into_iter()
-                .map(String::from)
-                .collect(),
+            annotated_cards: annotated.into_iter().map(String::from).collect(),
             earlier_ids: history.ids_given(pod, &resource.name).to_vec(),
             pod_units: pod.units_of(&resource.name),
             containers: pod.container_requests(&resource.name).skip(index).collect(),
             requires_links: pod.requires_links() == Ok(true),
         };
         Admission { pod: Some(pod.clone()), container: index, hints }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -44,14 +44,16 @@ impl Allocator {
         ids: &[String],
         choice: Option<Choice>,
     ) -> Result<ContainerEdits> {
-        let (name, admission) = (table.name(), self.admissions.on_allocate(&table.resource, ids));
+        let name = table.name();
+        let admission = self.admissions.on_allocate(&table.resource, ids);
         if let Some(id) = ids.iter().find(|id| admission.hints.ids_in_use.contains(*id)) {
             bail!("the kubelet gave out {id:?} of {name}, which another pod holds");
         }
         let (selection, given) = table.select(ids)?;
         let is_connected = table.graph.is_connected(&given);
         let given = given.into_iter().zip(selection.units.clone()).collect();
-        let (units, devices) = (selection.total_units(), selection.device_ids());
+        let units = selection.total_units();
+        let devices = selection.device_ids();
         if let Some(earlier) = admission.hints.earlier_ids.first().and_then(|id| table.device_of(id)) {
             ensure!(
                 selection.memory_mib().is_none() || earlier.info.id == devices,
@@ -69,10 +71,8 @@ impl Allocator {
 
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
-        let edits = self
-            .preparer
-            .prepare(selection, ContainerIdentity { id: fastrand::u128(..), pod: admission.pod })
-            .await?;
+        let container = ContainerIdentity { id: fastrand::u128(..), pod: admission.pod };
+        let edits = self.preparer.prepare(selection, container).await?;
         self.holders.admit(table, ids, Instant::now());
         let grant = Grant::new(&table.resource, &table.graph, given, choice);
         self.metrics.count_grant(&grant);
@@ -135,10 +135,8 @@ impl Allocator {
     /// Lists the ids of cordoned devices that live pods hold.
     pub async fn held_and_cordoned(&self, table: &UnitTable) -> HashSet<String> {
         let now = self.holders.refresh().await;
-        let cordoned = now
-            .usage()
-            .into_iter()
-            .filter(|usage| usage.held.resource.name == table.name() && usage.held.card().is_cordoned);
+        let of_resource = now.usage().into_iter().filter(|usage| usage.held.resource.name == table.name());
+        let cordoned = of_resource.filter(|usage| usage.held.card().is_cordoned);
         cordoned.flat_map(|usage| usage.shares).map(|(id, _)| id).collect()
     }
 }

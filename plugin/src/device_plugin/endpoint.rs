@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use linkmap::host::PathWatch;
 use linkmap_daemon::retry::Retry;
 use tokio::{
@@ -74,8 +74,7 @@ pub async fn run(
 ) -> Infallible {
     let name = table.borrow().name().to_owned();
     let mut endpoint = Endpoint {
-        prefix: socket_prefix(&name),
-        name,
+        name: name.clone(),
         table,
         allocator,
         retry: Retry::default(),
@@ -86,7 +85,6 @@ pub async fn run(
     loop {
         let mut registered = None;
         let Err(error) = endpoint.register_and_serve(&kubelet, &mut registered).await;
-        let name = &endpoint.name;
         match registered {
             Some(_) => tracing::info!("{name} must register again: {error:#}"),
             None => endpoint.retry.failed(format!("cannot register {name}: {error:#}; will keep trying")),
@@ -100,7 +98,6 @@ pub async fn run(
 
 struct Endpoint {
     name: String,
-    prefix: String,
     table: watch::Receiver<Arc<UnitTable>>,
     allocator: Arc<Allocator>,
     retry: Retry,
@@ -127,7 +124,9 @@ impl Endpoint {
             false => Default::default(),
         };
         drop(table);
-        let file = format!("{}{:08x}.sock", self.prefix, fastrand::u32(..));
+        // This is short whatever the resource's name, since a socket's path has only 107 bytes.
+        let prefix = format!("{}{}-", socket::PREFIX, short_name(&self.name));
+        let file = format!("{prefix}{:08x}.sock", fastrand::u32(..));
         let (socket, listener) = Socket::bind(kubelet.plugin_dir.join(&file))?;
 
         let streams = watch::Sender::new(false);
@@ -165,37 +164,31 @@ impl Endpoint {
             tracing::info!("registered {} with {} ids", self.name, self.table.borrow().units.len());
 
             let has_opened = timeout(STREAM_DEADLINE, streams.subscribe().wait_for(|&has| has)).await.is_ok();
-            anyhow::ensure!(has_opened, "the kubelet did not ask for the devices");
+            ensure!(has_opened, "the kubelet did not ask for the devices");
             streams.closed().await;
             bail!("the kubelet closed the stream")
         };
         tokio::select! {
             ended = register => ended,
             error = serve => Err(error),
-            cause = wait_until_registration_lost(kubelet.directory.clone(), &socket.0, &self.prefix, &kubelet_socket) => Err(anyhow!(cause)),
+            cause = wait_until_registration_lost(kubelet.directory.clone(), &socket.0, &prefix, &kubelet_socket) => Err(anyhow!(cause)),
         }
     }
 }
 
-/// Returns the start of the names of a resource's sockets. It is short whatever the resource's name,
-/// since a socket's path has only 107 bytes.
-fn socket_prefix(resource: &str) -> String {
-    format!("{}{}-", socket::PREFIX, short_name(resource))
-}
-
 /// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.
 async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
-    let mut attempts = 0_u64;
+    let mut is_first = true;
     loop {
         let file = PathWatch::of(socket);
         match proto::connect(socket).await {
             Ok(channel) => return (channel, file),
-            Err(error) if attempts == 0 => {
+            Err(error) if is_first => {
                 tracing::info!("waiting for the kubelet at {}: {}", socket.display(), error.root_cause())
             }
             Err(_) => {}
         }
-        attempts += 1;
+        is_first = false;
         sleep(POLL).await;
     }
 }

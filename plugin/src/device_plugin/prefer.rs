@@ -35,17 +35,16 @@ pub fn prefer(
     request: &ContainerPreferredAllocationRequest,
     hints: &PodHints,
 ) -> (Vec<String>, Choice) {
-    let (units, allocation) = (&table.units, &table.resource.allocation);
-    let (mut is_free, mut is_taken) = (vec![false; units.len()], vec![false; units.len()]);
+    let UnitTable { units, resource, graph, .. } = table;
+    let allocation = &resource.allocation;
+    let mut is_free = vec![false; units.len()];
     let available = request.available_device_ids.iter().filter(|id| !hints.ids_in_use.contains(*id));
     available.filter_map(|id| table.position(id)).for_each(|at| is_free[at] = units[at].healthy);
-    request
-        .must_include_device_ids
-        .iter()
-        .filter_map(|id| table.position(id))
-        .for_each(|at| is_taken[at] = true);
+    let mut is_taken = vec![false; units.len()];
+    let required = request.must_include_device_ids.iter().filter_map(|id| table.position(id));
+    required.for_each(|at| is_taken[at] = true);
 
-    let mut before = vec![UnitCounts::default(); table.resource.devices.len()];
+    let mut before = vec![UnitCounts::default(); resource.devices.len()];
     for (at, unit) in units.iter().enumerate() {
         let counts = &mut before[unit.device];
         match (is_taken[at], is_free[at]) {
@@ -62,12 +61,11 @@ pub fn prefer(
         && (!hints.annotated_cards.is_empty() || hints.containers.len() > 1 || !hints.earlier_ids.is_empty());
     let mut after = planned.unwrap_or_else(|| {
         let mut counts = before.clone();
-        share::take(&table.graph, allocation.policy(), &mut counts, need, require_links);
+        share::take(graph, allocation.policy(), &mut counts, need, require_links);
         counts
     });
     let list = |all: &[UnitCounts], count: fn(&UnitCounts) -> u32| {
-        let devices =
-            table.resource.devices.iter().zip(all.iter().map(count)).filter(|(_, count)| *count > 0);
+        let devices = resource.devices.iter().zip(all.iter().map(count)).filter(|(_, count)| *count > 0);
         devices.map(|(device, count)| format!("{}={count}", device.info.id)).join(",")
     };
     tracing::debug!(
@@ -114,14 +112,14 @@ fn follow_hints(
     if allocation.policy().is_one_card() {
         // All of a pod's shares sit on one card, so it must have room for the later ones too.
         let rest = hints.pod_units.saturating_sub(earlier.len() as u32).max(need);
-        let own_choice = || {
+        let picked = || {
             let mut trial = before.to_vec();
             share::take(&table.graph, allocation.policy(), &mut trial, rest, false);
             trial.iter().position(|card| card.taken > 0)
         };
         let started = before.iter().position(|card| card.taken > 0).or(earlier.first().copied());
         let annotated = annotated.first().copied().filter(|&card| before[card].free >= rest);
-        take(started.or(annotated).or_else(own_choice)?, need)?;
+        take(started.or(annotated).or_else(picked)?, need)?;
         return Some(cards);
     }
 
@@ -144,12 +142,10 @@ fn plan_pod(table: &UnitTable, before: &[UnitCounts], hints: &PodHints) -> Optio
         return None;
     }
     let plan = |links_whole_pod| {
-        let (containers, links_each_container) = (hints.containers.clone(), allocation.requires_links());
-        ResourceRequest { containers, links_each_container, links_whole_pod }.plan(
-            &table.graph,
-            allocation.policy(),
-            before,
-        )
+        let containers = hints.containers.clone();
+        let links_each_container = allocation.requires_links();
+        let request = ResourceRequest { containers, links_each_container, links_whole_pod };
+        request.plan(&table.graph, allocation.policy(), before)
     };
     // The pod's annotation binds only the manager.
     let plan = hints.requires_links.then(|| plan(true)).flatten().or_else(|| plan(false))?;

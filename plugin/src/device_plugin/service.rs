@@ -3,14 +3,17 @@
 use std::{
     collections::HashSet,
     future::ready,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use linkmap::model::{Access, ContainerEdits, NodeEdit};
+use linkmap::{
+    model::{Access, ContainerEdits, NodeEdit},
+    state::lock,
+};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -88,7 +91,7 @@ impl DevicePlugin for Service {
             let mut hints = self.allocator.admissions.on_prefer(&table.resource, &request).await;
             hints.ids_in_use.extend(self.allocator.doubtful_ids(&table));
             let (device_ids, choice) = prefer(&table, &request, &hints);
-            *self.last_choice.lock().unwrap_or_else(PoisonError::into_inner) = Some((table.clone(), choice));
+            *lock(&self.last_choice) = Some((table.clone(), choice));
             container_responses.push(ContainerPreferredAllocationResponse { device_ids });
         }
         Ok(Response::new(PreferredAllocationResponse { container_responses }))
@@ -101,7 +104,7 @@ impl DevicePlugin for Service {
         let table = self.table.borrow().clone();
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
-            let last = self.last_choice.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let last = lock(&self.last_choice).take();
             let choice = last.filter(|(chosen_from, _)| *chosen_from == table).map(|(_, choice)| choice);
             let edits =
                 self.allocator.allocate(&table, &request.devices_ids, choice).await.map_err(|error| {

@@ -38,13 +38,8 @@ pub async fn run(holders: &Holders, clock: Clock) -> Infallible {
         for path in unused {
             if unused_since.entry(path.clone()).or_insert_with(Instant::now).elapsed() >= clock.real(GRACE) {
                 let path = holders.host.path(&path);
-                errors.extend(
-                    spawn_blocking(move || remove_if_present(&path))
-                        .await
-                        .map_err(Into::into)
-                        .flatten()
-                        .err(),
-                );
+                let removed = spawn_blocking(move || remove_if_present(&path)).await;
+                errors.extend(removed.map_err(Into::into).flatten().err());
             }
         }
         log.set(errors.iter().map(|error| format!("{error:#}")));
@@ -59,11 +54,10 @@ fn unused(now: &Snapshot, host: &Host) -> Result<HashSet<String>> {
             Limit::Hami { .. } => all.extend(share_directories(host, hami::CONTAINERS)?),
             // vCUDA's daemon makes a pod's directory before the pod is admitted, and names it after the pod.
             Limit::Vcuda { .. } if now.pods().is_synced() => {
-                let is_of_live_pod = |path: &String| {
-                    now.liveness.live_pods().any(|pod| *path == format!("{}/{}", vcuda::PODS, pod.uid))
-                };
+                let live = now.liveness.live_pods().map(|pod| format!("{}/{}", vcuda::PODS, pod.uid));
+                let live: HashSet<_> = live.collect();
                 all.extend(
-                    share_directories(host, vcuda::PODS)?.into_iter().filter(|path| !is_of_live_pod(path)),
+                    share_directories(host, vcuda::PODS)?.into_iter().filter(|path| !live.contains(path)),
                 );
             }
             Limit::Vcuda { .. } | Limit::Split | Limit::Gemini => {}

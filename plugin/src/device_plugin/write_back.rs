@@ -33,14 +33,13 @@ pub async fn run(mut holders: watch::Receiver<Arc<Snapshot>>, api: &SetOnce<ApiA
     let mut patched = HashMap::new();
     loop {
         let now = holders.borrow_and_update().clone();
-        let due = match &now.checkpoint {
-            Ok(checkpoint) if now.pods().is_synced() => now
-                .pods()
-                .active()
-                .filter_map(|pod| Some((corrections(pod, &now.served, checkpoint)?, pod.clone())))
-                .collect_vec(),
-            _ => Vec::new(),
-        };
+        let mut due = Vec::new();
+        if let Ok(checkpoint) = &now.checkpoint
+            && now.pods().is_synced()
+        {
+            let with_corrections = |pod| Some((corrections(pod, &now.served, checkpoint)?, pod));
+            due.extend(now.pods().active().filter_map(with_corrections));
+        }
         patched.retain(|uid, version| due.iter().any(|(_, pod)| pod.uid == *uid && pod.version == *version));
 
         let mut has_failed = false;
@@ -58,7 +57,7 @@ pub async fn run(mut holders: watch::Receiver<Arc<Snapshot>>, api: &SetOnce<ApiA
                     );
                     has_failed = true;
                 }
-                _ => drop(patched.insert(pod.uid, pod.version)),
+                _ => drop(patched.insert(pod.uid.clone(), pod.version.clone())),
             }
         }
         if has_failed {
@@ -83,17 +82,12 @@ fn corrections(pod: &Pod, served: &Served, checkpoint: &Checkpoint) -> Option<BT
                 .find(|entry| entry.pod == pod.kubelet_uid && entry.container == container.name)?;
             ids.extend(entry.ids.iter().sorted());
         }
-        let cards: Vec<_> = ids
-            .into_iter()
-            .unique()
-            .map(|id| Some(table.device_of(id)?.info.id.as_str()))
-            .collect::<Option<_>>()?;
+        let cards = ids.into_iter().unique().map(|id| Some(table.device_of(id)?.info.id.as_str()));
+        let mut cards: Vec<_> = cards.collect::<Option<_>>()?;
         // A card is named once for each unit, but once only for a memory share.
-        let cards: Vec<_> = if table.resource.allocation.memory().is_some() {
-            cards.into_iter().unique().collect()
-        } else {
-            cards
-        };
+        if table.resource.allocation.memory().is_some() {
+            cards = cards.into_iter().unique().collect();
+        }
         let (all, differs) = by_prefix.entry(prefix).or_default();
         *differs |= !cards.iter().sorted().eq(served.annotated_cards(pod, &table.resource).iter().sorted());
         all.extend(cards);
@@ -101,9 +95,8 @@ fn corrections(pod: &Pod, served: &Served, checkpoint: &Checkpoint) -> Option<BT
 
     let mut annotations = BTreeMap::new();
     for (prefix, (cards, differs)) in by_prefix {
-        if (differs || cards.len() != pod.annotated_cards(prefix).len())
-            && cards != pod.annotated_cards(prefix)
-        {
+        let annotated = pod.annotated_cards(prefix);
+        if (differs || cards.len() != annotated.len()) && cards != annotated {
             annotations.insert(key(prefix, CARDS), cards.join(","));
         }
         if pod.annotation(&key(prefix, ASSIGNED)) != Some("true") {

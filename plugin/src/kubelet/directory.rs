@@ -14,19 +14,16 @@ const POLL: Duration = Duration::from_secs(1);
 /// Ticks `changes` whenever something in `directory` may have changed.
 pub async fn watch(directory: &Path, changes: watch::Sender<()>) -> Infallible {
     let notify = async {
+        let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE;
         let events = Inotify::init().and_then(|inotify| {
-            inotify.watches().add(
-                directory,
-                WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE,
-            )?;
+            inotify.watches().add(directory, mask)?;
             inotify.into_event_stream(vec![0; 1024])
         });
         match events {
-            Ok(events) => {
-                events
-                    .take_while(|event| std::future::ready(event.is_ok()))
-                    .for_each(async |_| changes.send_replace(()))
-                    .await
+            Ok(mut events) => {
+                while let Some(Ok(_)) = events.next().await {
+                    changes.send_replace(());
+                }
             }
             Err(error) => tracing::info!("no inotify on {} ({error}), so it is polled", directory.display()),
         }

@@ -59,15 +59,12 @@ pub fn is_own(name: &str) -> bool {
 /// Says whether a process listens on one of linkmap's sockets in `directory` that `is_wanted`. Those that a killed
 /// process has left are removed on the way.
 pub async fn is_any_live(directory: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<bool> {
-    let mut names = list_directory(directory)?;
-    names.retain(|name| is_own(name) && is_wanted(name));
     let mut found = false;
-    for name in names {
-        match UnixStream::connect(directory.join(&name)).await {
+    for name in list_directory(directory)?.into_iter().filter(|name| is_own(name) && is_wanted(name)) {
+        let path = directory.join(name);
+        match UnixStream::connect(&path).await {
             Ok(_) => found = true,
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                drop(fs::remove_file(directory.join(name)))
-            }
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => drop(fs::remove_file(path)),
             Err(_) => {}
         }
     }
