@@ -79,12 +79,9 @@ pub fn admit<'a>(
             return Err(Refusal::NotShared(id()));
         }
 
-        let holds_it = |own: &AllocatedDevice| own.name == device.name && !own.has_admin_access;
-        let wanted = admitted
-            .iter()
-            .filter(|own| holds_it(own.allocated))
-            .map(|own| u64::from(own.units))
-            .sum::<u64>();
+        let holds_it = |other: &AllocatedDevice| other.name == device.name && !other.has_admin_access;
+        let shares = admitted.iter().filter(|share| holds_it(share.allocated));
+        let wanted: u64 = shares.map(|share| u64::from(share.units)).sum();
         if wanted > resource.resource.shares_of(handed_out).into() {
             return Err(Refusal::TooSmall(id()));
         }
@@ -100,9 +97,8 @@ pub fn admit<'a>(
     for names in &claim.linked_sets {
         let set = admitted.iter().filter(|own| names.contains(&own.device.name)).copied().collect_vec();
         if !is_connected(&set) {
-            return Err(Refusal::Unlinked(
-                set.iter().map(|own| &own.resource.handed_out(own.device).info.id).join(","),
-            ));
+            let ids = set.iter().map(|own| &own.resource.handed_out(own.device).info.id).join(",");
+            return Err(Refusal::Unlinked(ids));
         }
     }
     Ok(admitted)

@@ -25,8 +25,9 @@ pub async fn follow(
     // This maps a pod's UID and a claim's name to that claim.
     let mut known = BTreeMap::<(String, String), ResourceClaim>::new();
     loop {
-        let (now, mut before, mut unread) =
-            (pods.borrow_and_update().clone(), std::mem::take(&mut known), Vec::new());
+        let now = pods.borrow_and_update().clone();
+        let mut before = std::mem::take(&mut known);
+        let mut unread = Vec::new();
         let named = now.active().flat_map(|pod| {
             pod.resource_claims.iter().map(|claim| &claim.name).unique().map(move |name| (pod, name))
         });
@@ -40,13 +41,10 @@ pub async fn follow(
                 Ok(claim) => drop(known.insert(key, claim)),
                 Err((Some(ApiError::NOT_FOUND), _)) => drop(known.insert(key, ResourceClaim::default())),
                 Err((code, error)) => {
-                    let message =
-                        format!("cannot read the claim {}/{name}: {error:#}; will retry", pod.namespace);
+                    let key = format!("{}/{name}", pod.namespace);
+                    let message = format!("cannot read the claim {key}: {error:#}; will retry");
                     retry.failed_with(&format!("{code:?}"), &message);
-                    unread.push(ResourceClaim {
-                        key: format!("{}/{name}", pod.namespace),
-                        ..ResourceClaim::default()
-                    });
+                    unread.push(ResourceClaim { key, ..ResourceClaim::default() });
                 }
             }
         }

@@ -86,10 +86,8 @@ async fn ask(ApiAccess { client, node }: &ApiAccess) -> Result<Features> {
         taints: vec![Taint::unhealthy()],
         ..SliceDevice::default()
     };
-    let slice = resource_slice::object(
-        json!({"generateName": "linkmap-probe-"}),
-        resource_slice::spec(node, 0, &[device]),
-    );
+    let spec = resource_slice::spec(node, 0, &[device]);
+    let slice = resource_slice::object(json!({"generateName": "linkmap-probe-"}), spec);
     let kept = ResourceSlice::parse(&Api::resource_slices(client).dry_run_create(slice).await?)?.devices;
     let can_pack = minor_version(client).await?.is_none_or(|minor| minor >= FIRST_MINOR_TO_PACK);
     Ok(Features { can_pack, ..used_by(&kept.unwrap_or_default()) })

@@ -41,7 +41,8 @@ impl DraResourceHealth for HealthService {
         &self,
         _: Request<WatchRequest>,
     ) -> Result<Response<Self::NodeWatchResourcesStream>, Status> {
-        let (pool, mut offer) = (self.api.wait().await.node.clone(), self.offer.clone());
+        let pool = self.api.wait().await.node.clone();
+        let mut offer = self.offer.clone();
         offer.mark_changed();
         let reports = stream::unfold((offer, pool), |(mut offer, pool)| async {
             timeout(REPEAT, offer.changed()).await.unwrap_or(Ok(())).ok()?;

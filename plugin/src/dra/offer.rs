@@ -72,24 +72,22 @@ impl Offer {
         prepared: &[&PreparedClaim],
         allocated: Option<&[ResourceClaim]>,
     ) -> Self {
-        let unprepared =
-            allocated.into_iter().flatten().filter(|claim| !prepared.iter().any(|own| own.is_of(claim)));
-        let claims = prepared.iter().map(|own| &own.claim).chain(unprepared);
+        let is_prepared = |claim: &ResourceClaim| prepared.iter().any(|record| record.is_of(claim));
+        let unprepared = allocated.into_iter().flatten().filter(|claim| !is_prepared(claim));
+        let claims = prepared.iter().map(|record| &record.claim).chain(unprepared);
         let taken =
             claims.flat_map(|claim| &claim.devices).filter(|device| !device.has_admin_access).collect_vec();
 
-        let is_counted = |own: &PreparedClaim, claim: &ResourceClaim| {
-            own.is_of(claim) || own.may_be(claim) && claim.devices.is_empty()
+        let is_counted = |record: &PreparedClaim, claim: &ResourceClaim| {
+            record.is_of(claim) || record.may_be(claim) && claim.devices.is_empty()
         };
         let released = prepared
             .iter()
-            .filter(|own| allocated.is_some_and(|all| !all.iter().any(|claim| is_counted(own, claim))));
-        let being_released: HashSet<_> = released.flat_map(|own| own.held.keys()).collect();
+            .filter(|record| allocated.is_some_and(|all| !all.iter().any(|claim| is_counted(record, claim))));
+        let being_released: HashSet<_> = released.flat_map(|record| record.held.keys()).collect();
 
-        let resources = inventory
-            .dra_resources()
-            .map(|resource| OfferedResource::new(resource, prepared, conflicts, &taken));
-        let mut resources = resources.collect_vec();
+        let offered = |resource| OfferedResource::new(resource, prepared, conflicts, &taken);
+        let mut resources = inventory.dra_resources().map(offered).collect_vec();
         remove_repeated_names(&mut resources);
         for device in resources.iter_mut().flat_map(|resource| &mut resource.devices) {
             device.is_being_released = being_released.contains(&device.name);
@@ -133,19 +131,11 @@ impl OfferedResource {
             };
             let used =
                 shares.map(|share| claimed_units(resource, device, share)).fold(0, u32::saturating_add);
-            (resource.shares_of(device) > 0).then_some(OfferedDevice {
-                name,
-                card: at,
-                part,
-                used,
-                is_being_released: false,
-                state,
-            })
+            let offered = OfferedDevice { name, card: at, part, used, is_being_released: false, state };
+            (resource.shares_of(device) > 0).then_some(offered)
         };
-        Self {
-            resource: resource.clone(),
-            devices: resource.positions().zip(dra_names::of_devices(resource)).filter_map(offered).collect(),
-        }
+        let devices = resource.positions().zip(dra_names::of_devices(resource)).filter_map(offered).collect();
+        Self { resource: resource.clone(), devices }
     }
 
     /// Returns what a container with this device is given.

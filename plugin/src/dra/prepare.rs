@@ -30,14 +30,12 @@ pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &
         let edits = edits(&own, &uid, request, host)?;
         for AdmittedDevice { allocated, resource, device, .. } in own {
             let name = prepared.spec.add(format!("{uid}_{request}_{}", device.name), &edits, host);
+            let of_vendor = resource.handed_out(device).edits.cdi_devices.clone();
             prepared.kubelet_devices.push(KubeletDevice {
                 request: request.into(),
                 name: device.name.clone(),
                 share_id: allocated.share_id.clone(),
-                cdi_devices: name
-                    .into_iter()
-                    .chain(resource.handed_out(device).edits.cdi_devices.clone())
-                    .collect(),
+                cdi_devices: name.into_iter().chain(of_vendor).collect(),
             });
         }
     }
@@ -93,10 +91,8 @@ fn selection(devices: &[&AdmittedDevice]) -> Selection {
     let offered = devices[0].resource;
     let resource = offered.resource.clone();
     let by_card = || devices.chunk_by(|a, b| a.device.card == b.device.card);
-    let functions = devices
-        .iter()
-        .filter(|_| resource.allocation.functions().is_some())
-        .unique_by(|own| &own.device.name);
+    let has_functions = resource.allocation.functions().is_some();
+    let functions = devices.iter().filter(|_| has_functions).unique_by(|own| &own.device.name);
     let units = |shares: &[&AdmittedDevice]| {
         let all = resource.units_of(&resource.devices[shares[0].device.card]);
         shares.iter().map(|share| share.units).fold(0, u32::saturating_add).min(all)

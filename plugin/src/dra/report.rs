@@ -33,10 +33,9 @@ impl<'a> Reporter<'a> {
         let (offered, missing): (Vec<_>, Vec<_>) = resources.partition(|resource| {
             outcome.as_ref().is_ok_and(|features| slice::is_supported(resource, *features))
         });
-        let (names, cause) = (missing.iter().map(|resource| &resource.name).join(" and "), outcome.err());
-        let problem = (!missing.is_empty()).then(|| {
-            format!("cannot offer {names}: {}", cause.as_deref().or(probe_failure).unwrap_or(NO_SHARES))
-        });
+        let names = missing.iter().map(|resource| &resource.name).join(" and ");
+        let cause = outcome.as_ref().err().map(String::as_str).or(probe_failure).unwrap_or(NO_SHARES);
+        let problem = (!missing.is_empty()).then(|| format!("cannot offer {names}: {cause}"));
         self.log.set(problem.clone());
         self.problem.send_replace(problem);
 

@@ -53,16 +53,14 @@ pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
 pub fn remove_unusable(resource: &mut Resource) -> Vec<String> {
     let devices = std::mem::take(&mut resource.devices);
     let fault = |device: &Device| {
-        if device.info.id.len() > MAX_STRING_BYTES {
-            Some(format!(
-                "with `api: dra`, an id may have {MAX_STRING_BYTES} bytes, and {:?} has more",
-                device.info.id
-            ))
-        } else {
-            let is_too_large = resource.memory_mib(device) > Some(MAX_MIB);
-            is_too_large
-                .then(|| format!("{:?} has more memory than a ResourceSlice can state", device.info.id))
+        let id = &device.info.id;
+        if id.len() > MAX_STRING_BYTES {
+            return Some(format!(
+                "with `api: dra`, an id may have {MAX_STRING_BYTES} bytes, and {id:?} has more"
+            ));
         }
+        let is_too_large = resource.memory_mib(device) > Some(MAX_MIB);
+        is_too_large.then(|| format!("{id:?} has more memory than a ResourceSlice can state"))
     };
     let (usable, reasons) = devices
         .into_iter()
@@ -91,7 +89,8 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
         (resource.allocation.memory().is_some(), Reverse(memory))
     });
 
-    let (mut listed, mut last_group) = (Vec::new(), 0);
+    let mut listed = Vec::new();
+    let mut last_group = 0;
     for offered in resources {
         let in_service = || offered.devices.iter().filter(|device| !offered.is_cordoned(device));
         let healthy = in_service().filter(|device| device.state == DeviceState::Healthy);
@@ -104,11 +103,9 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
         // The scheduler would take these for free, and give them to a pod that could not start.
         let full = full.into_iter().filter(|device| !device.is_being_released);
         listed.extend(full.map(|device| describe(offered, device)));
-        let tainted = in_service().filter(|device| has_taints && device.state == DeviceState::Unhealthy);
-        listed.extend(
-            tainted
-                .map(|device| SliceDevice { taints: vec![Taint::unhealthy()], ..describe(offered, device) }),
-        );
+        let unhealthy = in_service().filter(|device| has_taints && device.state == DeviceState::Unhealthy);
+        let tainted = |device| SliceDevice { taints: vec![Taint::unhealthy()], ..describe(offered, device) };
+        listed.extend(unhealthy.map(tainted));
     }
     // A resource that has become too many stays as it was, and is reported by the inventory.
     listed.truncate(MAX_DEVICES);
@@ -146,7 +143,8 @@ fn functions(offered: &OfferedResource, mut free: Vec<&OfferedDevice>) -> Vec<Sl
         let free = free.iter().filter(|function| function.card == at).count() as u32;
         UnitCounts { free, used: resource.units_of(card) - free, taken: 0 }
     });
-    let (graph, mut counts) = (Graph::new(&resource.topology()), counts.collect_vec());
+    let mut counts = counts.collect_vec();
+    let graph = Graph::new(&resource.topology());
     let next = || {
         let before = counts.clone();
         share::take(&graph, resource.allocation.policy(), &mut counts, 1, false);
@@ -169,7 +167,8 @@ fn shared_devices(
 
 /// Describes a device, without its groups.
 fn describe(offered: &OfferedResource, offered_device: &OfferedDevice) -> SliceDevice {
-    let (resource, device) = (&offered.resource, offered.handed_out(offered_device));
+    let resource = &offered.resource;
+    let device = offered.handed_out(offered_device);
     let (info, card) = (&device.info, &resource.devices[offered_device.card].info);
     let text = |text: &str| Attribute::String(text[..text.floor_char_boundary(MAX_STRING_BYTES)].into());
     // Cambricon's library gives a virtual function the address of its card.

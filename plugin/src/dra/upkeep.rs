@@ -21,8 +21,12 @@ pub async fn run(holders: &Arc<Holders>, specs: &SpecDir) -> Infallible {
     let mut claims = holders.claims.subscribe();
     loop {
         let directory = PathWatch::of(&specs.0);
-        let inputs = (holders.clone(), specs.clone());
-        let mended = spawn_blocking(move || mend(&inputs.0, &inputs.1)).await.map_err(Into::into).flatten();
+        let mending = spawn_blocking({
+            let holders = holders.clone();
+            let specs = specs.clone();
+            move || mend(&holders, &specs)
+        });
+        let mended = mending.await.map_err(Into::into).flatten();
         match &mended {
             Ok(()) => retry.succeeded("recovered: the prepared claims are stored again"),
             Err(error) => retry.failed(format!("{error:#}; will retry")),

@@ -43,8 +43,8 @@ struct Write {
 
 impl<'a> SliceWriter<'a> {
     pub fn new(access: &'a ApiAccess) -> Self {
-        let (api, name) = (Api::resource_slices(&access.client), slice_name(&access.node));
-        Self { access, api, name, slices: None, awaited: None, last: None }
+        let api = Api::resource_slices(&access.client);
+        Self { access, api, name: slice_name(&access.node), slices: None, awaited: None, last: None }
     }
 
     pub fn apply(&mut self, event: WatchEvent<ResourceSlice>) {
@@ -106,7 +106,8 @@ impl<'a> SliceWriter<'a> {
         };
         let slice = ResourceSlice::parse(&reply?)?;
         tracing::debug!("wrote {slice:?}");
-        let (stored, is_repeat) = (slice.devices.clone().unwrap_or_default(), repeated.is_some());
+        let stored = slice.devices.clone().unwrap_or_default();
+        let is_repeat = repeated.is_some();
         // A patch that changes nothing has no event.
         if self.own().is_none_or(|own| own.version != slice.version) {
             self.awaited = Some(slice.version.clone());
@@ -123,9 +124,8 @@ impl<'a> SliceWriter<'a> {
         let owner: NodeObject =
             Api::nodes(client).get(node).await.with_context(|| format!("cannot read the node {node}"))?;
         let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": owner.metadata.uid, "controller": true});
-        self.api
-            .create(resource_slice::object(json!({"name": self.name, "ownerReferences": [owner]}), spec))
-            .await
+        let metadata = json!({"name": self.name, "ownerReferences": [owner]});
+        self.api.create(resource_slice::object(metadata, spec)).await
     }
 
     fn all(&self) -> impl Iterator<Item = &ResourceSlice> {
