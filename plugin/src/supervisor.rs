@@ -84,9 +84,12 @@ impl Supervisor {
         inventory: watch::Sender<Arc<Inventory>>,
     ) -> Result<Infallible> {
         let refused = |error| tracing::error!("the old config stays in force: {error:#}");
-        let (mut current, mut reloaded) = (self.load(&[]).await?, None::<LoadedConfig>);
+        let mut current = self.load(&[]).await?;
+        let mut reloaded = None::<LoadedConfig>;
         worker::first_scans(&current.workers, FIRST_SCANS).await;
-        let (mut plan, mut is_accepted, mut log) = (Plan::default(), false, WarningLog::default());
+        let mut plan = Plan::default();
+        let mut is_accepted = false;
+        let mut log = WarningLog::default();
         let mut advertised = Advertised::default();
         let mut cordon_changes = self.cordons.subscribe();
         loop {
@@ -99,7 +102,8 @@ impl Supervisor {
                     Err(error) => refused(error),
                 }
             }
-            let (is_decidable, states) = (current.is_decidable(START_TRIAL), current.states());
+            let is_decidable = current.is_decidable(START_TRIAL);
+            let states = current.states();
             plan = Plan::new(&states, current.kind, &plan, CHECKS);
             if !is_accepted {
                 self.refuse_errors(&plan)?;
@@ -173,7 +177,8 @@ impl Supervisor {
         let is_scanned = states.iter().all(RuleState::is_scanned);
         let mut outages = BTreeMap::new();
         for state in states {
-            let (outage, source) = (state.outage(), state.rule.common.source);
+            let outage = state.outage();
+            let source = state.rule.common.source;
             // A source that is broken from the start would keep the others in a crash loop.
             if let Some(outage) = outage.as_ref().filter(|outage| outage.needs_restart)
                 && (outage.has_worked
@@ -190,14 +195,14 @@ impl Supervisor {
                 *cause = cause.take().or(outage.map(|outage| outage.cause));
             }
         }
-        let uses_dra = states.iter().any(|state| state.rule.common.allocation.is_dra());
+        let allocations = || states.iter().map(|state| &state.rule.common.allocation);
+        let uses_dra = allocations().any(|allocation| allocation.is_dra());
+        let is_assigned = allocations().any(|allocation| allocation.assigned_by().is_some());
         Ok(Inventory {
             resources,
             is_complete: is_scanned && plan.pending.is_empty(),
             is_default_config: kind == ConfigKind::Default,
-            needs_pods: self.watch_pods
-                || uses_dra
-                || states.iter().any(|state| state.rule.common.allocation.assigned_by().is_some()),
+            needs_pods: self.watch_pods || uses_dra || is_assigned,
             uses_dra,
             outages,
             missing_rights: plan.missing_rights.clone(),
@@ -225,12 +230,11 @@ fn validate(resource: &Resource, others: &[&Resource]) -> Result<()> {
 
 fn log_cordons(before: &Inventory, now: &Inventory) {
     let [before, now] = [before, now].map(|inventory| {
-        let devices =
-            inventory.resources.iter().flat_map(|own| own.devices.iter().map(move |device| (own, device)));
-        let cordoned = devices.filter(|(_, device)| device.is_cordoned);
-        cordoned
-            .map(|(resource, device)| format!("{} of {}", device.info.id, resource.name))
-            .collect::<BTreeSet<_>>()
+        let cordoned = inventory.resources.iter().flat_map(|resource| {
+            let devices = resource.devices.iter().filter(|device| device.is_cordoned);
+            devices.map(|device| format!("{} of {}", device.info.id, resource.name))
+        });
+        cordoned.collect::<BTreeSet<_>>()
     });
     now.difference(&before).for_each(|device| tracing::info!("{device} is cordoned"));
     before.difference(&now).for_each(|device| tracing::info!("{device} is no longer cordoned"));

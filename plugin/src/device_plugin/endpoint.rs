@@ -200,7 +200,8 @@ async fn wait_until_registration_lost(
     prefix: &str,
     kubelet: &PathWatch,
 ) -> &'static str {
-    let (mut other_seen, mut retry) = (None, Retry::default());
+    let mut other_seen = None;
+    let mut retry = Retry::default();
     loop {
         if !own.exists() {
             return "its socket was removed";

@@ -40,10 +40,10 @@ impl Cordon {
     /// Returns its record, and the name under which that replaces an earlier cordon of the same target.
     pub fn into_record(self, stored: &Contents<CordonRecord>) -> (String, CordonRecord) {
         let earlier = stored.records.iter().find(|(_, record)| record.cordon.target == self.target);
-        let name = earlier.map_or_else(
-            || short_name(&serde_json::json!(self.target).to_string()),
-            |(name, _)| name.clone(),
-        );
+        let name = match earlier {
+            Some((name, _)) => name.clone(),
+            None => short_name(&serde_json::json!(self.target).to_string()),
+        };
         (name, CordonRecord { version: VERSION, cordon: self })
     }
 }
@@ -154,10 +154,9 @@ pub fn apply<'a>(
         let identity = DeviceIdentity::from(device);
         cordons.records.values().any(|record| record.cordon.target.covers(&identity))
     };
-    for resource in resources
-        .iter_mut()
-        .filter(|resource| !cordons.records.is_empty() && resource.kind != ResourceKind::Monitoring)
-    {
+    let may_have_cordons =
+        |resource: &Resource| !cordons.records.is_empty() && resource.kind != ResourceKind::Monitoring;
+    for resource in resources.iter_mut().filter(|resource| may_have_cordons(resource)) {
         for at in resource.devices.iter().positions(is_cordoned).collect_vec() {
             Arc::make_mut(resource).devices[at].is_cordoned = true;
         }

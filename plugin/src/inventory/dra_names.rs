@@ -21,16 +21,13 @@ pub fn slice_name(node: &str) -> String {
 pub fn of_devices(resource: &Resource) -> Vec<String> {
     let names = resource.all_handed_out().map(name).collect_vec();
     // Sysfs cannot tell some nodes of one card apart, such as its I2C buses.
-    let counts = resource
-        .all_handed_out()
-        .zip(&names)
-        .filter(|(device, _)| !device.is_gone)
-        .counts_by(|(_, name)| name);
+    let named = || resource.all_handed_out().zip(&names);
+    let counts = named().filter(|(device, _)| !device.is_gone).counts_by(|(_, name)| name);
     let distinct = |(device, name): (&Device, &String)| match counts.get(name) {
         Some(2..) => with_hash(&device.info.id, &format!("{name} {}", device.info.id)),
         _ => name.clone(),
     };
-    resource.all_handed_out().zip(&names).map(distinct).collect()
+    named().map(distinct).collect()
 }
 
 fn name(device: &Device) -> String {
@@ -60,7 +57,8 @@ fn name(device: &Device) -> String {
 
 /// Makes a label that starts with what fits of `text`, and is told from others by `identity`.
 fn with_hash(text: &str, identity: &str) -> String {
-    let (mut start, hash) = (slug(text), short_name(identity));
+    let hash = short_name(identity);
+    let mut start = slug(text);
     start.truncate(MAX_LABEL - hash.len() - 1);
     slug(&format!("{start}-{hash}"))
 }

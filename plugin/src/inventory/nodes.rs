@@ -26,11 +26,9 @@ pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
                     let nodes = device.edits.host_nodes().filter_map(|path| host.device_node(path));
                     device.nodes = nodes.map(|node| host.with_hardware(node)).collect();
                 }
-                if let Some(missing) = device
-                    .required_nodes
-                    .iter()
-                    .find(|path| device.nodes.iter().all(|node| node.path != **path) && !is_common(path))
-                {
+                let is_missing =
+                    |path: &&String| device.nodes.iter().all(|node| node.path != **path) && !is_common(path);
+                if let Some(missing) = device.required_nodes.iter().find(is_missing) {
                     scan.warnings.push(format!("{id}: {missing} is missing"));
                     device.info.fail(format!("{missing} is missing"));
                 }

@@ -13,7 +13,6 @@ pub struct Assignments<'a> {
 }
 
 /// Says whether a resource may offer a device.
-#[derive(Debug, PartialEq)]
 pub enum Ownership<'a> {
     Sole,
     /// It may, but a device of `owner` gives containers the same `node`, which may be a control node.
@@ -34,8 +33,8 @@ impl<'a> Assignments<'a> {
     /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice. A device
     /// of several nodes may share some, such as a sound card's control node.
     pub fn assign(&mut self, device: &'a Device, resource: &'a str) -> Ownership<'a> {
-        let (physical, is_node) =
-            (&device.physical, !device.physical.is_lasting() && device.nodes.len() <= 1);
+        let physical = &device.physical;
+        let is_node = !physical.is_lasting() && device.nodes.len() <= 1;
         let mut owned = self.cards.get(&physical.card).into_iter().flatten();
         if let Some((_, owner)) = owned.find(|(other, owner)| *owner != resource && other.overlaps(physical))
         {

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use linkmap::{model::Resource, source::Rule};
 
 use super::{
@@ -104,34 +105,24 @@ impl Plan {
                 plan.unprovisioned.extend((!scans.pending.is_empty()).then(|| resource.clone()));
                 let resource = plan.validated(&place, resource, old.map(|old| &old.resource), checks);
                 let keeps_gone_devices = !scan.lists_gone_devices && scans.pending.is_empty();
-                plan.resources.extend(resource.map(|resource| PlannedResource {
-                    rule: rule.clone(),
-                    resource,
-                    keeps_gone_devices,
-                }));
+                let planned = |resource| PlannedResource { rule: rule.clone(), resource, keeps_gone_devices };
+                plan.resources.extend(resource.map(planned));
             }
         }
         plan.carry_over(rules, before, &mut assignments);
         plan
     }
 
-    /// Says whether the rule is in force.
-    pub fn has_rule(&self, rule: &Arc<Rule>) -> bool {
-        self.rules.contains(rule)
-    }
-
     /// Keeps the resources of a replaced rule as last seen, while a rule of the same source has yet to see anything.
     fn carry_over<'a>(&mut self, rules: &[RuleState], before: &'a Self, assignments: &mut Assignments<'a>) {
         for old in &before.resources {
             let Resource { name, source, devices, .. } = &*old.resource;
-            let is_blind = |state: &RuleState| {
-                state.rule.common.source == *source && state.outage().is_some() && !state.has_found_devices()
-            };
+            let is_blind = |state: &RuleState| state.rule.common.source == *source && state.is_blind();
             let mut is_free = |device| {
                 !old.resource.is_exclusive()
                     || !matches!(assignments.assign(device, name), Ownership::Taken { .. })
             };
-            if !self.has_rule(&old.rule)
+            if !self.rules.contains(&old.rule)
                 && rules.iter().any(is_blind)
                 && self.resources.iter().all(|other| other.resource.name != *name)
                 && devices.iter().all(&mut is_free)
@@ -206,11 +197,10 @@ impl Plan {
         let checked = match old {
             // All of DRA's resources are in one slice, so one that has not changed can still cease to fit.
             Some(old) if !new.allocation.is_dra() && *old == new => Ok(old.clone()),
-            _ => (checks.validate)(
-                &new,
-                &self.resources.iter().map(|other| &*other.resource).collect::<Vec<_>>(),
-            )
-            .map(|()| new),
+            _ => {
+                let others = self.resources.iter().map(|other| &*other.resource).collect_vec();
+                (checks.validate)(&new, &others).map(|()| new)
+            }
         };
         let resource = match checked.and_then(|resource| self.check_room(&resource).map(|()| resource)) {
             Ok(resource) => resource,
@@ -252,12 +242,10 @@ impl Plan {
 
 /// Counts the ids that the kubelet is sent. Under DRA there are none.
 fn count_units(resource: &Resource) -> u64 {
-    resource
-        .devices
-        .iter()
-        .filter(|_| !resource.allocation.is_dra())
-        .map(|device| u64::from(resource.units_of(device)))
-        .sum()
+    if resource.allocation.is_dra() {
+        return 0;
+    }
+    resource.devices.iter().map(|device| u64::from(resource.units_of(device))).sum()
 }
 
 /// Leaves each device with the resource that had it, as long as that resource's rule still finds it.

@@ -33,8 +33,9 @@ impl Provisioner {
         let mut result = Provisioned::default();
         for resource in &mut scan.resources {
             let Sharing::Sriov { count, recreate, .. } = resource.allocation.sharing() else { continue };
+            let wanted = count.get();
             for card in &mut Arc::make_mut(resource).devices {
-                let (id, wanted) = (&card.info.id, count.get());
+                let id = &card.info.id;
                 // The source has warned of a card that cannot have them.
                 let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };
                 let may_recreate = recreate && !self.settled.contains(&card.physical);

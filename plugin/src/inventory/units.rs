@@ -87,14 +87,10 @@ impl UnitTable {
         for (at, device) in resource.devices.iter().enumerate() {
             for (part, of) in resource.handed_out(device).iter().enumerate() {
                 let healthy = device.is_available() && of.info.healthy;
-                let unit = |index| Unit {
-                    id: resource.unit_id(of.offered_id(), index),
-                    device: at,
-                    part,
-                    index,
-                    healthy,
-                };
-                units.extend((0..resource.shares_of(of)).map(unit));
+                for index in 0..resource.shares_of(of) {
+                    let id = resource.unit_id(of.offered_id(), index);
+                    units.push(Unit { id, device: at, part, index, healthy });
+                }
             }
         }
         let by_id = units.iter().map(|unit| unit.id.clone()).zip(0..).collect();
@@ -131,7 +127,7 @@ impl UnitTable {
 
     /// Returns what these ids stand for, with the positions of its devices. It fails if no container can have them.
     pub fn select(&self, ids: &[String]) -> Result<(Selection, Vec<usize>)> {
-        let (name, devices) = (self.name(), &self.resource.devices);
+        let Resource { name, devices, allocation, .. } = &*self.resource;
         ensure!(!ids.is_empty(), "no device of {name} was named");
         let position =
             |id: &String| self.position(id).with_context(|| format!("{name} has no device {id:?}"));
@@ -143,14 +139,11 @@ impl UnitTable {
         }
 
         let chosen = units.iter().map(|unit| unit.device).dedup().collect_vec();
+        let functions = units.iter().filter(|_| allocation.functions().is_some());
         let selection = Selection {
             resource: self.resource.clone(),
             devices: chosen.iter().map(|&at| devices[at].clone()).collect(),
-            functions: units
-                .iter()
-                .filter(|_| self.resource.allocation.functions().is_some())
-                .map(|unit| self.handed_out(unit).clone())
-                .collect(),
+            functions: functions.map(|unit| self.handed_out(unit).clone()).collect(),
             units: units.chunk_by(|a, b| a.device == b.device).map(|units| units.len() as u32).collect(),
         };
         ensure!(

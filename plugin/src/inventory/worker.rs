@@ -80,15 +80,17 @@ impl Worker {
         let (scans_sender, scans) = watch::channel(Scans::default());
         let (ticks, last_tick) = watch::channel(Instant::now());
         let (stop, stopped) = mpsc::channel();
+        let rule = Arc::new(rule.clone());
+        let is_accepted = Arc::<AtomicBool>::default();
+        let thread = std::thread::Builder::new().name(rule.common.source.name.into());
         let worker = Self {
-            rule: Arc::new(rule.clone()),
+            rule: rule.clone(),
             scans,
             last_tick,
             driver_timeout,
-            is_accepted: Arc::default(),
+            is_accepted: is_accepted.clone(),
             _stop: stop,
         };
-        let (rule, is_accepted) = (worker.rule.clone(), worker.is_accepted.clone());
 
         let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
         let work = move || {
@@ -125,10 +127,7 @@ impl Worker {
                 }
             }
         };
-        std::thread::Builder::new()
-            .name(worker.rule.common.source.name.into())
-            .spawn(work)
-            .context("cannot start a thread")?;
+        thread.spawn(work).context("cannot start a thread")?;
         Ok(Arc::new(worker))
     }
 
@@ -155,9 +154,9 @@ impl RuleState {
         self.scans != Scans::default()
     }
 
-    /// Says whether its source knows of any device.
-    pub fn has_found_devices(&self) -> bool {
-        self.scans.last_good.as_ref().is_some_and(|scan| !scan.resources.is_empty())
+    /// Says whether its driver does not answer, and its source knows of no device.
+    pub fn is_blind(&self) -> bool {
+        self.outage().is_some() && self.scans.last_good.as_ref().is_none_or(|scan| scan.resources.is_empty())
     }
 
     /// Says why its source's driver does not answer, or nothing if it does.
@@ -195,13 +194,8 @@ pub struct ScanTask {
 
 impl ScanTask {
     pub fn new(rule: Arc<Rule>, host: Host, histories: &Histories, is_accepted: Arc<AtomicBool>) -> Self {
-        Self {
-            scanner: rule.scanner(histories),
-            provisioner: Provisioner::default(),
-            rule,
-            host,
-            is_accepted,
-        }
+        let scanner = rule.scanner(histories);
+        Self { rule, host, scanner, provisioner: Provisioner::default(), is_accepted }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.
@@ -219,7 +213,8 @@ impl ScanTask {
     }
 
     fn scan(&mut self, paths: &mut PathWatch) -> Result<Scans> {
-        let (host, rule) = (&self.host, &self.rule.common);
+        let host = &self.host;
+        let rule = &self.rule.common;
         let mut scan = self.scanner.scan(host, rule, paths)?;
         let provisioned = self.provisioner.run(host, &mut scan, self.is_accepted.load(SeqCst));
         if provisioned.has_written {
@@ -227,9 +222,8 @@ impl ScanTask {
         }
         scan.warnings.extend(provisioned.warnings);
         nodes::resolve(host, &mut scan, paths);
-        scan.warnings.extend(
-            prepare::check_runtime(rule.allocation.limit(), host).err().map(|error| error.to_string()),
-        );
+        let runtime = prepare::check_runtime(rule.allocation.limit(), host);
+        scan.warnings.extend(runtime.err().map(|error| error.to_string()));
         scan.resources.retain(|resource| !resource.devices.is_empty());
         Ok(Scans { last_good: Some(Arc::new(scan)), error: None, pending: provisioned.pending })
     }

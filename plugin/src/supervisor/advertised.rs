@@ -35,20 +35,17 @@ impl Advertised {
     pub fn next(&self, plan: &Plan, holders: &[Holder], checks: FrontEndChecks, now: Instant) -> Self {
         let mut resources = plan.resources.iter().map(|planned| planned.resource.clone()).collect_vec();
         keep_held_ids(&mut resources, holders);
-        let mut next = Self::default();
-        next.withhold(&mut resources, holders);
-        let planned = plan.resources.iter().zip(resources);
-        next.entries = planned
-            .map(|(planned, resource)| (PlannedResource { resource, ..planned.clone() }, None))
-            .collect();
+        let warnings = withhold(&mut resources, holders);
+        let entry =
+            |(planned, resource)| (PlannedResource { resource, ..PlannedResource::clone(planned) }, None);
+        let mut entries = plan.resources.iter().zip(resources).map(entry).collect_vec();
 
         for (old, gone_since) in &self.entries {
             let holders = holders.iter().filter(|holder| holder.resource == old.resource.name).collect_vec();
-            let is_same_rule = plan.has_rule(&old.rule);
+            let is_same_rule = plan.rules.contains(&old.rule);
             // A device that is missing after its rule was edited may just no longer match.
             let may_stay = |device: &Device| old.keeps_gone_devices && (is_same_rule || device.is_gone);
-            if let Some((new, _)) =
-                next.entries.iter_mut().find(|(new, _)| new.resource.name == old.resource.name)
+            if let Some((new, _)) = entries.iter_mut().find(|(new, _)| new.resource.name == old.resource.name)
             {
                 // A resource that is made for one node has the same ids whichever node that is.
                 let may_stay =
@@ -66,12 +63,10 @@ impl Advertised {
             }
 
             let since = gone_since.unwrap_or(now);
-            if is_same_rule && old.resource.kind == ResourceKind::OneNode {
-                if now - since >= WITHDRAW_AFTER
-                    && !holders.iter().any(|holder| holder.owner.state().may_be_alive())
-                {
-                    continue;
-                }
+            let is_held = holders.iter().any(|holder| holder.owner.state().may_be_alive());
+            let has_expired = old.resource.kind == ResourceKind::OneNode && now - since >= WITHDRAW_AFTER;
+            if !is_same_rule || has_expired && !is_held {
+                continue;
             }
             let resource = match gone_since {
                 Some(_) => Some(old.resource.clone()),
@@ -81,11 +76,10 @@ impl Advertised {
                     with_gone_devices(&empty.into(), &old.resource, &holders, may_stay).map(Arc::new)
                 }
             };
-            let resource = resource.filter(|_| is_same_rule);
-            next.entries
+            entries
                 .extend(resource.map(|resource| (PlannedResource { resource, ..old.clone() }, Some(since))));
         }
-        next
+        Self { entries, warnings }
     }
 
     pub fn resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
@@ -98,20 +92,18 @@ impl Advertised {
             planned.resource.kind == ResourceKind::OneNode && gone_since.is_some()
         })
     }
+}
 
-    /// Marks the devices that pods hold beyond the kubelet's count as unhealthy.
-    fn withhold(&mut self, resources: &mut [Arc<Resource>], holders: &[Holder]) {
-        let conflicts =
-            holdings::find(resources, holders).into_iter().filter(|held| held.key.is_conflict).collect_vec();
-        self.warnings =
-            conflicts.iter().filter(|held| held.holder.is_live()).map(Holding::describe).unique().collect();
-        let withheld = conflicts
-            .iter()
-            .filter(|held| held.withholds())
-            .map(|held| (key(held), held.describe()))
-            .collect();
-        edit_devices(resources, withheld, Device::withhold);
-    }
+/// Marks the devices that pods hold beyond the kubelet's count as unhealthy, and returns the warnings.
+fn withhold(resources: &mut [Arc<Resource>], holders: &[Holder]) -> Vec<String> {
+    let mut conflicts = holdings::find(resources, holders);
+    conflicts.retain(|held| held.key.is_conflict);
+    let live = conflicts.iter().filter(|held| held.holder.is_live());
+    let warnings = live.map(Holding::describe).unique().collect();
+    let withheld = conflicts.iter().filter(|held| held.withholds());
+    let reasons = withheld.map(|held| (key(held), held.describe())).collect();
+    edit_devices(resources, reasons, Device::withhold);
+    warnings
 }
 
 /// Offers each renamed device under the id that its holder has, so that the kubelet counts it as held.
@@ -215,11 +207,8 @@ fn with_gone_devices(
     let has_new_id = has_new_id(new, old, &ids);
     let gone = missing.into_iter().filter(|(_, device)| !has_new_id(device));
     // Those that have just gone come first, and keep that place.
-    let gone = gone
-        .enumerate()
-        .filter(|(at, (_, device))| *at < MAX_GONE || is_held(device))
-        .map(|(_, gone)| gone)
-        .collect_vec();
+    let kept = gone.enumerate().filter(|(at, (_, device))| *at < MAX_GONE || is_held(device));
+    let gone = kept.map(|(_, gone)| gone).collect_vec();
 
     let mut resource = (!gone.is_empty()).then(|| Resource::clone(new))?;
     for (card, device) in gone {
