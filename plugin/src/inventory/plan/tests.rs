@@ -18,7 +18,8 @@ fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
 
 /// Makes a plan under which a resource may have at most two devices.
 fn plan(states: &[RuleState], before: &Plan) -> Plan {
-    Plan::new(states, ConfigKind::Resources, before, FrontEndChecks { validate, ..crate::supervisor::CHECKS })
+    let checks = FrontEndChecks { remove_unusable: |_| Vec::new(), validate };
+    Plan::new(states, ConfigKind::Resources, before, checks)
 }
 
 fn validate(resource: &Resource, _: &[&Resource]) -> Result<()> {
