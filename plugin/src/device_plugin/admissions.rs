@@ -91,10 +91,8 @@ impl Admissions {
         resource: &Resource,
         request: &ContainerPreferredAllocationRequest,
     ) -> PodHints {
-        let (Some(_), Ok(size)) = (resource.allocation.assigned_by(), u32::try_from(request.allocation_size))
-        else {
-            return PodHints::default();
-        };
+        let size = u32::try_from(request.allocation_size).ok();
+        let Some(size) = resource.allocation.assigned_by().and(size) else { return PodHints::default() };
         let admission = if request.must_include_device_ids.is_empty() {
             self.look_up(resource, size).await
         } else {

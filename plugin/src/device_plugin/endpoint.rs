@@ -118,12 +118,11 @@ impl Endpoint {
         if self.last_kubelet.replace(kubelet_socket.clone()).is_some_and(|last| last.changed()) {
             self.readmitted_at = Instant::now() + kubelet.clock.real(READMISSION);
         }
-        let table = self.table.borrow().clone();
-        let spared = match Instant::now() < self.readmitted_at {
-            true => self.allocator.held_and_cordoned(&table).await,
-            false => Default::default(),
-        };
-        drop(table);
+        let mut spared = Default::default();
+        if Instant::now() < self.readmitted_at {
+            let table = self.table.borrow().clone();
+            spared = self.allocator.held_and_cordoned(&table).await;
+        }
         // This is short whatever the resource's name, since a socket's path has only 107 bytes.
         let prefix = format!("{}{}-", socket::PREFIX, short_name(&self.name));
         let file = format!("{prefix}{:08x}.sock", fastrand::u32(..));

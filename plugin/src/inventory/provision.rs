@@ -9,13 +9,6 @@ use linkmap::{
     source::{Scan, sriov},
 };
 
-/// Provisions the cards of one rule.
-#[derive(Default)]
-pub struct Provisioner {
-    /// Lists the cards whose functions are not recreated again, so as not to fight whoever changes them back.
-    settled: HashSet<PhysicalId>,
-}
-
 /// Says what provisioning did, or would do.
 #[derive(Default)]
 pub struct Provisioned {
@@ -26,46 +19,51 @@ pub struct Provisioned {
     pub warnings: Vec<String>,
 }
 
-impl Provisioner {
-    /// Gives each card in `scan` its number of virtual functions, if the config `is_accepted`.
-    /// Until then, the functions that would be destroyed are marked unhealthy, so that no pod gets one.
-    pub fn run(&mut self, host: &Host, scan: &mut Scan, is_accepted: bool) -> Provisioned {
-        let mut result = Provisioned::default();
-        for resource in &mut scan.resources {
-            let Sharing::Sriov { count, recreate, .. } = resource.allocation.sharing() else { continue };
-            let wanted = count.get();
-            for card in &mut Arc::make_mut(resource).devices {
-                let id = &card.info.id;
-                // The source has warned of a card that cannot have them.
-                let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };
-                let may_recreate = recreate && !self.settled.contains(&card.physical);
-                self.settled.extend(is_accepted.then(|| card.physical.clone()));
-                if now == wanted {
-                    continue;
-                }
-                if now != 0 && !may_recreate {
-                    result.warnings.push(format!(
-                        "{id} keeps its {now} VFs instead of {wanted}, since they may be in use; \
+/// Gives each card in `scan` its number of virtual functions, if the config `is_accepted`.
+/// Until then, the functions that would be destroyed are marked unhealthy, so that no pod gets one.
+///
+/// The functions of a `settled` card are not recreated again, so as not to fight whoever changes them back.
+pub fn run(
+    host: &Host,
+    scan: &mut Scan,
+    settled: &mut HashSet<PhysicalId>,
+    is_accepted: bool,
+) -> Provisioned {
+    let mut result = Provisioned::default();
+    for resource in &mut scan.resources {
+        let Sharing::Sriov { count, recreate, .. } = resource.allocation.sharing() else { continue };
+        let wanted = count.get();
+        for card in &mut Arc::make_mut(resource).devices {
+            let id = &card.info.id;
+            // The source has warned of a card that cannot have them.
+            let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };
+            let may_recreate = recreate && !settled.contains(&card.physical);
+            settled.extend(is_accepted.then(|| card.physical.clone()));
+            if now == wanted {
+                continue;
+            }
+            if now != 0 && !may_recreate {
+                result.warnings.push(format!(
+                    "{id} keeps its {now} VFs instead of {wanted}, since they may be in use; \
                          to change them, drain the node and set `recreate-vfs: true`"
-                    ));
-                } else if is_accepted {
-                    result.has_written = true;
-                    match change_count(&path, now, wanted) {
-                        Ok(()) => tracing::info!("enabled {wanted} VFs on {id}"),
-                        Err(error) => result.warnings.push(format!("{id} is skipped: {error:#}")),
-                    }
-                } else {
-                    result.pending.push(format!(
-                        "{id} has {now} VFs; the plugin would make it {wanted} and offer those"
-                    ));
-                    card.functions
-                        .iter_mut()
-                        .for_each(|function| function.withhold("its card's VFs are about to be recreated"));
+                ));
+            } else if is_accepted {
+                result.has_written = true;
+                match change_count(&path, now, wanted) {
+                    Ok(()) => tracing::info!("enabled {wanted} VFs on {id}"),
+                    Err(error) => result.warnings.push(format!("{id} is skipped: {error:#}")),
                 }
+            } else {
+                result
+                    .pending
+                    .push(format!("{id} has {now} VFs; the plugin would make it {wanted} and offer those"));
+                card.functions
+                    .iter_mut()
+                    .for_each(|function| function.withhold("its card's VFs are about to be recreated"));
             }
         }
-        result
     }
+    result
 }
 
 fn change_count(path: &Path, now: u32, wanted: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Scans for each rule on a thread of its own, so that a source that hangs holds up nothing else.
 
 use std::{
+    collections::HashSet,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -13,12 +14,13 @@ use anyhow::{Context, Result};
 use linkmap::{
     history::Histories,
     host::{Host, ListError, PathWatch},
+    model::PhysicalId,
     source::{DriverOutage, Rule, Scan, Scanner},
     state::StateDir,
 };
 use tokio::sync::{Notify, watch};
 
-use super::{nodes, provision::Provisioner};
+use super::{nodes, provision};
 use crate::{clock::Clock, prepare};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -188,14 +190,14 @@ pub struct ScanTask {
     rule: Arc<Rule>,
     host: Host,
     scanner: Box<dyn Scanner>,
-    provisioner: Provisioner,
+    settled_cards: HashSet<PhysicalId>,
     is_accepted: Arc<AtomicBool>,
 }
 
 impl ScanTask {
     pub fn new(rule: Arc<Rule>, host: Host, histories: &Histories, is_accepted: Arc<AtomicBool>) -> Self {
         let scanner = rule.scanner(histories);
-        Self { rule, host, scanner, provisioner: Provisioner::default(), is_accepted }
+        Self { rule, host, scanner, settled_cards: HashSet::new(), is_accepted }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.
@@ -216,7 +218,8 @@ impl ScanTask {
         let host = &self.host;
         let rule = &self.rule.common;
         let mut scan = self.scanner.scan(host, rule, paths)?;
-        let provisioned = self.provisioner.run(host, &mut scan, self.is_accepted.load(SeqCst));
+        let provisioned =
+            provision::run(host, &mut scan, &mut self.settled_cards, self.is_accepted.load(SeqCst));
         if provisioned.has_written {
             scan = self.scanner.scan(host, rule, paths)?;
         }

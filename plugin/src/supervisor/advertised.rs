@@ -234,10 +234,9 @@ fn has_new_id<'a>(
 ) -> impl Fn(&Device) -> bool + use<'a> {
     let cards: HashSet<_> =
         new.all_handed_out().map(|device| &device.physical).filter(|id| id.is_lasting()).collect();
-    let in_place: HashSet<_> =
-        new.all_handed_out().filter_map(|device| identity(device, <[_]>::last)).collect();
-    let mut moved: HashSet<_> =
-        new.all_handed_out().filter_map(|device| identity(device, <[_]>::first)).collect();
+    let identities = |pick| new.all_handed_out().filter_map(move |device| identity(device, pick));
+    let in_place: HashSet<_> = identities(<[_]>::last).collect();
+    let mut moved: HashSet<_> = identities(<[_]>::first).collect();
     // An adapter that has the same serial number, and was there all along, is not the missing one.
     for device in old.all_handed_out().filter(|device| !device.is_gone && ids.contains(device.offered_id())) {
         identity(device, <[_]>::first).inspect(|identity| _ = moved.remove(identity));
