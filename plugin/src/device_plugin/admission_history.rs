@@ -156,7 +156,8 @@ mod tests {
     #[test]
     fn it_is_the_listed_pod_that_is_next_served_with_that_size() {
         let (a, b, queued) = (pod("a", &[1]), pod("b", &[2, 1]), pod("c", &[1]));
-        let (pods, history) = ([&queued, &a, &b], AdmissionHistory::default());
+        let pods = [&queued, &a, &b];
+        let history = AdmissionHistory::default();
         assert_eq!(found(&history, &pods, &[listed("a", &[]), listed("b", &[])], 1), ["a:0"]);
         assert_eq!(found(&history, &pods, &[listed("a", &["0"]), listed("b", &["0"])], 1), ["b:1"]);
         assert_eq!(found(&history, &pods, &[listed("a", &[]), listed("c", &[])], 1), ["a:0", "c:0"]);
@@ -184,7 +185,8 @@ mod tests {
 
     #[test]
     fn reused_ids_belong_to_the_same_pod_only_if_it_had_them() {
-        let (pod, mut history) = (pod("a", &[-2, 1]), AdmissionHistory::default());
+        let pod = pod("a", &[-2, 1]);
+        let mut history = AdmissionHistory::default();
         history.record(ContainerRef { pod: &pod, index: 0 }, GPU, &["x".into(), "y".into()]);
         assert_eq!(history.reusing(&pod, GPU, &["y".into()], 1), Some(ContainerRef { pod: &pod, index: 1 }));
         assert_eq!(history.reusing(&pod, GPU, &["z".into()], 1), None);

@@ -192,17 +192,17 @@ async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
     }
 }
 
-/// Waits until the directory shows that the kubelet no longer uses our `own` socket, and returns the cause.
+/// Waits until the directory shows that the kubelet no longer uses `our_socket`, and returns the cause.
 async fn wait_until_registration_lost(
     mut changes: watch::Receiver<()>,
-    own: &Path,
+    our_socket: &Path,
     prefix: &str,
     kubelet: &PathWatch,
 ) -> &'static str {
     let mut other_seen = None;
     let mut retry = Retry::default();
     loop {
-        if !own.exists() {
+        if !our_socket.exists() {
             return "its socket was removed";
         }
         if kubelet.changed() {
@@ -210,8 +210,8 @@ async fn wait_until_registration_lost(
         }
         // The newest registration wins, and the kubelet does not fall back when that one leaves.
         // Another plugin that is only registering again is back within moments.
-        let is_other = |name: &str| name.starts_with(prefix) && !own.ends_with(name);
-        match socket::is_any_live(&own.with_file_name(""), is_other).await {
+        let is_other = |name: &str| name.starts_with(prefix) && !our_socket.ends_with(name);
+        match socket::is_any_live(&our_socket.with_file_name(""), is_other).await {
             Ok(true) => other_seen = Some(Instant::now()),
             Ok(false) if other_seen.is_some_and(|time| time.elapsed() > STEADY * 2) => {
                 return "the plugin that had taken over has left";

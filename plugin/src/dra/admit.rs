@@ -95,9 +95,9 @@ pub fn admit<'a>(
     }
 
     for names in &claim.linked_sets {
-        let set = admitted.iter().filter(|own| names.contains(&own.device.name)).copied().collect_vec();
+        let set = admitted.iter().filter(|member| names.contains(&member.device.name)).copied().collect_vec();
         if !is_connected(&set) {
-            let ids = set.iter().map(|own| &own.resource.handed_out(own.device).info.id).join(",");
+            let ids = set.iter().map(|member| &member.resource.handed_out(member.device).info.id).join(",");
             return Err(Refusal::Unlinked(ids));
         }
     }
@@ -107,7 +107,7 @@ pub fn admit<'a>(
 /// Says whether links connect the cards of these devices. None joins two resources.
 fn is_connected(devices: &[AdmittedDevice]) -> bool {
     let Some(first) = devices.first() else { return true };
-    let cards = devices.iter().map(|own| own.device.card).unique().collect_vec();
-    devices.iter().all(|own| own.resource_name() == first.resource_name())
+    let cards = devices.iter().map(|member| member.device.card).unique().collect_vec();
+    devices.iter().all(|member| member.resource_name() == first.resource_name())
         && Graph::new(&first.resource.resource.topology()).is_connected(&cards)
 }

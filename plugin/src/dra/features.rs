@@ -42,7 +42,7 @@ impl FeatureProbe {
     /// Asks the cluster, if that is due and the offer has a share or an unhealthy device. Without an answer, it
     /// relies on the fields that the `stored` devices have.
     pub async fn update(&mut self, access: &ApiAccess, offer: &Offer, stored: &[SliceDevice]) {
-        let has_shares = offer.resources.iter().any(|own| own.resource.unit_mib().is_some());
+        let has_shares = offer.resources.iter().any(|offered| offered.resource.unit_mib().is_some());
         let has_unhealthy = offer.devices().any(|(_, device)| device.state == DeviceState::Unhealthy);
         if self.due.is_none_or(|due| due > Instant::now()) || !has_shares && !has_unhealthy {
             return;

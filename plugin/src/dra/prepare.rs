@@ -24,11 +24,12 @@ const ALL_REQUESTS: &str = "*";
 /// health under that name.
 pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &Host) -> Result<()> {
     let uid = prepared.claim.uid.clone();
-    let requests = devices.iter().map(|own| own.allocated.request.as_str()).unique().collect_vec();
+    let requests = devices.iter().map(|given| given.allocated.request.as_str()).unique().collect_vec();
     for &request in &requests {
-        let own = devices.iter().filter(|own| own.allocated.request == request).copied().collect_vec();
-        let edits = edits(&own, &uid, request, host)?;
-        for AdmittedDevice { allocated, resource, device, .. } in own {
+        let of_request =
+            devices.iter().filter(|given| given.allocated.request == request).copied().collect_vec();
+        let edits = edits(&of_request, &uid, request, host)?;
+        for AdmittedDevice { allocated, resource, device, .. } in of_request {
             let name = prepared.spec.add(format!("{uid}_{request}_{}", device.name), &edits, host);
             let of_vendor = resource.handed_out(device).edits.cdi_devices.clone();
             prepared.kubelet_devices.push(KubeletDevice {
@@ -71,14 +72,15 @@ fn container_id(uid: &str, request: &str) -> u128 {
 /// Returns what a container gets for these devices together.
 fn edits(devices: &[AdmittedDevice], uid: &str, request: &str, host: &Host) -> Result<ContainerEdits> {
     let mut all = ContainerEdits::default();
-    let sorted = devices.iter().sorted_by_key(|own| (own.resource_name(), own.device.card)).collect_vec();
+    let sorted =
+        devices.iter().sorted_by_key(|given| (given.resource_name(), given.device.card)).collect_vec();
     for of_resource in sorted.chunk_by(|a, b| a.resource_name() == b.resource_name()) {
         let container = ContainerIdentity { id: container_id(uid, request), pod: None };
         let edits = container_edits(selection(of_resource), container, host)?;
         if let Some(what) = all.clash_with(&edits) {
             bail!(
                 "{} would each give one container another {what}; keep to one of them with `matchAttribute: linkmap/resource`",
-                sorted.iter().map(|own| own.resource_name()).dedup().join(" and ")
+                sorted.iter().map(|given| given.resource_name()).dedup().join(" and ")
             );
         }
         all.merge(&edits);
@@ -92,14 +94,14 @@ fn selection(devices: &[&AdmittedDevice]) -> Selection {
     let resource = offered.resource.clone();
     let by_card = || devices.chunk_by(|a, b| a.device.card == b.device.card);
     let has_functions = resource.allocation.functions().is_some();
-    let functions = devices.iter().filter(|_| has_functions).unique_by(|own| &own.device.name);
+    let functions = devices.iter().filter(|_| has_functions).unique_by(|given| &given.device.name);
     let units = |shares: &[&AdmittedDevice]| {
         let all = resource.units_of(&resource.devices[shares[0].device.card]);
         shares.iter().map(|share| share.units).fold(0, u32::saturating_add).min(all)
     };
     Selection {
         devices: by_card().map(|shares| resource.devices[shares[0].device.card].clone()).collect(),
-        functions: functions.map(|own| offered.handed_out(own.device).clone()).collect(),
+        functions: functions.map(|given| offered.handed_out(given.device).clone()).collect(),
         units: by_card().map(units).collect(),
         resource,
     }

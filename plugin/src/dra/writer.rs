@@ -70,17 +70,17 @@ impl<'a> SliceWriter<'a> {
 
     /// Lists the devices that the slice has now.
     pub fn stored(&self) -> &[SliceDevice] {
-        self.own().and_then(|own| own.devices.as_deref()).unwrap_or_default()
+        self.current().and_then(|current| current.devices.as_deref()).unwrap_or_default()
     }
 
     /// Says whether the scheduler sees other devices than these.
     pub fn is_due(&self, devices: &[SliceDevice]) -> bool {
-        let Some(own) = self.own() else { return !devices.is_empty() };
+        let Some(current) = self.current() else { return !devices.is_empty() };
         let expected =
             self.last.as_ref().filter(|last| last.sent == devices).map_or(devices, |last| &last.stored);
         let is_outranked =
-            self.all().any(|other| other.name != own.name && other.generation >= own.generation);
-        is_outranked || own.devices.as_deref() != Some(expected)
+            self.all().any(|other| other.name != current.name && other.generation >= current.generation);
+        is_outranked || current.devices.as_deref() != Some(expected)
     }
 
     /// Creates or changes the slice, and returns its devices as they were stored.
@@ -95,7 +95,7 @@ impl<'a> SliceWriter<'a> {
 
         let generation = self.all().map(|slice| slice.generation).max().unwrap_or(0).saturating_add(1);
         let spec = resource_slice::spec(&self.access.node, generation, devices);
-        let reply = match self.own() {
+        let reply = match self.current() {
             Some(_) => match self.api.patch(&self.name, json!({"spec": spec})).await {
                 Err(error) if ApiError::code_of(&error) == Some(ApiError::NOT_FOUND) => {
                     self.create(spec).await
@@ -109,7 +109,7 @@ impl<'a> SliceWriter<'a> {
         let stored = slice.devices.clone().unwrap_or_default();
         let is_repeat = repeated.is_some();
         // A patch that changes nothing has no event.
-        if self.own().is_none_or(|own| own.version != slice.version) {
+        if self.current().is_none_or(|current| current.version != slice.version) {
             self.awaited = Some(slice.version.clone());
         }
         self.last =
@@ -132,7 +132,7 @@ impl<'a> SliceWriter<'a> {
         self.slices.iter().flat_map(BTreeMap::values)
     }
 
-    fn own(&self) -> Option<&ResourceSlice> {
+    fn current(&self) -> Option<&ResourceSlice> {
         self.slices.as_ref()?.get(&self.name)
     }
 }

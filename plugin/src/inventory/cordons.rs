@@ -81,14 +81,14 @@ impl DeviceIdentity {
         if self.has_vendor_id() {
             return Target::Physical(self.physical.clone());
         }
-        let is_own = |target: &Target| {
+        let spares_others = |target: &Target| {
             all.iter().all(|other| other.physical == self.physical || !target.covers(other))
         };
         let by_address = self.pci.map(|address| Target::Physical(CardId::Pci(address).into()));
         // The address comes last, since that of a disk is its controller's.
         let mut others = self.hardware.iter().cloned().map(Target::Hardware).chain(by_address);
         others
-            .find(|target| target.covers(self) && is_own(target))
+            .find(|target| target.covers(self) && spares_others(target))
             .unwrap_or(Target::Physical(self.physical.clone()))
     }
 
@@ -117,9 +117,11 @@ impl Target {
     pub fn covers(&self, device: &DeviceIdentity) -> bool {
         // A card with a UUID goes neither by address nor by sysfs, so that its replacement is not cordoned.
         let has_uuid = matches!(device.physical.card, CardId::Uuid(_));
-        let is_at = |own: &PhysicalId| device.pci.is_some_and(|address| own.card == CardId::Pci(address));
         match self {
-            Self::Physical(own) => own.overlaps(&device.physical) || !device.has_vendor_id() && is_at(own),
+            Self::Physical(target) => {
+                let is_there = device.pci.is_some_and(|address| target.card == CardId::Pci(address));
+                target.overlaps(&device.physical) || !device.has_vendor_id() && is_there
+            }
             Self::Hardware(name) => !has_uuid && device.hardware.contains(name),
         }
     }
@@ -176,8 +178,8 @@ mod tests {
 
     #[test]
     fn an_adapter_is_known_by_its_serial_number_in_any_port_and_under_any_name() {
-        let (own, other) = (adapter("ttyUSB0", "A1", "1-1"), adapter("ttyUSB1", "B2", "1-2"));
-        let target = own.target(&[&own, &other]);
+        let (chosen, other) = (adapter("ttyUSB0", "A1", "1-1"), adapter("ttyUSB1", "B2", "1-2"));
+        let target = chosen.target(&[&chosen, &other]);
         assert!(
             target.covers(&adapter("ttyUSB1", "A1", "1-2"))
                 && !target.covers(&adapter("ttyUSB0", "B2", "1-1"))
@@ -213,8 +215,8 @@ mod tests {
 
     #[test]
     fn of_two_adapters_with_one_serial_number_it_is_the_one_in_that_port() {
-        let (own, twin) = (adapter("ttyUSB0", "0", "1-1"), adapter("ttyUSB1", "0", "1-2"));
-        let target = own.target(&[&own, &twin]);
+        let (chosen, twin) = (adapter("ttyUSB0", "0", "1-1"), adapter("ttyUSB1", "0", "1-2"));
+        let target = chosen.target(&[&chosen, &twin]);
         assert!(target.covers(&adapter("ttyUSB1", "0", "1-1")) && !target.covers(&twin));
     }
 

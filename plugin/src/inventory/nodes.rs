@@ -13,7 +13,7 @@ pub fn resolve(host: &Host, scan: &mut Scan, watch: &mut PathWatch) {
     let mut watched = HashSet::new();
     for resource in &mut scan.resources {
         let Resource { devices, common_edits, .. } = Arc::make_mut(resource);
-        let is_common = |path: &String| common_edits.host_nodes().any(|own| own == path) && host.has(path);
+        let is_common = |path: &String| common_edits.host_nodes().any(|node| node == path) && host.has(path);
         for device in devices {
             let id = device.info.id.clone();
             let mut resolve = |device: &mut Device| {

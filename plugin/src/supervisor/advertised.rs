@@ -173,7 +173,7 @@ fn edit_devices<T>(
 ) {
     for resource in resources {
         let name = resource.name.clone();
-        if edits.keys().any(|(own, _)| *own == name) {
+        if edits.keys().any(|(edited, _)| *edited == name) {
             for device in Arc::make_mut(resource).all_handed_out_mut() {
                 if let Some(value) = edits.remove(&(name.clone(), device.info.id.clone())) {
                     edit(device, value);

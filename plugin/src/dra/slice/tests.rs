@@ -56,16 +56,16 @@ fn a_group_number_stands_for_one_linked_set_of_free_whole_cards_of_one_resource(
             let topology = resources[..2]
                 .iter()
                 .map(Resource::topology)
-                .find(|own| own.position(&first.name).is_some())
+                .find(|topology| topology.position(&first.name).is_some())
                 .unwrap();
             let cards =
                 group.iter().map(|(_, device)| topology.position(&device.name).unwrap()).collect_vec();
             let graph = Graph::new(&topology);
             assert!(cards.len() == size && graph.is_connected(&cards), "seed {seed}");
             let lanes = (size > 1).then(|| Attribute::Int(graph.lanes_within(&cards) as i64));
-            for (own_size, device) in group {
+            for (member_size, device) in group {
                 assert!(
-                    own_size == size && device.taints.is_empty() && !held.contains(&device.name),
+                    member_size == size && device.taints.is_empty() && !held.contains(&device.name),
                     "seed {seed}"
                 );
                 assert_eq!(device.attributes.get(&format!("lanes{size}")), lanes.as_ref(), "seed {seed}");

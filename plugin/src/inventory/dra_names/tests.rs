@@ -52,8 +52,8 @@ fn a_node_is_named_after_its_hardware_unless_another_has_the_same() {
 
 #[test]
 fn any_ids_give_distinct_dns_labels() {
-    let (mut rng, label) =
-        (fastrand::Rng::with_seed(1), regex::Regex::new("^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$").unwrap());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let label = regex::Regex::new("^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$").unwrap();
     for _ in 0..300 {
         let start = "x".repeat(*rng.choice(&[0, 0, 49, 70]).unwrap());
         let id = |_| {
