@@ -41,7 +41,7 @@ use crate::{
 /// One event reaches the offer's inputs one after the other, and the states in between must not be published.
 const SETTLE: Duration = Duration::from_millis(20);
 
-/// Holds the front end's flags and channels.
+/// The front end's flags and channels.
 pub struct DraFrontend {
     pub registry_dir: PathBuf,
     pub specs: SpecDir,

@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use linkmap::model::Resource;
 
-/// Holds all that the front ends know of the node's devices.
+/// All that the front ends know of the node's devices.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     pub resources: Vec<Arc<Resource>>,

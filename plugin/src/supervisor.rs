@@ -47,7 +47,7 @@ const POLL: Duration = Duration::from_secs(1);
 /// Lets the plan ask what the front ends can offer.
 pub const CHECKS: FrontEndChecks = FrontEndChecks { remove_unusable, validate };
 
-/// Holds the flags that the inventory depends on.
+/// The flags that the inventory depends on.
 pub struct Supervisor {
     pub config_path: Option<PathBuf>,
     pub watch_pods: bool,
@@ -57,7 +57,7 @@ pub struct Supervisor {
     pub serves_earlier_claims: bool,
 }
 
-/// Holds the workers of one config.
+/// The workers of one config.
 struct LoadedConfig {
     workers: Vec<Arc<Worker>>,
     kind: ConfigKind,

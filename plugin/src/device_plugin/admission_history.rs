@@ -15,7 +15,7 @@ pub struct AdmissionHistory {
     served: HashMap<(String, String), (usize, Vec<String>)>,
     /// Lists the pods whose admission is over, since a later call was another pod's.
     finished: HashSet<String>,
-    /// Holds the UID of the pod that the last call was for.
+    /// The UID of the pod that the last call was for.
     pub current: Option<String>,
 }
 
@@ -23,7 +23,7 @@ pub struct AdmissionHistory {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ContainerRef<'a> {
     pub pod: &'a Pod,
-    /// Holds its position among those of the pod's containers that ask for the resource.
+    /// Its position among those of the pod's containers that ask for the resource.
     pub index: usize,
 }
 

@@ -43,7 +43,7 @@ const THROTTLED_WAIT: Duration = Duration::from_millis(15);
 const PENDING_LIFE: Duration = Duration::from_secs(10);
 const MAX_LIST_BYTES: usize = 64 << 20;
 
-/// Holds what is known of the container that the kubelet is admitting.
+/// What is known of the container that the kubelet is admitting.
 #[derive(Default)]
 pub struct Admission {
     pub pod: Option<Pod>,

@@ -25,7 +25,7 @@ use crate::{
 /// The kubelet writes its checkpoint within milliseconds of a device list. Every other pod on the node waits meanwhile.
 const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(2);
 
-/// Holds what the calls for all resources have in common.
+/// The state that the calls for all resources have in common.
 pub struct Allocator {
     pub admissions: Admissions,
     pub holders: Arc<Holders>,

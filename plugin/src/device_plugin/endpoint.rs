@@ -54,7 +54,7 @@ const LONGEST_RETRY: Duration = Duration::from_millis(500);
 const READMISSION: Duration = Duration::from_secs(20);
 const MAX_REQUEST: usize = 64 << 20;
 
-/// Holds what every endpoint knows of the kubelet.
+/// What every endpoint knows of the kubelet.
 pub struct Kubelet {
     pub plugin_dir: PathBuf,
     /// Ticks when something in `plugin_dir` may have changed.

@@ -13,7 +13,7 @@ use crate::{
     report::grant::Choice,
 };
 
-/// Holds what is known about the pod being admitted. It steers among available ids, and can do no more.
+/// What is known about the pod being admitted. It steers among available ids, and can do no more.
 #[derive(Clone, Debug, Default)]
 pub struct PodHints {
     /// Lists the ids that containers hold already, whatever the kubelet says is available.

@@ -42,7 +42,7 @@ pub struct Service {
     pub ended: CancellationToken,
     /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
     pub spared: (HashSet<String>, Instant),
-    /// Holds what the last preferred ids were chosen from, and the table that its positions are in.
+    /// What the last preferred ids were chosen from, and the table that its positions are in.
     pub last_choice: Mutex<Option<(Arc<UnitTable>, Choice)>>,
 }
 

@@ -29,7 +29,7 @@ use crate::{
 pub async fn run(mut holders: watch::Receiver<Arc<Snapshot>>, api: &SetOnce<ApiAccess>) -> Infallible {
     let client = &api.wait().await.client;
     let mut retry = Retry::default();
-    // This holds the version of each pod that was patched, until the watch shows a later one.
+    // This has the version of each pod that was patched, until the watch shows a later one.
     let mut patched = HashMap::new();
     loop {
         let now = holders.borrow_and_update().clone();

@@ -9,7 +9,7 @@ use linkmap_k8s::resource_claim::{AllocatedDevice, ResourceClaim};
 use super::offer::{DeviceState, Offer, OfferedDevice, OfferedResource};
 use crate::holders::{PreparedClaim, claimed_units};
 
-/// Holds one of a claim's devices, as the offer has it.
+/// One of a claim's devices, as the offer has it.
 #[derive(Clone, Copy)]
 pub struct AdmittedDevice<'a> {
     pub allocated: &'a AllocatedDevice,

@@ -27,7 +27,7 @@ const FIRST_MINOR_TO_PACK: u32 = 36;
 const ASK_AGAIN: Duration = Duration::from_secs(300);
 const ASK_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-/// Holds what is known of the cluster's features. Until it has asked, it assumes none.
+/// What is known of the cluster's features. Until it has asked, it assumes none.
 #[derive(Default)]
 pub struct FeatureProbe {
     pub features: Features,

@@ -11,7 +11,7 @@ use crate::{
     inventory::{Inventory, dra_names},
 };
 
-/// Holds the resources that have `api: dra`.
+/// The resources that have `api: dra`.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Offer {
     pub resources: Vec<OfferedResource>,
@@ -21,7 +21,7 @@ pub struct Offer {
     pub knows_claims: bool,
 }
 
-/// Holds a resource, with what it hands out. No two devices of an offer have one name.
+/// A resource, with what it hands out. No two devices of an offer have one name.
 #[derive(Debug, PartialEq, Eq)]
 pub struct OfferedResource {
     pub resource: Arc<Resource>,
@@ -32,9 +32,9 @@ pub struct OfferedResource {
 #[derive(Debug, PartialEq, Eq)]
 pub struct OfferedDevice {
     pub name: String,
-    /// Holds the position of its card among the resource's devices.
+    /// The position of its card among the resource's devices.
     pub card: usize,
-    /// Holds its position among what that card hands out.
+    /// Its position among what that card hands out.
     part: usize,
     /// Counts the units that claims have. A device that is not shared has one.
     pub used: u32,

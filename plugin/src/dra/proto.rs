@@ -1,16 +1,16 @@
-//! Holds the kubelet's gRPC types for DRA, which no code outside this front end uses.
+//! The kubelet's gRPC types for DRA, which no code outside this front end uses.
 
-/// Holds the API through which the kubelet learns of a driver.
+/// The API through which the kubelet learns of a driver.
 pub mod registration {
     tonic::include_proto!("pluginregistration");
 }
 
-/// Holds the API through which it has claims prepared.
+/// The API through which it has claims prepared.
 pub mod v1 {
     tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
 }
 
-/// Holds the API through which it learns of the devices' health.
+/// The API through which it learns of the devices' health.
 pub mod health {
     tonic::include_proto!("v1alpha1");
 }

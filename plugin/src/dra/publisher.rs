@@ -56,7 +56,7 @@ struct Publisher<'a> {
     blind_since: Option<Instant>,
     /// Says since when the slice has been left to a newer driver.
     yielding_since: Option<Instant>,
-    /// Holds the last slice that was worked out, with what it was worked out from.
+    /// The last slice that was worked out, with what it was worked out from.
     wanted: Option<(Arc<Offer>, Features, Arc<[SliceDevice]>)>,
 }
 

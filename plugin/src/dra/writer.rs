@@ -21,14 +21,14 @@ const REPEAT: Duration = Duration::from_secs(10);
 /// In such a fight, each write waits this long.
 const PAUSE: Duration = Duration::from_secs(2);
 
-/// Holds the node's slices as the watch and this process's own writes have shown them.
+/// The node's slices as the watch and this process's own writes have shown them.
 pub struct SliceWriter<'a> {
     access: &'a ApiAccess,
     api: Api,
     name: String,
     /// Is missing until the slices have been listed.
     slices: Option<BTreeMap<String, ResourceSlice>>,
-    /// Holds the version of the last write, until the watch shows it. Earlier events say nothing new.
+    /// The version of the last write, until the watch shows it. Earlier events say nothing new.
     awaited: Option<String>,
     last: Option<Write>,
 }

@@ -15,11 +15,11 @@ use crate::hash::short_name;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cordon {
     pub target: Target,
-    /// Holds the id that the device had at the time. Like `pci`, it only names a cordon whose device is gone.
+    /// The id that the device had at the time. Like `pci`, it only names a cordon whose device is gone.
     pub id: String,
     pub pci: Option<Address>,
     pub reason: Option<String>,
-    /// Holds the time, as in RFC 3339.
+    /// The time, as in RFC 3339.
     pub since: String,
 }
 
@@ -53,11 +53,11 @@ impl Cordon {
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     Physical(PhysicalId),
-    /// Holds what sysfs says is behind a device node, such as a USB product and its serial number.
+    /// What sysfs says is behind a device node, such as a USB product and its serial number.
     Hardware(String),
 }
 
-/// Holds all that a cordon can know a device by.
+/// All that a cordon can know a device by.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceIdentity {
     physical: PhysicalId,

@@ -30,7 +30,7 @@ pub struct FrontEndChecks {
     pub validate: fn(&Resource, &[&Resource]) -> Result<()>,
 }
 
-/// Holds the resources to offer, each with its rule, and all that there is to say of the rest.
+/// The resources to offer, each with its rule, and all that there is to say of the rest.
 #[derive(Default)]
 pub struct Plan {
     pub resources: Vec<PlannedResource>,
@@ -52,7 +52,7 @@ pub struct Plan {
     pub pending: Vec<String>,
 }
 
-/// Holds a resource with the devices that are there now.
+/// A resource with the devices that are there now.
 #[derive(Clone)]
 pub struct PlannedResource {
     pub rule: Arc<Rule>,

@@ -19,7 +19,7 @@ pub struct Served {
     pub resources: Vec<Arc<Resource>>,
 }
 
-/// Holds one resource with its units.
+/// A resource with its units.
 #[derive(Debug)]
 pub struct UnitTable {
     pub resource: Arc<Resource>,
@@ -33,11 +33,11 @@ pub struct UnitTable {
 #[derive(Debug)]
 pub struct Unit {
     pub id: String,
-    /// Holds the position of its device in the resource.
+    /// The position of its device in the resource.
     pub device: usize,
     /// Gives its position among what that device hands out, which under `share.sriov` are its functions.
     pub part: usize,
-    /// Holds its position among the units of that device or function.
+    /// Its position among the units of that device or function.
     pub index: u32,
     /// Is false if its device is unhealthy or cordoned, which are the same to the kubelet.
     pub healthy: bool,

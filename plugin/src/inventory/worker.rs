@@ -31,7 +31,7 @@ const ENTRIES_PER_SCAN: usize = 500;
 /// A /dev with more directories than this is large too, since every tick looks at them.
 const MANY_PATHS: usize = 64;
 
-/// Holds what all workers have in common.
+/// The settings and channels that all workers have in common.
 #[derive(Clone)]
 pub struct ScanOptions {
     pub host: Host,
@@ -46,7 +46,7 @@ pub struct ScanOptions {
     pub large_watches: Arc<()>,
 }
 
-/// Holds the results of one rule's scans so far.
+/// The results of one rule's scans so far.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scans {
     pub last_good: Option<Arc<Scan>>,
@@ -56,7 +56,7 @@ pub struct Scans {
     pub pending: Vec<String>,
 }
 
-/// Holds a rule, and how its worker stood at one moment.
+/// A rule, and how its worker stood at one moment.
 #[derive(Clone)]
 pub struct RuleState {
     pub rule: Arc<Rule>,
@@ -185,7 +185,7 @@ pub async fn first_scans(workers: &[Arc<Worker>], patience: Duration) -> Vec<Rul
     workers.iter().map(|worker| worker.state()).collect()
 }
 
-/// Holds the state of a worker's thread.
+/// The state of a worker's thread.
 pub struct ScanTask {
     rule: Arc<Rule>,
     host: Host,

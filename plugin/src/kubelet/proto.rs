@@ -4,12 +4,12 @@ use std::path::Path;
 
 use tonic::transport::{Channel, Endpoint};
 
-/// Holds the device plugin API.
+/// The device plugin API.
 pub mod v1beta1 {
     tonic::include_proto!("v1beta1");
 }
 
-/// Holds the PodResources API.
+/// The PodResources API.
 pub mod pod_resources {
     tonic::include_proto!("v1");
 }
