@@ -72,6 +72,8 @@ impl Allocator {
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
         let container = ContainerIdentity { id: fastrand::u128(..), pod: admission.pod };
+        // It counts as a holder during a slow preparation, and the kubelet's time to record it starts after that.
+        self.holders.admit(table, ids, Instant::now());
         let edits = self.preparer.prepare(selection, container).await?;
         self.holders.admit(table, ids, Instant::now());
         let grant = Grant::new(&table.resource, &table.graph, given, choice);
@@ -91,10 +93,10 @@ impl Allocator {
             self.relist.send_replace(table.name().to_owned());
             drop(timeout(CHECKPOINT_DEADLINE, self.holders.subscribe().wait_for(is_settled)).await);
         }
-        // An allocation that is still not recorded was for a pod that the kubelet then rejected.
+        // An allocation that a readable checkpoint still lacks was for a pod that the kubelet then rejected.
         let now = self.holders.now();
-        let obstacle =
-            now.obstacles(table, ids).into_iter().find(|held| held.holder.owner != Owner::Admitting);
+        let counts = |holder: &Holder| holder.owner != Owner::Admitting || now.checkpoint.is_err();
+        let obstacle = now.obstacles(table, ids).into_iter().find(|held| counts(held.holder));
         obstacle.map_or(Ok(()), |held| bail!(held.describe()))
     }
 

@@ -448,3 +448,13 @@ fn a_uuid_shows_which_card_another_plugin_gave_out_unless_the_pod_got_another_ca
         assert_eq!(rig.kubelet.allocate("nvidia.com/gpu", "GPU-0").is_err(), is_held, "{node}");
     }
 }
+
+#[test]
+fn an_allocation_counts_for_as_long_as_the_checkpoint_cannot_be_read() {
+    let rig = rig_with_camera();
+    write(rig.path("plugins/kubelet_internal_checkpoint"), "{");
+    let plugin = rig.start(CAMERA);
+    rig.kubelet.allocate(ACCEL, "cam0").unwrap();
+    rig.reload(&plugin, "{source: dev, name: a.b/video, match: ^video0$}");
+    assert_contains(rig.kubelet.allocate("a.b/video", "video0").unwrap_err(), "cam0");
+}

@@ -91,6 +91,7 @@ fn by_path_decides_the_mounts_of_cards_and_tiles_and_never_those_of_monitoring()
         [("single", &*format!("{own}-card {own}-render")), ("none", ""), ("all", "mount-ro:/dev/dri/by-path")]
     {
         let rig = rig_with([Gpu::new(0, 0)]);
+        rig.checkpoint(&[]);
         let plugin = rig.start(&format!("source: intel, monitoring: split, by-path: {mode}"));
         rig.kubelet.expect_grant(I915, "card0-0", &format!("{nodes} {mounts}"));
         rig.kubelet.expect_grant("gpu.intel.com/i915_monitoring", "all", nodes);
