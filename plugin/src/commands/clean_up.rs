@@ -76,6 +76,7 @@ pub async fn run(args: &Args) -> Result<()> {
 
 /// Names the pods whose containers could not restart without a claim's CDI spec or a share's directory.
 fn users_of_files(now: &Snapshot, shares: &[String]) -> Result<BTreeSet<String>> {
+    now.check_claims_known()?;
     let with_claims = now.liveness.live_pods().filter(|pod| now.claims().any(|claim| claim.is_used_by(pod)));
     let mut users = with_claims.map(|pod| &*pod.kubelet_uid).collect_vec();
     users.extend(now.claims().flat_map(|claim| claim.reserved_for()));

@@ -62,6 +62,12 @@ impl Snapshot {
             .map(|(_, prepared)| prepared)
     }
 
+    /// Fails if there is a record of a claim that cannot be read.
+    pub fn check_claims_known(&self) -> Result<()> {
+        ensure!(self.claims.is_complete(), "{}", self.claims.warnings().join("; "));
+        Ok(())
+    }
+
     /// Lists each holder that is not known to have ended with each device that it has.
     pub fn holdings(&self) -> impl Iterator<Item = Holding<'_>> {
         let all = self.holdings.iter().map(|&key| Holding::new(&self.served.resources, &self.holders, key));
@@ -109,7 +115,7 @@ impl Snapshot {
 
     /// Lists the host paths that containers mount unless they are known to have ended. It fails if some are unknown.
     pub fn mounts(&self) -> Result<HashSet<&str>> {
-        ensure!(self.claims.is_complete(), "a claim's record cannot be read");
+        self.check_claims_known()?;
         let of_containers =
             self.container_mounts()?.filter(|(pod, _)| self.liveness.of(pod) != PodState::Ended);
         Ok(of_containers

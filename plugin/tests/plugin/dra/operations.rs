@@ -94,6 +94,13 @@ fn clean_up_keeps_a_claims_spec_until_its_pod_has_gone() {
     assert_contains(linkmap_tests::process::fails(&mut clean_up()), "use linkmap's files: default/a");
     assert_eq!(node.specs(), ["linkmap-a.json"]);
 
+    let record = node.rig.path("features/.linkmap/plugin-claims/a.json");
+    let whole = read(&record);
+    write(&record, "{");
+    assert_contains(linkmap_tests::process::fails(&mut clean_up()), "a.json");
+    assert_eq!(node.specs(), ["linkmap-a.json"]);
+    write(&record, whole);
+
     node.delete("a");
     linkmap_tests::process::succeeds(&mut clean_up());
     assert_eq!(node.specs(), [""; 0]);
