@@ -127,7 +127,7 @@ impl Holders {
     pub fn check_stopped(&self, claim: &str) -> Result<()> {
         let now = self.now();
         for pod in now.claims.records.get(claim).into_iter().flat_map(PreparedClaim::reserved_for).unique() {
-            let is_deleted = now.pods().active().all(|active| active.uid != pod);
+            let is_deleted = self.pods.borrow().active().all(|active| active.uid != pod);
             ensure!(
                 !is_deleted || !CgroupReader::default().has_processes(&self.host, pod),
                 "its pod {pod} was deleted, and still has processes"

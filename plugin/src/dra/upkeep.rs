@@ -19,14 +19,16 @@ const POLL: Duration = Duration::from_secs(1);
 pub async fn run(holders: &Arc<Holders>, specs: &SpecDir) -> Infallible {
     let mut retry = Retry::default();
     let mut claims = holders.claims.subscribe();
+    let mut known = Vec::new();
     loop {
         let directory = PathWatch::of(&specs.0);
         let mending = spawn_blocking({
             let holders = holders.clone();
             let specs = specs.clone();
-            move || mend(&holders, &specs)
+            let known = known.clone();
+            move || mend(&holders, &specs, &known)
         });
-        let mended = mending.await.map_err(Into::into).flatten();
+        let mended = mending.await.map_err(Into::into).flatten().map(|uids| known = uids);
         match &mended {
             Ok(()) => retry.succeeded("recovered: the prepared claims are stored again"),
             Err(error) => retry.failed(format!("{error:#}; will retry")),
@@ -43,15 +45,19 @@ pub async fn run(holders: &Arc<Holders>, specs: &SpecDir) -> Infallible {
     }
 }
 
-fn mend(holders: &Holders, specs: &SpecDir) -> Result<()> {
+/// Returns the UIDs of the claims. Those that were `known` and have since been released lose their specs.
+fn mend(holders: &Holders, specs: &SpecDir, known: &[String]) -> Result<Vec<String>> {
     let mut claims = holders.claims.lock();
-    for uid in claims.contents().outdated.iter().filter(|uid| check_uid(uid).is_ok()) {
+    let stored = claims.contents();
+    let released = known.iter().filter(|uid| !stored.records.contains_key(*uid));
+    for uid in stored.outdated.iter().chain(released).filter(|uid| check_uid(uid).is_ok()) {
         specs.remove(&mut claims, uid)?;
     }
-    holders.now().claims().filter(|prepared| check_uid(&prepared.claim.uid).is_ok()).try_for_each(|claim| {
+    for claim in holders.now().claims().filter(|prepared| check_uid(&prepared.claim.uid).is_ok()) {
         let moved = with_moved_links(claim, &holders.now(), &holders.host);
-        specs.save(&mut claims, moved.as_ref().unwrap_or(claim))
-    })
+        specs.save(&mut claims, moved.as_ref().unwrap_or(claim))?;
+    }
+    Ok(stored.records.keys().cloned().collect())
 }
 
 /// Returns the claim with the nodes that its paths lead to now, if any has changed to one that nobody else holds.

@@ -26,7 +26,7 @@ fn a_claim_whose_record_was_lost_keeps_its_card_from_the_other_api() {
 
     let driver = node.start(&file_rule(""));
     wait_until(|| node.rig.kubelet.lists(ACCEL).len() > 1);
-    assert_contains(node.rig.kubelet.allocate(ACCEL, "gpu0").unwrap_err(), "default/a");
+    assert_contains(node.rig.kubelet.allocate(ACCEL, "gpu0").unwrap_err(), "is unhealthy");
     assert_eq!(driver.kubelet.unprepare("a"), "");
     node.rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
 }
@@ -75,9 +75,8 @@ fn a_claim_is_not_unprepared_while_its_deleted_pod_has_processes() {
         driver.kubelet.prepare(UID).unwrap();
         let file = node.rig.path(&format!("root/sys/fs/cgroup/kubepods/pod{UID}/{file}"));
         write(&file, running);
-        wait_until(|| node.rig.run("status").contains("container main"));
         node.delete(UID);
-        wait_until(|| !node.rig.run("status").contains("container main"));
+        wait_until(|| !ids_with(&node.api.get(SLICE), "id").contains("gpu0"));
         assert_contains(driver.kubelet.unprepare(UID), "still has processes");
         assert_eq!(node.specs().len(), 1);
 
@@ -93,6 +92,9 @@ fn a_person_can_free_a_claim_that_the_kubelet_has_forgotten() {
     let driver = node.start_with(node.command(&dra_rule("")).arg("--clock-speed=100"));
     node.allocate("a", "gpu0");
     driver.kubelet.prepare("a").unwrap();
+    // A spec that comes back shows that the plugin looks after it.
+    fs::remove_file(node.rig.path("cdi/linkmap-a.json")).unwrap();
+    wait_until(|| node.specs() == ["linkmap-a.json"]);
     node.delete("a");
     driver.process.wait_for_log("the claim default/a has no pod");
     assert_contains(node.rig.run("status"), "claim default/a");
