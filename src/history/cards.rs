@@ -145,7 +145,7 @@ impl KnownCards {
     ///
     /// The cards that it was linked to no longer miss the ports that they have lost to it. They still miss any others.
     pub(super) fn forget(&mut self, name: &str) -> bool {
-        let address = name.parse().ok();
+        let address = Address::from_typed(name);
         let is_meant = |key: &String, card: &mut KnownCard| {
             [key, &card.info.id].iter().any(|id| id.eq_ignore_ascii_case(name))
                 || address.is_some() && card.info.pci == address

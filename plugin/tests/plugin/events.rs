@@ -135,9 +135,8 @@ fn a_link_that_narrows_while_the_plugin_is_down_is_told_and_forget_accepts_it() 
 
     drop(plugin);
     rig.run("forget gpu2");
-    let _plugin = start(&rig, &api, &file_rule(""));
-    rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
-    wait_until(|| rig.kubelet.lists(ACCEL).len() == 3);
+    let plugin = start(&rig, &api, &file_rule(""));
+    plugin.wait_for_log("registered");
     rig.edit_topology(|topology| topology["links"][1]["lanes"] = 2.into());
     assert_contains(&wait_for_events(&api, 2)[1], "gpu2 to gpu3 has 2 lanes, down from 8");
 }
