@@ -41,7 +41,8 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
     let DryRun { plan, snapshot, .. } = DryRun::new(args).await?;
     let mut status = NodeStatus::new(&snapshot);
     let note = "no running plugin answered, so this command has scanned the node itself".to_owned();
-    status.warnings = [vec![note], status.warnings, plan.errors, plan.missing_rights, plan.warnings].concat();
+    let warnings = [vec![note], status.warnings, plan.errors, plan.missing_rights, plan.warnings];
+    status.warnings = warnings.into_iter().flatten().unique().collect();
     // Without a config, most sources have no driver on the node.
     if args.config.is_some() || status.cards.is_empty() {
         status.warnings.extend(plan.outages);

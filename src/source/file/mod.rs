@@ -65,6 +65,7 @@ impl Scanner for FileScanner {
             known.widest_links.clone()
         });
         resource.set_widest_links(widest);
+        scan.warnings.extend(self.history.warnings());
         let names = CardNames::of_devices(&topology.devices);
         for (mut info, slot) in
             scan.keep_chosen(&rule.cards, topology.devices.into_iter().zip(0..).collect(), &names)
