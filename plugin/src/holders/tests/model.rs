@@ -250,9 +250,15 @@ impl Node {
     fn damage_state(&mut self) {
         self.plugin.store();
         let state = StateDir::path_in(&self.host.root);
+        // A process does not know the history of a source that it has never run.
+        let unused = ["removed", "intel", "file"].into_iter();
+        let unused = unused.filter(|name| !self.config.contains(&format!("source: {name}"))).collect_vec();
         let entries = || {
             let all = WalkDir::new(&state).sort_by_file_name().into_iter();
-            all.filter_entry(|entry| entry.file_name() != "removed").flatten().map(|entry| entry.into_path())
+            let is_used = |entry: &walkdir::DirEntry| {
+                !unused.iter().any(|part| entry.file_name().to_str().unwrap().contains(part))
+            };
+            all.filter_entry(is_used).flatten().map(|entry| entry.into_path())
         };
         let files = || entries().filter_map(|path| Some((fs::read(&path).ok()?, path))).collect_vec();
         let before = files();
