@@ -92,7 +92,7 @@ impl Binder<'_> {
         };
         let known = self.state.ledger.borrow().pod(pod_uid).map(|pod| Pod::clone(pod));
         let mut known = known.filter(is_usable);
-        let mut last_error = anyhow!("other pods kept claiming its cards first");
+        let mut last_error = anyhow!("other pods kept reserving its cards first");
         for _ in 0..ATTEMPTS {
             let pod = match known.take() {
                 Some(pod) => pod,
@@ -130,9 +130,9 @@ impl Binder<'_> {
             self.written = Some(reservation.clone());
             pod = self.annotate(&pod, &reservation).await?;
             let is_shown = self.wait_until(|ledger| !ledger.is_unconfirmed(uid)).await;
-            ensure!(is_shown, "the watch did not show the claim");
+            ensure!(is_shown, "the watch did not show the reservation");
             let is_in_time = started.elapsed() < RESERVATION_LIFE / 2;
-            ensure!(is_in_time, "the claim took so long that others may count it as expired");
+            ensure!(is_in_time, "the reservation took so long that others may count it as expired");
             let ledger = self.state.ledger.borrow();
             if !ledger.node(node).is_some_and(|node| node.has_room_for(&pod)) {
                 return Ok(false);

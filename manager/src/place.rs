@@ -81,7 +81,7 @@ impl Placer {
         let keys = others.iter().filter(|other| competes(other)).map(|other| other.key());
         let names = keys.sorted().dedup().take(MAX_NAMED).join(", ");
         let reason = rejection.into_reason();
-        Rejection::Unschedulable(format!("{reason}, beside the claim of the unbound pod {names}"))
+        Rejection::Unschedulable(format!("{reason}, beside the reservation of the unbound pod {names}"))
     }
 
     /// Chooses the pod's cards beside this usage.

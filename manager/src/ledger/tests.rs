@@ -241,7 +241,8 @@ fn a_reservation_that_is_kept_up_by_edits_lapses_once_and_for_all() {
         edited.into_iter().for_each(|pod| ledger.apply_pods(WatchEvent::Applied(pod), now));
         ledger.expire(now);
         if place(&ledger, &other) != "a" {
-            let reason = "fewer than 1 of a.b/gpu are free, beside the claim of the unbound pod ns/forged";
+            let reason =
+                "fewer than 1 of a.b/gpu are free, beside the reservation of the unbound pod ns/forged";
             assert_eq!(place(&ledger, &other), reason);
             seconds_blocked += 1;
         }
