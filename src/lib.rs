@@ -1,4 +1,4 @@
-//! Holds what linkmap's programs share. The crate is internal, and promises no API.
+//! What linkmap's programs share. The crate is internal, and promises no API.
 //!
 //! Start with [`model`] and [`pick`]. To add a source, start with `source`.
 

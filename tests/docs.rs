@@ -17,7 +17,7 @@ fn anchors(page: &str) -> Vec<String> {
 fn leads_somewhere(page: &Path, link: &str) -> bool {
     let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
     let target = if file.is_empty() { page.to_owned() } else { page.with_file_name(file) };
-    target.exists() && (anchor.is_empty() || anchors(&read(target)).iter().any(|own| own == anchor))
+    target.exists() && (anchor.is_empty() || anchors(&read(target)).iter().any(|known| known == anchor))
 }
 
 #[test]

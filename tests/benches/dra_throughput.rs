@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 const NODES: usize = 500;
 const PODS: usize = 400;
-/// Holds each variant's name, whether its slices have linkmap's attributes, and whether its claims ask for a group.
+/// Each variant's name, whether its slices have linkmap's attributes, and whether its claims ask for a group.
 const VARIANTS: [(&str, bool, bool); 3] = [
     ("plain slices", false, false),
     ("ours, any two cards", true, false),

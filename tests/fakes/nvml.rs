@@ -161,7 +161,7 @@ export! {
     fn nvmlDeviceGetGpuInstanceById(gpu: usize, id: u32, out: *mut u8) {
         with(gpu, |card| {
             let mut all = card.setting("instances").unwrap_or("").split(',');
-            let has_media = all.any(|own| own.starts_with(&format!("{id}:")) && own.ends_with("+me"));
+            let has_media = all.any(|instance| instance.starts_with(&format!("{id}:")) && instance.ends_with("+me"));
             put(out, 0, if has_media { 20_usize } else { 19 })
         })
     }

@@ -69,7 +69,7 @@ impl Machine {
     }
 
     pub fn set_mode(&self, card: usize, mode: &str) {
-        let count = 1 << ["SPX", "DPX", "QPX", "CPX"].iter().position(|own| *own == mode).unwrap();
+        let count = 1 << ["SPX", "DPX", "QPX", "CPX"].iter().position(|known| *known == mode).unwrap();
         self.write_kfd(card, count);
         write(self.file(card, "current_compute_partition"), format!("{mode}\n"));
     }

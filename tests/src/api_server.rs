@@ -38,7 +38,7 @@ struct State {
     /// Counts the times that every watch was broken off.
     breaks: usize,
     lists: usize,
-    /// Holds the 34 of version 1.34, and whether a slice keeps the fields that need a feature gate.
+    /// The 34 of version 1.34, and whether a slice keeps the fields that need a feature gate.
     cluster: Option<(u32, bool)>,
 }
 

@@ -1,4 +1,4 @@
-//! Holds a stand-in for xpumanager's exporter that can also misbehave, and a bare HTTP client.
+//! A stand-in for xpumanager's exporter that can also misbehave, and a bare HTTP client.
 
 use std::{
     collections::VecDeque,

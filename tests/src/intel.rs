@@ -9,7 +9,7 @@ use crate::{write, xpum::pci_address};
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// Holds the N of cardN.
+    /// The N of cardN.
     pub number: u32,
     pub address: String,
     pub numa: i32,

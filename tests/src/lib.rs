@@ -1,4 +1,4 @@
-//! Holds the rigs that the tests and benchmarks of every program share.
+//! The rigs that the tests and benchmarks of every program share.
 
 pub mod amd;
 pub mod api_server;

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-/// Holds a device and tile.
+/// A device and tile.
 pub type Tile = (u32, u32);
 
 #[derive(Clone, Debug)]

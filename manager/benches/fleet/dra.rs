@@ -19,7 +19,7 @@ use linkmap_plugin::{
 
 use crate::{CARDS, GPU};
 
-/// Holds one node's inventory, and the free devices of its slice. A device's name is the number of its card.
+/// One node's inventory, and the free devices of its slice. A device's name is the number of its card.
 pub struct DraNode {
     inventory: Inventory,
     free: Vec<SliceDevice>,

@@ -58,7 +58,7 @@ const CHOOSERS: [(Chooser, &str); 7] = [
     (Chooser::Manager, "the manager"),
 ];
 
-/// Holds two percentages over the jobs of several cards.
+/// Two percentages over the jobs of several cards.
 #[derive(Clone, Copy)]
 struct Outcome {
     lanes: f64,

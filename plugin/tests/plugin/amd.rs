@@ -31,26 +31,26 @@ fn each_sample_gives_the_ids_nodes_and_resources_of_amds_plugin() {
             amd::unpack(&read_json(samples.join(format!("{name}.json"))), &rig.root());
             let cards = list(&expected["cards"]);
             let devices = cards.iter().flat_map(|card| {
-                list(&card["partitions"]).iter().map(move |own| {
+                list(&card["partitions"]).iter().map(move |partition| {
                     let paths = [
-                        format!("/dev/dri/card{}", own["card"]),
-                        format!("/dev/dri/renderD{}", own["render"]),
+                        format!("/dev/dri/card{}", partition["card"]),
+                        format!("/dev/dri/renderD{}", partition["render"]),
                     ];
-                    let memory = if list(&card["partitions"]).len() > 1 { own } else { card };
-                    json!([[own["id"]], paths, card["pci"], card["numa"], memory["memory_mib"], true])
+                    let memory = if list(&card["partitions"]).len() > 1 { partition } else { card };
+                    json!([[partition["id"]], paths, card["pci"], card["numa"], memory["memory_mib"], true])
                 })
             });
             let devices = devices.collect_vec();
             let compare = |strategy: &str| {
                 let checked = check(&mut rig.command(&format!("source: amd, partitions: {strategy}")));
                 let resources = list(&checked["resources"]);
-                let counts = resources
-                    .iter()
-                    .map(|own| (own["name"].as_str().unwrap().into(), list(&own["devices"]).len().into()));
+                let counts = resources.iter().map(|resource| {
+                    (resource["name"].as_str().unwrap().into(), list(&resource["devices"]).len().into())
+                });
                 assert_eq!(Value::Object(counts.collect()), expected["amd_plugin"][strategy], "{name}");
-                let found = resources.iter().flat_map(|own| list(&own["devices"]));
-                let found = found.map(|own| {
-                    json!(["ids", "paths", "pci", "numa", "memory_mib", "healthy"].map(|key| &own[key]))
+                let found = resources.iter().flat_map(|resource| list(&resource["devices"]));
+                let found = found.map(|device| {
+                    json!(["ids", "paths", "pci", "numa", "memory_mib", "healthy"].map(|key| &device[key]))
                 });
                 assert_eq!(found.collect_vec(), devices, "{name}");
                 assert_eq!(checked["warnings"], json!([]), "{name}");
@@ -171,7 +171,7 @@ fn partitions_keep_to_few_cards_and_odd_nodes_cost_only_their_card() {
     let checked = check(&mut rig.command("source: amd, partitions: mixed"));
     assert_contains(checked["warnings"].to_string(), "partition 7 on renderD129");
     assert_eq!(
-        list(&checked["resources"]).iter().map(|own| list(&own["devices"]).len()).collect_vec(),
+        list(&checked["resources"]).iter().map(|resource| list(&resource["devices"]).len()).collect_vec(),
         [2, 4, 1]
     );
 }

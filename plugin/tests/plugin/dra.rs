@@ -23,13 +23,13 @@ use crate::{ACCEL, Rig, check, dra_kubelet::DraKubelet, file_rule};
 
 const SLICE: &str = "resourceslices/n-linkmap";
 
-/// Holds the node n, and its API server.
+/// The node n, and its API server.
 struct Node {
     rig: Rig,
     api: ApiServer,
 }
 
-/// Holds a plugin that the kubelet has registered.
+/// A plugin that the kubelet has registered.
 struct Driver {
     process: Process,
     kubelet: DraKubelet,

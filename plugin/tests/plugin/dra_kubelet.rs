@@ -17,7 +17,7 @@ use linkmap_tests::wait_for;
 use tokio::runtime::Handle;
 use tonic::{Streaming, transport::Channel};
 
-/// Holds a connection to one driver.
+/// A connection to one driver.
 pub struct DraKubelet {
     runtime: Handle,
     channel: Channel,
@@ -85,8 +85,9 @@ impl DraKubelet {
         });
         move || {
             let devices = self.runtime.block_on(reports.message()).unwrap().unwrap().devices;
-            let names =
-                devices.iter().map(|own| own.device.as_ref().unwrap().device_name.split('-').next().unwrap());
+            let names = devices
+                .iter()
+                .map(|report| report.device.as_ref().unwrap().device_name.split('-').next().unwrap());
             names.zip(&devices).map(|(name, device)| format!("{name}={:?}", device.health())).join(" ")
         }
     }

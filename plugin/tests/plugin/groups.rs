@@ -21,8 +21,12 @@ fn offered(checked: &Value) -> String {
     let list = |value: &Value| value.as_array().unwrap().clone();
     let device =
         |device: &Value| format!("{}:{}", device["id"].as_str().unwrap(), list(&device["ids"]).len());
-    let resource = |own: &Value| {
-        format!("{} {}", own["name"].as_str().unwrap(), list(&own["devices"]).iter().map(device).join(" "))
+    let resource = |resource: &Value| {
+        format!(
+            "{} {}",
+            resource["name"].as_str().unwrap(),
+            list(&resource["devices"]).iter().map(device).join(" ")
+        )
     };
     list(&checked["resources"]).iter().map(resource).join("; ").replace("/dev/", "")
 }

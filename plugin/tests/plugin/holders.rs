@@ -54,8 +54,8 @@ pub fn hold(rig: &Rig, resource: &str, ids: &str) {
 /// Returns the text of each file of holders.
 fn stored(rig: &Rig) -> Vec<String> {
     let files = fs::read_dir(rig.path("features/.linkmap/plugin-holders")).into_iter().flatten().flatten();
-    let own = files.filter(|file| file.path().extension().is_some_and(|end| end == "json"));
-    own.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
+    let records = files.filter(|file| file.path().extension().is_some_and(|end| end == "json"));
+    records.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
 }
 
 /// Writes a topology file whose devices are given as `id=node,node`.

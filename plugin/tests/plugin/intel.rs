@@ -85,11 +85,13 @@ fn monitoring_opens_every_card_whatever_the_rule_does_with_them() {
 
 #[test]
 fn by_path_decides_the_mounts_of_cards_and_tiles_and_never_those_of_monitoring() {
-    let own = "mount-ro:/dev/dri/by-path/pci-0000:19:00.0";
+    let by_path = "mount-ro:/dev/dri/by-path/pci-0000:19:00.0";
     let nodes = "rw:/dev/dri/card0 rw:/dev/dri/renderD160";
-    for (mode, mounts) in
-        [("single", &*format!("{own}-card {own}-render")), ("none", ""), ("all", "mount-ro:/dev/dri/by-path")]
-    {
+    for (mode, mounts) in [
+        ("single", &*format!("{by_path}-card {by_path}-render")),
+        ("none", ""),
+        ("all", "mount-ro:/dev/dri/by-path"),
+    ] {
         let rig = rig_with([Gpu::new(0, 0)]);
         rig.checkpoint(&[]);
         let plugin = rig.start(&format!("source: intel, monitoring: split, by-path: {mode}"));

@@ -36,7 +36,7 @@ fn wait_for_metric(component: &str, line: &str) {
     ));
     let metrics =
         || sh(&format!("kubectl get --raw /api/v1/namespaces/linkmap/pods/{name}:8080/proxy/metrics"));
-    wait_for(metrics, |text| text.lines().any(|own| own == line));
+    wait_for(metrics, |text| text.lines().any(|series| series == line));
 }
 
 #[track_caller]

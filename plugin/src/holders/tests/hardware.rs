@@ -29,7 +29,7 @@ pub struct Plugged {
     pub serial: u32,
     pub kind: Kind,
     pub number: u32,
-    /// Holds the name of its link, or its id in the file.
+    /// The name of its link, or its id in the file.
     pub name: String,
 }
 
@@ -99,7 +99,7 @@ impl Hardware {
 
     /// Returns the device that a host path leads to.
     pub fn behind(&self, path: &str) -> Option<&Plugged> {
-        self.plugged.iter().find(|device| [device.path(), device.node()].iter().any(|own| own == path))
+        self.plugged.iter().find(|device| [device.path(), device.node()].iter().any(|known| known == path))
     }
 
     fn plug(&mut self, rng: &mut Rng, kind: Kind, name: Option<String>) -> Option<Plugged> {

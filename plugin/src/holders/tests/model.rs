@@ -50,7 +50,7 @@ enum Evidence {
     Cgroups,
 }
 
-/// Holds what a pod was given, and what it can reach.
+/// What a pod was given, and what it can reach.
 #[derive(Debug)]
 struct ModelPod {
     uid: String,
@@ -61,10 +61,10 @@ struct ModelPod {
     devices: Vec<Reach>,
 }
 
-/// Holds all by which a pod can come to open a device, given the one that it was allocated.
+/// All by which a pod can come to open a device, given the one that it was allocated.
 #[derive(Debug)]
 struct Reach {
-    /// Holds the device as it was then.
+    /// The device as it was then.
     given: Plugged,
     offered_id: String,
     tile: Option<u32>,
@@ -88,7 +88,7 @@ impl Reach {
     }
 }
 
-/// Holds what a restart loses.
+/// What a restart loses.
 struct Plugin {
     rules: Vec<(ScanTask, RuleState)>,
     kind: ConfigKind,

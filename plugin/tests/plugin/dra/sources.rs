@@ -164,7 +164,7 @@ fn amds_cards_and_partitions() {
         "pci-0000-c2-00-0-partition0of2 pci-0000-c2-00-0-partition1of2 pci-0000-c1-00-0"
     );
     assert_eq!(
-        devices.iter().map(|own| attribute(own, "kind").unwrap()).join(" "),
+        devices.iter().map(|device| attribute(device, "kind").unwrap()).join(" "),
         "partition partition card"
     );
 }
