@@ -130,7 +130,7 @@ impl Files {
     }
 
     /// Lists the names of the files that are new or have changed, and those that a record lacks.
-    pub fn to_read<T>(&mut self, contents: &Contents<T>) -> Result<BTreeSet<String>> {
+    pub fn list_changed<T>(&mut self, contents: &Contents<T>) -> Result<BTreeSet<String>> {
         self.must_read = true;
         let mut names: BTreeSet<_> = self.only.iter().chain(self.seen.keys()).cloned().collect();
         if self.only.is_none() {

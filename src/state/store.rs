@@ -115,7 +115,7 @@ impl<T: Record> Shared<T> {
     }
 
     fn read(&self, files: &mut Files) {
-        let names = files.to_read(&self.contents.borrow().clone());
+        let names = files.list_changed(&self.contents.borrow().clone());
         if !names.as_ref().is_ok_and(|names| names.is_empty()) {
             self.edit(|contents| files.read(names, contents));
         }

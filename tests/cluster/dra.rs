@@ -144,9 +144,9 @@ fn a_container_gets_the_requests_that_it_names_and_free_mesh_size_follows() {
     let requests = json!([{"name": "first", "firstAvailable": choices}, request("second", "accel", 2)]);
     let mut pod = pod_with_claim("both", "pairs");
     for name in ["first", "second"] {
-        let mut own = container(name, "cpu", 0);
-        own["resources"] = json!({"claims": [{"name": "cards", "request": name}]});
-        pod["spec"]["containers"].as_array_mut().unwrap().push(own);
+        let mut user = container(name, "cpu", 0);
+        user["resources"] = json!({"claims": [{"name": "cards", "request": name}]});
+        pod["spec"]["containers"].as_array_mut().unwrap().push(user);
     }
     create([claim("pairs", json!({"requests": requests, "constraints": constraints})), pod]);
     let both = Pod::wait_for("both", "Running");

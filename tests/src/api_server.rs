@@ -228,7 +228,7 @@ impl State {
             let listed = self
                 .objects
                 .iter()
-                .filter(|(own, object)| is_of_kind(own, path) && is_selected(object, selector));
+                .filter(|(stored, object)| is_of_kind(stored, path) && is_selected(object, selector));
             let items: Value = listed.map(|(_, object)| object.clone()).collect();
             return (
                 200,
