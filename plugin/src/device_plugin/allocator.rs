@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,7 +10,10 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::model::{ContainerEdits, DeviceNode};
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use super::admissions::Admissions;
 use crate::{
@@ -72,15 +76,24 @@ impl Allocator {
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
         let container = ContainerIdentity { id: fastrand::u128(..), pod: admission.pod };
-        // It counts as a holder during a slow preparation, and the kubelet's time to record it starts after that.
-        self.holders.admit(table, ids, Instant::now());
-        let edits = self.preparer.prepare(selection, container).await?;
-        self.holders.admit(table, ids, Instant::now());
+        let edits = tokio::select! {
+            biased;
+            never = self.keep_admitted(table, ids) => match never {},
+            edits = self.preparer.prepare(selection, container) => edits?,
+        };
         let grant = Grant::new(&table.resource, &table.graph, given, choice);
         self.metrics.count_grant(&grant);
         tracing::info!("gave {units} of {name}{pod}, on {devices}{}", grant.explain());
         tracing::debug!("that container gets {edits:?}");
         Ok(edits)
+    }
+
+    /// Has the container count as a holder from now on, however long its preparation takes.
+    async fn keep_admitted(&self, table: &UnitTable, ids: &[String]) -> Infallible {
+        loop {
+            self.holders.admit(table, ids, Instant::now());
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// Fails if a container or a claim holds one of these ids' devices in a way that the kubelet does not count.
