@@ -21,6 +21,8 @@ pub async fn follow(
 ) -> Infallible {
     let ApiAccess { client, node } = api.wait().await;
     drop(pods.wait_for(|pods| pods.is_synced()).await);
+    // The first slice waits for the claims, and must not count the holders that this list shows to have ended.
+    holders.refresh().await;
     let mut retry = Retry::default();
     // This maps a pod's UID and a claim's name to that claim.
     let mut known = BTreeMap::<(String, String), ResourceClaim>::new();
