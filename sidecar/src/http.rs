@@ -51,7 +51,7 @@ impl Exporter {
         Ok(Self { url, cert, unverified, credentials: input.basic_auth_file.clone(), client: None })
     }
 
-    pub async fn scrape(&mut self) -> Result<LineFilter, Failure> {
+    pub async fn scrape(&mut self, mut filter: LineFilter) -> Result<LineFilter, Failure> {
         let mut request = self.client().map_err(|error| Cause::Tls.because(error))?.get(self.url.clone());
         if let Some(path) = &self.credentials {
             let (user, password) = credentials(path).map_err(|error| Cause::File.because(error))?;
@@ -60,7 +60,6 @@ impl Exporter {
         let mut response =
             request.send().await.map_err(|error| explain(&error, Cause::Connect, "no answer"))?;
 
-        let mut filter = LineFilter::default();
         let status = response.status();
         if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status) {
             return Err(Cause::Unauthorized.because(format!("HTTP {status}; check --basic-auth-file")));

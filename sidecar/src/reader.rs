@@ -109,7 +109,7 @@ impl Reader {
         let mut reading = match &mut self.kind {
             // A scanner applies the filter itself.
             Kind::Scanner(thread) => return thread.read().await,
-            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape().await)?,
+            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape(self.parser.filter()).await)?,
             Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?,
             Kind::TopologyFile(file) => {
                 let TopologyFile { topology, warnings } =

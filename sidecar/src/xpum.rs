@@ -5,6 +5,8 @@ mod line_filter;
 mod model;
 mod rows;
 
+use std::sync::Arc;
+
 use linkmap::history::History;
 
 use self::rows::Rows;
@@ -24,7 +26,7 @@ pub const AGREEING_SCRAPES: usize = 3;
 #[derive(Default)]
 pub struct ScrapeParser {
     /// The kept lines of the last scrape that was parsed, and what they say.
-    last: Option<(Vec<u8>, Rows)>,
+    last: Option<(Arc<[u8]>, Rows)>,
     repeats: usize,
     history: History,
 }
@@ -32,6 +34,11 @@ pub struct ScrapeParser {
 impl ScrapeParser {
     pub fn new(history: History) -> Self {
         Self { history, ..Self::default() }
+    }
+
+    /// Makes the filter for the next scrape.
+    pub fn filter(&self) -> LineFilter {
+        LineFilter::after(self.last.as_ref().map(|(lines, _)| lines.clone()).unwrap_or_default())
     }
 
     /// Returns the reading of a scrape. It takes failed scrapes too, because they end a run of agreeing ones.

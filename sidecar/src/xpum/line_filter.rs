@@ -1,6 +1,6 @@
 //! Keeps the few lines that matter from a body as it streams by.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use memchr::{memchr_iter, memchr2, memmem::Finder};
 
@@ -25,6 +25,10 @@ pub struct LineFilter {
     size: usize,
     head: Vec<u8>,
     unfinished: Vec<u8>,
+    /// The rows of the last body, and how many bytes of them this one has repeated.
+    last: Arc<[u8]>,
+    repeated: usize,
+    /// Stays empty until a row differs, so that an unchanged body needs no second copy.
     kept: Vec<u8>,
     has_topology: bool,
     has_xpumanager: bool,
@@ -33,6 +37,11 @@ pub struct LineFilter {
 }
 
 impl LineFilter {
+    /// Makes a filter for a body that is likely to have the `last` rows again.
+    pub fn after(last: Arc<[u8]>) -> Self {
+        Self { last, ..Self::default() }
+    }
+
     pub fn check_size(size: u64) -> Result<(), Failure> {
         if size > MAX_BODY as u64 {
             return Err(Cause::TooLarge.because("the body is over the limit of 16 MiB"));
@@ -68,7 +77,7 @@ impl LineFilter {
         Some(Cause::NoData.because(format!("xpumanager says {line:?}; check its xpumd container")))
     }
 
-    pub fn finish(mut self) -> Result<Vec<u8>, Failure> {
+    pub fn finish(mut self) -> Result<Arc<[u8]>, Failure> {
         // xpumanager sends no final newline, so only the last line's shape can show a cut.
         let last = std::mem::take(&mut self.unfinished);
         self.filter_line(&last);
@@ -81,7 +90,11 @@ impl LineFilter {
         if !is_whole(&last) {
             return Err(cut());
         }
-        Ok(self.kept)
+        Ok(match &self.kept[..] {
+            [] if self.repeated == self.last.len() => self.last,
+            [] => self.last[..self.repeated].into(),
+            kept => kept.into(),
+        })
     }
 
     fn filter_line(&mut self, line: &[u8]) {
@@ -97,9 +110,21 @@ impl LineFilter {
             || is_error_count && UNCORRECTABLE.find(line).is_some();
         self.has_long_row |= wanted && line.len() > MAX_ROW;
         if wanted && !self.has_long_row {
-            self.kept.extend_from_slice(line);
-            self.kept.push(b'\n');
+            self.keep(line);
         }
+    }
+
+    fn keep(&mut self, line: &[u8]) {
+        if self.kept.is_empty() {
+            let (repeated, rest) = self.last.split_at(self.repeated);
+            if rest.strip_prefix(line).is_some_and(|after| after.starts_with(b"\n")) {
+                self.repeated += line.len() + 1;
+                return;
+            }
+            self.kept.extend_from_slice(repeated);
+        }
+        self.kept.extend_from_slice(line);
+        self.kept.push(b'\n');
     }
 
     fn why_no_topology(&self, last: &[u8]) -> Failure {

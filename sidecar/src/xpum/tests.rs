@@ -222,3 +222,18 @@ fn counters_whose_names_keep_changing_stop_adding_to_the_history() {
         assert_eq!(faults, expected);
     }
 }
+
+#[test]
+fn the_rows_of_a_body_do_not_depend_on_those_of_the_last() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut last = Arc::default();
+    for _ in 0..500 {
+        let count = rng.usize(1..5);
+        let row = |_| format!("xpum_topology_link{{}} {}\n", rng.choice(["1", "1", "1", "10"]).unwrap());
+        let body: String = (0..count).map(row).collect();
+        let mut filter = LineFilter::after(last);
+        filter.push(body.as_bytes()).unwrap();
+        last = filter.finish().unwrap();
+        assert_eq!(*last, *body.as_bytes());
+    }
+}
