@@ -1,6 +1,10 @@
 //! Lists /dev without opening a device, which can reset or block it.
 
-use std::{collections::HashSet, path::Path};
+use std::{
+    collections::HashSet,
+    fs::ReadDir,
+    path::{Path, PathBuf},
+};
 
 use crate::{host::ListError, model::DeviceNode, source::prelude::*};
 
@@ -32,6 +36,23 @@ impl Match {
     }
 }
 
+/// A directory on the way from /dev to the entry that is being looked at.
+struct OpenDirectory {
+    /// Its path below /dev, which may lead through links.
+    prefix: String,
+    /// Where it really is.
+    path: PathBuf,
+    entries: ReadDir,
+}
+
+impl OpenDirectory {
+    fn new(prefix: String, path: PathBuf, scan: &mut Scan) -> Option<Self> {
+        let warn =
+            |error| scan.warnings.push(format!("cannot list part of /dev: {}: {error}", path.display()));
+        Some(Self { entries: path.read_dir().map_err(warn).ok()?, prefix, path })
+    }
+}
+
 /// Finds the nodes, links, files and directories whose path below /dev passes `is_match`, sorted.
 pub fn find(
     host: &Host,
@@ -49,49 +70,47 @@ pub fn find(
 
     let mut found = Vec::new();
     let mut with_matches = HashSet::from([given]);
-    // Each entry is a directory's path below /dev, and the real directories on the way there.
-    let mut directories = vec![(String::new(), vec![dev.clone()])];
-    'walk: while let Some((prefix, way)) = directories.pop() {
-        let directory = &way[way.len() - 1];
-        let warn =
-            |error| scan.warnings.push(format!("cannot list part of /dev: {}: {error}", directory.display()));
-        for entry in directory.read_dir().map_err(warn).into_iter().flatten().flatten() {
-            if watch.entries == MAX_ENTRIES || found.len() == MAX_MATCHES {
-                scan.warnings.push(format!(
-                    "/dev has over {MAX_ENTRIES} entries or {MAX_MATCHES} matches, and the rest are not looked at"
-                ));
-                break 'walk;
+    let mut way = Vec::from_iter(OpenDirectory::new(String::new(), dev.clone(), scan));
+    while let Some(directory) = way.last_mut() {
+        let Some(Ok(entry)) = directory.entries.next() else {
+            way.pop();
+            continue;
+        };
+        if watch.entries == MAX_ENTRIES || found.len() == MAX_MATCHES {
+            scan.warnings.push(format!(
+                "/dev has over {MAX_ENTRIES} entries or {MAX_MATCHES} matches, and the rest are not looked at"
+            ));
+            break;
+        }
+        watch.entries += 1;
+        let (Ok(kind), Ok(name)) = (entry.file_type(), entry.file_name().into_string()) else { continue };
+        let name = directory.prefix.clone() + &name;
+        let is_wanted = is_match(&name) && !name.contains(char::is_control);
+        if !is_wanted && !kind.is_dir() && !kind.is_symlink() || !is_inside(&entry.path()) {
+            continue;
+        }
+        let target = if kind.is_symlink() { host.resolve(&format!("/dev/{name}")) } else { entry.path() };
+        if way.iter().any(|above| above.path == target) {
+            continue;
+        }
+        if (kind.is_dir() || target.is_dir()) && is_inside(&target) {
+            watch.add(&target);
+            if way.len() < MAX_DEPTH {
+                way.extend(OpenDirectory::new(format!("{name}/"), target.clone(), scan));
             }
-            watch.entries += 1;
-            let (Ok(kind), Ok(name)) = (entry.file_type(), entry.file_name().into_string()) else { continue };
-            let name = prefix.clone() + &name;
-            let is_wanted = is_match(&name) && !name.contains(char::is_control);
-            if !is_wanted && !kind.is_dir() && !kind.is_symlink() || !is_inside(&entry.path()) {
-                continue;
+        }
+        if !is_wanted {
+            continue;
+        }
+        match host.device_node(&format!("/dev/{name}")).filter(|_| is_inside(&target)) {
+            Some(node) => {
+                with_matches.extend(
+                    [&entry.path(), &target].iter().filter_map(|path| path.parent()).map(Path::to_owned),
+                );
+                let is_link = target != dev.join(&name);
+                found.push(Match { name, node: host.with_hardware(node), is_link });
             }
-            let target = if kind.is_symlink() { host.resolve(&format!("/dev/{name}")) } else { entry.path() };
-            if way.contains(&target) {
-                continue;
-            }
-            if (kind.is_dir() || target.is_dir()) && is_inside(&target) {
-                watch.add(&target);
-                if way.len() < MAX_DEPTH {
-                    directories
-                        .push((format!("{name}/"), [&way[..], std::slice::from_ref(&target)].concat()));
-                }
-            }
-            if !is_wanted {
-                continue;
-            }
-            match host.device_node(&format!("/dev/{name}")).filter(|_| is_inside(&target)) {
-                Some(node) => {
-                    with_matches
-                        .extend([&**directory].into_iter().chain(target.parent()).map(Path::to_owned));
-                    let is_link = target != dev.join(&name);
-                    found.push(Match { name, node: host.with_hardware(node), is_link });
-                }
-                None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
-            }
+            None => scan.skipped.push(format!("{name}: it leads to no device under /dev")),
         }
     }
     watch.prioritize(|directory| with_matches.contains(directory));
