@@ -132,9 +132,11 @@ fn answer(stream: &mut (impl Read + Write), state: &Mutex<State>) -> io::Result<
     stream.flush()
 }
 
-/// Returns a loopback address on which nothing listens.
+/// Returns a loopback address on which nothing listens. Its IP address is random, since on 127.0.0.1 any other
+/// test's connection could take the port before it is used.
 pub fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    let [a, b, c] = [(); 3].map(|()| fastrand::u8(1..255));
+    TcpListener::bind(format!("127.{a}.{b}.{c}:0")).unwrap().local_addr().unwrap().to_string()
 }
 
 /// Returns the status and the body. The status is 0 if there is no answer.
