@@ -80,7 +80,8 @@ fn disk_name(directory: &Path) -> Option<String> {
 
 /// Names the USB or PCI device above a node's sysfs directory, and which of its nodes this is.
 fn bus_names(directory: &Path) -> Option<Vec<String>> {
-    let with_file = |file| directory.ancestors().find(|path| path.join(file).exists());
+    let in_sysfs = directory.ancestors().take_while(|path| !path.ends_with("sys"));
+    let with_file = |file| in_sysfs.clone().find(|path| path.join(file).exists());
     let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
     let place = parent.file_name()?.to_str()?;
     let read = |file| attribute::<String>(parent.join(file));
@@ -144,7 +145,7 @@ mod tests {
     fn hardware_keeps_its_name_under_a_new_number_and_by_its_serial_in_another_port() {
         let root = tempfile::tempdir().unwrap();
         let name = |device: &str, files: &[(&str, &str)], below: &str| {
-            let device = root.path().join(device);
+            let device = root.path().join("sys").join(device);
             fs::create_dir_all(device.join(below)).unwrap();
             for (file, text) in files {
                 fs::create_dir_all(device.join(file).parent().unwrap()).unwrap();

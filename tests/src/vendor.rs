@@ -16,6 +16,11 @@ pub const BRIDGED_PAIRS: &str = "ok 1 1 1 1\nok 0 0 0 0\nok 3 3 - -\nok 2 2 - -"
 pub const MLU290: &str = "ok 1 2 3 4 2 x\nok 0 2 3 5 3 x\nok 0 1 3 6 0 -\nok 0 1 2 7 1 -\n\
                           ok - 6 0 5 6 7\nok - 7 1 4 6 7\nok - 4 2 4 5 7\nok - 5 3 4 5 6";
 
+/// Puts an empty table of MIG capabilities under `root`. Without one there, a program reads the machine's.
+pub fn hide_mig_table(root: &Path) {
+    write(root.join("proc/driver/nvidia-caps/mig-minors"), "");
+}
+
 pub struct Driver {
     directory: TempDir,
 }

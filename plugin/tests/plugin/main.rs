@@ -54,6 +54,7 @@ impl Rig {
         let directory = TempDir::new().unwrap();
         let rig = Self { kubelet: Kubelet::start(directory.path().join("plugins")), directory };
         std::fs::create_dir_all(rig.path("root/dev")).unwrap();
+        linkmap_tests::vendor::hide_mig_table(&rig.root());
         rig.edit_topology(|_| {});
         rig
     }

@@ -102,6 +102,7 @@ fn a_cut_or_impossible_table_changes_no_file_and_the_ports_are_announced_again_a
         assert_contains(plugin.log(), cause);
     }
 
+    wait_until(|| ports.exists());
     // As a launcher does that has just been restarted.
     let mut inotify = Inotify::init().unwrap();
     inotify.watches().add(&ports, WatchMask::CLOSE_WRITE).unwrap();

@@ -29,6 +29,7 @@ const SIDECAR: &str = env!("CARGO_BIN_EXE_linkmap-sidecar");
 /// Makes the command, with an empty directory of the test's own in place of the machine's root and of NFD's directory.
 fn sidecar() -> Command {
     thread_local!(static EMPTY: TempDir = TempDir::new().unwrap());
+    EMPTY.with(|empty| linkmap_tests::vendor::hide_mig_table(empty.path()));
     let mut command = isolated(SIDECAR);
     EMPTY.with(|empty| command.arg("--root").arg(empty.path()).arg("--features-dir").arg(empty.path()));
     command
