@@ -32,7 +32,7 @@ pub struct Inventory {
     pub outages: BTreeMap<&'static str, Option<String>>,
     /// Names the rights without which some devices cannot be listed.
     pub missing_rights: Vec<String>,
-    /// Counts the bad files and rules that are being worked around.
+    /// Counts the bad files, clashes, overflows and missing rights that are being worked around.
     pub errors: usize,
     /// Describes those, and all else that is amiss apart from the outages.
     pub warnings: Vec<String>,

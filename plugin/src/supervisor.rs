@@ -93,8 +93,12 @@ impl Supervisor {
         let mut advertised = Advertised::default();
         let mut cordon_changes = self.cordons.subscribe();
         loop {
+            let now = holders.borrow().clone();
+            let plan_after = |before: &Plan, states: &[RuleState], kind| {
+                Plan::new(states, kind, before, &|resource| now.held_cards(resource), CHECKS)
+            };
             if let Some(next) = reloaded.take_if(|next| next.is_decidable(RELOAD_TRIAL)) {
-                match self.refuse_errors(&Plan::new(&next.states(), next.kind, &plan, CHECKS)) {
+                match self.refuse_errors(&plan_after(&plan, &next.states(), next.kind)) {
                     Ok(()) => {
                         (current, is_accepted) = (next, true);
                         tracing::info!("reloaded the config");
@@ -104,14 +108,18 @@ impl Supervisor {
             }
             let is_decidable = current.is_decidable(START_TRIAL);
             let states = current.states();
-            plan = Plan::new(&states, current.kind, &plan, CHECKS);
+            plan = plan_after(&plan, &states, current.kind);
             if !is_accepted {
                 self.refuse_errors(&plan)?;
                 is_accepted = is_decidable;
             }
-            current.workers.iter().filter(|_| is_accepted).for_each(|worker| worker.accept());
+            for worker in current.workers.iter().filter(|_| is_accepted) {
+                let of_rule = plan.provisioned.iter().filter(|(rule, _)| *rule == worker.rule);
+                worker.accept(of_rule.map(|(_, card)| card.clone()).collect());
+            }
 
-            let held = holders.borrow().holders.clone();
+            let held = now.holders.clone();
+            drop(now);
             advertised = advertised.next(&plan, &held, CHECKS, Instant::now());
             let mut next = self.inventory(&states, current.kind, &plan, &advertised)?;
             // A slice that an earlier config has left must be emptied.
@@ -120,7 +128,8 @@ impl Supervisor {
             let errors =
                 plan.errors.iter().map(|error| format!("{error}; the last good state stays in force"));
             let of_cordons = cordons::warnings(&next.resources, &self.cordons);
-            let others = [&plan.missing_rights, &plan.warnings, &advertised.warnings, &of_cordons];
+            let others =
+                [&plan.faults, &plan.missing_rights, &plan.warnings, &advertised.warnings, &of_cordons];
             next.warnings = errors.chain(others.into_iter().flatten().cloned()).collect();
             log.set(next.warnings.iter().chain(&plan.outages).cloned());
             if **inventory.borrow() != next {
@@ -206,7 +215,10 @@ impl Supervisor {
             uses_dra,
             outages,
             missing_rights: plan.missing_rights.clone(),
-            errors: plan.errors.len() + plan.missing_rights.len() + cordons.warnings().len(),
+            errors: plan.errors.len()
+                + plan.faults.len()
+                + plan.missing_rights.len()
+                + cordons.warnings().len(),
             warnings: Vec::new(),
         })
     }

@@ -13,6 +13,9 @@ use crate::{
     },
 };
 
+/// Each id takes at least 16 bytes of the kubelet's 4 MiB, so more would not fit even for one device.
+const MAX_REPLICAS: u32 = 1 << 18;
+
 #[derive(Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum LinksKey {
@@ -83,6 +86,9 @@ fn read_sharing(
     let [_, has_sriov, has_memory] = ways;
 
     let replicas = read_count(keys, "share.replicas");
+    let message =
+        format!("over {MAX_REPLICAS} replicas would be over the kubelet's limit of 4 MiB on any node");
+    keys.check(replicas.is_none_or(|count| count.get() <= MAX_REPLICAS), "share.replicas", &message);
     let functions = source.has_sriov.then(|| read_count(keys, "share.sriov")).flatten();
     let policy: Option<_> = keys.dependent("share.policy", chosen > 0, "`replicas`, `sriov` or `memory`");
     let policy = policy.unwrap_or(if has_memory { SharePolicy::Pack } else { SharePolicy::Spread });

@@ -5,6 +5,9 @@ use serde::Deserialize;
 use super::{allocation, card_filter::CardFilter, keys::Keys, pattern::Pattern, values::ResourceName};
 use crate::model::{AllocationSettings, Conventions, PartitionStrategy, Resource, ResourceKind, SourceInfo};
 
+/// An attribute of a ResourceSlice has at most this many bytes.
+const MAX_DRA_NAME: usize = 64;
+
 /// Says which of a source's devices a rule offers, under which name, and how they are handed out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CommonSettings {
@@ -41,7 +44,7 @@ impl CommonSettings {
 
     /// Reads the keys. The result is of use only if `keys` has recorded no error.
     pub fn read(keys: &mut Keys, source: &'static SourceInfo) -> Self {
-        let name = keys.optional("name");
+        let name: Option<ResourceName> = keys.optional("name");
         if !source.works_without_keys && !keys.has("name") {
             keys.refuse("source", format!("the source {} needs a `name`", source.name));
         }
@@ -63,6 +66,9 @@ impl CommonSettings {
         {
             keys.refuse("share.limit", "`limit` needs whole cards, and so `partitions: skip`".into());
         }
+        let is_too_long = name.as_ref().is_some_and(|name| name.as_str().len() > MAX_DRA_NAME);
+        let message = format!("with `api: dra`, a resource's name may have {MAX_DRA_NAME} bytes");
+        keys.check(!allocation.is_dra() || !is_too_long, "name", &message);
         Self { source, name, model, cards, by_tile, partitions, allocation }
     }
 

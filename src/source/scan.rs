@@ -54,6 +54,8 @@ pub trait Scanner {
 pub struct Scan {
     pub resources: Vec<Arc<Resource>>,
     pub warnings: Vec<String>,
+    /// Says which devices are left out because the rule does not suit the hardware.
+    pub faults: Vec<String>,
     /// Lists the devices that are left out as a matter of course, each with its reason.
     pub skipped: Vec<String>,
     /// Is true if a card is at fault that cannot be listed.

@@ -19,11 +19,12 @@ use crate::{
     inventory::{plan::Plan, units::Served},
 };
 
-/// Prints what would be offered and skipped, and fails if the plugin would refuse the config or lacks a right.
+/// Prints what would be offered and skipped, and fails on a mistake, a clash, an overflow or a missing right.
 pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     let DryRun { config, mut plan, snapshot } = DryRun::new(args).await?;
     let offer = Offer::of(&snapshot);
     plan.warnings.splice(..0, std::mem::take(&mut plan.outages));
+    plan.errors.append(&mut plan.faults);
     plan.errors.append(&mut plan.missing_rights);
     plan.warnings.extend(config.rules.iter().positions(fails_pods_for_links).map(|index| {
         format!(

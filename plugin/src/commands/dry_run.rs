@@ -41,7 +41,8 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
     let DryRun { plan, snapshot, .. } = DryRun::new(args).await?;
     let mut status = NodeStatus::new(&snapshot);
     let note = "no running plugin answered, so this command has scanned the node itself".to_owned();
-    let warnings = [vec![note], status.warnings, plan.errors, plan.missing_rights, plan.warnings];
+    let warnings =
+        [vec![note], status.warnings, plan.errors, plan.faults, plan.missing_rights, plan.warnings];
     status.warnings = warnings.into_iter().flatten().unique().collect();
     // Without a config, most sources have no driver on the node.
     if args.config.is_some() || status.cards.is_empty() {
@@ -56,12 +57,6 @@ impl DryRun {
         let options = args.scan_options()?;
         let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
         let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;
-        let mut plan = Plan::new(&states, config.kind, &Plan::default(), CHECKS);
-        for hung in states.iter().filter(|state| !state.is_scanned()) {
-            plan.errors.push(format!("{}: a call to the driver hangs", hung.rule.common.source.name));
-        }
-        plan.warnings.append(&mut plan.pending);
-
         let (inventory_sender, inventory) = watch::channel(Arc::default());
         let (pods_sender, pods) = watch::channel(Arc::default());
         let holders = Holders::load(options.host, &options.state, &args.plugin_dir, inventory, pods);
@@ -70,18 +65,24 @@ impl DryRun {
         }
         let cordons = options.state.open(Place::Cordons);
         let advertise = async || {
-            let advertised =
-                Advertised::default().next(&plan, &holders.now().holders, CHECKS, Instant::now());
+            let now = holders.now();
+            let held = |resource: &_| now.held_cards(resource);
+            let plan = Plan::new(&states, config.kind, &Plan::default(), &held, CHECKS);
+            let advertised = Advertised::default().next(&plan, &now.holders, CHECKS, Instant::now());
             let resources = cordons::apply(advertised.resources(), &cordons.contents());
             let is_default_config = config.kind == ConfigKind::Default;
             let inventory = Inventory { resources, is_default_config, ..Inventory::default() };
             inventory_sender.send_replace(Arc::new(inventory));
-            (holders.refresh().await, advertised.warnings)
+            (plan, holders.refresh().await, advertised.warnings)
         };
         // The checkpoint's ids mean something only beside the devices, and the holders then change what is offered.
         holders.refresh().await;
         advertise().await;
-        let (snapshot, warnings) = advertise().await;
+        let (mut plan, snapshot, warnings) = advertise().await;
+        for hung in states.iter().filter(|state| !state.is_scanned()) {
+            plan.errors.push(format!("{}: a call to the driver hangs", hung.rule.common.source.name));
+        }
+        plan.warnings.append(&mut plan.pending);
         let of_cordons = cordons::warnings(&snapshot.inventory().resources, &cordons);
         plan.warnings.extend([warnings, snapshot.warnings.clone(), of_cordons].concat());
         Ok(Self { config, plan, snapshot })

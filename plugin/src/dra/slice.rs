@@ -34,11 +34,6 @@ pub struct Features {
 /// Fails if the API server would refuse a slice with `resource` and the `others`.
 pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
     let name = &resource.name;
-    ensure!(
-        name.len() <= MAX_STRING_BYTES,
-        "with `api: dra`, a resource's name may have {MAX_STRING_BYTES} bytes, and {name} has {}",
-        name.len()
-    );
     let all = others.iter().chain([&resource]).filter(|resource| resource.allocation.is_dra());
     let count = all.flat_map(|resource| resource.all_handed_out()).filter(|device| !device.is_gone).count();
     ensure!(
@@ -107,7 +102,7 @@ pub fn devices(offer: &Offer, features: Features) -> Vec<SliceDevice> {
         let tainted = |device| SliceDevice { taints: vec![Taint::unhealthy()], ..describe(offered, device) };
         listed.extend(unhealthy.map(tainted));
     }
-    // A resource that has become too many stays as it was, and is reported by the inventory.
+    // The resource of a replaced rule can linger beside those that the plan has made to fit.
     listed.truncate(MAX_DEVICES);
     listed
 }

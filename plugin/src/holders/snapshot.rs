@@ -4,7 +4,10 @@ use std::{collections::HashSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use linkmap::{model::PhysicalId, state::Contents};
+use linkmap::{
+    model::{Device, PhysicalId, Resource},
+    state::Contents,
+};
 use linkmap_k8s::resource_claim::ResourceClaim;
 
 use super::{
@@ -99,18 +102,40 @@ impl Snapshot {
     pub fn taken_cards(&self) -> HashSet<PhysicalId> {
         let held = self.holdings().filter(|held| held.holder.is_live()).map(|held| held.card());
         let mut taken: HashSet<_> = held.map(|card| card.physical.whole()).collect();
+        let allocated = self.inventory().resources.iter().flat_map(|resource| self.allocated_cards(resource));
+        taken.extend(allocated.map(|card| card.physical.whole()));
+        taken
+    }
+
+    /// Returns the ids of the cards that pods hold or are allocated as this resource, which need not be offered yet.
+    pub fn held_cards(&self, resource: &Resource) -> HashSet<String> {
+        let holders = self.holders.iter().filter(|holder| holder.resource == resource.name);
+        let holders = holders.filter(|holder| holder.owner.state().may_be_alive()).collect_vec();
+        let is_held = |device: &Device| {
+            holders.iter().any(|holder| {
+                holder.device == device.info.id
+                    || holder.overlaps(device)
+                    || device.nodes.iter().any(|node| holder.node_ids.contains(&node.number))
+            })
+        };
+        let held = resource.devices.iter().filter(|card| resource.handed_out(card).iter().any(is_held));
+        held.chain(self.allocated_cards(resource)).map(|card| card.info.id.clone()).collect()
+    }
+
+    /// Lists the cards of which the scheduler has allocated anything to a pod under DRA.
+    fn allocated_cards<'a>(&self, resource: &'a Resource) -> Vec<&'a Device> {
         let allocated =
             self.allocated.iter().flat_map(|claims| claims.iter()).flat_map(|claim| &claim.devices);
         let names =
             allocated.filter(|device| !device.has_admin_access).map(|device| &device.name).collect_vec();
-        for resource in self.inventory().dra_resources().filter(|_| !names.is_empty()) {
-            let named = resource
-                .positions()
-                .zip(dra_names::of_devices(resource))
-                .filter(|(_, name)| names.contains(&name));
-            taken.extend(named.map(|((card, _), _)| resource.devices[card].physical.whole()));
+        if names.is_empty() || !resource.allocation.is_dra() {
+            return Vec::new();
         }
-        taken
+        let named = resource.positions().zip(dra_names::of_devices(resource));
+        named
+            .filter(|(_, name)| names.contains(&name))
+            .map(|((card, _), _)| &resource.devices[card])
+            .collect()
     }
 
     /// Lists the host paths that containers mount unless they are known to have ended. It fails if some are unknown.

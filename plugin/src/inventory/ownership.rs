@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use linkmap::model::{CardId, Device, DeviceNode, PhysicalId};
+use linkmap::model::{CardId, Device, DeviceNode, PhysicalId, Resource};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]
@@ -32,7 +32,8 @@ impl<'a> Assignments<'a> {
     ///
     /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice. A device
     /// of several nodes may share some, such as a sound card's control node.
-    pub fn assign(&mut self, device: &'a Device, resource: &'a str) -> Ownership<'a> {
+    pub fn assign(&mut self, device: &'a Device, resource: &'a Resource) -> Ownership<'a> {
+        let resource = resource.name.as_str();
         let physical = &device.physical;
         let is_node = !physical.is_lasting() && device.nodes.len() <= 1;
         let mut owned = self.cards.get(&physical.card).into_iter().flatten();

@@ -14,12 +14,12 @@ use linkmap::{
 pub struct Provisioned {
     /// Is true if the hardware was written to, so that the scan is out of date.
     pub has_written: bool,
-    /// Describes each change that waits for the config to be accepted.
-    pub pending: Vec<String>,
+    /// Describes the change to each card that is not accepted yet.
+    pub pending: Vec<(PhysicalId, String)>,
     pub warnings: Vec<String>,
 }
 
-/// Gives each card in `scan` its number of virtual functions, if the config `is_accepted`.
+/// Gives each card in `scan` its number of virtual functions, once it is `accepted` as the rule's.
 /// Until then, the functions that would be destroyed are marked unhealthy, so that no pod gets one.
 ///
 /// The functions of a `settled` card are not recreated again, so as not to fight whoever changes them back.
@@ -27,7 +27,7 @@ pub fn run(
     host: &Host,
     scan: &mut Scan,
     settled: &mut HashSet<PhysicalId>,
-    is_accepted: bool,
+    accepted: &HashSet<PhysicalId>,
 ) -> Provisioned {
     let mut result = Provisioned::default();
     for resource in &mut scan.resources {
@@ -37,6 +37,7 @@ pub fn run(
             let id = &card.info.id;
             // The source has warned of a card that cannot have them.
             let Ok((path, now)) = sriov::read(host, &card.info, wanted) else { continue };
+            let is_accepted = accepted.contains(&card.physical);
             let may_recreate = recreate && !settled.contains(&card.physical);
             settled.extend(is_accepted.then(|| card.physical.clone()));
             if now == wanted {
@@ -54,9 +55,8 @@ pub fn run(
                     Err(error) => result.warnings.push(format!("{id} is skipped: {error:#}")),
                 }
             } else {
-                result
-                    .pending
-                    .push(format!("{id} has {now} VFs; the plugin would make it {wanted} and offer those"));
+                let change = format!("{id} has {now} VFs; the plugin would make it {wanted} and offer those");
+                result.pending.push((card.physical.clone(), change));
                 card.functions
                     .iter_mut()
                     .for_each(|function| function.withhold("its card's VFs are about to be recreated"));

@@ -4,7 +4,6 @@ use std::{
     collections::HashSet,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, RecvTimeoutError},
     },
     time::{Duration, Instant},
@@ -52,8 +51,8 @@ pub struct Scans {
     pub last_good: Option<Arc<Scan>>,
     /// Says why the latest scan failed.
     pub error: Option<String>,
-    /// Describes the changes to hardware that wait for the config to be accepted.
-    pub pending: Vec<String>,
+    /// Describes the change to each card that waits for the plan to be accepted.
+    pub pending: Vec<(PhysicalId, String)>,
 }
 
 /// A rule, and how its worker stood at one moment.
@@ -70,7 +69,7 @@ pub struct Worker {
     scans: watch::Receiver<Scans>,
     last_tick: watch::Receiver<Instant>,
     driver_timeout: Duration,
-    is_accepted: Arc<AtomicBool>,
+    accepted: watch::Sender<HashSet<PhysicalId>>,
     _stop: mpsc::Sender<()>,
 }
 
@@ -83,20 +82,13 @@ impl Worker {
         let (ticks, last_tick) = watch::channel(Instant::now());
         let (stop, stopped) = mpsc::channel();
         let rule = Arc::new(rule.clone());
-        let is_accepted = Arc::<AtomicBool>::default();
+        let (accepted, accepted_cards) = watch::channel(HashSet::new());
         let thread = std::thread::Builder::new().name(rule.common.source.name.into());
-        let worker = Self {
-            rule: rule.clone(),
-            scans,
-            last_tick,
-            driver_timeout,
-            is_accepted: is_accepted.clone(),
-            _stop: stop,
-        };
+        let worker = Self { rule: rule.clone(), scans, last_tick, driver_timeout, accepted, _stop: stop };
 
         let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
         let work = move || {
-            let mut task = ScanTask::new(rule, host, &histories, is_accepted);
+            let mut task = ScanTask::new(rule, host, &histories, accepted_cards);
             let mut has_path_changed = false;
             loop {
                 let mut paths = PathWatch::default();
@@ -106,7 +98,7 @@ impl Worker {
                     scans_sender.send_replace(next);
                     changed.notify_one();
                 }
-                let has_pending = !scans_sender.borrow().pending.is_empty();
+                let pending = scans_sender.borrow().pending.clone();
                 let size = (paths.entries / ENTRIES_PER_SCAN).max(1);
                 let large = (size > 1 || paths.count() > MANY_PATHS).then(|| Arc::downgrade(&large_watches));
                 let watches = || large.as_ref().map_or(1, Weak::weak_count);
@@ -119,7 +111,7 @@ impl Worker {
                         return;
                     }
                     has_path_changed = paths.poll(watches());
-                    let may_provision = has_pending && task.is_accepted.load(SeqCst);
+                    let may_provision = pending.iter().any(|(card, _)| task.accepted.borrow().contains(card));
                     if has_path_changed
                         || may_provision
                         || tick % TICKS_PER_HEALTH_POLL == 0 && task.scanner.health_changed()
@@ -133,9 +125,9 @@ impl Worker {
         Ok(Arc::new(worker))
     }
 
-    /// Lets the worker change hardware as its rule says. Call it only once the whole config is accepted.
-    pub fn accept(&self) {
-        self.is_accepted.store(true, SeqCst);
+    /// Lets the worker change these cards, and no others, as its rule says. Call it only once the config is accepted.
+    pub fn accept(&self, cards: HashSet<PhysicalId>) {
+        self.accepted.send_replace(cards);
     }
 
     pub fn state(&self) -> RuleState {
@@ -147,7 +139,7 @@ impl Worker {
 /// A thread that is still in a scan must not provision for a rule that has been replaced.
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.is_accepted.store(false, SeqCst);
+        self.accept(HashSet::new());
     }
 }
 
@@ -191,13 +183,18 @@ pub struct ScanTask {
     host: Host,
     scanner: Box<dyn Scanner>,
     settled_cards: HashSet<PhysicalId>,
-    is_accepted: Arc<AtomicBool>,
+    accepted: watch::Receiver<HashSet<PhysicalId>>,
 }
 
 impl ScanTask {
-    pub fn new(rule: Arc<Rule>, host: Host, histories: &Histories, is_accepted: Arc<AtomicBool>) -> Self {
+    pub fn new(
+        rule: Arc<Rule>,
+        host: Host,
+        histories: &Histories,
+        accepted: watch::Receiver<HashSet<PhysicalId>>,
+    ) -> Self {
         let scanner = rule.scanner(histories);
-        Self { rule, host, scanner, settled_cards: HashSet::new(), is_accepted }
+        Self { rule, host, scanner, settled_cards: HashSet::new(), accepted }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.
@@ -218,8 +215,8 @@ impl ScanTask {
         let host = &self.host;
         let rule = &self.rule.common;
         let mut scan = self.scanner.scan(host, rule, paths)?;
-        let provisioned =
-            provision::run(host, &mut scan, &mut self.settled_cards, self.is_accepted.load(SeqCst));
+        let accepted = self.accepted.borrow().clone();
+        let provisioned = provision::run(host, &mut scan, &mut self.settled_cards, &accepted);
         if provisioned.has_written {
             scan = self.scanner.scan(host, rule, paths)?;
         }

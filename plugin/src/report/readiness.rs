@@ -70,7 +70,11 @@ impl Monitored for Status {
         registry.register("devices", "Cards, their parts, or nodes, by health", devices);
         self.metrics.register(registry, resources.iter().map(|resource| resource.name.as_str()));
         let errors = ConstGauge::new(inventory.errors as i64);
-        registry.register("config_faults", "Bad files and rules that are being worked around", errors);
+        registry.register(
+            "config_faults",
+            "Bad files, clashes, overflows and missing rights that are being worked around",
+            errors,
+        );
         if inventory.needs_pods {
             let synced = ConstGauge::new(i64::from(now.pods().is_synced()));
             registry.register("pod_watch_up", "1 while the node's pods are being watched", synced);

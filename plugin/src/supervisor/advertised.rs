@@ -48,8 +48,11 @@ impl Advertised {
             if let Some((new, _)) = entries.iter_mut().find(|(new, _)| new.resource.name == old.resource.name)
             {
                 // A resource that is made for one node has the same ids whichever node that is.
-                let may_stay =
-                    |device: &Device| may_stay(device) && old.resource.kind != ResourceKind::OneNode;
+                let may_stay = |device: &Device| {
+                    may_stay(device)
+                        && old.resource.kind != ResourceKind::OneNode
+                        && !new.left_out.contains(&device.physical)
+                };
                 let with_gone = with_gone_devices(&new.resource, &old.resource, &holders, may_stay);
                 if let Some(with_gone) = with_gone.filter(|resource| (checks.validate)(resource, &[]).is_ok())
                 {

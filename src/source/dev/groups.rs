@@ -51,13 +51,14 @@ impl Scanner for Groups {
 
         let mut found = DistinctDevices::default();
         let mut paths = 0;
-        for group in &self.groups {
+        'groups: for group in &self.groups {
             for members in find(host, group, watch, &mut scan)? {
                 paths += members.len();
-                anyhow::ensure!(
-                    paths <= MAX_PATHS,
-                    "its groups are over the limit of {MAX_PATHS} paths in all"
-                );
+                if paths > MAX_PATHS {
+                    let fault = format!("its groups are over the limit of {MAX_PATHS} paths in all");
+                    scan.faults.push(format!("{fault}, so the last devices are left out"));
+                    break 'groups;
+                }
                 let device =
                     Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) };
                 found.add(device, &mut scan);
@@ -117,7 +118,7 @@ fn find<'a>(
     };
     let mut lists = Vec::new();
     for spec in specs {
-        let mut matches = glob::find(host, &spec.path, watch, scan)?;
+        let mut matches = glob::find(host, &spec.path, watch, scan);
         let is_required_mount = matches!(spec.kind, PathKind::Mount(_)) && !spec.is_optional;
         if let Some(path) = spec.path.unseen_path(host).filter(|_| is_required_mount) {
             scan.warnings.push(format!(

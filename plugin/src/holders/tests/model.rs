@@ -181,7 +181,12 @@ impl Node {
         let mut running = std::mem::take(&mut self.plugin.rules);
         for rule in rules.into_iter().map(Arc::new) {
             let kept = running.iter().position(|(_, state)| state.rule == rule).map(|at| running.remove(at));
-            let task = ScanTask::new(rule.clone(), self.host.clone(), &self.plugin.histories, Arc::default());
+            let task = ScanTask::new(
+                rule.clone(),
+                self.host.clone(),
+                &self.plugin.histories,
+                watch::channel(Default::default()).1,
+            );
             self.plugin
                 .rules
                 .push(kept.unwrap_or((task, RuleState { rule, scans: Scans::default(), is_hung: false })));
@@ -511,8 +516,9 @@ impl Plugin {
             }
         }
         let states = self.rules.iter().map(|(_, state)| state.clone()).collect_vec();
-        self.plan = Plan::new(&states, self.kind, &self.plan, CHECKS);
-        assert_eq!(self.plan.errors, [""; 0]);
+        let now = self.holders.now();
+        self.plan = Plan::new(&states, self.kind, &self.plan, &|resource| now.held_cards(resource), CHECKS);
+        assert_eq!([&self.plan.errors, &self.plan.faults], [&[""; 0]; 2]);
     }
 
     fn offer(&mut self, now: Instant) {

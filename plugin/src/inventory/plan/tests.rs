@@ -16,14 +16,19 @@ fn found(rule: &Arc<Rule>, resource: Resource) -> RuleState {
     RuleState { rule: rule.clone(), scans: Scans { last_good, ..Scans::default() }, is_hung: false }
 }
 
-/// Makes a plan under which a resource may have at most two devices.
-fn plan(states: &[RuleState], before: &Plan) -> Plan {
+/// Makes a plan under which the node may have at most four devices. `held` lists them as `resource=id`.
+fn plan(states: &[RuleState], before: &Plan, held: &[&str]) -> Plan {
     let checks = FrontEndChecks { remove_unusable: |_| Vec::new(), validate };
-    Plan::new(states, ConfigKind::Resources, before, checks)
+    let held = |resource: &Resource| {
+        let ids = held.iter().filter_map(|held| held.strip_prefix(&resource.name)?.strip_prefix('='));
+        ids.map(String::from).collect()
+    };
+    Plan::new(states, ConfigKind::Resources, before, &held, checks)
 }
 
-fn validate(resource: &Resource, _: &[&Resource]) -> Result<()> {
-    anyhow::ensure!(resource.devices.len() <= 2, "too many");
+fn validate(resource: &Resource, others: &[&Resource]) -> Result<()> {
+    let count: usize = others.iter().chain([&resource]).map(|resource| resource.devices.len()).sum();
+    anyhow::ensure!(count <= 4, "too many");
     Ok(())
 }
 
@@ -36,17 +41,22 @@ fn offered(plan: &Plan) -> String {
 }
 
 #[test]
-fn a_card_stays_with_the_resource_that_had_it_whatever_the_order_of_the_rules() {
+fn a_card_that_two_rules_find_goes_to_the_first_unless_it_is_held_whenever_it_came() {
     let (a, b) = (rule("x.y/a"), rule("x.y/b"));
-    let states = |of_a| [found(&a, testing::resource(&a, of_a)), found(&b, testing::resource(&b, &["1"]))];
-    let second = plan(&states(&["0", "1"]), &plan(&states(&["0"]), &Plan::default()));
-    assert_eq!(offered(&second), "x.y/a=0 x.y/b=1");
-    assert_eq!(
-        second.errors,
-        [
-            "resources[0] (file): 1 would be offered twice, as x.y/b and as x.y/a; `except` leaves it out of one rule"
-        ]
-    );
+    let states =
+        |of_a| [found(&a, testing::resource(&a, of_a)), found(&b, testing::resource(&b, &["1", "2"]))];
+    for before in [Plan::default(), plan(&states(&["0"]), &Plan::default(), &[])] {
+        let unheld = plan(&states(&["0", "1"]), &before, &[]);
+        assert_eq!(offered(&unheld), "x.y/a=0,1 x.y/b=2");
+        assert_eq!(
+            unheld.faults,
+            [
+                "resources[1] (file): 1 would be offered twice, as x.y/a and as x.y/b, so this rule gives no new pod 1; \
+              `except` leaves it out of one rule"
+            ]
+        );
+        assert_eq!(offered(&plan(&states(&["0", "1"]), &before, &["x.y/b=1"])), "x.y/a=0 x.y/b=1,2");
+    }
 }
 
 #[test]
@@ -58,19 +68,22 @@ fn two_resources_may_have_two_parts_of_a_card_but_not_the_card_and_a_part() {
             .part(format!("p{index}"), Part { kind: PartKind::Partition, index, count: 2 });
         found(rule, resource)
     };
-    let beside_the_first = |other| offered(&plan(&[partition(&a, 0), other], &Plan::default()));
+    let beside_the_first = |other| offered(&plan(&[partition(&a, 0), other], &Plan::default(), &[]));
     assert_eq!(beside_the_first(partition(&b, 1)), "x.y/a=p0 x.y/b=p1");
     assert_eq!(beside_the_first(partition(&b, 0)), "x.y/a=p0");
     assert_eq!(beside_the_first(found(&b, testing::resource(&b, &["0"]))), "x.y/a=p0");
 }
 
 #[test]
-fn a_resource_that_a_front_end_cannot_offer_stays_as_it_was() {
-    let a = rule("x.y/a");
-    let with = |ids, before: &Plan| plan(&[found(&a, testing::resource(&a, ids))], before);
-    let refused = with(&["0", "1", "2"], &with(&["0"], &Plan::default()));
-    assert_eq!(
-        (offered(&refused), refused.errors),
-        ("x.y/a=0".into(), vec!["resources[0] (file): too many".into()])
-    );
+fn an_overflow_costs_the_largest_resource_its_last_unheld_devices() {
+    let (a, b) = (rule("x.y/a"), rule("x.y/b"));
+    let states = [
+        found(&a, testing::resource(&a, &["0", "1", "2", "3"])),
+        found(&b, testing::resource(&b, &["4", "5"])),
+    ];
+    let cut = plan(&states, &Plan::default(), &[]);
+    assert_eq!(cut.faults, ["resources[0] (file): too many. 2 of its 4 devices are offered, without 2, 3"]);
+    assert_eq!(offered(&cut), "x.y/a=0,1 x.y/b=4,5");
+    assert_eq!(offered(&plan(&states, &cut, &["x.y/a=3"])), "x.y/a=0,3 x.y/b=4,5");
+    assert_eq!(offered(&plan(&states, &cut, &["x.y/a=1", "x.y/a=2", "x.y/a=3"])), "x.y/a=1,2,3 x.y/b=4");
 }

@@ -77,7 +77,7 @@ fn pattern(name: &str) -> Result<Pattern> {
 }
 
 /// Returns what the glob matches, sorted by path. A link is not resolved in its path.
-pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) -> Result<Vec<DeviceNode>> {
+pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) -> Vec<DeviceNode> {
     let mut paths = vec![String::new()];
     for name in &glob.0 {
         let mut next = Vec::new();
@@ -96,7 +96,13 @@ pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) ->
                 }
             };
             next.extend(names.iter().map(|name| format!("{directory}/{name}")));
-            ensure!(next.len() <= MAX_PATHS, "a glob is over the limit of {MAX_PATHS} matches");
+            if next.len() > MAX_PATHS {
+                scan.faults.push(format!(
+                    "a glob is over the limit of {MAX_PATHS} matches, so the last are left out"
+                ));
+                next.truncate(MAX_PATHS);
+                break;
+            }
         }
         paths = next;
     }
@@ -105,7 +111,7 @@ pub fn find(host: &Host, glob: &Glob, watch: &mut PathWatch, scan: &mut Scan) ->
     for DeviceNode { path, .. } in nodes.extract_if(.., |node| node.path.contains(is_odd)) {
         scan.warnings.push(format!("{path:?} is skipped: an id cannot hold a comma or a control character"));
     }
-    Ok(nodes)
+    nodes
 }
 
 #[cfg(test)]
