@@ -30,7 +30,7 @@ impl Host {
         let number = number(&target.metadata().ok()?);
         let target = Path::new("/").join(target.strip_prefix(&self.root).unwrap_or(&target));
         let target = target.to_string_lossy().into_owned();
-        Some(DeviceNode { path: path.to_owned(), target, number, hardware: Vec::new() })
+        Some(DeviceNode { path: path.to_owned(), target, number, ..DeviceNode::default() })
     }
 
     /// Returns what a node's path leads to now, if that is in /dev and has become another device.
@@ -44,7 +44,10 @@ impl Host {
         if node.number.starts_with("inode") {
             return node;
         }
-        DeviceNode { hardware: hardware(&self.path("sys/dev").join(&node.number)), ..node }
+        let Ok(directory) = self.path("sys/dev").join(&node.number).canonicalize() else { return node };
+        let sysfs = accessed_directory(&directory);
+        let sysfs = sysfs.strip_prefix(&self.root).unwrap_or(sysfs).to_owned();
+        DeviceNode { hardware: hardware(&directory), sysfs: Some(sysfs), ..node }
     }
 }
 
@@ -65,8 +68,24 @@ fn number(file: &Metadata) -> String {
 
 /// Lists the names that a node's sysfs directory gives its hardware.
 fn hardware(directory: &Path) -> Vec<String> {
-    let Ok(directory) = directory.canonicalize() else { return Vec::new() };
-    disk_name(&directory).into_iter().chain(bus_names(&directory).into_iter().flatten()).collect()
+    disk_name(directory).into_iter().chain(bus_names(directory).into_iter().flatten()).collect()
+}
+
+/// Returns the directory of all that the node with this sysfs directory gives access to.
+fn accessed_directory(directory: &Path) -> &Path {
+    let accessed = match directory.parent() {
+        // A card's nodes lie side by side, and each gives all of it.
+        Some(class) if class.ends_with("drm") => class,
+        Some(class) if class.ends_with("scsi_generic") => class.parent().unwrap_or(directory),
+        _ => directory,
+    };
+    let hub = ancestor_with(directory, "idVendor").and_then(Path::parent);
+    hub.and_then(|hub| accessed.strip_prefix(hub).ok()).unwrap_or(accessed)
+}
+
+/// Returns the nearest sysfs directory, from this one up, that has this file.
+fn ancestor_with<'a>(directory: &'a Path, file: &str) -> Option<&'a Path> {
+    directory.ancestors().take_while(|path| !path.ends_with("sys")).find(|path| path.join(file).exists())
 }
 
 /// Names a disk, or a partition of one, by its WWID. An NVMe disk may have no PCI device above it, and a SAS disk
@@ -80,9 +99,7 @@ fn disk_name(directory: &Path) -> Option<String> {
 
 /// Names the USB or PCI device above a node's sysfs directory, and which of its nodes this is.
 fn bus_names(directory: &Path) -> Option<Vec<String>> {
-    let in_sysfs = directory.ancestors().take_while(|path| !path.ends_with("sys"));
-    let with_file = |file| in_sysfs.clone().find(|path| path.join(file).exists());
-    let parent = with_file("idVendor").or_else(|| with_file("vendor"))?;
+    let parent = ancestor_with(directory, "idVendor").or_else(|| ancestor_with(directory, "vendor"))?;
     let place = parent.file_name()?.to_str()?;
     let read = |file| attribute::<String>(parent.join(file));
     let usb =

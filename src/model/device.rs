@@ -128,7 +128,7 @@ impl Device {
 }
 
 /// Describes what a host path leads to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceNode {
     pub path: String,
     /// The host path with every link resolved.
@@ -138,6 +138,9 @@ pub struct DeviceNode {
     /// Names the hardware behind it, which a new device number does not change. Of several names, the first holds
     /// wherever the hardware is plugged in, and the last has its port.
     pub hardware: Vec<String>,
+    /// The sysfs directory of all that it gives access to. That of a USB device or a disk contains those of its
+    /// serial ports or partitions. On USB, the path starts at the device's own directory, so a hub contains nothing.
+    pub sysfs: Option<PathBuf>,
 }
 
 impl DeviceNode {

@@ -130,6 +130,11 @@ impl Resource {
         if self.allocation.functions().is_some() { 1 } else { self.units_of(device) }
     }
 
+    /// Says whether several pods may have a device that is handed out.
+    pub fn is_shared(&self, device: &Device) -> bool {
+        self.shares_of(device) > 1
+    }
+
     /// Returns the size of a unit, if the resource is shared by memory.
     pub fn unit_mib(&self) -> Option<u64> {
         Some(self.allocation.memory()?.unit.get())

@@ -1,6 +1,6 @@
 //! Describes what one container or claim has of one device. No I/O.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use itertools::Itertools;
 use linkmap::{
@@ -32,6 +32,9 @@ pub struct Holder {
     pub node_ids: BTreeSet<String>,
     /// Lists the ids of the devices that had those nodes too, if the device had no node of its own.
     pub other_devices: BTreeSet<String>,
+    /// Lists the sysfs directories that the device's own nodes give access to.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub sysfs: BTreeSet<PathBuf>,
 }
 
 /// Says who was given a device. Pods go by the UIDs that the kubelet knows.
@@ -143,6 +146,7 @@ impl Holder {
                 unit: unit.clone(),
                 unit_mib: resource.unit_mib(),
                 physical: Some(device.physical.clone()),
+                sysfs: own_nodes.clone().filter_map(|node| node.sysfs.clone()).collect(),
                 paths: own_nodes.map(|node| node.path.clone()).collect(),
                 node_ids: ids.iter().map(|id| id.to_string()).collect(),
                 other_devices: others
@@ -191,6 +195,14 @@ impl Holder {
 
     pub(super) fn hardware(&self) -> Option<&PhysicalId> {
         self.physical.as_ref().filter(|physical| physical.is_lasting())
+    }
+
+    /// Says whether sysfs shows that the device's nodes lead into the held hardware, or around it. Vendors and
+    /// topology files say themselves how their devices divide a card.
+    pub(super) fn overlaps_in_sysfs(&self, device: &Device) -> bool {
+        let mut offered = device.nodes.iter().filter_map(|node| node.sysfs.as_ref());
+        (self.hardware().is_none() || !device.physical.is_lasting())
+            && offered.any(|new| self.sysfs.iter().any(|held| held.starts_with(new) || new.starts_with(held)))
     }
 
     /// Says whether the device has any of the hardware that the holder was given.

@@ -79,6 +79,8 @@ impl<'a> Holding<'a> {
         let Self { device, resource: Resource { name, .. }, .. } = self;
         let device_id = &device.info.id;
         let has_unit = matches!(index, UnitIndex::At(index) if *index < self.resource.shares_of(device));
+        let holder_has_other_node =
+            device.nodes.iter().all(|node| !self.holder.node_ids.contains(&node.number));
         let how = if owner.is_claim() != self.resource.allocation.is_dra() {
             let api = if owner.is_claim() { "the device plugin API" } else { "DRA" };
             format!(
@@ -86,6 +88,8 @@ impl<'a> Holding<'a> {
             )
         } else if self.holder.overlaps(device) && self.holder.has_other_layout(device) {
             "whose card has since been partitioned in another way".into()
+        } else if holder_has_other_node && self.holder.overlaps_in_sysfs(device) {
+            format!("which is the same hardware as {device_id} of {name}")
         } else if !self.is_due_to_config() {
             format!("which now leads to {device_id} of {name}")
         } else if resource != name {
@@ -123,7 +127,11 @@ pub fn find<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Ho
     let mut by_name: HashMap<_, _> =
         holders.iter().map(|holder| ((&*holder.resource, &*holder.device), None)).collect();
     let mut by_card = HashMap::<_, Vec<_>>::new();
+    let mut in_sysfs = Vec::new();
     for located @ Located { resource, device, .. } in handed_out(resources) {
+        if !device.is_gone && device.nodes.iter().any(|node| node.sysfs.is_some()) {
+            in_sysfs.push(located);
+        }
         by_name.entry((&resource.name, device.offered_id())).and_modify(|named| *named = Some(located));
         if device.physical.is_lasting() && !device.is_gone {
             by_card.entry(&device.physical.card).or_default().push(located);
@@ -135,12 +143,23 @@ pub fn find<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Ho
         let listed = by_name[&(&*holder.resource, &*holder.device)];
         let named = listed.filter(|named| !named.device.is_gone);
         let same_card = holder.hardware().and_then(|held| by_card.get(&held.card)).into_iter().flatten();
-        // Tiles share their card's nodes, and so do two paths to one node.
         let counted = named.filter(|named| holder.fits(named.resource, named.device));
+        // Tiles share their card's nodes.
         let is_sibling = |device: &Device| {
             let mut held = counted.map(|named| &named.device.physical).into_iter().chain(holder.hardware());
-            held.any(|held| held.without_tile() == device.physical.without_tile())
+            device.physical.is_lasting()
+                && held.any(|held| held.without_tile() == device.physical.without_tile())
         };
+        // A config may offer one node or one piece of hardware in two ways, each to many pods.
+        let are_shared = |other: &Located| {
+            [counted, Some(*other)]
+                .iter()
+                .all(|one| one.is_some_and(|one| one.resource.is_shared(one.device)))
+        };
+        let is_same_node =
+            |other: &Located| counted.is_some_and(|named| named.device.physical == other.device.physical);
+        let overlapping =
+            in_sysfs.iter().filter(|other| holder.overlaps_in_sysfs(other.device) && !are_shared(other));
         // Once its id is gone, any new device that has nothing but shared nodes may be the held one.
         let is_id_gone = named.is_none_or(|named| named.device.info.id != holder.device);
         let reached = holder.node_ids.iter().flat_map(|id| {
@@ -155,7 +174,11 @@ pub fn find<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Ho
         let devices = same_card
             .filter(|other| holder.overlaps(other.device))
             .chain(&listed)
-            .chain(reached.filter(|other| !is_sibling(other.device)));
+            .chain(
+                reached
+                    .filter(|other| !(is_sibling(other.device) || is_same_node(other) && are_shared(other))),
+            )
+            .chain(overlapping);
         all.extend(devices.unique_by(|located| located.index).map(|&Located { index, resource, device }| {
             let is_conflict = !device.is_gone && counted.is_none_or(|counted| counted.index != index);
             Holding { holder, resource, device, key: HoldingKey { holder: at, device: index, is_conflict } }

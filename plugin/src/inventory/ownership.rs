@@ -1,8 +1,9 @@
 //! Keeps one physical thing from being offered by two resources. No I/O.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::Path};
 
-use linkmap::model::{CardId, Device, DeviceNode, PhysicalId, Resource};
+use itertools::Itertools;
+use linkmap::model::{CardId, Device, DeviceNode, PhysicalId, Resource, ResourceKind};
 
 /// Records which resource has each physical thing, and each device node.
 #[derive(Default)]
@@ -10,6 +11,15 @@ pub struct Assignments<'a> {
     cards: HashMap<&'a CardId, Vec<(&'a PhysicalId, &'a str)>>,
     /// Maps a node's number to its first owner and card, and whether it is offered as a device of its own.
     nodes: HashMap<&'a str, (&'a str, &'a CardId, bool)>,
+    /// Maps a sysfs directory to the nodes that give access to it, or to a part of it.
+    sysfs: HashMap<&'a Path, Vec<OfferedNode<'a>>>,
+}
+
+#[derive(Clone, Copy)]
+struct OfferedNode<'a> {
+    resource: &'a Resource,
+    device: &'a Device,
+    node: &'a DeviceNode,
 }
 
 /// Says whether a resource may offer a device.
@@ -32,8 +42,8 @@ impl<'a> Assignments<'a> {
     ///
     /// A node under /dev can be a device itself, so offering it and its card is offering one thing twice. A device
     /// of several nodes may share some, such as a sound card's control node.
-    pub fn assign(&mut self, device: &'a Device, resource: &'a Resource) -> Ownership<'a> {
-        let resource = resource.name.as_str();
+    pub fn assign(&mut self, device: &'a Device, of: &'a Resource) -> Ownership<'a> {
+        let resource = of.name.as_str();
         let physical = &device.physical;
         let is_node = !physical.is_lasting() && device.nodes.len() <= 1;
         let mut owned = self.cards.get(&physical.card).into_iter().flatten();
@@ -56,7 +66,17 @@ impl<'a> Assignments<'a> {
                 None => {}
             }
         }
+        let offered = || nodes().map(|node| OfferedNode { resource: of, device, node });
+        if let Some((node, other)) = offered().find_map(|new| Some((new.node, self.with_same_hardware(new)?)))
+        {
+            let what = format!("the hardware of {} and {}", other.node.target, node.target);
+            return Ownership::Taken { what, owner: &other.resource.name };
+        }
 
+        for new in offered() {
+            let directories = new.node.sysfs.iter().flat_map(|directory| directory.ancestors());
+            directories.for_each(|directory| self.sysfs.entry(directory).or_default().push(new));
+        }
         if !is_node {
             self.cards.entry(&physical.card).or_default().push((physical, resource));
         }
@@ -65,4 +85,45 @@ impl<'a> Assignments<'a> {
         }
         ownership
     }
+
+    /// Finds a node of another device that gives access to the same hardware, as a USB device's does to its serial port.
+    fn with_same_hardware(&self, new: OfferedNode) -> Option<OfferedNode<'a>> {
+        let directory = new.node.sysfs.as_deref()?;
+        let inside = self.sysfs.get(directory).into_iter().flatten();
+        let around = directory.ancestors().skip(1).flat_map(|outer| {
+            let nodes = self.sysfs.get(outer).into_iter().flatten();
+            nodes.filter(move |other| other.node.sysfs.as_deref() == Some(outer))
+        });
+        let has =
+            |device: &Device, node: &DeviceNode| device.nodes.iter().any(|other| other.number == node.number);
+        inside.chain(around).copied().find(|other| {
+            // Vendors and topology files say themselves how their devices divide a card.
+            let are_cards = new.device.physical.is_lasting() && other.device.physical.is_lasting();
+            let are_shared = new.resource.is_shared(new.device) && other.resource.is_shared(other.device);
+            !are_cards && !are_shared && !has(new.device, other.node) && !has(other.device, new.node)
+        })
+    }
+}
+
+/// Warns of each offered directory that contains another offered device. People offer /dev/dri like that on purpose.
+pub fn directory_warnings<'a>(resources: impl Iterator<Item = &'a Resource>) -> Vec<String> {
+    let mut offered = Vec::new();
+    for resource in resources.filter(|resource| resource.kind != ResourceKind::Monitoring) {
+        for device in resource.all_handed_out() {
+            offered.extend(device.nodes.iter().map(|node| OfferedNode { resource, device, node }));
+        }
+    }
+    let by_path: HashMap<_, _> = offered.iter().map(|one| (Path::new(&one.node.target), one)).collect();
+    let nested = offered.iter().filter_map(|inner| {
+        let outer = Path::new(&inner.node.target).ancestors().skip(1).find_map(|path| by_path.get(path))?;
+        Some((outer, inner)).filter(|_| !std::ptr::eq(outer.device, inner.device))
+    });
+    let distinct = nested.unique_by(|(outer, inner)| (&outer.node.target, &inner.resource.name));
+    let warning = |(outer, inner): (&&OfferedNode, &OfferedNode)| {
+        format!(
+            "{} offers the directory {}, and {} offers {} in it, so a pod with the directory can open devices that other pods hold",
+            outer.resource.name, outer.node.path, inner.resource.name, inner.node.target
+        )
+    };
+    distinct.map(warning).collect()
 }

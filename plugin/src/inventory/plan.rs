@@ -11,11 +11,11 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     model::{Device, PhysicalId, Resource},
-    source::Rule,
+    source::{Rule, dev::ONE_AT_A_TIME},
 };
 
 use super::{
-    ownership::{Assignments, Ownership},
+    ownership::{Assignments, Ownership, directory_warnings},
     worker::RuleState,
 };
 use crate::config::ConfigKind;
@@ -134,6 +134,7 @@ impl Plan {
         plan.faults.extend(limits::cut_to_fit(&mut candidates, before, checks));
         candidates.into_iter().for_each(|candidate| plan.add(candidate, before));
         plan.carry_over(rules, before, &mut assignments);
+        plan.warnings.extend(directory_warnings(plan.resources.iter().map(|planned| &*planned.resource)));
         plan
     }
 
@@ -207,9 +208,9 @@ impl Plan {
                 Ownership::SharesNode { node, owner } => {
                     self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
                 }
-                Ownership::Taken { what, owner } if kind == ConfigKind::Generic => self.warnings.push(
-                    format!("{place}: both {owner} and {name} offer {what}, so two pods can hold it at once"),
-                ),
+                Ownership::Taken { what, owner } if kind == ConfigKind::Generic => self
+                    .warnings
+                    .push(format!("{place}: both {owner} and {name} offer {what}; {ONE_AT_A_TIME}")),
                 Ownership::Taken { what, owner } => {
                     if taken.len() < MAX_NAMED {
                         self.faults.push(format!(

@@ -274,7 +274,8 @@ mod tests {
         let template = resource.devices.remove(0);
         for (id, serial, port) in list.split(' ').filter_map(|text| text.split(':').collect_tuple()) {
             let hardware = vec![serial.to_owned(), format!("{serial} {port}")];
-            let node = DeviceNode { path: id.into(), target: id.into(), number: id.into(), hardware };
+            let node =
+                DeviceNode { path: id.into(), target: id.into(), number: id.into(), hardware, sysfs: None };
             let mut device =
                 Device { physical: CardId::Path(id.into()).into(), nodes: vec![node], ..template.clone() };
             device.info.id = id.into();

@@ -124,7 +124,8 @@ fn find<'a>(
             scan.warnings.push(format!(
                 "this container cannot see whether {path} exists; make sure that it does on each node"
             ));
-            let node = DeviceNode { target: path.clone(), number: path.clone(), path, hardware: Vec::new() };
+            let node =
+                DeviceNode { target: path.clone(), number: path.clone(), path, ..DeviceNode::default() };
             matches.push(node);
         }
         if !matches.is_empty() || !spec.is_optional {

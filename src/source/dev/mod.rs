@@ -18,6 +18,10 @@ use crate::{
     source::prelude::*,
 };
 
+/// Says what follows where another plugin's config has one device in two resources.
+pub const ONE_AT_A_TIME: &str =
+    "unless both have a count above 1, a pod that holds one keeps other pods from the other";
+
 /// Says which nodes a `dev` rule offers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Settings {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::ensure;
 use itertools::Itertools;
 
-use super::{smarter_config::SmarterConfig, walk};
+use super::{ONE_AT_A_TIME, smarter_config::SmarterConfig, walk};
 use crate::{
     config::ResourceName,
     source::{nvidia, prelude::*},
@@ -38,9 +38,7 @@ impl Scanner for SmarterScanner {
                 for walk::Match { name, node, .. } in matching.iter().copied() {
                     let first = *first_names.entry(&node.number).or_insert(name);
                     if first != name {
-                        let warning =
-                            format!("{first} and {name} are one node, so two pods can hold it at once");
-                        scan.warnings.push(warning);
+                        scan.warnings.push(format!("{first} and {name} are one node; {ONE_AT_A_TIME}"));
                     }
                 }
                 matching.into_iter().cloned().map(walk::Match::into_device).collect()

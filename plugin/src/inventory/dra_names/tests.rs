@@ -10,7 +10,13 @@ fn device(id: &str, card: CardId) -> Device {
 fn node(id: &str, hardware: &[&str]) -> Device {
     let path = format!("/dev/{id}");
     let hardware = hardware.iter().map(|name| name.to_string()).collect();
-    let nodes = vec![DeviceNode { path: path.clone(), target: path.clone(), number: id.into(), hardware }];
+    let nodes = vec![DeviceNode {
+        path: path.clone(),
+        target: path.clone(),
+        number: id.into(),
+        hardware,
+        sysfs: None,
+    }];
     Device { nodes, ..device(id, CardId::Path(path)) }
 }
 

@@ -43,7 +43,7 @@ pub fn find(
                 .zip(number("devnum"))
                 .map(|(bus, device)| format!("{NODES}/{bus:03}/{device:03}"));
             match path.and_then(|path| host.device_node(&path)) {
-                Some(node) => nodes.push(node),
+                Some(node) => nodes.push(DeviceNode { sysfs: directory.file_name().map(Into::into), ..node }),
                 None => scan.warnings.push(format!("{name} is skipped: it has no node under {NODES}")),
             }
         }
