@@ -5,6 +5,7 @@ mod device_node;
 mod path_watch;
 pub mod sysfs;
 pub mod text;
+mod writable;
 
 use std::{
     fs, io,
@@ -13,7 +14,7 @@ use std::{
 
 use anyhow::Context;
 
-pub use self::path_watch::PathWatch;
+pub use self::{path_watch::PathWatch, writable::check_writable};
 use crate::model::{ContainerEdits, Topology, topology::file::TopologyFile};
 
 /// Linux follows no more links than this in one path.

@@ -75,6 +75,18 @@ impl Pod {
         names.map(|(name, _)| Some(name.as_str())).unique().pad_using(claims.len().min(1), |_| None).collect()
     }
 
+    /// Lists each use of a claim as the container, the claim's namespace and name, and the request unless it uses all.
+    /// A container's uses of one claim are in the order in which the kubelet applies them.
+    pub fn claim_uses(&self) -> impl Iterator<Item = (&str, String, Option<&str>)> {
+        self.resource_claims.iter().flat_map(|claim| {
+            let key = format!("{}/{}", self.namespace, claim.name);
+            claim
+                .containers
+                .iter()
+                .map(move |(name, request)| (name.as_str(), key.clone(), request.as_deref()))
+        })
+    }
+
     /// Returns its namespace and name.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)

@@ -18,9 +18,9 @@ pub struct ResourceClaim {
     /// Its namespace and name.
     pub key: String,
     pub devices: Vec<AllocatedDevice>,
-    /// The UID of one pod that it is reserved for.
+    /// Lists the UIDs of the pods that it is reserved for.
     #[serde(skip)]
-    pub pod: String,
+    pub pods: Vec<String>,
     /// Lists the sets of devices, by name, that it takes only if links connect them.
     #[serde(skip)]
     pub linked_sets: Vec<Vec<String>>,
@@ -54,7 +54,7 @@ impl ResourceClaim {
             uid: metadata.uid.unwrap_or_default(),
             key: metadata.namespace.into_iter().chain(metadata.name).join("/"),
             linked_sets: linked_sets.collect(),
-            pod: status.reserved_for.into_iter().next().unwrap_or_default().uid,
+            pods: status.reserved_for.into_iter().map(|consumer| consumer.uid).collect(),
             devices: results.into_iter().map(AllocatedDevice::from).collect(),
         }
     }

@@ -6,8 +6,10 @@
 
 mod admit;
 mod allocated;
+mod containers;
 mod features;
 mod health;
+mod nodes;
 pub mod offer;
 mod prepare;
 pub mod proto;
@@ -73,17 +75,18 @@ impl DraFrontend {
         let service = Service {
             api: api.clone(),
             holders: holders.clone(),
-            specs: specs.clone(),
+            specs,
             turn: Arc::default(),
             metrics: metrics.clone(),
         };
         let reporter = Reporter::new(&metrics, &problem);
+        let unwritable = watch::Sender::new(None);
         tokio::select! {
-            never = registrar.run(service, offer.subscribe()) => never,
-            never = upkeep::run(&holders, &specs) => never,
+            never = registrar.run(service.clone(), offer.subscribe()) => never,
+            never = upkeep::run(&service, &unwritable) => never,
             never = allocated::follow(&api, pods.clone(), &holders) => never,
             never = keep_offer(holders.subscribe(), &offer) => never,
-            never = publisher::run(&api, offer.subscribe(), pods, &registrar, reporter) => never,
+            never = publisher::run(&api, offer.subscribe(), pods, unwritable.subscribe(), &registrar, reporter) => never,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Each runtime that limits a memory share has a file here. linkmap ships none of them.
 
 pub mod cdi;
+mod combine;
 pub mod gemini;
 pub mod hami;
 mod share;
@@ -12,7 +13,6 @@ pub mod vcuda;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use itertools::Itertools;
 use linkmap::{
     host::{Host, list_directory, remove_if_present},
     model::{ContainerEdits, Limit, Resource, Selection},
@@ -20,7 +20,10 @@ use linkmap::{
 use tokio::{sync::watch, task::spawn_blocking};
 
 use self::share::MemoryShare;
-pub use self::share::{ContainerIdentity, is_uid};
+pub use self::{
+    combine::{check_separable, combine},
+    share::{ContainerIdentity, is_uid},
+};
 use crate::pods::Pods;
 
 /// Prepares the containers of the device plugin API.
@@ -37,12 +40,12 @@ impl Preparer {
         selection: Selection,
         container: ContainerIdentity,
     ) -> Result<ContainerEdits> {
-        let Some(limit) = selection.resource.allocation.limit() else {
-            return container_edits(selection, container, &self.host);
-        };
+        let mut edits = combine(std::slice::from_ref(&selection))?;
+        let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
         let pod = container.pod.clone();
         let host = self.host.clone();
-        let edits = spawn_blocking(move || container_edits(selection, container, &host)).await??;
+        let limited = move || add_limit(selection, container, &host, &mut edits).map(|()| edits);
+        let edits = spawn_blocking(limited).await??;
         if let (Limit::Vcuda { wait_for_daemon: true, .. }, Some(pod)) = (limit, pod) {
             vcuda::wait_for_daemon(&pod, self.pods.clone()).await?;
         }
@@ -56,28 +59,24 @@ pub fn share_directories(host: &Host, parent: &str) -> Result<Vec<String>> {
     Ok(names.map(|name| format!("{parent}/{name}")).collect())
 }
 
-/// Returns the container's edits. Under a `limit` it also sets up that runtime's files, which can block.
-pub fn container_edits(
+/// Adds the edits of the resource's sharing runtime, if it has one, and sets up that runtime's files. It can block.
+pub fn add_limit(
     selection: Selection,
     container: ContainerIdentity,
     host: &Host,
-) -> Result<ContainerEdits> {
-    let mut edits = selection.resource.common_edits.clone();
-    selection.devices.iter().chain(&selection.functions).for_each(|device| edits.merge(&device.edits));
-    selection.resource.conventions.edit_container(&selection, &mut edits);
-    let Some(mib) = selection.memory_mib() else { return Ok(edits) };
-    edits.set_env(&format!("{}_MIB", selection.resource.variable()), mib.iter().join(","));
-    let Some(limit) = selection.resource.allocation.limit() else { return Ok(edits) };
-
+    edits: &mut ContainerEdits,
+) -> Result<()> {
+    let Some((limit, mib)) = selection.resource.allocation.limit().zip(selection.memory_mib()) else {
+        return Ok(());
+    };
     check_runtime(Some(limit), host)?;
     let share = MemoryShare { selection, mib, container, host: host.clone() };
     match limit {
-        Limit::Hami { cores } => hami::apply(&share, cores, &mut edits),
-        Limit::Split => split::apply(&share, &mut edits),
-        Limit::Vcuda { .. } => vcuda::apply(&share, &mut edits),
-        Limit::Gemini => gemini::apply(&share, &mut edits),
+        Limit::Hami { cores } => hami::apply(&share, cores, edits),
+        Limit::Split => split::apply(&share, edits),
+        Limit::Vcuda { .. } => vcuda::apply(&share, edits),
+        Limit::Gemini => gemini::apply(&share, edits),
     }
-    .map(|()| edits)
 }
 
 /// Removes the directories of the containers whose ids are known to have ended.

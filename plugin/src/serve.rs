@@ -55,7 +55,7 @@ pub async fn run(args: &Args) -> Result<()> {
     };
     let dra = DraFrontend {
         registry_dir: args.registry_dir(),
-        specs: SpecDir(args.cdi_dir.clone()),
+        specs: SpecDir::new(args.cdi_dir.clone()),
         serves_earlier_claims,
         api: api.clone(),
         inventory: inventory.clone(),

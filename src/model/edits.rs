@@ -82,12 +82,29 @@ impl ContainerEdits {
 
     /// Returns the name of a variable, or a path in the container, that `merge` would give another meaning.
     pub fn clash_with<'a>(&self, other: &'a Self) -> Option<&'a str> {
-        let variable =
-            other.env.iter().find(|(name, new)| self.env.get(*name).is_some_and(|old| old != *new));
-        let clash =
-            |a: &NodeEdit, b: &NodeEdit| a.container_path == b.container_path && a.host_path != b.host_path;
-        let node = other.nodes.iter().find(|new| self.nodes.iter().any(|old| clash(old, new)));
-        variable.map(|(name, _)| name).or(node.map(|node| &node.container_path)).map(String::as_str)
+        other
+            .meanings()
+            .find(|(key, new)| self.meaning(key).is_some_and(|old| old != *new))
+            .map(|(key, _)| key)
+    }
+
+    /// Returns the name of a variable, or a path in the container, that these edits do not give its meaning in `other`.
+    pub fn lacks<'a>(&self, other: &'a Self) -> Option<&'a str> {
+        other.meanings().find(|(key, wanted)| self.meaning(key) != Some(wanted)).map(|(key, _)| key)
+    }
+
+    /// Lists each variable with its value, and each path in the container with its host path.
+    fn meanings(&self) -> impl Iterator<Item = (&str, &str)> {
+        let nodes = self.nodes.iter().map(|node| (&node.container_path, &node.host_path));
+        let mounts = self.mounts.iter().map(|(path, (host_path, _))| (path, host_path));
+        self.env.iter().chain(nodes).chain(mounts).map(|(key, meaning)| (key.as_str(), meaning.as_str()))
+    }
+
+    fn meaning(&self, key: &str) -> Option<&str> {
+        let at = self.nodes.binary_search_by(|node| node.container_path.as_str().cmp(key));
+        let node = at.ok().map(|at| &self.nodes[at].host_path);
+        let mount = self.mounts.get(key).map(|(host_path, _)| host_path);
+        self.env.get(key).or(mount).or(node).map(String::as_str)
     }
 
     /// Returns the host paths of the device nodes.

@@ -40,6 +40,7 @@ pub enum ResourceKind {
 }
 
 /// What one container gets of a resource. Each device appears once.
+#[derive(Clone)]
 pub struct Selection {
     pub resource: Arc<Resource>,
     pub devices: Vec<Device>,
@@ -56,8 +57,9 @@ pub trait Conventions: Any + Debug + Sync {
         share.map_or_else(|| device_id.into(), |share| format!("{device_id}::{share}"))
     }
 
-    /// Adds what depends on all of a container's devices together, such as NVIDIA_VISIBLE_DEVICES.
-    fn edit_container(&self, _: &Selection, _: &mut ContainerEdits) {}
+    /// Adds what depends on several devices together, such as NVIDIA_VISIBLE_DEVICES, to the edits of `all[at]`.
+    /// `all` has what the container gets of every resource.
+    fn edit_container(&self, _all: &[Selection], _at: usize, _: &mut ContainerEdits) {}
 }
 
 /// Conventions hold no state, so those of one type are equal.
@@ -80,8 +82,8 @@ impl Conventions for NoVariable {}
 pub struct LinkmapVariable;
 
 impl Conventions for LinkmapVariable {
-    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
-        edits.set_env(&selection.resource.variable(), selection.device_ids());
+    fn edit_container(&self, all: &[Selection], at: usize, edits: &mut ContainerEdits) {
+        edits.set_env(&all[at].resource.variable(), all[at].device_ids());
     }
 }
 

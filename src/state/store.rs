@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
@@ -78,6 +78,10 @@ impl<T: Record> Store<T> {
 
     pub fn subscribe(&self) -> watch::Receiver<Arc<Contents<T>>> {
         self.0.contents.subscribe()
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.0.directory
     }
 
     /// Returns the file that has, or would have, the record with this name.

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use linkmap::model::{ContainerEdits, DeviceNode};
+use linkmap::model::{ContainerEdits, DeviceNode, Selection};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -19,7 +19,7 @@ use super::admissions::Admissions;
 use crate::{
     holders::{Holder, Holders, Owner, PodState, Snapshot},
     inventory::units::UnitTable,
-    prepare::{ContainerIdentity, Preparer},
+    prepare::{ContainerIdentity, Preparer, check_separable},
     report::{
         grant::{Choice, Grant},
         metrics::Metrics,
@@ -70,8 +70,10 @@ impl Allocator {
             "{name} has `links: require`, and links do not connect {devices}"
         );
 
+        let before = self.holders.refresh().await;
         self.check_paths(table, ids)?;
-        self.check_free(table, ids).await?;
+        self.check_other_resources(&selection, &before).await?;
+        self.check_free(table, ids, &before).await?;
 
         let pod = admission.pod.as_ref().map(|pod| format!(" to {}", pod.key())).unwrap_or_default();
         // The kubelet does not say which container this is, so each call counts as a new one.
@@ -96,21 +98,65 @@ impl Allocator {
         }
     }
 
+    /// Fails if the container has just been given another resource whose edits clash with these.
+    ///
+    /// The kubelet writes its checkpoint after each container. So an allocation that was not in it `before` is this
+    /// container's, or that of a pod which was rejected. A device list makes the kubelet write down only the first kind.
+    async fn check_other_resources(&self, selection: &Selection, before: &Snapshot) -> Result<()> {
+        let check = |others: Vec<Selection>| {
+            let mut others =
+                others.into_iter().filter(|other| other.resource.name != selection.resource.name);
+            others.try_for_each(|other| check_separable(&[other, selection.clone()]))
+        };
+        if before.checkpoint.is_err() || check(before.selections(|owner| *owner == Owner::Admitting)).is_ok()
+        {
+            return Ok(());
+        }
+        self.relist(&selection.resource.name, |now| now.checkpoint != before.checkpoint).await;
+        let is_new = |owner: &Owner| match owner {
+            Owner::Container { pod, container, .. } => {
+                before.holders.iter().all(|old| !old.owner.is(pod, container))
+            }
+            Owner::Admitting | Owner::Claim { .. } => false,
+        };
+        check(self.holders.now().selections(is_new))
+    }
+
     /// Fails if a container or a claim holds one of these ids' devices in a way that the kubelet does not count.
     ///
     /// The kubelet has just dropped the pods that have ended, and a device list makes it write that down.
-    async fn check_free(&self, table: &UnitTable, ids: &[String]) -> Result<()> {
-        let is_settled =
-            |now: &Arc<Snapshot>| now.obstacles(table, ids).iter().all(|held| held.holder.owner.is_claim());
+    async fn check_free(&self, table: &UnitTable, ids: &[String], before: &Snapshot) -> Result<()> {
+        // One container may ask for two resources that lead to the same hardware.
+        let is_this_containers = |holder: &Holder| {
+            let is_admitting = |old: &Holder| {
+                old.owner == Owner::Admitting
+                    && (&old.resource, &old.unit) == (&holder.resource, &holder.unit)
+            };
+            let mut counted = before.holdings().filter(|held| !held.key.is_conflict);
+            before.checkpoint.is_ok()
+                && holder.resource != table.name()
+                && counted.any(|held| is_admitting(held.holder))
+        };
+        let is_settled = |now: &Arc<Snapshot>| {
+            let obstacles = now.obstacles(table, ids);
+            obstacles.iter().all(|held| held.holder.owner.is_claim() || is_this_containers(held.holder))
+        };
         if !is_settled(&self.holders.now()) {
-            self.relist.send_replace(table.name().to_owned());
-            drop(timeout(CHECKPOINT_DEADLINE, self.holders.subscribe().wait_for(is_settled)).await);
+            self.relist(table.name(), is_settled).await;
         }
         // An allocation that a readable checkpoint still lacks was for a pod that the kubelet then rejected.
         let now = self.holders.now();
-        let counts = |holder: &Holder| holder.owner != Owner::Admitting || now.checkpoint.is_err();
+        let counts = |holder: &Holder| {
+            (holder.owner != Owner::Admitting || now.checkpoint.is_err()) && !is_this_containers(holder)
+        };
         let obstacle = now.obstacles(table, ids).into_iter().find(|held| counts(held.holder));
         obstacle.map_or(Ok(()), |held| bail!(held.describe()))
+    }
+
+    /// Sends a resource's device list again, and waits a short while for what the kubelet then writes down.
+    async fn relist(&self, resource: &str, is_done: impl Fn(&Arc<Snapshot>) -> bool) {
+        self.relist.send_replace(resource.to_owned());
+        drop(timeout(CHECKPOINT_DEADLINE, self.holders.subscribe().wait_for(is_done)).await);
     }
 
     /// Fails if a path of these ids' devices has come to lead to another holder's device since the last scan.

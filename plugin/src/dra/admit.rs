@@ -12,6 +12,8 @@ use crate::holders::{PreparedClaim, claimed_units};
 /// One of a claim's devices, as the offer has it.
 #[derive(Clone, Copy)]
 pub struct AdmittedDevice<'a> {
+    /// Gives the claim's UID.
+    pub claim: &'a str,
     pub allocated: &'a AllocatedDevice,
     pub resource: &'a OfferedResource,
     pub device: &'a OfferedDevice,
@@ -19,6 +21,18 @@ pub struct AdmittedDevice<'a> {
 }
 
 impl<'a> AdmittedDevice<'a> {
+    /// Looks up one of a claim's devices, in whatever state it is, unless it has gone.
+    pub fn find(
+        claim: &'a ResourceClaim,
+        allocated: &'a AllocatedDevice,
+        offer: &'a Offer,
+    ) -> Result<Self, Refusal> {
+        let found = offer.find(&allocated.name).filter(|(_, device)| device.state != DeviceState::Gone);
+        let (resource, device) = found.ok_or_else(|| Refusal::NotOffered(allocated.name.clone()))?;
+        let units = claimed_units(&resource.resource, resource.handed_out(device), allocated);
+        Ok(Self { claim: &claim.uid, allocated, resource, device, units })
+    }
+
     pub fn resource_name(&self) -> &'a str {
         &self.resource.resource.name
     }
@@ -61,19 +75,16 @@ pub fn admit<'a>(
 ) -> Result<Vec<AdmittedDevice<'a>>, Refusal> {
     let mut admitted = Vec::<AdmittedDevice>::new();
     for allocated in &claim.devices {
-        let not_offered = || Refusal::NotOffered(allocated.name.clone());
-        let (resource, device) = offer.find(&allocated.name).ok_or_else(not_offered)?;
+        let found @ AdmittedDevice { resource, device, .. } = AdmittedDevice::find(claim, allocated, offer)?;
         let handed_out = resource.handed_out(device);
         let id = || format!("{} of {}", handed_out.info.id, resource.resource.name);
-        let units = claimed_units(&resource.resource, handed_out, allocated);
-        admitted.push(AdmittedDevice { allocated, resource, device, units });
+        admitted.push(found);
         match &device.state {
-            DeviceState::Gone => return Err(not_offered()),
             _ if allocated.has_admin_access => continue,
             _ if resource.is_cordoned(device) => return Err(Refusal::Cordoned(id())),
             DeviceState::Withheld(reason) => return Err(Refusal::Withheld(reason.clone())),
             DeviceState::Unhealthy if !allocated.tolerates_unhealthy => return Err(Refusal::Unhealthy(id())),
-            DeviceState::Healthy | DeviceState::Unhealthy => {}
+            DeviceState::Healthy | DeviceState::Unhealthy | DeviceState::Gone => {}
         }
         if allocated.share_id.is_some() && resource.resource.unit_mib().is_none() {
             return Err(Refusal::NotShared(id()));

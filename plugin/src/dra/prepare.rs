@@ -1,6 +1,6 @@
 //! Works out what the containers of a claim get, through the same preparation as under the device plugin API.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     host::Host,
@@ -11,11 +11,11 @@ use super::admit::AdmittedDevice;
 use crate::{
     hash,
     holders::{KubeletDevice, PreparedClaim},
-    prepare::{ContainerIdentity, container_edits, release_containers},
+    prepare::{ContainerIdentity, add_limit, combine, release_containers},
 };
 
 /// No request can have this name. The kubelet gives such a device only to a container that names no request.
-const ALL_REQUESTS: &str = "*";
+pub const ALL_REQUESTS: &str = "*";
 
 /// Fills in the claim's CDI spec and what the kubelet is told, and sets up a sharing runtime's files.
 ///
@@ -28,9 +28,9 @@ pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &
     for &request in &requests {
         let of_request =
             devices.iter().filter(|given| given.allocated.request == request).copied().collect_vec();
-        let edits = edits(&of_request, &uid, request, host)?;
+        let edits = edits(&of_request, &[], host)?;
         for AdmittedDevice { allocated, resource, device, .. } in of_request {
-            let name = prepared.spec.add(format!("{uid}_{request}_{}", device.name), &edits, host);
+            let name = prepared.spec.add(&format!("{uid}_{request}_{}", device.name), &edits, host);
             let of_vendor = resource.handed_out(device).edits.cdi_devices.clone();
             prepared.kubelet_devices.push(KubeletDevice {
                 request: request.into(),
@@ -41,20 +41,16 @@ pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &
         }
     }
 
-    if let ([_, _, ..], [first, ..]) = (&requests[..], devices) {
-        match edits(devices, &uid, ALL_REQUESTS, host) {
-            Ok(edits) => prepared.kubelet_devices.extend(prepared.spec.add(uid, &edits, host).map(|name| {
-                KubeletDevice {
-                    request: ALL_REQUESTS.into(),
-                    name: first.device.name.clone(),
-                    share_id: None,
-                    cdi_devices: vec![name],
-                }
-            })),
-            Err(error) => {
-                tracing::warn!("no container should use all requests of {}: {error:#}", prepared.claim.key)
-            }
-        }
+    // If the requests clash, the claim is refused once a container uses them together.
+    if let ([_, _, ..], [first, ..]) = (&requests[..], devices)
+        && let Ok(edits) = edits(devices, &[], host)
+    {
+        prepared.kubelet_devices.extend(prepared.spec.add(&uid, &edits, host).map(|name| KubeletDevice {
+            request: ALL_REQUESTS.into(),
+            name: first.device.name.clone(),
+            share_id: None,
+            cdi_devices: vec![name],
+        }));
     }
     Ok(())
 }
@@ -64,28 +60,30 @@ pub fn release(uid: &str, host: &Host) -> Result<()> {
     release_containers(host, |id| id >> 64 == container_id(uid, "") >> 64)
 }
 
-/// Returns the id of the containers that use one request. Its upper half stands for the claim.
-fn container_id(uid: &str, request: &str) -> u128 {
-    u128::from(hash::number(uid)) << 64 | u128::from(hash::number(request))
+/// Returns the id of the containers that use these requests. Its upper half stands for the claim.
+fn container_id(uid: &str, requests: &str) -> u128 {
+    u128::from(hash::number(uid)) << 64 | u128::from(hash::number(requests))
 }
 
-/// Returns what a container gets for these devices together.
-fn edits(devices: &[AdmittedDevice], uid: &str, request: &str, host: &Host) -> Result<ContainerEdits> {
-    let mut all = ContainerEdits::default();
-    let sorted =
-        devices.iter().sorted_by_key(|given| (given.resource_name(), given.device.card)).collect_vec();
-    for of_resource in sorted.chunk_by(|a, b| a.resource_name() == b.resource_name()) {
-        let container = ContainerIdentity { id: container_id(uid, request), pod: None };
-        let edits = container_edits(selection(of_resource), container, host)?;
-        if let Some(what) = all.clash_with(&edits) {
-            bail!(
-                "{} would each give one container another {what}; keep to one of them with `matchAttribute: linkmap/resource`",
-                sorted.iter().map(|given| given.resource_name()).dedup().join(" and ")
-            );
-        }
-        all.merge(&edits);
+/// Returns what a container gets for these devices together, `beside` those that it has through the device plugin API.
+pub fn edits(devices: &[AdmittedDevice], beside: &[Selection], host: &Host) -> Result<ContainerEdits> {
+    let by_card =
+        devices.iter().sorted_by_key(|given| (given.resource_name(), given.device.card, &given.device.name));
+    let sorted = by_card.collect_vec();
+    let by_resource = || sorted.chunk_by(|a, b| a.resource_name() == b.resource_name());
+    let mut edits = combine(&beside.iter().cloned().chain(by_resource().map(selection)).collect_vec())?;
+    for shares in by_resource().filter(|given| given[0].resource.resource.allocation.limit().is_some()) {
+        let requests =
+            shares.iter().map(|share| (share.claim, &share.allocated.request)).sorted().dedup().collect_vec();
+        let uid = requests[0].0;
+        let name = |(claim, request): &(&str, &String)| {
+            format!("{}{request}", if *claim == uid { "" } else { claim })
+        };
+        let container =
+            ContainerIdentity { id: container_id(uid, &requests.iter().map(name).join(" ")), pod: None };
+        add_limit(selection(shares), container, host, &mut edits)?;
     }
-    Ok(all)
+    Ok(edits)
 }
 
 /// Describes some devices of one resource, which are sorted by card. Two shares of a card make one larger share.

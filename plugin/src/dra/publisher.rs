@@ -45,6 +45,8 @@ const NO_WATCH: &str =
 /// The publisher's channels, and what it remembers between attempts.
 struct Publisher<'a> {
     pods: watch::Receiver<Arc<Pods>>,
+    /// Says why no claim could be stored, if so.
+    unwritable: watch::Receiver<Option<String>>,
     registration: watch::Receiver<Registration>,
     registrar: &'a Registrar,
     access: &'a ApiAccess,
@@ -65,6 +67,7 @@ pub async fn run(
     api: &SetOnce<ApiAccess>,
     mut offers: watch::Receiver<Arc<Offer>>,
     pods: watch::Receiver<Arc<Pods>>,
+    unwritable: watch::Receiver<Option<String>>,
     registrar: &Registrar,
     mut reporter: Reporter<'_>,
 ) -> Infallible {
@@ -75,6 +78,7 @@ pub async fn run(
     let consequence = "a slice that is deleted is not written again";
     let mut publisher = Publisher {
         pods,
+        unwritable,
         registration: registrar.state.subscribe(),
         registrar,
         access,
@@ -145,6 +149,7 @@ impl Publisher<'_> {
                 Some(event) = events.recv() => self.apply(event),
                 Ok(()) = offers.changed() => {}
                 Ok(()) = self.registration.changed() => {}
+                Ok(()) = self.unwritable.changed() => {}
                 () = retry.wait(), if has_failed => {}
                 () = sleep(POLL), if !has_failed => {}
             }
@@ -176,7 +181,10 @@ impl Publisher<'_> {
             )),
             Registration::Failed(cause) => Some(cause),
         };
-        if let Some(cause) = unregistered {
+        let unwritable = self.unwritable.borrow().clone();
+        if let Some(cause) =
+            unregistered.or(unwritable.map(|cause| format!("no claim can be prepared: {cause}")))
+        {
             // Pods that were placed on this node would never start.
             self.write_if_due(&[]).await?;
             bail!(cause);

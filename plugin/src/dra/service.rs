@@ -16,13 +16,15 @@ use tonic::{Request, Response, Status};
 
 use super::{
     admit::{self, AdmittedDevice, Refusal},
+    containers,
+    nodes::CurrentNodes,
     offer::{DeviceState, Offer},
     prepare,
     proto::v1::{dra_plugin_server::DraPlugin, *},
     specs::{self, SpecDir},
 };
 use crate::{
-    api_server::ApiAccess,
+    api_server::{self, ApiAccess},
     holders::{HeldUnit, Holder, Holders, KubeletDevice, Owner, PreparedClaim, Snapshot, UnitIndex},
     report::{
         grant::{Choice, Grant},
@@ -100,6 +102,7 @@ impl Service {
         let claim = ResourceClaim::get(client, namespace, name, node).await.context("cannot read it")?;
         ensure!(claim.uid == *uid, "it was replaced by another claim of that name");
         ensure!(!claim.devices.is_empty(), "it is allocated none of linkmap's devices on {node}");
+        self.wait_for_pods(&claim, started).await?;
 
         let devices = self.prepare_when_admitted(&claim, started).await.inspect_err(|_| {
             let offer = Offer::of(&self.holders.now());
@@ -115,6 +118,23 @@ impl Service {
             share_id,
         };
         Ok(devices.into_iter().map(device).collect())
+    }
+
+    /// Waits until the pod watch shows the claim's pods, since the claim's spec depends on their containers.
+    async fn wait_for_pods(&self, claim: &ResourceClaim, started: Instant) -> Result<()> {
+        let now = self.holders.refresh().await;
+        let mut unseen = claim.pods.iter().filter(|uid| now.pods().get(uid).is_none()).collect_vec();
+        if !unseen.is_empty() {
+            // A pod may be reserved the claim without being bound yet.
+            let listed = Box::pin(api_server::list_pods()).await;
+            unseen.retain(|uid| !listed.is_synced() || listed.get(uid).is_some());
+        }
+        let has_all = |now: &Arc<Snapshot>| unseen.iter().all(|uid| now.pods().get(uid).is_some());
+        let waited =
+            timeout_at(started + LONG_WAIT, self.holders.subscribe().wait_for(has_all)).await.map(drop);
+        waited
+            .ok()
+            .context("linkmap's plugin has not seen its pod, since its watch of the node's pods is down")
     }
 
     /// Runs `change` on another thread, under the claims' lock. Once begun, it runs to its end even if the kubelet gives up.
@@ -160,7 +180,7 @@ impl Service {
     }
 
     /// Prepares the claim, unless it is refused. One that is prepared already keeps what it has, healthy or not.
-    fn try_prepare(
+    pub(super) fn try_prepare(
         &self,
         claims: &mut Locked<PreparedClaim>,
         claim: &ResourceClaim,
@@ -193,16 +213,35 @@ impl Service {
         let held =
             held.filter_map(|admitted| Some((admitted.device.name.clone(), holder(&now, claim, admitted)?)));
         // What is not stored must not make the record differ from itself when it is read again.
-        let stored = ResourceClaim { pod: String::new(), linked_sets: Vec::new(), ..claim.clone() };
+        let stored = ResourceClaim { pods: Vec::new(), linked_sets: Vec::new(), ..claim.clone() };
         let mut prepared = PreparedClaim { held: held.collect(), claim: stored, ..PreparedClaim::default() };
         // Its devices count as held ahead of any slow write.
         claims.set(&claim.uid, prepared.clone());
-        let saved =
-            prepare::prepare(&mut prepared, &devices, host).and_then(|()| self.specs.save(claims, &prepared));
+        let saved = prepare::prepare(&mut prepared, &devices, host)
+            .and_then(|()| self.fit_and_save(claims, &prepared));
         saved.inspect_err(|_| claims.remove(&claim.uid))?;
         self.report(claim, &devices);
-        tracing::debug!("that claim gets {:?}", prepared.spec);
         Ok(prepared)
+    }
+
+    /// Stores a new claim, with a spec that suits its containers. It fails if one would not get exactly its devices.
+    fn fit_and_save(&self, claims: &mut Locked<PreparedClaim>, new: &PreparedClaim) -> Result<()> {
+        let uid = &new.claim.uid;
+        claims.set(uid, new.clone());
+        let now = self.holders.now();
+        let host = &self.holders.host;
+        let containers::Fitted { claims: mut changed, unserved } = containers::fit(uid, &now, host)?;
+        ensure!(unserved.is_empty(), "{}", unserved.join("; "));
+        if changed.iter().all(|other| other.claim.uid != *uid) {
+            changed.push(new.clone());
+        }
+        let nodes = CurrentNodes::read(&now, host);
+        for prepared in &mut changed {
+            nodes.update(prepared);
+            self.specs.save(claims, prepared)?;
+            tracing::debug!("the claim {} gets {:?}", prepared.claim.key, prepared.spec);
+        }
+        Ok(())
     }
 
     /// Logs and counts what each request was given.
@@ -250,6 +289,7 @@ fn holder(now: &Snapshot, claim: &ResourceClaim, admitted: &AdmittedDevice) -> O
     let resource = &admitted.resource.resource;
     let device = admitted.resource.handed_out(admitted.device);
     let unit = HeldUnit { index: UnitIndex::At(0), id: resource.unit_id(device.offered_id(), 0) };
-    let owner = Owner::Claim { uid: claim.uid.clone(), key: claim.key.clone(), pod: claim.pod.clone() };
+    let pod = claim.pods.first().cloned().unwrap_or_default();
+    let owner = Owner::Claim { uid: claim.uid.clone(), key: claim.key.clone(), pod };
     Some(Holder { owner, ..Holder::of_each(&now.served.resources, resource, &[(device, unit)]).pop()? })
 }

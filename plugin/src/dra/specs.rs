@@ -1,9 +1,18 @@
 //! Keeps each prepared claim's CDI spec in the directory that the container runtime reads.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 use anyhow::{Result, ensure};
-use linkmap::{host::atomic_file, state::Locked};
+use linkmap::{
+    host::{atomic_file, check_writable},
+    state::{Locked, Store},
+};
 
 use crate::holders::PreparedClaim;
 
@@ -11,19 +20,40 @@ const MAX_UID_BYTES: usize = 64;
 
 /// Names the directory. Two drivers run side by side during an upgrade, so it is changed under the claims' lock.
 #[derive(Clone)]
-pub struct SpecDir(pub PathBuf);
+pub struct SpecDir {
+    pub directory: PathBuf,
+    /// Is true from a failed write until a trial shows that files can be written.
+    has_failed: Arc<AtomicBool>,
+}
 
 impl SpecDir {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { directory, has_failed: Arc::default() }
+    }
+
     /// Stores the claim, and only then its spec, so that no spec is ever without a record.
     pub fn save(&self, claims: &mut Locked<PreparedClaim>, prepared: &PreparedClaim) -> Result<()> {
         let PreparedClaim { claim, spec, .. } = prepared;
         let path = self.path(&claim.uid)?;
         claims.set(&claim.uid, prepared.clone());
-        claims.save()?;
-        if !spec.is_empty() {
-            atomic_file::update(&path, &self.0, &serde_json::to_vec(spec)?)?;
-        }
-        Ok(())
+        let saved = claims.save().and_then(|()| match spec.to_file()? {
+            Some(text) => atomic_file::update(&path, &self.directory, &text).map(drop),
+            None => atomic_file::remove(&path),
+        });
+        saved.inspect_err(|_| self.has_failed.store(true, SeqCst))
+    }
+
+    pub fn has_spec(&self, uid: &str) -> bool {
+        self.path(uid).is_ok_and(|path| path.exists())
+    }
+
+    /// Fails if a new claim's record or spec could not be written now.
+    pub fn check_writable(&self, claims: &Store<PreparedClaim>) -> Result<()> {
+        let has_failed = self.has_failed.swap(false, SeqCst);
+        let checked = [claims.directory(), &self.directory]
+            .into_iter()
+            .try_for_each(|path| check_writable(path, has_failed));
+        checked.inspect_err(|_| self.has_failed.store(true, SeqCst))
     }
 
     /// Removes the spec and the record of the claim with this UID, whether or not it has either.
@@ -34,7 +64,7 @@ impl SpecDir {
     }
 
     fn path(&self, uid: &str) -> Result<PathBuf> {
-        check_uid(uid).map(|()| self.0.join(spec_name(uid)))
+        check_uid(uid).map(|()| self.directory.join(spec_name(uid)))
     }
 }
 

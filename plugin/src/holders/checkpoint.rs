@@ -8,7 +8,7 @@ use prost::Message;
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
-use super::holder::{Holder, Owner};
+use super::holder::Holder;
 use crate::kubelet::proto::v1beta1::ContainerAllocateResponse;
 
 /// The checkpoint, or the reason why it cannot be read.
@@ -68,8 +68,7 @@ struct StoredEntry {
 impl Entry {
     /// Says whether a holder stands for some of this entry's ids.
     pub fn is_of(&self, holder: &Holder) -> bool {
-        matches!(&holder.owner, Owner::Container { pod, container, .. } if *pod == self.pod && *container == self.container)
-            && self.has_unit_of(holder)
+        holder.owner.is(&self.pod, &self.container) && self.has_unit_of(holder)
     }
 
     pub fn has_unit_of(&self, holder: &Holder) -> bool {

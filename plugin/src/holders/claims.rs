@@ -30,6 +30,9 @@ pub struct PreparedClaim {
     pub held: BTreeMap<String, Holder>,
     pub kubelet_devices: Vec<KubeletDevice>,
     pub spec: Spec,
+    /// Is true if the spec also takes in what its containers have through other requests, claims or resources.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_combined: bool,
 }
 
 /// Reads a record, whose holders do not name their claim.
@@ -39,15 +42,17 @@ struct StoredClaim {
     held: BTreeMap<String, Holder>,
     kubelet_devices: Vec<KubeletDevice>,
     spec: Spec,
+    #[serde(default)]
+    is_combined: bool,
 }
 
 impl From<StoredClaim> for PreparedClaim {
-    fn from(StoredClaim { claim, mut held, kubelet_devices, spec }: StoredClaim) -> Self {
+    fn from(StoredClaim { claim, mut held, kubelet_devices, spec, is_combined }: StoredClaim) -> Self {
         for Holder { owner, .. } in held.values_mut() {
             let pod = owner.pod().unwrap_or_default().into();
             *owner = Owner::Claim { uid: claim.uid.clone(), key: claim.key.clone(), pod };
         }
-        Self { claim, held, kubelet_devices, spec }
+        Self { claim, held, kubelet_devices, spec, is_combined }
     }
 }
 

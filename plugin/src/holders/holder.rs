@@ -120,6 +120,11 @@ impl Owner {
         }
     }
 
+    /// Says whether it is this container of the pod with this UID.
+    pub fn is(&self, uid: &str, name: &str) -> bool {
+        matches!(self, Self::Container { pod, container, .. } if pod == uid && container == name)
+    }
+
     pub fn is_claim(&self) -> bool {
         matches!(self, Self::Claim { .. })
     }

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    model::{Device, PhysicalId, Resource},
+    model::{Device, PhysicalId, Resource, Selection},
     state::Contents,
 };
 use linkmap_k8s::resource_claim::ResourceClaim;
@@ -13,7 +13,7 @@ use linkmap_k8s::resource_claim::ResourceClaim;
 use super::{
     checkpoint::CheckpointResult,
     claims::PreparedClaim,
-    holder::Holder,
+    holder::{Holder, Owner},
     holdings::{Holding, HoldingKey},
     liveness::{Liveness, PodState},
 };
@@ -89,6 +89,16 @@ impl Snapshot {
             held.resource.name == table.name() && wanted.clone().contains(&held.device.info.id)
         };
         self.conflicts().filter(is_wanted).collect()
+    }
+
+    /// Lists what these owners have through the device plugin API, by resource. It counts one unit of each device.
+    pub fn selections(&self, is_owner: impl Fn(&Owner) -> bool) -> Vec<Selection> {
+        let holders = self.holders.iter().filter(|holder| is_owner(&holder.owner)).collect_vec();
+        let selection = |table: &Arc<UnitTable>| {
+            let of_resource = holders.iter().filter(|holder| holder.resource == table.name());
+            table.selection(of_resource.map(|holder| &holder.unit.id))
+        };
+        self.served.tables.iter().map(selection).filter(|selection| !selection.devices.is_empty()).collect()
     }
 
     /// Lists the live holders whose device no resource has, as after it was left out of the config.

@@ -125,9 +125,23 @@ impl UnitTable {
         card.is_cordoned && card.info.healthy && self.handed_out(unit).info.healthy
     }
 
+    /// Returns what those of these ids stand for that it has, healthy or not.
+    pub fn selection<'a>(&self, ids: impl IntoIterator<Item = &'a String>) -> Selection {
+        let positions = ids.into_iter().filter_map(|id| self.position(id)).sorted_unstable().dedup();
+        let units = positions.map(|at| &self.units[at]).collect_vec();
+        let by_device = || units.chunk_by(|a, b| a.device == b.device);
+        let functions = units.iter().filter(|_| self.resource.allocation.functions().is_some());
+        Selection {
+            resource: self.resource.clone(),
+            devices: by_device().map(|units| self.resource.devices[units[0].device].clone()).collect(),
+            functions: functions.map(|unit| self.handed_out(unit).clone()).collect(),
+            units: by_device().map(|units| units.len() as u32).collect(),
+        }
+    }
+
     /// Returns what these ids stand for, with the positions of its devices. It fails if no container can have them.
     pub fn select(&self, ids: &[String]) -> Result<(Selection, Vec<usize>)> {
-        let Resource { name, devices, allocation, .. } = &*self.resource;
+        let Resource { name, devices, .. } = &*self.resource;
         ensure!(!ids.is_empty(), "no device of {name} was named");
         let position =
             |id: &String| self.position(id).with_context(|| format!("{name} has no device {id:?}"));
@@ -139,13 +153,7 @@ impl UnitTable {
         }
 
         let chosen = units.iter().map(|unit| unit.device).dedup().collect_vec();
-        let functions = units.iter().filter(|_| allocation.functions().is_some());
-        let selection = Selection {
-            resource: self.resource.clone(),
-            devices: chosen.iter().map(|&at| devices[at].clone()).collect(),
-            functions: functions.map(|unit| self.handed_out(unit).clone()).collect(),
-            units: units.chunk_by(|a, b| a.device == b.device).map(|units| units.len() as u32).collect(),
-        };
+        let selection = self.selection(ids);
         ensure!(
             selection.memory_mib().is_none() || chosen.len() == 1,
             "a memory share must sit on one card, but these {} units of {name} span the cards {}: no one card had room. \

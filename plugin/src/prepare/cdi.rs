@@ -1,10 +1,11 @@
 //! Turns container edits into a CDI spec, which is the only way in which a DRA driver can give a container anything.
 
-use std::{os::unix::fs::FileTypeExt, path::Path};
+use std::{collections::HashMap, os::unix::fs::FileTypeExt, path::Path};
 
+use itertools::Itertools;
 use linkmap::{
     host::Host,
-    model::{Access, ContainerEdits, DeviceNode, NodeEdit},
+    model::{Access, ContainerEdits, NodeEdit},
 };
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
@@ -12,6 +13,9 @@ use walkdir::WalkDir;
 const KIND: &str = "linkmap/claim";
 /// This is the first version in which a node has a `hostPath`, and a name may start with a digit.
 const VERSION: &str = "0.5.0";
+
+/// Maps the path under which a source gives a node to the host path that a container is to get for it.
+pub type Targets = HashMap<String, String>;
 
 /// The spec of one claim. A runtime ignores a spec with a field that it does not know.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +31,10 @@ pub struct Spec {
 struct Device {
     name: String,
     container_edits: Edits,
+    /// Lists its nodes by their paths as the source gave them, which may be links or directories. The runtime is not
+    /// shown these, and a record of version 0.2.0 lacks them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    given_nodes: Vec<Node>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +70,7 @@ impl Default for Spec {
 impl Spec {
     /// Adds a CDI device with these edits, and returns its full name. There is none if they are all other specs'
     /// devices, since a device without edits would void the spec.
-    pub fn add(&mut self, name: String, edits: &ContainerEdits, host: &Host) -> Option<String> {
+    pub fn add(&mut self, name: &str, edits: &ContainerEdits, host: &Host) -> Option<String> {
         let mount = |(container_path, (host_path, access)): (&String, &(String, Access))| Mount {
             host_path: host_path.clone(),
             container_path: container_path.clone(),
@@ -70,32 +78,62 @@ impl Spec {
                 .map(String::from)
                 .into(),
         };
+        let node = |NodeEdit { container_path, host_path, permissions }: &NodeEdit| Node {
+            path: container_path.clone(),
+            host_path: host_path.clone(),
+            permissions: permissions.to_string(),
+        };
+        let given_nodes = edits.nodes.iter().map(node).collect_vec();
         let container_edits = Edits {
             env: edits.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            device_nodes: edits.nodes.iter().flat_map(|node| nodes(node, host)).collect(),
+            device_nodes: given_nodes.iter().flat_map(|node| resolve(node, host, &Targets::new())).collect(),
             mounts: edits.mounts.iter().map(mount).collect(),
         };
         let full_name = (container_edits != Edits::default()).then(|| format!("{KIND}={name}"))?;
         if self.devices.iter().all(|device| device.name != name) {
-            self.devices.push(Device { name, container_edits });
+            self.devices.push(Device { name: name.into(), container_edits, given_nodes });
         }
         Some(full_name)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.devices.is_empty()
+    /// Returns the text of the spec's file, unless it has no device.
+    pub fn to_file(&self) -> serde_json::Result<Option<Vec<u8>>> {
+        let mut file = self.clone();
+        file.devices.iter_mut().for_each(|device| device.given_nodes.clear());
+        (!file.devices.is_empty()).then(|| serde_json::to_vec(&file)).transpose()
     }
 
-    /// Says whether it gives a container another node under this path than the one that the path leads to now.
-    pub fn is_outdated_by(&self, now: &DeviceNode) -> bool {
-        let mut nodes = self.devices.iter().flat_map(|device| &device.container_edits.device_nodes);
-        nodes.any(|node| node.path == now.path && node.host_path != now.target)
+    /// Gives containers the nodes that the paths lead to now, or else the `targets`, which have every held path.
+    pub fn resolve_nodes(&mut self, host: &Host, targets: &Targets) {
+        for Device { container_edits: edits, given_nodes, .. } in &mut self.devices {
+            if given_nodes.is_empty() {
+                let given = |node: &Node| {
+                    let is_link = targets.contains_key(&node.path);
+                    Node {
+                        host_path: if is_link { &node.path } else { &node.host_path }.clone(),
+                        ..node.clone()
+                    }
+                };
+                *given_nodes = edits.device_nodes.iter().map(given).collect();
+            }
+            let nodes = given_nodes.iter().flat_map(|node| resolve(node, host, targets)).collect_vec();
+            // A directory that has become empty must not void the spec.
+            edits.device_nodes = if nodes.is_empty() { given_nodes.clone() } else { nodes };
+        }
     }
 
-    /// Gives containers the node that this path leads to now.
-    pub fn follow(&mut self, now: &DeviceNode) {
-        let nodes = self.devices.iter_mut().flat_map(|device| &mut device.container_edits.device_nodes);
-        nodes.filter(|node| node.path == now.path).for_each(|node| node.host_path.clone_from(&now.target));
+    /// Lists the host paths of the nodes, both as they were given and as the runtime is told.
+    pub fn node_paths(&self) -> impl Iterator<Item = &str> {
+        let nodes = self
+            .devices
+            .iter()
+            .flat_map(|device| device.given_nodes.iter().chain(&device.container_edits.device_nodes));
+        nodes.map(|node| node.host_path.as_str())
+    }
+
+    /// Says whether any of its paths is a link or a directory.
+    pub fn has_indirect_nodes(&self) -> bool {
+        self.devices.iter().any(|device| device.given_nodes != device.container_edits.device_nodes)
     }
 
     /// Lists the host paths of the mounts.
@@ -105,11 +143,21 @@ impl Spec {
     }
 }
 
+/// Returns the name in its spec of a CDI device that is linkmap's.
+pub fn short_name(full_name: &str) -> Option<&str> {
+    full_name.strip_prefix(KIND)?.strip_prefix('=')
+}
+
 /// Lists the nodes that a path stands for. For a device plugin the runtime follows a link, and takes a directory
 /// to mean all the nodes in it. In a CDI spec it does neither.
-fn nodes(NodeEdit { container_path, host_path, permissions }: &NodeEdit, host: &Host) -> Vec<Node> {
-    let target = host.device_node(host_path).map_or(host_path.clone(), |node| node.target);
-    let node = |path, host_path| Node { path, host_path, permissions: permissions.to_string() };
+fn resolve(
+    Node { path: container_path, host_path, permissions }: &Node,
+    host: &Host,
+    targets: &Targets,
+) -> Vec<Node> {
+    let target = targets.get(host_path).cloned().or_else(|| Some(host.device_node(host_path)?.target));
+    let target = target.unwrap_or(host_path.clone());
+    let node = |path, host_path| Node { path, host_path, permissions: permissions.clone() };
     let directory = host.path(&target);
     if !directory.is_dir() {
         return vec![node(container_path.clone(), target)];

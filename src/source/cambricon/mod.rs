@@ -144,8 +144,14 @@ impl Conventions for MluConventions {
     }
 
     /// Names each virtual function as a card, by its position, since Cambricon's runtime looks for cards.
-    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
-        for (position, function) in selection.functions.iter().enumerate() {
+    /// It skips the numbers of the container's whole cards.
+    fn edit_container(&self, all: &[Selection], at: usize, edits: &mut ContainerEdits) {
+        let is_mlu = |other: &&Selection| other.resource.source == all[at].resource.source;
+        let whole = all.iter().filter(is_mlu).filter(|other| other.functions.is_empty());
+        let slots: Vec<_> = whole.flat_map(|other| &other.devices).filter_map(|card| card.slot).collect();
+        let earlier = all[..at].iter().filter(is_mlu).map(|other| other.functions.len()).sum();
+        let positions = (0..).filter(|position| !slots.contains(position)).skip(earlier);
+        for (function, position) in all[at].functions.iter().zip(positions) {
             for node in function.edits.host_nodes() {
                 if let Some(kind) = FUNCTION_NODES.iter().find(|kind| node.starts_with(**kind)) {
                     edits.rename_node(node, &format!("{kind}{position}"));

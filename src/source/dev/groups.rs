@@ -59,9 +59,12 @@ impl Scanner for Groups {
                     scan.faults.push(format!("{fault}, so the last devices are left out"));
                     break 'groups;
                 }
-                let device =
-                    Device { replicas: replicas.map(|_| group.count), ..device(host, members, rule) };
-                found.add(device, &mut scan);
+                match device(host, members, rule) {
+                    Ok(device) => {
+                        found.add(Device { replicas: replicas.map(|_| group.count), ..device }, &mut scan)
+                    }
+                    Err(error) => scan.faults.push(error.to_string()),
+                }
             }
         }
         let devices = found.devices;
@@ -141,9 +144,11 @@ fn find<'a>(
     Ok((0..longest.min(most).unwrap_or(0)).take(MAX_PATHS / lists.len().max(1) + 1).map(members).collect())
 }
 
-fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
-    let mut edits = ContainerEdits::default();
+fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Result<Device> {
+    let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
+    let mut all = ContainerEdits::default();
     for (DeviceNode { path, .. }, spec) in &members {
+        let mut edits = ContainerEdits::default();
         let container_path = match spec.mount_path.as_str() {
             "" => path.clone(),
             directory if directory.ends_with('/') => {
@@ -159,8 +164,13 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
             }),
             PathKind::Mount(access) => edits.add_mount(path, &container_path, *access),
         }
+        if let Some(path) = all.clash_with(&edits) {
+            anyhow::bail!(
+                "{id} is left out: two of its paths would both be {path} in a container; give each its own `mountPath`"
+            );
+        }
+        all.merge(&edits);
     }
-    let mut id = members.iter().map(|(node, _)| &node.path).join(SEPARATOR);
     // A path that may be in several devices does not tell which of them a pod holds.
     let distinctive = members.into_iter().min_set_by_key(|(_, spec)| spec.limit > 1);
     let nodes = distinctive.into_iter().map(|(node, _)| host.with_hardware(node)).collect_vec();
@@ -168,7 +178,7 @@ fn device(host: &Host, members: Vec<Member>, rule: &CommonSettings) -> Device {
         id = HashedIds.unit_id(&id, None);
     }
     let card = CardId::Path(nodes.iter().map(|node| &node.target).sorted().dedup().join(SEPARATOR));
-    Device { nodes, ..Device::new(DeviceInfo::new(id), card, edits) }
+    Ok(Device { nodes, ..Device::new(DeviceInfo::new(id), card, all) })
 }
 
 /// Lets `only` and `except` name a device by any of its paths too, with or without /dev/.

@@ -24,14 +24,18 @@ impl Conventions for TileConventions {
     }
 
     /// Sets Level Zero's mask, which numbers the tiles of the cards that the container can open, in PCI order.
-    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
-        let mut tiles = selection.devices.iter().collect_vec();
-        tiles.sort_by_key(|tile| (tile.info.pci, tile.physical.tile()));
+    fn edit_container(&self, all: &[Selection], at: usize, edits: &mut ContainerEdits) {
+        let of_intel = all.iter().filter(|other| other.resource.source == all[at].resource.source);
+        let given = of_intel
+            .flat_map(|other| if other.functions.is_empty() { &other.devices } else { &other.functions });
+        let given = given.sorted_by_key(|device| (device.info.pci, device.physical.tile())).collect_vec();
         let mut mask = Vec::new();
         let mut first = 0;
-        for of_one_card in tiles.chunk_by(|a, b| a.info.pci == b.info.pci) {
-            mask.extend(of_one_card.iter().filter_map(|tile| Some(first + tile.physical.tile()?)));
-            first += of_one_card[0].info.tiles.unwrap_or(1);
+        for of_one_card in given.chunk_by(|a, b| a.info.pci == b.info.pci) {
+            let count = of_one_card[0].info.tiles.unwrap_or(1);
+            let tiles = |device: &&Device| device.physical.tile().map_or(0..count, |tile| tile..tile + 1);
+            mask.extend(of_one_card.iter().flat_map(tiles).map(|tile| first + tile));
+            first += count;
         }
         edits.set_env("ZE_FLAT_DEVICE_HIERARCHY", "FLAT");
         edits.set_env("ZE_AFFINITY_MASK", mask.iter().join(","));

@@ -12,6 +12,7 @@ mod nvml;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Error, ensure};
+use itertools::Itertools;
 use serde::Deserialize;
 
 pub use self::checks::DISPLAY_CARDS;
@@ -130,8 +131,9 @@ fn add_imex_channel(host: &Host, edits: &mut ContainerEdits, scan: &mut Scan) {
 struct VisibleDevices;
 
 impl Conventions for VisibleDevices {
-    fn edit_container(&self, selection: &Selection, edits: &mut ContainerEdits) {
-        edits.set_env("NVIDIA_VISIBLE_DEVICES", selection.device_ids());
+    fn edit_container(&self, all: &[Selection], at: usize, edits: &mut ContainerEdits) {
+        let named = all.iter().filter(|other| other.resource.conventions == all[at].resource.conventions);
+        edits.set_env("NVIDIA_VISIBLE_DEVICES", named.map(Selection::device_ids).join(","));
     }
 }
 
