@@ -24,15 +24,24 @@ pub fn unrecorded<'a>(checkpoint: &'a Checkpoint, holders: &[Holder], liveness: 
 pub fn skip_warning(table: &UnitTable, checkpoint: &Checkpoint, unrecorded: &[&Entry]) -> Option<String> {
     let name = table.name();
     let held = unrecorded.iter().filter(|entry| entry.resource == name).flat_map(|entry| &entry.ids);
-    // Other unknown ids say nothing, since any card that failed while the plugin was down leaves some.
-    let registered = checkpoint
-        .registered_ids(name)
-        .filter(|id| table.unit(id).is_none() && card_named_by(&table.resource, id).is_some());
-    let id = held.chain(registered).find(|id| table.unit(id).is_none())?;
+    let is_in_other_form = |id: &&String| card_named_by(&table.resource, id).is_some();
+    // An unknown id in our own form says nothing, since a card that has failed or was renumbered leaves some.
+    let has_other_shape = |id: &&String| table.units.iter().all(|unit| !has_same_shape(&unit.id, id));
+    let is_unknown = |id: &&String| table.unit(id).is_none();
+    let held = held.filter(is_unknown).filter(|id| is_in_other_form(id) || has_other_shape(id));
+    let id =
+        held.chain(checkpoint.registered_ids(name).filter(is_unknown).filter(is_in_other_form)).next()?;
     Some(format!(
         "{name} is skipped: the kubelet's checkpoint holds the id {id:?}, which we would not offer, \
          so another plugin seems to serve it; name it in --config to take it over"
     ))
+}
+
+/// Says whether two ids start with the same word and have the same punctuation, as `card0-0` and `card12-0` do.
+fn has_same_shape(a: &str, b: &str) -> bool {
+    let word = |id: &str| id.chars().take_while(char::is_ascii_alphabetic).collect::<String>();
+    let punctuation = |id: &str| id.replace(|c: char| c.is_ascii_alphanumeric(), "");
+    word(a) == word(b) && punctuation(a) == punctuation(b)
 }
 
 /// Returns a warning for each resource whose cards seem to be held as one that the plugin has no record of.
