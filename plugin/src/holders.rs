@@ -30,9 +30,12 @@ use linkmap::{
 use linkmap_k8s::resource_claim::ResourceClaim;
 use tokio::sync::watch;
 
-use self::containers::{
-    Containers, other_plugins,
-    stored::{ContainerRecord, Saved},
+use self::{
+    checkpoint::Unreadable,
+    containers::{
+        Containers, other_plugins,
+        stored::{ContainerRecord, Saved},
+    },
 };
 pub use self::{
     claims::{KubeletDevice, PreparedClaim},
@@ -80,7 +83,10 @@ impl Holders {
             holdings: Arc::default(),
             claims: Arc::default(),
             allocated: None,
-            checkpoint: Err("the kubelet's checkpoint has yet to be read".into()),
+            checkpoint: Err(Unreadable {
+                cause: "the kubelet's checkpoint has yet to be read".into(),
+                is_missing: false,
+            }),
             liveness: Liveness::default(),
             warnings: Vec::new(),
         };

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use linkmap::host::{atomic_file::directory_of, text};
 use prost::Message;
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
@@ -12,7 +13,16 @@ use super::holder::Holder;
 use crate::kubelet::proto::v1beta1::ContainerAllocateResponse;
 
 /// The checkpoint, or the reason why it cannot be read.
-pub type CheckpointResult = Result<Arc<Checkpoint>, String>;
+pub type CheckpointResult = Result<Arc<Checkpoint>, Unreadable>;
+
+/// Says why the checkpoint cannot be read.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Unreadable {
+    pub cause: String,
+    /// Is true if the kubelet's directory has no checkpoint, as on a node where no device plugin has ever run.
+    pub is_missing: bool,
+}
 
 /// What linkmap uses of the checkpoint.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -114,10 +124,10 @@ impl Checkpoint {
 
 /// Reads the checkpoint on another thread, since memory shares make it megabytes long.
 pub async fn read(path: PathBuf) -> CheckpointResult {
+    let is_missing = matches!(path.try_exists(), Ok(false)) && directory_of(&path).is_dir();
     let load = move || {
-        Checkpoint::parse(&linkmap::host::text::read(&path)?)
-            .with_context(|| format!("cannot read {}", path.display()))
+        Checkpoint::parse(&text::read(&path)?).with_context(|| format!("cannot read {}", path.display()))
     };
     let result = spawn_blocking(load).await.map_err(Into::into).flatten();
-    result.map(Arc::new).map_err(|error| format!("{error:#}"))
+    result.map(Arc::new).map_err(|error| Unreadable { cause: format!("{error:#}"), is_missing })
 }

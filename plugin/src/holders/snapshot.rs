@@ -161,8 +161,13 @@ impl Snapshot {
 
     /// Lists each mount in the checkpoint by its pod's UID and its host path.
     pub fn container_mounts(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
-        let checkpoint = self.checkpoint.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
-        Ok(checkpoint.entries.iter().flat_map(|entry| entry.mounts.iter().map(|path| (&*entry.pod, &**path))))
+        let has_containers = self.holders.iter().any(|holder| !holder.owner.is_claim());
+        let entries = match &self.checkpoint {
+            Ok(checkpoint) => &checkpoint.entries[..],
+            Err(error) if error.is_missing && !has_containers => &[],
+            Err(error) => return Err(error.clone().into()),
+        };
+        Ok(entries.iter().flat_map(|entry| entry.mounts.iter().map(|path| (&*entry.pod, &**path))))
     }
 
     /// Lists the prepared claims that no pod in the API server has, if that is known.

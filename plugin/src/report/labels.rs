@@ -79,7 +79,7 @@ fn labels(now: &Snapshot) -> Result<Vec<Label>> {
         now.served.resources.iter().filter(|resource| resource.source.has_cards && resource.is_exclusive());
     let resources = resources.collect_vec();
     if resources.iter().any(|resource| !resource.allocation.is_dra()) {
-        now.checkpoint.clone().map_err(anyhow::Error::msg)?;
+        now.checkpoint.clone()?;
     }
     let mut taken = now.taken_cards();
     // The partitions of one card can be in several resources.
