@@ -30,8 +30,6 @@ const KEEP_REMOVED: Duration = Duration::from_secs(600);
 #[derive(Clone, PartialEq, Eq)]
 pub struct Contents<T> {
     pub records: BTreeMap<String, T>,
-    /// Names the records whose files have had to be written again.
-    pub restored: BTreeSet<String>,
     /// Names the files from before the last boot.
     pub outdated: BTreeSet<String>,
     /// Maps the name of each file that cannot be read to the cause. The directory's name is empty.
@@ -41,8 +39,8 @@ pub struct Contents<T> {
 
 impl<T> Default for Contents<T> {
     fn default() -> Self {
-        let (records, restored, outdated, unreadable, write_error) = Default::default();
-        Self { records, restored, outdated, unreadable, write_error }
+        let (records, outdated, unreadable, write_error) = Default::default();
+        Self { records, outdated, unreadable, write_error }
     }
 }
 
@@ -164,11 +162,8 @@ impl Files {
         contents.outdated.remove(&name);
         self.damaged.remove(&name);
         let problem = match record::load(&path) {
-            Ok(Found::Record(record)) if was_seen && contents.records.get(&name) == Some(&record) => {
-                // Another program has been quicker to write it again.
-                contents.restored.insert(name);
-                return;
-            }
+            // Another program has been quicker to write it again.
+            Ok(Found::Record(record)) if was_seen && contents.records.get(&name) == Some(&record) => return,
             Ok(Found::Record(record)) => {
                 self.changed.remove(&name);
                 return drop(contents.records.insert(name, record));
@@ -184,7 +179,6 @@ impl Files {
                 if !is_known || !self.changed.contains(&name) && self.removed_path(&name).exists() =>
             {
                 self.seen.retain(|other, _| *other != name || self.only.is_some());
-                contents.restored.remove(&name);
                 return drop(contents.records.remove(&name));
             }
             Ok(Found::Nothing | Found::EarlierBoot) => None,
@@ -218,11 +212,9 @@ impl Files {
             if !self.changed.remove(&name) {
                 let cause = damage.unwrap_or_else(|| format!("{} was missing", self.path(&name).display()));
                 tracing::warn!("{cause}. It has been written again");
-                contents.restored.insert(name.clone());
             } else if let Some(cause) = damage {
                 tracing::warn!("{cause}. It has been replaced");
             }
-            contents.restored.retain(|name| contents.records.contains_key(name));
             contents.outdated.remove(&name);
             self.damaged.remove(&name);
             self.seen.remove(&name);

@@ -10,7 +10,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{host::PathWatch, state::lock};
 use linkmap_daemon::log::WarningLog;
-use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use tokio::{net::UnixStream, sync::watch, task::spawn_blocking, time::sleep};
 
 use super::{
     Holders, checkpoint,
@@ -20,7 +20,7 @@ use super::{
     liveness::{Liveness, PodState},
     snapshot::Snapshot,
 };
-use crate::clock::Clock;
+use crate::{clock::Clock, kubelet::directory::KUBELET};
 
 /// Links and cgroups send no notification.
 const POLL: Duration = Duration::from_secs(3);
@@ -111,31 +111,37 @@ impl Holders {
         }
     }
 
-    /// Warns of each claim that is overdue. Its container may be stuck with the devices open, so only a person can
-    /// free them, by removing the record. That counts once no pod of the claim is alive.
+    /// Releases each claim that the kubelet has lost track of, as when its own record was deleted. A claim of which a
+    /// pod may still run keeps its devices.
     async fn release_claims(&self, clock: Clock) -> Result<Infallible> {
         let mut overdue = Overdue::default();
         let mut snapshots = self.subscribe();
         let mut log = WarningLog::default();
         loop {
             let now = self.now();
-            let claims = overdue.update(now.unused_claims(), clock);
-            log.set(claims.iter().map(|PreparedClaim { claim, .. }| {
+            let mut unused = now.unused_claims();
+            // A kubelet that is down stops no container, and has no claim unprepared.
+            if !unused.is_empty()
+                && UnixStream::connect(self.checkpoint_path.with_file_name(KUBELET)).await.is_err()
+            {
+                unused.clear();
+            }
+            let may_run = |prepared: &&PreparedClaim| {
+                prepared.reserved_for().any(|pod| now.liveness.of(pod).may_be_alive())
+                    || now.liveness.live_pods().any(|pod| prepared.is_used_by(pod))
+            };
+            let (running, ended): (Vec<_>, _) = overdue.update(unused, clock).into_iter().partition(may_run);
+            log.set(running.iter().map(|PreparedClaim { claim, .. }| {
                 format!(
-                    "the claim {} has no pod, and the kubelet has not had it unprepared, so its devices stay held. \
-                     If none of its containers is left, remove {}",
-                    claim.key,
-                    self.claims.path(&claim.uid).display()
+                    "the pod of the claim {} was deleted and has not stopped, so its devices stay held",
+                    claim.key
                 )
             }));
-            for prepared @ PreparedClaim { claim, .. } in claims {
-                let may_run = prepared.reserved_for().any(|pod| now.liveness.of(pod).may_be_alive());
-                if now.claims.restored.contains(&claim.uid) && !may_run {
-                    tracing::info!("released the claim {}, whose record was removed", claim.key);
-                    let store = self.claims.clone();
-                    let uid = claim.uid.clone();
-                    spawn_blocking(move || store.lock().remove(&uid)).await?;
-                }
+            for PreparedClaim { claim, .. } in ended {
+                tracing::warn!("released the claim {}, which has no pod and was never unprepared", claim.key);
+                let store = self.claims.clone();
+                let uid = claim.uid.clone();
+                spawn_blocking(move || store.lock().remove(&uid)).await?;
             }
             let has_unused = !now.unused_claims().is_empty();
             drop(now);

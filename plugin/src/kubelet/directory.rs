@@ -7,6 +7,7 @@ use inotify::{Inotify, WatchMask};
 use linkmap::host::PathWatch;
 use tokio::{sync::watch, time::sleep};
 
+pub const KUBELET: &str = "kubelet.sock";
 pub const CHECKPOINT: &str = "kubelet_internal_checkpoint";
 /// inotify is quicker than a poll, and costs nothing at rest. The directory may also be replaced, unwatched.
 const POLL: Duration = Duration::from_secs(1);
