@@ -41,6 +41,7 @@ pub enum Place<'a> {
     Cordons,
     Holders,
     Claims,
+    Kubelet,
     Snapshot {
         source: &'a str,
     },
@@ -70,6 +71,7 @@ impl StateDir {
             Place::Cordons => (self.path.join("cordons"), None),
             Place::Holders => (self.path.join("plugin-holders"), None),
             Place::Claims => (self.path.join("plugin-claims"), None),
+            Place::Kubelet => (self.path.clone(), Some("kubelet".into())),
             Place::Snapshot { source } => (self.path.clone(), Some(source.to_owned())),
             Place::Order { source } => (self.path.clone(), Some(format!("{source}-order"))),
             Place::History { name } => (self.path.clone(), Some(format!("{name}-history"))),

@@ -33,6 +33,9 @@ pub trait Monitored: Send + Sync + 'static {
     /// Says whether the program is ready. The error says what is missing.
     fn ready(&self) -> Result<(), String>;
 
+    /// Takes in that the kubelet has probed the program.
+    fn note_probe(&self) {}
+
     /// Registers every metric, with its value as of now.
     fn metrics(&self, registry: &mut Registry);
 }
@@ -101,7 +104,13 @@ where
 }
 
 async fn answer(stream: TcpStream, program: Arc<dyn Monitored>, closed: oneshot::Receiver<()>) {
-    let service = service_fn(|request| std::future::ready(page(request.uri().path(), &*program)));
+    let service = service_fn(|request| {
+        let agent = request.headers().get(header::USER_AGENT);
+        if agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kube-probe/")) {
+            program.note_probe();
+        }
+        std::future::ready(page(request.uri().path(), &*program))
+    });
     let connection = http1::Builder::new()
         .keep_alive(false)
         .max_buf_size(MAX_HEADER_BYTES)

@@ -1,7 +1,8 @@
 //! Serves the inventory through the kubelet's device plugin API.
 //!
 //! Each resource gets an `endpoint` that keeps its `service` registered. The `allocator` decides whether a container
-//! may have its ids, and the [`sweep`] removes the container's files once it has ended.
+//! may have its ids, `readmission` has it outlive a restart of the kubelet, and the [`sweep`] removes its files once it
+//! has ended.
 
 mod admission_history;
 mod admissions;
@@ -9,6 +10,7 @@ mod allocator;
 pub mod device_list;
 mod endpoint;
 pub mod prefer;
+mod readmission;
 mod service;
 pub mod sweep;
 mod write_back;
@@ -22,31 +24,45 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-pub use self::{admissions::Admissions, allocator::Allocator, endpoint::Kubelet};
+pub use self::{admissions::Admissions, allocator::Allocator, endpoint::Kubelet, readmission::Readmission};
 use crate::{api_server::ApiAccess, inventory::units::UnitTable, kubelet::socket};
 
 /// Runs all of the front end's tasks.
 pub async fn run(kubelet: Kubelet, allocator: Allocator, api: &SetOnce<ApiAccess>) -> Result<Infallible> {
     socket::remove_dead(&kubelet.plugin_dir).await;
+    let (kubelet, allocator) = (Arc::new(kubelet), Arc::new(allocator));
     tokio::select! {
         never = write_back::run(allocator.holders.subscribe(), api) => match never {},
-        ended = keep_endpoints(Arc::new(kubelet), Arc::new(allocator)) => ended,
+        failed = kubelet.readmission.run(&allocator, kubelet.directory.clone()) => failed,
+        failed = keep_endpoints(kubelet.clone(), allocator.clone()) => failed,
     }
 }
 
-/// Keeps one endpoint running for each resource that has `api: device-plugin`.
+/// Keeps one endpoint running for each resource that has `api: device-plugin`, or whose ids are spared.
 async fn keep_endpoints(kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Result<Infallible> {
     let mut endpoints = HashMap::<String, (watch::Sender<Arc<UnitTable>>, AbortHandle)>::new();
     let mut snapshots = allocator.holders.subscribe();
+    let mut spared = kubelet.readmission.spared.subscribe();
     let mut tasks = JoinSet::new();
     loop {
-        let served = snapshots.borrow_and_update().served.clone();
-        for (name, (_, task)) in endpoints.extract_if(|name, _| served.table(name).is_none()) {
+        let now = snapshots.borrow_and_update().clone();
+        kubelet.readmission.update(&now);
+        let mut tables = now.served.tables.clone();
+        for name in spared.borrow_and_update().keys() {
+            let resource = now.inventory().unoffered.iter().find(|resource| resource.name == *name);
+            tables.extend(resource.map(|resource| Arc::new(UnitTable::new(resource.clone()))));
+        }
+        for (name, (_, task)) in
+            endpoints.extract_if(|name, _| tables.iter().all(|table| table.name() != name))
+        {
             tracing::info!("{name} is no longer offered");
             task.abort();
-            allocator.metrics.remove(&name);
+            if now.inventory().dra_resources().all(|resource| resource.name != name) {
+                allocator.metrics.remove(&name);
+            }
         }
-        for table in &served.tables {
+        drop(now);
+        for table in &tables {
             match endpoints.get(table.name()) {
                 Some((sender, _)) if *sender.borrow() == *table => {}
                 Some((sender, _)) => {
@@ -62,6 +78,7 @@ async fn keep_endpoints(kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Res
 
         tokio::select! {
             Ok(()) = snapshots.changed() => {}
+            Ok(()) = spared.changed() => {}
             Some(Err(ended)) = tasks.join_next() => if !ended.is_cancelled() {
                 bail!("a resource's task failed: {ended}");
             },

@@ -20,6 +20,8 @@ use linkmap::model::Resource;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     pub resources: Vec<Arc<Resource>>,
+    /// Has a resource without devices for each name that a rule has, and that the device plugin API does not offer now.
+    pub unoffered: Vec<Arc<Resource>>,
     /// Is true once every rule has been scanned, and its hardware provisioned.
     pub is_complete: bool,
     /// Is true if no config was given, so that another plugin may be meant to serve a resource.

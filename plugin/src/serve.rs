@@ -12,11 +12,11 @@ use tokio::{
 use crate::{
     api_server,
     args::Args,
-    device_plugin::{self, Admissions, Allocator, Kubelet, sweep},
+    device_plugin::{self, Admissions, Allocator, Kubelet, Readmission, sweep},
     dra::{DraFrontend, specs::SpecDir},
     holders::Holders,
     inventory::worker::ScanOptions,
-    kubelet::directory,
+    kubelet::directory::{self, KUBELET},
     node_annotation,
     prepare::Preparer,
     report::{events, labels, metrics::Metrics, node_status, readiness::Status},
@@ -64,12 +64,19 @@ pub async fn run(args: &Args) -> Result<()> {
         metrics: metrics.clone(),
         problem: dra_problem_sender,
     };
+    let kubelet_calls = watch::Sender::new(false);
+    let readmission = Readmission::new(
+        args.plugin_dir.join(KUBELET),
+        state.open(Place::Kubelet),
+        kubelet_calls.clone(),
+        clock,
+    );
     let kubelet = Kubelet {
         plugin_dir: args.plugin_dir.clone(),
         directory: directory.clone(),
         registering: Default::default(),
         registered: registered.clone(),
-        clock,
+        readmission: Arc::new(readmission),
     };
     let allocator = Allocator {
         admissions: Admissions::new(args.pod_resources_socket(), holders.subscribe(), pods.clone()),
@@ -79,7 +86,7 @@ pub async fn run(args: &Args) -> Result<()> {
         relist: Default::default(),
     };
     let label_file = args.features_dir.join(labels::file_name(args.node_group.as_deref()));
-    let status = Status { holders: holders.subscribe(), dra_problem, metrics };
+    let status = Status { holders: holders.subscribe(), dra_problem, kubelet_calls, metrics };
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     let ended = tokio::select! {
         () = stop => Ok(()),

@@ -4,7 +4,7 @@
 pub mod advertised;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     convert::Infallible,
     path::PathBuf,
     sync::Arc,
@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    model::Resource,
+    model::{NoVariable, Resource},
     source::{Rule, restart_error},
     state::Store,
 };
@@ -208,6 +208,7 @@ impl Supervisor {
         let uses_dra = allocations().any(|allocation| allocation.is_dra());
         let is_assigned = allocations().any(|allocation| allocation.assigned_by().is_some());
         Ok(Inventory {
+            unoffered: unoffered(states, &resources),
             resources,
             is_complete: is_scanned && plan.pending.is_empty(),
             is_default_config: kind == ConfigKind::Default,
@@ -222,6 +223,20 @@ impl Supervisor {
             warnings: Vec::new(),
         })
     }
+}
+
+fn unoffered(states: &[RuleState], offered: &[Arc<Resource>]) -> Vec<Arc<Resource>> {
+    let offered = offered.iter().filter(|resource| !resource.allocation.is_dra());
+    let mut names: HashSet<_> = offered.map(|resource| resource.name.as_str()).collect();
+    let mut all = Vec::new();
+    for RuleState { rule, scans, .. } in states {
+        let found =
+            scans.last_good.iter().flat_map(|scan| &scan.resources).map(|resource| resource.name.as_str());
+        let new =
+            found.chain(rule.common.name.iter().map(|name| name.as_str())).filter(|name| names.insert(name));
+        all.extend(new.map(|name| Arc::new(rule.common.resource(name.into(), &NoVariable))));
+    }
+    all
 }
 
 fn remove_unusable(resource: &mut Resource) -> Vec<String> {

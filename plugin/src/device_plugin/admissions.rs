@@ -1,7 +1,7 @@
 //! Finds the pod that the kubelet is admitting, and the cards that were chosen for it under `assigned-by`.
 //!
-//! PodResources is asked in GetPreferredAllocation only, and only while no ids are in flight. At
-//! any other moment that call can make the kubelet forget ids that it is just handing out.
+//! PodResources is asked only while no ids are in flight: in GetPreferredAllocation, and before a new kubelet's first
+//! allocation. At any other moment that call can make the kubelet forget ids that it is just handing out.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -53,7 +53,7 @@ pub struct Admission {
 
 /// Follows the kubelet's admissions across its calls.
 pub struct Admissions {
-    socket: PathBuf,
+    pub socket: PathBuf,
     holders: watch::Receiver<Arc<Snapshot>>,
     pods: watch::Receiver<Arc<Pods>>,
     state: Mutex<State>,
@@ -160,7 +160,8 @@ impl Admissions {
         admission
     }
 
-    async fn list(&self) -> Result<Vec<PodResources>> {
+    /// Asks the kubelet for its pods and their ids.
+    pub async fn list(&self) -> Result<Vec<PodResources>> {
         let channel =
             proto::connect(&self.socket).await.map_err(|error| anyhow!("{}", error.root_cause()))?;
         let mut client = PodResourcesListerClient::new(channel).max_decoding_message_size(MAX_LIST_BYTES);

@@ -192,12 +192,4 @@ impl Allocator {
         let units = table.units.iter().filter(|unit| devices.contains(&table.handed_out(unit).info.id));
         units.map(|unit| unit.id.clone()).collect()
     }
-
-    /// Lists the ids of cordoned devices that live pods hold.
-    pub async fn held_and_cordoned(&self, table: &UnitTable) -> HashSet<String> {
-        let now = self.holders.refresh().await;
-        let of_resource = now.usage().into_iter().filter(|usage| usage.held.resource.name == table.name());
-        let cordoned = of_resource.filter(|usage| usage.held.card().is_cordoned);
-        cordoned.flat_map(|usage| usage.shares).map(|(id, _)| id).collect()
-    }
 }

@@ -1,6 +1,6 @@
 //! Builds the list that ListAndWatch sends, and checks that the kubelet would take it.
 
-use std::{collections::HashSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range};
 
 use anyhow::{Result, bail};
 use linkmap::model::{Device, Resource};
@@ -13,14 +13,22 @@ use crate::{
 
 /// The kubelet drops a longer list, and only its own log says why.
 const MAX_BYTES: u64 = 4 << 20;
+const HEALTHY: &str = "Healthy";
 
-/// Builds the list. A cordon does not apply to the `spared` ids.
-pub(super) fn build(table: &UnitTable, spared: &HashSet<String>) -> ListAndWatchResponse {
-    let entry = |unit: &Unit| {
-        let healthy = unit.healthy || table.is_only_cordoned(unit) && spared.contains(&unit.id);
+/// Builds the list. The `spared` ids are healthy in it, and are added if the table lacks them and there is room.
+pub(super) fn build(table: &UnitTable, spared: &BTreeSet<String>) -> ListAndWatchResponse {
+    let listed = |unit: &Unit| {
+        let healthy = unit.healthy || spared.contains(&unit.id);
         entry(unit.id.clone(), healthy, &table.resource, &table.resource.devices[unit.device])
     };
-    ListAndWatchResponse { devices: table.units.iter().map(entry).collect() }
+    let unlisted = spared.iter().filter(|id| table.unit(id).is_none());
+    let unlisted =
+        unlisted.map(|id| v1beta1::Device { id: id.clone(), health: HEALTHY.into(), topology: None });
+    let mut list = ListAndWatchResponse { devices: table.units.iter().map(listed).chain(unlisted).collect() };
+    if list.devices.len() > table.units.len() && list.encoded_len() as u64 > MAX_BYTES {
+        list.devices.truncate(table.units.len());
+    }
+    list
 }
 
 /// Fails if the resource's list could be too long, and then names the finest sharing that fits.
@@ -46,7 +54,7 @@ pub fn check_size(resource: &Resource) -> Result<()> {
 fn entry(id: String, healthy: bool, resource: &Resource, device: &Device) -> v1beta1::Device {
     let numa = device.info.numa.filter(|_| resource.allocation.sends_numa_hints());
     let topology = numa.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
-    v1beta1::Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into(), topology }
+    v1beta1::Device { id, health: if healthy { HEALTHY } else { "Unhealthy" }.into(), topology }
 }
 
 /// Returns the bytes that a range of a device's shares takes when they are unhealthy, which is the most.

@@ -22,13 +22,14 @@ use tonic::transport::Channel;
 
 use super::{
     allocator::Allocator,
+    readmission::Readmission,
     service::{OPTIONS, Service},
 };
 use crate::{
-    clock::Clock,
     hash::short_name,
     inventory::units::UnitTable,
     kubelet::{
+        directory::KUBELET,
         proto::{
             self,
             v1beta1::{
@@ -40,7 +41,6 @@ use crate::{
     },
 };
 
-const KUBELET: &str = "kubelet.sock";
 const POLL: Duration = Duration::from_millis(50);
 /// The kubelet itself gives up on reaching us after 10 s.
 const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
@@ -49,9 +49,6 @@ const STREAM_DEADLINE: Duration = Duration::from_secs(5);
 const STEADY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
-/// A kubelet that starts admits its pods again within this time. It kills some of those whose ids are unhealthy, such
-/// as one whose init container has used them. So until then, a cordon spares the ids that pods hold.
-const READMISSION: Duration = Duration::from_secs(20);
 const MAX_REQUEST: usize = 64 << 20;
 
 /// What every endpoint knows of the kubelet.
@@ -63,7 +60,7 @@ pub struct Kubelet {
     pub registering: Mutex<()>,
     /// Is notified whenever the kubelet has accepted a resource.
     pub registered: Arc<Notify>,
-    pub clock: Clock,
+    pub readmission: Arc<Readmission>,
 }
 
 /// Serves one resource, and registers it again whenever the kubelet has lost it.
@@ -73,14 +70,7 @@ pub async fn run(
     allocator: Arc<Allocator>,
 ) -> Infallible {
     let name = table.borrow().name().to_owned();
-    let mut endpoint = Endpoint {
-        name: name.clone(),
-        table,
-        allocator,
-        retry: Retry::default(),
-        last_kubelet: None,
-        readmitted_at: Instant::now(),
-    };
+    let mut endpoint = Endpoint { name: name.clone(), table, allocator, retry: Retry::default() };
     let mut delay = Retry::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
         let mut registered = None;
@@ -101,9 +91,6 @@ struct Endpoint {
     table: watch::Receiver<Arc<UnitTable>>,
     allocator: Arc<Allocator>,
     retry: Retry,
-    /// Watches the socket on which the kubelet was last reached.
-    last_kubelet: Option<PathWatch>,
-    readmitted_at: Instant,
 }
 
 impl Endpoint {
@@ -115,14 +102,7 @@ impl Endpoint {
     ) -> Result<Infallible> {
         let lock = kubelet.registering.lock().await;
         let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
-        if self.last_kubelet.replace(kubelet_socket.clone()).is_some_and(|last| last.changed()) {
-            self.readmitted_at = Instant::now() + kubelet.clock.real(READMISSION);
-        }
-        let mut spared = Default::default();
-        if Instant::now() < self.readmitted_at {
-            let table = self.table.borrow().clone();
-            spared = self.allocator.held_and_cordoned(&table).await;
-        }
+        kubelet.readmission.update(&*self.allocator.holders.refresh().await);
         // This is short whatever the resource's name, since a socket's path has only 107 bytes.
         let prefix = format!("{}{}-", socket::PREFIX, short_name(&self.name));
         let file = format!("{prefix}{:08x}.sock", fastrand::u32(..));
@@ -136,7 +116,7 @@ impl Endpoint {
             allocator: self.allocator.clone(),
             streams: streams.clone(),
             ended,
-            spared: (spared, self.readmitted_at.into()),
+            readmission: kubelet.readmission.clone(),
             last_choice: Default::default(),
         };
         let service = DevicePluginServer::new(service).max_decoding_message_size(MAX_REQUEST);

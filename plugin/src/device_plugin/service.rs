@@ -1,7 +1,7 @@
 //! Answers the kubelet's calls for one resource.
 
 use std::{
-    collections::HashSet,
+    collections::BTreeSet,
     future::ready,
     sync::{Arc, Mutex},
 };
@@ -14,15 +14,12 @@ use linkmap::{
     model::{Access, ContainerEdits, NodeEdit},
     state::lock,
 };
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep_until},
-};
+use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-use super::{allocator::Allocator, device_list, prefer::prefer};
+use super::{allocator::Allocator, device_list, prefer::prefer, readmission::Readmission};
 use crate::{
     inventory::units::UnitTable,
     kubelet::proto::v1beta1::{device_plugin_server::DevicePlugin, *},
@@ -40,8 +37,7 @@ pub struct Service {
     pub streams: watch::Sender<bool>,
     /// Ends the ListAndWatch streams when the registration is over.
     pub ended: CancellationToken,
-    /// Lists the ids of cordoned devices that are sent as healthy, and says until when.
-    pub spared: (HashSet<String>, Instant),
+    pub readmission: Arc<Readmission>,
     /// What the last preferred ids were chosen from, and the table that its positions are in.
     pub last_choice: Mutex<Option<(Arc<UnitTable>, Choice)>>,
 }
@@ -64,17 +60,15 @@ impl DevicePlugin for Service {
         let table = self.table.clone();
         let changes = WatchStream::new(table.clone()).map(|_| None);
         let relists = WatchStream::from_changes(self.allocator.relist.subscribe()).map(Some);
-        let (mut spared, until) = self.spared.clone();
-        let end_of_sparing = stream::once(sleep_until(until)).map(|()| None);
-        let wakeups = stream::select(changes, stream::select(relists, end_of_sparing));
+        let spared = self.readmission.spared.subscribe();
+        let sparings = WatchStream::from_changes(spared.clone()).map(|_| None);
+        let wakeups = stream::select(changes, stream::select(relists, sparings));
         let mut sent = None;
         let lists = wakeups.filter_map(move |relisted| {
             let _counts_as_open = &open;
             let table = table.borrow().clone();
-            if Instant::now() >= until {
-                spared.clear();
-            }
-            let list = device_list::build(&table, &spared);
+            let list =
+                device_list::build(&table, spared.borrow().get(table.name()).unwrap_or(&BTreeSet::new()));
             let is_due = sent.as_ref() != Some(&list) || relisted.as_deref() == Some(table.name());
             ready(is_due.then(|| Ok(sent.insert(list).clone())))
         });
@@ -101,6 +95,7 @@ impl DevicePlugin for Service {
         &self,
         request: Request<AllocateRequest>,
     ) -> Result<Response<AllocateResponse>, Status> {
+        self.readmission.calls.send_modify(|_| ());
         let table = self.table.borrow().clone();
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
@@ -110,6 +105,10 @@ impl DevicePlugin for Service {
                 self.allocator.allocate(&table, &request.devices_ids, choice).await.map_err(|error| {
                     tracing::warn!("refused a container: {error:#}");
                     self.allocator.metrics.count_refusal(table.name());
+                    // The id may have been spared for a pod that has ended, which the kubelet then writes down.
+                    if self.readmission.spared.borrow().contains_key(table.name()) {
+                        self.allocator.relist.send_replace(table.name().into());
+                    }
                     Status::failed_precondition(format!("{error:#}"))
                 })?;
             container_responses.push(to_response(edits));

@@ -56,6 +56,11 @@ impl Snapshot {
         has_entries || !self.holders.is_empty()
     }
 
+    /// Says whether any holder is of the device plugin API.
+    pub fn has_containers(&self) -> bool {
+        self.holders.iter().any(|holder| !holder.owner.is_claim())
+    }
+
     /// Lists the prepared claims. A copy of a record under another name would never be unprepared, and is left out.
     pub fn claims(&self) -> impl Iterator<Item = &PreparedClaim> {
         self.claims
@@ -161,10 +166,9 @@ impl Snapshot {
 
     /// Lists each mount in the checkpoint by its pod's UID and its host path.
     pub fn container_mounts(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
-        let has_containers = self.holders.iter().any(|holder| !holder.owner.is_claim());
         let entries = match &self.checkpoint {
             Ok(checkpoint) => &checkpoint.entries[..],
-            Err(error) if error.is_missing && !has_containers => &[],
+            Err(error) if error.is_missing && !self.has_containers() => &[],
             Err(error) => return Err(error.clone().into()),
         };
         Ok(entries.iter().flat_map(|entry| entry.mounts.iter().map(|path| (&*entry.pod, &**path))))

@@ -119,12 +119,6 @@ impl UnitTable {
         &self.resource.handed_out(&self.resource.devices[unit.device])[unit.part]
     }
 
-    /// Says whether only a cordon keeps this unit from being healthy.
-    pub fn is_only_cordoned(&self, unit: &Unit) -> bool {
-        let card = &self.resource.devices[unit.device];
-        card.is_cordoned && card.info.healthy && self.handed_out(unit).info.healthy
-    }
-
     /// Returns what those of these ids stand for that it has, healthy or not.
     pub fn selection<'a>(&self, ids: impl IntoIterator<Item = &'a String>) -> Selection {
         let positions = ids.into_iter().filter_map(|id| self.position(id)).sorted_unstable().dedup();

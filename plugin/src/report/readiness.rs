@@ -25,7 +25,8 @@ pub struct Status {
     pub holders: watch::Receiver<Arc<Snapshot>>,
     /// Says why some resources are not offered through DRA, if so.
     pub dra_problem: watch::Receiver<Option<String>>,
-
+    /// Is set to true at each of the kubelet's probes.
+    pub kubelet_calls: watch::Sender<bool>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -48,6 +49,10 @@ impl Monitored for Status {
         } else {
             Ok(())
         }
+    }
+
+    fn note_probe(&self) {
+        self.kubelet_calls.send_replace(true);
     }
 
     fn metrics(&self, registry: &mut Registry) {
