@@ -21,8 +21,12 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
         card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
         // A reloaded driver can give the number, or a partition's id or nodes, to another card.
         card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
-        card.partitions.retain(|partition| {
-            !is_renumbered && cards_of.get(&partition.id).is_none_or(|id| **id == card.info.id)
+        card.partitions.retain_mut(|partition| {
+            if is_renumbered {
+                partition.nodes.clear();
+            }
+            (card.is_lost || !is_renumbered)
+                && cards_of.get(&partition.id).is_none_or(|id| **id == card.info.id)
         });
     }
     for raw in answering {
@@ -52,6 +56,10 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
     if card.partition_mode() != mode.as_deref() {
         card.partitions.clear();
         card.partition_xids.clear();
+    }
+    if card.is_lost {
+        // These were kept only to be listed as unhealthy.
+        card.partitions.retain(|partition| !partition.nodes.is_empty());
     }
     if let Some(mut partitions) = partitions {
         for new in &mut partitions {
