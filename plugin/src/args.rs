@@ -169,6 +169,7 @@ impl Args {
             histories: Histories::in_files(&state, "plugin"),
             state,
             clock: Clock(self.clock_speed),
+            is_serving: self.command.is_none(),
             driver_timeout: self.driver_timeout,
             changed: Default::default(),
             large_watches: Default::default(),

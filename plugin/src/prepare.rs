@@ -109,6 +109,16 @@ pub fn check_runtime(limit: Option<Limit>, host: &Host) -> Result<()> {
     Ok(())
 }
 
+/// Fails if a container's directory for this runtime could not be made now.
+pub fn check_writable(limit: Limit, host: &Host) -> Result<()> {
+    let parent = match limit {
+        Limit::Hami { .. } => hami::CONTAINERS,
+        Limit::Vcuda { .. } => vcuda::PODS,
+        Limit::Split | Limit::Gemini => return Ok(()),
+    };
+    linkmap::host::check_writable(&host.resolve(parent), false)
+}
+
 /// Removes the devices that the resource's runtime cannot be told of, and returns the reason for each.
 pub fn remove_unusable(resource: &mut Resource) -> Vec<String> {
     match resource.allocation.limit() {

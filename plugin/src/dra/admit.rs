@@ -83,6 +83,9 @@ pub fn admit<'a>(
             _ if allocated.has_admin_access => continue,
             _ if resource.is_cordoned(device) => return Err(Refusal::Cordoned(id())),
             DeviceState::Withheld(reason) => return Err(Refusal::Withheld(reason.clone())),
+            DeviceState::Unhealthy if handed_out.is_withheld => {
+                return Err(Refusal::Withheld(handed_out.info.reason.clone().unwrap_or_else(id)));
+            }
             DeviceState::Unhealthy if !allocated.tolerates_unhealthy => return Err(Refusal::Unhealthy(id())),
             DeviceState::Healthy | DeviceState::Unhealthy | DeviceState::Gone => {}
         }

@@ -142,8 +142,10 @@ impl UnitTable {
         let positions: Vec<_> = ids.iter().map(position).try_collect()?;
         let units = positions.into_iter().sorted_unstable().dedup().map(|at| &self.units[at]).collect_vec();
         if let Some(unit) = units.iter().find(|unit| !unit.healthy) {
-            let state = if devices[unit.device].is_cordoned { "cordoned" } else { "unhealthy" };
-            bail!("the device {:?} of {name} is {state}", unit.id);
+            let card = &devices[unit.device];
+            ensure!(!card.is_cordoned, "the device {:?} of {name} is cordoned", unit.id);
+            let reason = card.info.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            bail!("the device {:?} of {name} is unhealthy{reason}", unit.id);
         }
 
         let chosen = units.iter().map(|unit| unit.device).dedup().collect_vec();

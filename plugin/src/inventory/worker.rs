@@ -37,6 +37,8 @@ pub struct ScanOptions {
     pub state: StateDir,
     pub histories: Histories,
     pub clock: Clock,
+    /// Is false for a command, which prepares no container and so needs to write nothing.
+    pub is_serving: bool,
     /// Says after how long in one call a driver counts as hung.
     pub driver_timeout: Duration,
     /// Is notified whenever a worker has a new result.
@@ -76,8 +78,9 @@ pub struct Worker {
 impl Worker {
     /// Starts scanning. Nothing on the node is changed before [`Self::accept`].
     pub fn start(rule: &Rule, options: &ScanOptions) -> Result<Arc<Self>> {
-        let ScanOptions { host, histories, clock, driver_timeout, changed, large_watches, .. } =
-            options.clone();
+        let ScanOptions {
+            host, histories, clock, driver_timeout, changed, large_watches, is_serving, ..
+        } = options.clone();
         let (scans_sender, scans) = watch::channel(Scans::default());
         let (ticks, last_tick) = watch::channel(Instant::now());
         let (stop, stopped) = mpsc::channel();
@@ -88,7 +91,7 @@ impl Worker {
 
         let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
         let work = move || {
-            let mut task = ScanTask::new(rule, host, &histories, accepted_cards);
+            let mut task = ScanTask { is_serving, ..ScanTask::new(rule, host, &histories, accepted_cards) };
             let mut has_path_changed = false;
             loop {
                 let mut paths = PathWatch::default();
@@ -184,6 +187,7 @@ pub struct ScanTask {
     scanner: Box<dyn Scanner>,
     settled_cards: HashSet<PhysicalId>,
     accepted: watch::Receiver<HashSet<PhysicalId>>,
+    is_serving: bool,
 }
 
 impl ScanTask {
@@ -194,7 +198,7 @@ impl ScanTask {
         accepted: watch::Receiver<HashSet<PhysicalId>>,
     ) -> Self {
         let scanner = rule.scanner(histories);
-        Self { rule, host, scanner, settled_cards: HashSet::new(), accepted }
+        Self { rule, host, scanner, settled_cards: HashSet::new(), accepted, is_serving: false }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.
@@ -222,8 +226,18 @@ impl ScanTask {
         }
         scan.warnings.extend(provisioned.warnings);
         nodes::resolve(host, &mut scan, paths);
-        let runtime = prepare::check_runtime(rule.allocation.limit(), host);
-        scan.warnings.extend(runtime.err().map(|error| error.to_string()));
+        let limit = rule.allocation.limit();
+        let missing = prepare::check_runtime(limit, host).err().map(|error| error.to_string());
+        let unwritable =
+            limit.filter(|_| self.is_serving).and_then(|limit| prepare::check_writable(limit, host).err());
+        let unwritable = unwritable.map(|error| format!("{error:#}"));
+        if let Some(cause) = missing.as_ref().or(unwritable.as_ref()) {
+            // A pod that was placed on this node would be refused.
+            let devices = scan.resources.iter_mut().flat_map(|resource| &mut Arc::make_mut(resource).devices);
+            devices.for_each(|device| device.withhold(cause));
+        }
+        scan.missing_right = scan.missing_right.or(unwritable.filter(|_| missing.is_none()));
+        scan.warnings.extend(missing);
         scan.resources.retain(|resource| !resource.devices.is_empty());
         Ok(Scans { last_good: Some(Arc::new(scan)), error: None, pending: provisioned.pending })
     }
