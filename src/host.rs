@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 mod device_node;
+pub mod mounts;
 mod path_watch;
 pub mod sysfs;
 pub mod text;

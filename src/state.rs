@@ -4,6 +4,7 @@
 
 mod files;
 mod record;
+mod restart;
 mod store;
 
 use std::{

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use linkmap::state::Place;
+use linkmap::state::{Place, StateDir};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{Notify, SetOnce, watch},
@@ -28,6 +28,7 @@ use crate::{
 pub async fn run(args: &Args) -> Result<()> {
     let stop = linkmap_daemon::process::stop_signal()?;
     let reload = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
+    StateDir::take_over("plugin");
     let scanning = args.scan_options()?;
     let ScanOptions { host, state, clock, .. } = scanning.clone();
 
@@ -92,6 +93,7 @@ pub async fn run(args: &Args) -> Result<()> {
         () = stop => Ok(()),
         Err(error) = health => Err(error),
         Err(error) = state.follow() => Err(error),
+        Err(error) = state.fail_on_lost_mount("plugin") => Err(error),
         Err(error) = holders.run(directory, clock) => Err(error),
         Err(error) = supervisor.run(reload, holders.subscribe(), inventory_sender) => Err(error),
         Err(error) = api_server::run(inventory.clone(), &api, pods_sender) => Err(error),

@@ -33,7 +33,9 @@ pub async fn run(args: &Args) -> Result<()> {
     // This may wait on a pipe, which only an unhandled signal would interrupt.
     let mut reader = Reader::new(args, &state)?;
     let stop = linkmap_daemon::process::stop_signal()?;
-    let mut publisher = Publisher::new(args, reader.name, &state)?;
+    let name = reader.name;
+    StateDir::take_over(name);
+    let mut publisher = Publisher::new(args, name, &state)?;
     if args.once {
         let once = async { publisher.publish(&reader.read_settled().await?).await };
         tokio::select! {
@@ -49,6 +51,7 @@ pub async fn run(args: &Args) -> Result<()> {
         // The labels stay whatever --on-exit says, since a bad reading never changes them.
         Err(error) = keep_current(&mut reader, &mut publisher, &status, &state) => return Err(error),
         Err(error) = server => return Err(error),
+        Err(error) = state.fail_on_lost_mount(name) => return Err(error),
         () = stop => {}
     }
     state.refresh();

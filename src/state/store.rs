@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::{
     files::{Contents, Files},
     lock,
-    record::Record,
+    record::{self, Record},
 };
 use crate::model::Access;
 
@@ -42,6 +42,8 @@ pub struct Locked<'a, T> {
 pub trait Refresh: Send + Sync {
     fn is_due(&self, with_single_files: bool) -> bool;
     fn refresh(&self);
+    /// Lists the path and the text of each record's file.
+    fn texts(&self) -> Vec<(PathBuf, String)>;
 }
 
 impl<T> Default for Store<T> {
@@ -86,7 +88,7 @@ impl<T: Record> Store<T> {
 
     /// Returns the file that has, or would have, the record with this name.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.directory.join(format!("{name}.json"))
+        self.0.path(name)
     }
 
     /// Reads what has changed in the files, and writes again each known record that is missing or damaged.
@@ -112,6 +114,10 @@ impl<T: Record> Store<T> {
 }
 
 impl<T: Record> Shared<T> {
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("{name}.json"))
+    }
+
     fn lock<'a>(&'a self, mut files: MutexGuard<'a, Option<Files>>) -> Locked<'a, T> {
         let lock = files.as_mut().filter(|files| files.access == Access::ReadWrite).map(Files::lock);
         files.iter_mut().for_each(|files| self.read(files));
@@ -151,6 +157,11 @@ impl<T: Record> Refresh for Shared<T> {
         if files.as_ref().is_some_and(Files::has_unsaved) {
             drop(self.lock(files).save());
         }
+    }
+
+    fn texts(&self) -> Vec<(PathBuf, String)> {
+        let text = |(name, record): (&String, &T)| Some((self.path(name), record::to_text(record).ok()?));
+        self.contents.borrow().records.iter().filter_map(text).collect()
     }
 }
 
