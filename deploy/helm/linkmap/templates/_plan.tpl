@@ -4,7 +4,7 @@ Works out from the values what the release runs, as JSON:
   groups      the node groups in force, each as "linkmap.group" gives it. Without `nodeGroups` there is one, with no name
   manager     whether there is a manager
   timeShares  whether the manager serves time shares
-  dra         whether any rule has `api: dra`
+  dra         whether any plugin serves DRA
 */}}
 {{- define "linkmap.plan" -}}
 {{- $values := .Values }}
@@ -22,7 +22,7 @@ Works out from the values what the release runs, as JSON:
 {{- range $entries }}
   {{- if has .name $names }}{{ fail (printf "nodeGroups: two groups have the name %s" .name) }}{{ end }}
   {{- $names = append $names .name }}
-  {{- $group := include "linkmap.group" (list $ .) | fromJson }}
+  {{- $group := include "linkmap.group" (list $ $entries .) | fromJson }}
   {{- $_ := set $plan "groups" (append $plan.groups $group) }}
   {{- $plan = merge $plan (pick $group "timeShares" "dra") }}
 {{- end }}
@@ -30,7 +30,7 @@ Works out from the values what the release runs, as JSON:
 {{- end }}
 
 {{/*
-Takes (list $ ENTRY), for an entry of `nodeGroups`, and gives as JSON:
+Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 
   name, rules, files  the group's name, its rules, and the topology files that they can name
   placement           its nodeSelector, affinity, tolerations and runtimeClassName
@@ -38,6 +38,7 @@ Takes (list $ ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   prefixes            each `assigned-by` of its rules
   api                 whether its plugin has API access
   dra, kubeGpu, timeShares  whether its plugin serves DRA, stands in for kube-gpu's, or takes time shares
+  drainsDra           whether it serves DRA only for the claims that earlier rules have left
 */}}
 {{- define "linkmap.group" -}}
 {{- $root := first . }}
@@ -72,6 +73,9 @@ Takes (list $ ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   {{- if eq (.api | default "") "dra" }}{{ $_ := set $group "dra" true }}{{ end }}
   {{- if and (eq $prefix "doslab.io") (eq $limit "vcuda") }}{{ $_ := set $group "kubeGpu" true }}{{ end }}
   {{- if or (eq $limit "gemini") (and $timeShares $share.memory) }}{{ $_ := set $group "timeShares" true }}{{ end }}
+{{- end }}
+{{- if and (not $group.dra) (include "linkmap.hasEarlierClaims" (list $root (index . 1) $group)) }}
+  {{- $_ := set (set $group "dra" true) "drainsDra" true }}
 {{- end }}
 {{- set $group "api" (or $values.plugin.watchPods $group.dra (not (empty $group.prefixes))) | toJson }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{- range $group := (include "linkmap.plan" . | fromJson).groups }}
 {{- if $.Values.plugin.enabled }}
-{{- $entries := list (ternary "pod-watch" "no-pod-watch" $group.api) (ternary "time-shares" "" $group.timeShares) | compact }}
+{{- $entries := list (ternary "pod-watch" "no-pod-watch" $group.api) (ternary "time-shares" "" $group.timeShares) (ternary "api/dra" "" $group.dra) | compact }}
 {{- $needs := include "linkmap.needsOf" (dict "root" $ "program" "plugin" "rules" $group.rules "serves" $group.rules "entries" $entries) | fromJson }}
 {{- $annotations := dict "checksum/config" (list $group.rules $.Values.smarter | toJson | sha256sum) }}
 ---
