@@ -2,12 +2,13 @@
 
 pub mod facts;
 pub mod file;
+mod writers;
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
 
-pub use self::file::LabelFile;
+pub use self::{file::LabelFile, writers::Writer};
 
 const MAX_VALUE: usize = 63;
 const MAX_DOMAIN: usize = 253;
@@ -17,6 +18,27 @@ const MAX_DOMAIN: usize = 253;
 pub struct Label {
     key: String,
     value: String,
+}
+
+/// What a reading says of the labels.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Labels {
+    pub known: Vec<Label>,
+    /// Lists how the keys start of which it says nothing. Those labels stay as they are, until they expire.
+    pub unknown: Vec<String>,
+}
+
+impl Labels {
+    /// Leaves out those of these labels that are `unknown`.
+    pub fn new(mut known: Vec<Label>, unknown: Vec<String>) -> Self {
+        known.retain(|label| !unknown.iter().any(|start| label.key.starts_with(start)));
+        Self { known, unknown }
+    }
+
+    /// Describes a reading that has failed.
+    pub fn all_unknown() -> Self {
+        Self { known: Vec::new(), unknown: vec![String::new()] }
+    }
 }
 
 impl Label {

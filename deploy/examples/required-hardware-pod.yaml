@@ -1,8 +1,7 @@
 # Runs only on cards with two tiles.
 #
 # WARNING: a restarting kubelet kills running pods whose required affinity no longer matches.
-# Require only model, memory-mib and tiles, and only where those labels cannot lapse: with the
-# chart's sidecar.expiry=0, or the sidecar's --expiry 0 --on-exit keep. Never require free-mesh-size.
+# Require only model, memory-mib, tiles and clique, which outlast an outage. Never require free-mesh-size.
 apiVersion: v1
 kind: Pod
 metadata:

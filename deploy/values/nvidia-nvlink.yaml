@@ -2,9 +2,6 @@
 sources:
   - source: nvidia
     imex: true
-sidecar:
-  # Jobs require the label nvidia.clique, so it must not lapse.
-  expiry: 0
 runtimeClassName: nvidia
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

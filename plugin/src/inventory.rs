@@ -32,6 +32,8 @@ pub struct Inventory {
     pub uses_dra: bool,
     /// Maps each source that should work to the reason why its driver does not answer, if so.
     pub outages: BTreeMap<&'static str, Option<String>>,
+    /// Names the sources whose drivers have yet to say where some ports lead.
+    pub unknown_links: Vec<&'static str>,
     /// Names the rights without which some devices cannot be listed.
     pub missing_rights: Vec<String>,
     /// Counts the bad files, clashes, overflows and missing rights that are being worked around.

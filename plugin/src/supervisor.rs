@@ -207,6 +207,9 @@ impl Supervisor {
         let allocations = || states.iter().map(|state| &state.rule.common.allocation);
         let uses_dra = allocations().any(|allocation| allocation.is_dra());
         let is_assigned = allocations().any(|allocation| allocation.assigned_by().is_some());
+        let has_unknown_links = |state: &&RuleState| {
+            state.scans.last_good.as_ref().is_some_and(|scan| scan.possible_links.is_some())
+        };
         Ok(Inventory {
             unoffered: unoffered(states, &resources),
             resources,
@@ -215,6 +218,11 @@ impl Supervisor {
             needs_pods: self.watch_pods || uses_dra || is_assigned,
             uses_dra,
             outages,
+            unknown_links: states
+                .iter()
+                .filter(has_unknown_links)
+                .map(|state| state.rule.common.source.name)
+                .collect(),
             missing_rights: plan.missing_rights.clone(),
             errors: plan.errors.len()
                 + plan.faults.len()

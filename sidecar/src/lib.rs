@@ -5,6 +5,7 @@ pub mod args;
 pub mod failure;
 mod http;
 mod input_file;
+mod peers;
 mod reader;
 pub mod reading;
 mod scan_thread;

@@ -6,6 +6,7 @@ use linkmap::{
     config::{CardFilter, CardNames},
     history::{Histories, History},
     host::Host,
+    labels::facts,
     model::{Link, SourceInfo, topology::file::TopologyFile},
     source::{Source as _, file, intel},
     state::StateDir,
@@ -34,8 +35,8 @@ pub struct Reader {
     kind: Kind,
     parser: ScrapeParser,
     pub history: History,
-    filter: CardFilter,
-    /// Is set if there is a filter, which needs sysfs to number Intel's cards.
+    pub filter: CardFilter,
+    /// Is set if the flags have a filter, which needs sysfs to number Intel's cards.
     host: Option<Host>,
 }
 
@@ -108,7 +109,7 @@ impl Reader {
     pub async fn read(&mut self) -> Result<Reading, Failure> {
         let mut reading = match &mut self.kind {
             // A scanner applies the filter itself.
-            Kind::Scanner(thread) => return thread.read().await,
+            Kind::Scanner(thread) => return thread.read(self.filter.clone()).await,
             Kind::Exporter(exporter) => self.parser.accept(exporter.scrape(self.parser.filter()).await)?,
             Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?,
             Kind::TopologyFile(file) => {
@@ -118,8 +119,12 @@ impl Reader {
                 Reading { topology, xe_links, warnings, ..Reading::default() }
             }
         };
-        if let Some(host) = &self.host {
+        if let Some(host) = self.host.as_ref().filter(|_| !self.filter.keeps_all()) {
             self.apply_filter(host, &mut reading).map_err(|error| Cause::File.because(error))?;
+        }
+        if matches!(self.kind, Kind::Exporter(_)) {
+            reading.unknown_labels =
+                facts::unknown_keys(self.name, &reading.topology, None).unwrap_or_default();
         }
         Ok(reading)
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use linkmap::{
-    labels::{self, Label},
+    labels::{self, Label, Labels},
     model::Topology,
 };
 
@@ -19,6 +19,8 @@ pub struct Reading {
     pub xe_links: Option<Vec<XeLink>>,
     /// Lists the labels that do not follow from the topology, such as a clique or a vendor's own.
     pub other_labels: Vec<Label>,
+    /// Lists how the keys start of the labels that the source has left unanswered.
+    pub unknown_labels: Vec<String>,
     pub warnings: Vec<String>,
     /// The topology with the cards that `--only` and `--except` have taken out of it.
     pub unfiltered: Option<Topology>,
@@ -43,14 +45,14 @@ impl Reading {
         self.unfiltered.as_ref().unwrap_or(&self.topology)
     }
 
-    pub fn labels(&self, source: &str, flags: &XeLinkFlags) -> Result<Vec<Label>> {
+    pub fn labels(&self, source: &str, flags: &XeLinkFlags) -> Result<Labels> {
         let mut all = match &self.xe_links {
             Some(links) => xe_links::labels(links, flags)?,
             None => Vec::new(),
         };
         all.extend(labels::facts::labels(source, &self.topology)?);
         all.extend_from_slice(&self.other_labels);
-        Ok(all)
+        Ok(Labels::new(all, self.unknown_labels.clone()))
     }
 
     pub fn warnings(&self, flags: &XeLinkFlags) -> Vec<String> {

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    config::Keys,
+    config::{CardFilter, Keys},
     history::Histories,
     host::{Host, PathWatch},
     labels::{Label, facts},
@@ -30,7 +30,7 @@ const HEALTH_POLL: Duration = Duration::from_secs(1);
 
 /// Owns the thread, which scans once for each request.
 pub struct ScanThread {
-    requests: mpsc::SyncSender<oneshot::Sender<Result<Reading, Failure>>>,
+    requests: mpsc::SyncSender<(CardFilter, oneshot::Sender<Result<Reading, Failure>>)>,
     deadline: Duration,
 }
 
@@ -47,15 +47,15 @@ impl ScanThread {
         let rule = Rule::of_source(source, &mut keys);
         ensure!(keys.errors.is_empty(), "{}", keys.errors.join("; "));
         let mut rule = rule.context("the source has no default settings")?;
-        rule.common.cards = input.card_filter();
 
-        let (requests, received) = mpsc::sync_channel::<oneshot::Sender<_>>(1);
+        let (requests, received) = mpsc::sync_channel::<(_, oneshot::Sender<_>)>(1);
         let has_vendor_labels = input.vendor_labels;
         let work = move || {
             let mut scanner = rule.scanner(&histories);
             loop {
                 match received.recv_timeout(HEALTH_POLL) {
-                    Ok(reply) => {
+                    Ok((filter, reply)) => {
+                        rule.common.cards = filter;
                         let scan = scanner.scan(&host, &rule.common, &mut PathWatch::default());
                         let _ = reply.send(reading_of(scan, source.name, has_vendor_labels));
                     }
@@ -68,10 +68,10 @@ impl ScanThread {
         Ok(Self { requests, deadline: input.driver_timeout })
     }
 
-    pub async fn read(&self) -> Result<Reading, Failure> {
+    pub async fn read(&self, filter: CardFilter) -> Result<Reading, Failure> {
         let (reply, answer) = oneshot::channel();
         // If an earlier request still waits, the driver hangs, and this one fails at once.
-        let _ = self.requests.try_send(reply);
+        let _ = self.requests.try_send((filter, reply));
         match timeout(self.deadline, answer).await {
             Ok(Ok(reading)) => reading,
             _ => Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs()))),
@@ -96,7 +96,14 @@ fn reading_of(scan: Result<Scan>, source: &str, has_vendor_labels: bool) -> Resu
     });
     let (other_labels, invalid): (_, Vec<_>) = facts.chain(vendors).partition_result();
     let topology = scan.topology();
+    let unknown = facts::unknown_keys(source, &topology, scan.possible_links.as_deref());
+    let mut unknown_labels = unknown.map_err(|error| Cause::Driver.because(error))?;
+    let is_wanted = |start: &String| has_vendor_labels || start.starts_with(facts::NAMESPACE);
+    unknown_labels.extend(scan.unknown_labels.into_iter().filter(is_wanted));
     let mut warnings = scan.warnings;
+    if scan.possible_links.is_some() {
+        warnings.push("some links are unknown, so the labels that depend on them are not renewed".into());
+    }
     warnings.extend(invalid.iter().map(|error| format!("{error}, so that label is left out")));
-    Ok(Reading { topology, other_labels, warnings, ..Reading::default() })
+    Ok(Reading { topology, other_labels, unknown_labels, warnings, ..Reading::default() })
 }

@@ -3,14 +3,14 @@
 use std::{
     convert::Infallible,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     history::Snapshot,
-    labels::{self, Label, LabelFile, file},
+    labels::{self, Label, LabelFile, Labels, file},
     model::Access,
     source::restart_error,
     state::{Place, StateDir, Store},
@@ -20,6 +20,7 @@ use tokio::time::sleep;
 
 use crate::{
     args::{Args, OnExit},
+    peers::Peers,
     reader::Reader,
     reading::Reading,
     status::Status,
@@ -55,8 +56,12 @@ pub async fn run(args: &Args) -> Result<()> {
         () = stop => {}
     }
     state.refresh();
+    let is_left = publisher.peers.as_mut().is_some_and(|peers| {
+        peers.exchange(false);
+        peers.is_left_to_another(false)
+    });
     match &publisher.file {
-        Some(file) if args.on_exit == OnExit::Remove => file.remove().await,
+        Some(file) if args.on_exit == OnExit::Remove && !is_left => file.remove().await,
         _ => Ok(()),
     }
 }
@@ -68,30 +73,36 @@ async fn keep_current(
     state: &StateDir,
 ) -> Result<Infallible> {
     let interval = publisher.args.interval;
-    let wait_until = |time: Option<SystemTime>| {
-        let left = time.and_then(|time| time.duration_since(SystemTime::now()).ok());
-        left.map_or(interval, |left| left.clamp(SHORTEST_WAIT, interval))
-    };
     let (mut reads, mut writes) = (Retry::default(), Retry::default());
     // What an earlier run has stored is kept whole even if no reading ever succeeds.
     publisher.snapshots.refresh();
     reader.history.update(|_| ());
     sleep(publisher.args.startup_delay).await;
+    let mut is_reading = true;
     loop {
-        let (written, next) = match reader.read().await {
+        if let Some(peers) = &mut publisher.peers {
+            reader.filter = peers.exchange(is_reading);
+        }
+        let reading = reader.read().await;
+        is_reading = reading.is_ok();
+        let (written, wait) = match reading {
             Ok(reading) => {
                 tracing::debug!("read {reading:?}");
                 reads.succeeded(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
-                let expires = publisher.file.as_ref().and_then(LabelFile::expires);
-                let until = expires.unwrap_or(SystemTime::now() + interval * 3);
+                let left = publisher.file.as_ref().and_then(LabelFile::time_left);
                 let widest_links = reader.widest_links(&reading);
-                status.read(reading.topology, widest_links, &written, until);
+                status.read(
+                    reading.topology,
+                    widest_links,
+                    &written,
+                    Instant::now() + left.unwrap_or(interval * 3),
+                );
                 if written.is_ok() {
                     writes.succeeded("recovered: the labels are written again");
                 }
                 // An interval longer than the expiry must not let the labels lapse.
-                (written, publisher.file.as_ref().and_then(LabelFile::renews))
+                (written, left.and_then(|left| left.checked_sub(publisher.args.expiry / 2)))
             }
             Err(failure) if failure.needs_restart => return Err(restart_error(&failure.message)),
             Err(failure) => {
@@ -99,7 +110,7 @@ async fn keep_current(
                     format!("reading failed, so the labels stay as they are: {}", reader.describe(&failure));
                 reads.failed_with(&failure.cause.name(), &message);
                 status.failed(&failure);
-                (publisher.expire(), publisher.file.as_ref().and_then(LabelFile::expires))
+                (publisher.expire().await, publisher.file.as_ref().and_then(LabelFile::time_left))
             }
         };
         if let Err(error) = written {
@@ -108,7 +119,10 @@ async fn keep_current(
         state.refresh();
         #[cfg(target_env = "gnu")]
         malloc_trim(0);
-        sleep(wait_until(next)).await;
+        sleep(
+            wait.filter(|wait| !wait.is_zero()).map_or(interval, |wait| wait.clamp(SHORTEST_WAIT, interval)),
+        )
+        .await;
     }
 }
 
@@ -124,6 +138,8 @@ struct Publisher<'a> {
     source: &'static str,
     /// Is `None` when the labels are printed.
     file: Option<LabelFile>,
+    /// Is `None` then too, and for a single run.
+    peers: Option<Peers>,
     snapshots: Store<Snapshot>,
     last: Option<Rendered>,
     logged: Vec<Label>,
@@ -133,7 +149,7 @@ struct Publisher<'a> {
 
 struct Rendered {
     reading: Reading,
-    labels: Vec<Label>,
+    labels: Labels,
     snapshot: Snapshot,
 }
 
@@ -147,6 +163,7 @@ impl<'a> Publisher<'a> {
             args,
             source,
             snapshots: state.open(Place::Snapshot { source }),
+            peers: (!args.prints_labels() && !args.once).then(|| Peers::new(&path, args)),
             file: (!args.prints_labels()).then(|| LabelFile::new(path, args.tmp_dir_prefix(), args.expiry)),
             last: None,
             logged: Vec::new(),
@@ -166,14 +183,20 @@ impl<'a> Publisher<'a> {
         };
         let Rendered { labels, snapshot, .. } = self.last.insert(rendered);
 
-        if let Some(file) = &self.file {
-            let seen = SystemTime::now();
+        if let Some(file) = &mut self.file {
             self.snapshots.update(|stored| *stored = Some(snapshot.clone()));
             self.snapshot_warnings.set(self.snapshots.contents().warnings());
-            if file.is_due(labels, seen) {
-                file.write(labels, seen).await?;
+            if self.peers.as_ref().is_some_and(|peers| peers.is_left_to_another(true)) {
+                ensure!(
+                    file.has(&labels.known),
+                    "another sidecar writes other labels to {}; give both the same flags, or run only one",
+                    file.path().display()
+                );
+            } else {
+                file.update(labels).await?;
             }
         }
+        let labels = &labels.known;
         if self.logged != *labels {
             match &self.file {
                 Some(file) => tracing::info!("{} holds {}", file.path().display(), labels.iter().join(" ")),
@@ -184,11 +207,17 @@ impl<'a> Publisher<'a> {
         Ok(())
     }
 
-    fn expire(&mut self) -> Result<()> {
-        if let Some(file) = &self.file
-            && file.remove_if_expired(SystemTime::now())?
-        {
-            tracing::warn!("removed {}: it expired without a good reading", file.path().display());
+    /// Takes the labels that have expired out of the file, after a failed reading.
+    async fn expire(&mut self) -> Result<()> {
+        let is_left = self.peers.as_ref().is_some_and(|peers| peers.is_left_to_another(false));
+        let Some(file) = self.file.as_mut().filter(|_| !is_left) else { return Ok(()) };
+        let was_current = file.time_left().is_some();
+        file.update(&Labels::all_unknown()).await?;
+        if was_current && file.time_left().is_none() {
+            tracing::warn!(
+                "the labels of links and health in {} expired without a good reading",
+                file.path().display()
+            );
             self.logged.clear();
         }
         Ok(())

@@ -28,7 +28,7 @@ SYS   no link; different NUMA nodes
 pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<()> {
     let mut reader = Reader::new(args, &StateDir::new(args.features_dir(), Access::ReadOnly))?;
     let reading = reader.read_settled().await?;
-    let labels = reading.labels(reader.name, &args.xe_links)?;
+    let labels = reading.labels(reader.name, &args.xe_links)?.known;
     for warning in reading.warnings(&args.xe_links) {
         tracing::warn!("{warning}");
     }

@@ -1,9 +1,6 @@
 //! Answers /readyz and /metrics.
 
-use std::{
-    sync::Mutex,
-    time::{Instant, SystemTime},
-};
+use std::{sync::Mutex, time::Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -33,7 +30,7 @@ pub struct Status {
 #[derive(Default)]
 struct State {
     good: Option<(Topology, Instant)>,
-    current_until: Option<SystemTime>,
+    current_until: Option<Instant>,
     problem: Option<String>,
     widest_links: Vec<Link>,
     write_failures: u64,
@@ -53,7 +50,7 @@ impl Status {
         lock(&self.state).problem = Some(failure.to_string());
     }
 
-    pub fn read(&self, topology: Topology, widest_links: Vec<Link>, written: &Result<()>, until: SystemTime) {
+    pub fn read(&self, topology: Topology, widest_links: Vec<Link>, written: &Result<()>, until: Instant) {
         let mut state = lock(&self.state);
         state.good = Some((topology, Instant::now()));
         state.widest_links = widest_links;
@@ -80,7 +77,7 @@ impl State {
 impl Monitored for Status {
     fn ready(&self) -> Result<(), String> {
         let state = lock(&self.state);
-        if state.current_until.is_some_and(|time| SystemTime::now() < time) {
+        if state.current_until.is_some_and(|time| Instant::now() < time) {
             return Ok(());
         }
         Err(format!("the labels are not current: {}", state.problem.as_deref().unwrap_or("no reading yet")))

@@ -2,7 +2,7 @@
 
 use anyhow::{Error, bail, ensure};
 use itertools::Itertools;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::keys::Keys;
@@ -13,11 +13,11 @@ const MAX_ENTRIES: usize = 1024;
 /// Keeps the cards that any of its rules keeps. With no rule, it keeps all.
 ///
 /// A rule of the plugin has at most its own. The sidecar has one for each rule of its source.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CardFilter(Vec<CardLists>);
 
 /// The two keys of one rule.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CardLists {
     pub only: Option<Vec<CardEntry>>,
@@ -26,7 +26,7 @@ pub struct CardLists {
 }
 
 /// Names a card by its id, its PCI address or its number.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct CardEntry(String);
 
@@ -55,6 +55,11 @@ impl CardFilter {
     pub fn any_of(rules: impl IntoIterator<Item = CardLists>) -> Self {
         let rules = rules.into_iter().collect_vec();
         Self(if rules.contains(&CardLists::default()) { Vec::new() } else { rules })
+    }
+
+    /// Makes the filter that keeps the cards of both.
+    pub fn or(self, other: Self) -> Self {
+        Self(if self.keeps_all() || other.keeps_all() { Vec::new() } else { [self.0, other.0].concat() })
     }
 
     /// Reads a rule's keys.

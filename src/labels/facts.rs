@@ -6,11 +6,29 @@ use itertools::Itertools;
 
 use super::{Label, MAX_VALUE};
 use crate::{
-    model::{DeviceInfo, Graph, Topology},
+    model::{DeviceInfo, Graph, Link, Topology},
     pick::mesh,
 };
 
 pub const NAMESPACE: &str = "linkmap.feature.node.kubernetes.io";
+
+/// These facts say what the hardware is.
+const HARDWARE: [&str; 4] = ["model", "memory-mib", "tiles", "clique"];
+/// So do all labels of the vendors' own labellers.
+const VENDOR_NAMESPACES: [&str; 3] = ["nvidia.com", "amd.com", "beta.amd.com"];
+
+/// Says whether the label with this key outlasts an outage. Pods may require it, and a restarting kubelet kills
+/// those whose labels are missing.
+pub fn is_lasting(key: &str) -> bool {
+    let (namespace, name) = key.split_once('/').unwrap_or_default();
+    VENDOR_NAMESPACES.contains(&namespace)
+        || namespace == NAMESPACE && name.split_once('.').is_some_and(|(_, fact)| HARDWARE.contains(&fact))
+}
+
+/// Returns the key of a source's fact.
+pub fn key(source: &str, name: &str) -> String {
+    format!("{NAMESPACE}/{source}.{name}")
+}
 
 /// Makes the label `<source>.<name>` in linkmap's namespace.
 pub fn label(source: &str, name: &str, value: impl ToString) -> Result<Label> {
@@ -46,6 +64,36 @@ pub fn labels(source: &str, topology: &Topology) -> Result<Vec<Label>> {
         labels.push(label(source, "partitions", count)?);
     }
     Ok(labels)
+}
+
+/// Lists the keys of the labels that a driver's answer leaves open. The cards may have the `possible_links`.
+pub fn unknown_keys(
+    source: &str,
+    topology: &Topology,
+    possible_links: Option<&[Link]>,
+) -> Result<Vec<String>> {
+    let has_cards = !topology.devices.is_empty() || topology.degraded;
+    let unanswered = [
+        ("model", known(topology, |device| device.model.clone()).is_empty()),
+        ("memory-mib", known(topology, |device| device.memory_mib).is_empty()),
+        ("tiles", known(topology, |device| device.tiles).is_empty()),
+    ];
+    let unanswered = unanswered.into_iter().filter(|(_, is_unanswered)| has_cards && *is_unanswered);
+    let mut keys = unanswered.map(|(name, _)| key(source, name)).collect_vec();
+    if let Some(links) = possible_links {
+        let at_best = labels(source, &Topology { links: links.into(), ..topology.clone() })?;
+        keys.extend(
+            labels(source, topology)?
+                .into_iter()
+                .filter(|label| !at_best.contains(label))
+                .map(|label| label.key),
+        );
+    }
+    // The lanes are those of the largest mesh.
+    if keys.contains(&key(source, "mesh-size")) {
+        keys.push(key(source, "mesh-lanes"));
+    }
+    Ok(keys)
 }
 
 /// Returns every card's value, or none if a healthy card lacks it. Pods may require these labels, so a card

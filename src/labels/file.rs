@@ -3,23 +3,25 @@
 //! NFD acts on the first event in its directory each second and discards the rest. So files are
 //! staged in a subdirectory, arrive by one rename, and wait for their turn.
 
+mod lines;
 mod turn;
 
 use std::{
+    collections::HashMap,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 
-use self::turn::Turn;
+use self::{lines::Line, turn::Turn};
 use crate::{
     host::{
         atomic_file::{directory_of, move_into_place, stage},
-        remove_if_present,
+        remove_if_present, text,
     },
-    labels::{self, Label},
+    labels::{Label, Labels},
     state::StateDir,
 };
 
@@ -28,7 +30,6 @@ pub const FEATURES_DIR: &str = "/etc/kubernetes/node-feature-discovery/features.
 pub const INTEL_FILE: &str = "xpum-sidecar-labels.txt";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
-const EXPIRY: &str = "# +expiry-time=";
 
 /// Represents one file in NFD's directory. What it holds is read from disk each time, so that a restart, a
 /// deletion and an edit need no handling of their own.
@@ -37,41 +38,41 @@ pub struct LabelFile {
     path: PathBuf,
     staging: PathBuf,
     expiry: Option<Duration>,
+    opened: Instant,
+    /// Maps each key to when it was last known.
+    last_known: HashMap<String, Instant>,
 }
 
 impl LabelFile {
     /// Describes the file at `path`. An `expiry` of zero is for ever.
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
         let staging = StateDir::path_in(staging_parent.unwrap_or(directory_of(&path)));
-        Self { path, staging, expiry: Some(expiry).filter(|expiry| !expiry.is_zero()) }
+        let expiry = Some(expiry).filter(|expiry| !expiry.is_zero());
+        Self { path, staging, expiry, opened: Instant::now(), last_known: HashMap::new() }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Says whether the file lacks these labels, or needs its expiry renewed.
-    pub fn is_due(&self, labels: &[Label], now: SystemTime) -> bool {
-        self.stored().is_none_or(|(expires, body)| {
-            let lasts = match (expires, self.expiry) {
-                (Some(expires), Some(expiry)) => now + expiry / 2 < expires && expires <= now + expiry,
-                (expires, expiry) => expires.is_none() && expiry.is_none(),
-            };
-            !lasts || body != labels::render(labels)
-        })
+    /// Waits until the update for these labels would most likely go through at once, for a caller whose labels change fast.
+    pub async fn wait_for_turn(&self, labels: &Labels) {
+        if self.next(labels).is_some_and(|lines| !lines.is_empty()) {
+            self.turn().wait().await;
+        }
     }
 
-    /// Waits until a write would most likely go through at once, for a caller whose labels change fast.
-    pub async fn wait_for_turn(&self) {
-        self.turn().wait().await;
-    }
-
-    /// Writes the labels when it is this writer's turn. The expiry counts from `seen`, the time of the reading.
-    pub async fn write(&self, labels: &[Label], seen: SystemTime) -> Result<()> {
-        let header = self
-            .expiry
-            .map(|expiry| format!("{EXPIRY}{}\n", humantime::format_rfc3339_seconds(seen + expiry)));
-        let text = header.unwrap_or_default() + &labels::render(labels);
+    /// Brings the file up to date with a reading that was just taken, when it is this writer's turn.
+    pub async fn update(&mut self, labels: &Labels) -> Result<()> {
+        self.last_known.extend(labels.known.iter().map(|label| (label.key().into(), Instant::now())));
+        let Some(lines) = self.next(labels) else { return Ok(()) };
+        // NFD drops expired labels by itself at its next scan, so their removal takes no turn.
+        if lines.is_empty() && self.time_left() == Some(Duration::ZERO) {
+            return remove_if_present(&self.path).map(drop);
+        } else if lines.is_empty() {
+            return self.remove().await;
+        }
+        let text = lines::render(&lines);
         let size = text.len();
         ensure!(size <= MAX_FILE, "the labels take {size} bytes, and NFD skips a file over {MAX_FILE}");
         let turn = self.turn();
@@ -85,23 +86,16 @@ impl LabelFile {
         }
     }
 
-    /// Returns when the file on disk expires.
-    pub fn expires(&self) -> Option<SystemTime> {
-        self.stored()?.0
+    /// Says whether the file on disk has all of these labels.
+    pub fn has(&self, labels: &[Label]) -> bool {
+        let stored = self.stored();
+        labels.iter().all(|label| stored.iter().any(|line| line.text == label.to_string()))
     }
 
-    pub fn renews(&self) -> Option<SystemTime> {
-        self.expires()?.checked_sub(self.expiry? / 2)
-    }
-
-    /// Removes the file if it has expired, and says whether it did. That takes no turn, since NFD
-    /// drops expired labels by itself at its next scan.
-    pub fn remove_if_expired(&self, now: SystemTime) -> Result<bool> {
-        let expired = self.expires().is_some_and(|expires| expires <= now);
-        if expired {
-            remove_if_present(&self.path)?;
-        }
-        Ok(expired)
+    /// Returns how long it is until the last label that expires does so, if there is one.
+    pub fn time_left(&self) -> Option<Duration> {
+        let last = self.stored().iter().filter_map(|line| line.expires).max()?;
+        Some(last.duration_since(SystemTime::now()).unwrap_or_default())
     }
 
     /// Removes the file when it is this writer's turn, since NFD can miss a removal too.
@@ -122,60 +116,27 @@ impl LabelFile {
         Turn::new(directory_of(&self.path))
     }
 
-    fn stored(&self) -> Option<(Option<SystemTime>, String)> {
-        let text = crate::host::text::read(&self.path).ok()?;
-        match text.strip_prefix(EXPIRY).and_then(|rest| rest.split_once('\n')) {
-            Some((time, body)) => Some((Some(humantime::parse_rfc3339(time.trim()).ok()?), body.to_owned())),
-            None => Some((None, text)),
-        }
+    fn next(&self, labels: &Labels) -> Option<Vec<Line>> {
+        let age = |key: &str| self.last_known.get(key).unwrap_or(&self.opened).elapsed();
+        lines::next(&self.stored(), labels, self.expiry, SystemTime::now(), age)
+    }
+
+    fn stored(&self) -> Vec<Line> {
+        lines::parse(&text::read(&self.path).unwrap_or_default())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
-
-    fn at(seconds: u64) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
-    }
-
-    fn labels(value: &str) -> Vec<Label> {
-        vec![Label::try_new("example.com", "x", value).unwrap()]
-    }
-
-    #[tokio::test]
-    async fn a_file_is_due_on_change_at_half_its_expiry_and_when_gone() {
-        let directory = tempfile::tempdir().unwrap();
-        let open =
-            |expiry| LabelFile::new(directory.path().join("labels"), None, Duration::from_secs(expiry));
-        let file = open(300);
-        file.write(&labels("1"), at(0)).await.unwrap();
-        assert_eq!(
-            fs::read_to_string(file.path()).unwrap(),
-            "# +expiry-time=1970-01-01T00:05:00Z\nexample.com/x=1\n"
-        );
-
-        assert!(!file.is_due(&labels("1"), at(149)));
-        assert!(file.is_due(&labels("1"), at(150)));
-        assert!(file.is_due(&labels("2"), at(1)));
-        assert!(
-            open(0).is_due(&labels("1"), at(1)) && open(60).is_due(&labels("1"), at(1)),
-            "the setting changed"
-        );
-
-        assert!(!file.remove_if_expired(at(299)).unwrap());
-        assert!(file.remove_if_expired(at(300)).unwrap());
-        assert!(file.is_due(&labels("1"), at(1)));
-    }
 
     #[tokio::test]
     async fn a_file_that_nfd_would_skip_is_not_written() {
         let directory = tempfile::tempdir().unwrap();
-        let file = LabelFile::new(directory.path().join("labels"), None, Duration::ZERO);
-        let many = labels::split("example.com", "x", &"a".repeat(60_000)).unwrap();
-        assert!(file.write(&many, at(0)).await.unwrap_err().to_string().contains("NFD skips"));
+        let mut file = LabelFile::new(directory.path().join("labels"), None, Duration::ZERO);
+        let many = crate::labels::split("example.com", "x", &"a".repeat(60_000)).unwrap();
+        let error = file.update(&Labels::new(many, Vec::new())).await.unwrap_err();
+        assert!(error.to_string().contains("NFD skips"));
         assert!(!file.path().exists());
     }
 }

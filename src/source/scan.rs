@@ -11,7 +11,7 @@ use crate::{
     config::{CardFilter, CardNames, CommonSettings, Keys},
     history::Histories,
     host::{Host, PathWatch},
-    model::{DeviceInfo, Resource, SourceInfo, Topology},
+    model::{DeviceInfo, Link, Resource, SourceInfo, Topology},
 };
 
 /// Describes a source and starts its scanner. It is implemented by the type that holds the source's own keys.
@@ -72,6 +72,10 @@ pub struct Scan {
     pub facts: Vec<(&'static str, String)>,
     /// Lists the labels that the vendor's own labeller would write, each by its whole key.
     pub vendor_labels: Vec<(String, String)>,
+    /// Lists how the keys start of those of both kinds that the driver has left unanswered.
+    pub unknown_labels: Vec<String>,
+    /// Lists the most links that the cards may have, if some of their ports are unknown.
+    pub possible_links: Option<Vec<Link>>,
 }
 
 /// Says why a source's driver gives no answer.

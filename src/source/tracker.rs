@@ -20,6 +20,7 @@ use crate::{
     config::CommonSettings,
     history::{BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, boot_time},
     host::{Host, sysfs},
+    labels::facts,
     model::{Address, DeviceInfo, Link, PartitionStrategy},
     source::scan::{DriverOutage, Scan},
 };
@@ -50,6 +51,8 @@ pub struct RawDevice {
     /// The number in the names of its nodes under /dev.
     pub node_number: Option<u32>,
     pub ports: Option<Vec<Port>>,
+    /// Is true if its having no working port says nothing, as while it registers with a fabric.
+    pub may_have_links: bool,
     pub checks: Checks,
     /// Lists the queries of the source's own that were answered, each by its name and with its value, if any.
     pub facts: Vec<(&'static str, Option<String>)>,
@@ -62,7 +65,7 @@ impl RawDevice {
     /// Describes a card of which no other query has been answered.
     pub fn new(info: DeviceInfo) -> Self {
         let (node_number, ports, checks, facts, partitions, missing_right) = Default::default();
-        Self { info, node_number, ports, checks, facts, partitions, missing_right }
+        Self { info, node_number, ports, may_have_links: false, checks, facts, partitions, missing_right }
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
@@ -78,6 +81,8 @@ pub struct DriverScan {
     pub cards: Vec<DriverCard>,
     pub links: Vec<Link>,
     pub widest_links: Vec<Link>,
+    /// Is true if the driver counts a card that has never answered.
+    pub has_unknown_card: bool,
     /// The warnings and the outage, and no resources yet.
     pub scan: Scan,
 }
@@ -88,6 +93,10 @@ pub struct DriverCard {
     /// The number in the names of its nodes, if that is known.
     pub node_number: Option<u32>,
     pub facts: BTreeMap<String, String>,
+    /// Names the facts and checks that the last scan had an answer for, which may have been that it has none.
+    pub answered: Vec<String>,
+    /// Is true if it is set up for partitions, and they could not be listed.
+    pub has_unknown_partitions: bool,
     pub is_lost: bool,
     /// Lists its partitions, each with its health, unless it is whole.
     pub partitions: Option<Vec<(KnownPartition, DeviceInfo)>>,
@@ -101,10 +110,19 @@ pub struct CardTracker {
     pub recovery: Recovery,
     failing_since: Option<Instant>,
     order: LibraryOrder,
-    /// Maps a card's id to the right that was missing when it last answered.
-    missing_rights: HashMap<String, String>,
+    /// Maps a card's id to how it last answered.
+    answers: HashMap<String, Answer>,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
+}
+
+/// The part of a card's answer that the history does not keep.
+#[derive(Clone, Default)]
+struct Answer {
+    missing_right: Option<String>,
+    queries: Vec<String>,
+    has_partitions: bool,
+    may_have_links: bool,
 }
 
 impl CardTracker {
@@ -140,8 +158,18 @@ impl CardTracker {
         let known = match raw {
             Ok(raw) => {
                 self.order.update(&raw);
-                let missing = |card: &RawDevice| Some((card.info.id.clone(), card.missing_right.clone()?));
-                self.missing_rights = raw.cards.iter().filter_map(missing).collect();
+                let answer = |card: &RawDevice| Answer {
+                    missing_right: card.missing_right.clone(),
+                    queries: card
+                        .facts
+                        .iter()
+                        .map(|(name, _)| name.to_string())
+                        .chain(card.checks.iter().map(|(name, _)| name.clone()))
+                        .collect(),
+                    has_partitions: card.partitions.is_some(),
+                    may_have_links: card.may_have_links,
+                };
+                self.answers = raw.cards.iter().map(|card| (card.info.id.clone(), answer(card))).collect();
                 scan.warnings = raw.warnings;
                 history.update(|known| {
                     record(known, raw.cards, boot_time());
@@ -156,28 +184,41 @@ impl CardTracker {
         };
         scan.warnings.extend(history.warnings());
 
-        let mut listed = self.choose(rule, &known, &mut scan);
+        let (mut listed, has_unknown_card) = self.choose(rule, &known, &mut scan);
         listed.retain(|card| is_listed(card, rule, &mut scan));
         let answering =
             listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
         let time = boot_time();
         self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, time)).min();
-        let cards = listed.into_iter().map(|card| self.describe(host, card, time, &mut scan)).collect();
-        DriverScan { cards, links: links::between(&answering), widest_links: known.widest_links, scan }
+        let cards = listed.into_iter().map(|card| self.describe(host, card, time, &mut scan)).collect_vec();
+        if cards.iter().any(|card| card.has_unknown_partitions) {
+            scan.unknown_labels.push(facts::key(rule.source.name, "partitions"));
+        }
+        let links = links::between(&answering);
+        let possible = links::with_more_ports(&answering, |card| self.unknown_ports(card));
+        scan.possible_links = (possible != links).then_some(possible);
+        DriverScan { cards, links, widest_links: known.widest_links, has_unknown_card, scan }
     }
 
-    /// Returns the cards that the rule keeps, in PCI order, and notes whether a silent one is among them.
+    /// Counts the ports of which no answer since the boot has said where they lead.
+    fn unknown_ports(&self, card: &KnownCard) -> usize {
+        let may_have_links = self.answers.get(&card.info.id).is_some_and(|answer| answer.may_have_links);
+        let unknown = card.ports.iter().filter(|port| **port == Port::Unknown).count();
+        unknown.max((may_have_links && health::working_ports(card) == 0).into())
+    }
+
+    /// Returns the cards that the rule keeps, in PCI order, and whether one that has never answered is among them.
     fn choose<'a>(
         &self,
         rule: &CommonSettings,
         known: &'a KnownCards,
         scan: &mut Scan,
-    ) -> Vec<&'a KnownCard> {
+    ) -> (Vec<&'a KnownCard>, bool) {
         let addresses = known.cards.values().filter_map(|card| card.info.pci);
         let silent = self.order.silent.iter().filter_map(|card| card.pci);
         let places = self.order.places(known, &self.history.remember_addresses(addresses.chain(silent)));
         if known.cards.is_empty() {
-            return Vec::new();
+            return (Vec::new(), false);
         }
         let names = order::names(&places);
         let kept = scan.keep_chosen(&rule.cards, places, &names);
@@ -185,7 +226,8 @@ impl CardTracker {
             |card: &KnownCard| card.findings.values().any(|found| matches!(found, Finding::Skipped(_)));
         scan.degraded = scan.outage.is_none()
             && kept.iter().any(|place| place.is_silent && !place.card.is_some_and(is_unused));
-        kept.into_iter().filter_map(|place| place.card).collect()
+        let has_unknown_card = kept.iter().any(|place| place.is_silent && place.card.is_none());
+        (kept.into_iter().filter_map(|place| place.card).collect(), has_unknown_card)
     }
 
     /// Judges the health of a card and of its partitions.
@@ -213,9 +255,15 @@ impl CardTracker {
             }
             (known.clone(), device)
         };
+        let answer = self.answers.get(&info.id).cloned().unwrap_or_default();
         DriverCard {
             partitions: card.partition_mode().map(|_| card.partitions.iter().map(partition).collect()),
-            missing_right: self.missing_rights.get(&info.id).cloned(),
+            missing_right: answer.missing_right,
+            answered: answer.queries,
+            has_unknown_partitions: card.partition_mode().is_some()
+                && card.partitions.is_empty()
+                && !answer.has_partitions
+                && !card.is_lost,
             node_number: card.node_number,
             facts: card.facts.clone(),
             is_lost: card.is_lost,

@@ -88,8 +88,9 @@ sidecar:
   # Where xpumanager answers. On IPv6 nodes, put $(HOST_IP) in brackets.
   xpumanagerUrl: http://$(HOST_IP):29999/metrics
   interval: 10
+  # The longest that the labels of links and health outlive a good reading. Those of the hardware itself stay.
   expiry: 300
-  # Also write the labels of NVIDIA's and AMD's own labellers. If pods require those, set expiry to 0.
+  # Also write the labels of NVIDIA's and AMD's own labellers.
   vendorLabels: false
   extraArgs: []
   extraEnv: []

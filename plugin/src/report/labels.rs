@@ -5,13 +5,13 @@ use std::{
     convert::Infallible,
     path::PathBuf,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
-    labels::{Label, LabelFile, facts},
+    labels::{LabelFile, Labels, Writer, facts},
     model::{Device, DeviceInfo, Graph, Link, PhysicalId, Resource, Topology},
     pick::mesh,
 };
@@ -19,6 +19,11 @@ use linkmap_daemon::retry::Retry;
 use tokio::{sync::watch, time::sleep};
 
 use crate::{holders::Snapshot, inventory::Inventory};
+
+const FREE_MESH_SIZE: &str = "free-mesh-size";
+
+/// Maps a source's name to the size of its largest free mesh.
+type Sizes = BTreeMap<String, usize>;
 
 /// Returns the name of the label file. Each node group has its own, since two groups' plugins may share a node.
 ///
@@ -28,40 +33,42 @@ pub fn file_name(node_group: Option<&str>) -> String {
     node_group.map_or("linkmap-plugin.txt".into(), |group| format!("linkmap-plugin_{group}.txt"))
 }
 
-/// Keeps the label file current, from the time that the flags or the config call for the pod watch.
+/// Keeps the label file current, from the time that the flags or the config call for the pod watch. Plugins that
+/// share the file each write the labels of all.
 pub async fn publish(
     mut holders: watch::Receiver<Arc<Snapshot>>,
     path: PathBuf,
     expiry: Duration,
 ) -> Infallible {
     let _ = holders.wait_for(|now| now.inventory().needs_pods).await;
-    let file = LabelFile::new(path, None, expiry);
+    let mut writer = Writer::new(&path);
+    let mut file = LabelFile::new(path, None, expiry);
     let (mut reads, mut writes) = (Retry::default(), Retry::default());
     loop {
         let mut current_labels = || {
             let now = holders.borrow_and_update().clone();
-            let Inventory { needs_pods, uses_dra, .. } = *now.inventory();
-            let is_known = needs_pods && now.pods().is_synced() && (now.allocated.is_some() || !uses_dra);
-            let labels = is_known.then(|| labels(&now))?;
-            match &labels {
-                Ok(_) => reads.succeeded("recovered: the kubelet's checkpoint is readable again"),
+            let Inventory { needs_pods, uses_dra, unknown_links, .. } = now.inventory();
+            let is_known = *needs_pods && now.pods().is_synced() && (now.allocated.is_some() || !uses_dra);
+            let sizes = is_known.then(|| sizes(&now)).transpose();
+            match &sizes {
+                Ok(None) => {}
+                Ok(Some(_)) => reads.succeeded("recovered: the kubelet's checkpoint is readable again"),
                 Err(error) => reads.failed(format!("{error}. Devices are still served, but free-mesh-size expires and no cards are written back")),
             }
-            labels.ok()
+            let sizes = sizes.ok().flatten();
+            let others = writer.exchange(&sizes.clone().unwrap_or_default());
+            let Some(sizes) = sizes else { return Labels::all_unknown() };
+            let largest: Sizes = others.into_iter().flatten().chain(sizes).sorted().collect();
+            let known =
+                largest.iter().filter_map(|(source, size)| facts::label(source, FREE_MESH_SIZE, size).ok());
+            Labels::new(
+                known.collect(),
+                unknown_links.iter().map(|source| facts::key(source, FREE_MESH_SIZE)).collect(),
+            )
         };
-        let written = match current_labels() {
-            Some(labels) if labels.is_empty() => file.remove().await,
-            Some(labels) if file.is_due(&labels, SystemTime::now()) => {
-                file.wait_for_turn().await;
-                // Pods have come and gone during that wait.
-                match current_labels() {
-                    Some(labels) => file.write(&labels, SystemTime::now()).await,
-                    None => Ok(()),
-                }
-            }
-            Some(_) => Ok(()),
-            None => file.remove_if_expired(SystemTime::now()).map(drop),
-        };
+        file.wait_for_turn(&current_labels()).await;
+        // Pods may have come and gone during that wait.
+        let written = file.update(&current_labels()).await;
         match written {
             Ok(()) => writes.succeeded("recovered: free-mesh-size is written again"),
             Err(error) => writes.failed(format!("{error:#}; will retry")),
@@ -73,8 +80,8 @@ pub async fn publish(
     }
 }
 
-/// Returns one label for each source. A pod asks for one resource, so a source with several has their largest mesh.
-fn labels(now: &Snapshot) -> Result<Vec<Label>> {
+/// Returns each source's size. A pod asks for one resource, so a source with several has their largest mesh.
+fn sizes(now: &Snapshot) -> Result<Sizes> {
     let resources =
         now.served.resources.iter().filter(|resource| resource.source.has_cards && resource.is_exclusive());
     let resources = resources.collect_vec();
@@ -86,9 +93,9 @@ fn labels(now: &Snapshot) -> Result<Vec<Label>> {
     let devices = resources.iter().flat_map(|resource| &resource.devices);
     let unavailable = devices.filter(|device| !device.is_available() && !device.is_gone);
     taken.extend(unavailable.map(|device| device.physical.whole()));
-    let sizes = resources.iter().map(|resource| (resource.source.name, free_mesh_size(resource, &taken)));
-    let largest: BTreeMap<_, _> = sizes.sorted().collect();
-    largest.into_iter().map(|(source, size)| facts::label(source, "free-mesh-size", size)).collect()
+    let size =
+        |resource: &&Arc<Resource>| (resource.source.name.to_owned(), free_mesh_size(resource, &taken));
+    Ok(resources.iter().map(size).sorted().collect())
 }
 
 /// Returns the size of the largest mesh of free cards. A card is `taken` if any part or share of it is.

@@ -239,3 +239,33 @@ fn a_reload_without_assigned_by_empties_the_annotation_and_then_removes_it() {
     wait_for(|| annotation(&api), Value::is_null);
     assert_contains(api.requests("PATCH nodes/n")[1].to_string(), r#"resources\":[]"#);
 }
+
+#[test]
+fn plugins_that_share_a_label_file_each_write_the_labels_of_all() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    api.apply("nodes/n", json!({}));
+    rig.checkpoint(&[]);
+    linkmap_tests::intel::Gpu::new(0, 0).plug(&rig.root());
+    let start = |rule: &str, name: &str| {
+        let plugin =
+            Process::start(rig.command(rule).arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()));
+        rig.kubelet.wait_for_list(name);
+        plugin
+    };
+    let expect = |labels: &str| {
+        let sizes = || {
+            let text = linkmap_tests::read(rig.path("features/linkmap-plugin.txt"));
+            text.lines()
+                .filter_map(|line| Some(line.split_once('/')?.1.to_owned()))
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        linkmap_tests::wait_for(sizes, |now| now == labels);
+    };
+    let pair = start(&file_rule("only: [2, 3]"), ACCEL);
+    let _single = start("source: file, file: topology.json, name: a.b/c, only: [0]", "a.b/c");
+    let _intel = start("source: intel", "gpu.intel.com/i915");
+    expect("file.free-mesh-size=2 intel.free-mesh-size=1");
+    drop(pair);
+    expect("file.free-mesh-size=1 intel.free-mesh-size=1");
+}

@@ -23,7 +23,7 @@ fn labels_of(reading: &Reading) -> String {
         label_namespace: "gpu.intel.com".into(),
         allow_subdeviceless_links: true,
     };
-    labels::render(&reading.labels("intel", &flags).unwrap())
+    labels::render(&reading.labels("intel", &flags).unwrap().known)
 }
 
 fn row(labels: &str) -> String {

@@ -141,12 +141,14 @@ fn a_restart_with_the_exporter_down_leaves_a_kept_file_until_it_expires() {
 
     let second = rig.start(&["--url", &format!("http://{}/metrics", free_address())]);
     second.wait_for_log("refused");
+    let (of_hardware, rest) = kept.split_once("# +expiry-time=").unwrap();
+    assert_contains(of_hardware, "intel.model=");
     wait_until(|| {
         let labels = rig.labels();
-        assert!(labels.is_empty() || labels == kept);
-        labels.is_empty()
+        assert!(labels == of_hardware || labels == kept);
+        labels == of_hardware
     });
-    let expiry = kept.lines().next().unwrap().strip_prefix("# +expiry-time=").unwrap();
+    let expiry = rest.lines().next().unwrap();
     assert!(humantime::parse_rfc3339(expiry).unwrap() <= std::time::SystemTime::now());
     assert_eq!(second.log().matches("reading failed").count(), 1);
 }

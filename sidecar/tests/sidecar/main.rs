@@ -6,6 +6,8 @@ mod faults;
 mod flags;
 mod history;
 mod https;
+mod outages;
+mod peers;
 mod publishing;
 mod samples;
 mod show;

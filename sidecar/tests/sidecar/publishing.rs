@@ -35,7 +35,7 @@ fn once_leaves_a_readable_file_and_snapshot_whatever_the_umask() {
     rig.exporter.reply([Reply::ok(Node { port_status: vec![(3, 1)], ..Node::bridged_pairs() }.body())]);
     succeeds(after_shell("umask 077", &rig).arg("--once"));
 
-    assert!(rig.labels().starts_with("# +expiry-time=20"));
+    assert_contains(rig.labels(), "intel.tiles=1\n# +expiry-time=20");
     assert_contains(rig.labels(), "intel.count=4\n");
     assert_contains(rig.labels(), "intel.model=Intel-Data-Center-GPU-Max-1100\n");
     let mode = |name| fs::metadata(rig.path(name)).unwrap().permissions().mode() & 0o777;
@@ -94,7 +94,7 @@ fn the_expiry_is_renewed_even_between_rare_readings() {
     let first = rig.wait_for_mesh(2);
     let renewed = wait_for(|| rig.labels(), |labels| *labels != first);
     assert!(renewed > first);
-    assert_eq!(renewed.split_once('\n').unwrap().1, first.split_once('\n').unwrap().1);
+    assert!(renewed.lines().zip(first.lines()).all(|(new, old)| new == old || new.starts_with('#')));
 }
 
 #[test]
@@ -162,7 +162,10 @@ fn a_write_that_fails_or_is_killed_half_way_leaves_the_old_file_and_no_pile() {
 
     let _sidecar = Process::start(after_shell("true", &rig).arg("-label-namespace=example.com"));
     wait_until(|| rig.labels() != old);
-    assert_eq!(names(&rig.path(".linkmap")), ["intel.json", "sidecar-intel-history.json", "writers.lock"]);
+    assert_eq!(
+        names(&rig.path(".linkmap")),
+        ["intel.json", "sidecar-intel-history.json", "writers", "writers.lock"]
+    );
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn readiness_follows_the_labels_and_liveness_follows_nothing() {
     wait_for_page("/metrics", 200, "linkmap_link_lanes{a=\"gpu0\",b=\"gpu1\"} 0\n");
 
     rig.exporter.reply([Reply::status(500, "")]);
-    sidecar.wait_for_log("it expired");
+    sidecar.wait_for_log("expired without a good reading");
     assert_eq!(get(&address, "/readyz").0, 503);
     assert_eq!(get(&address, "/healthz").0, 200);
     for line in sidecar.log().lines() {

@@ -97,10 +97,7 @@ fn old_and_new_cndev_give_the_mlu290_graph() {
 #[test]
 fn a_missing_symbol_costs_only_its_answer() {
     let shown = show("cambricon", &Driver::with("cndev", "sparse", MLU290));
-    assert_eq!(
-        facts(&shown),
-        "count=8 degraded=false group-size=1 memory-mib=16384 mesh-lanes=0 mesh-size=1 model=MLU290"
-    );
+    assert_eq!(facts(&shown), "count=8 degraded=false memory-mib=16384 model=MLU290");
 }
 
 #[test]
@@ -278,9 +275,15 @@ fn the_clique_needs_cards_that_have_registered_alike_and_outlasts_failed_reading
             sidecar().args(["--once", "--source=nvidia", "--dst-file-path"]).arg(&labels).envs(driver.env()),
         );
         assert_contains(read(&labels), clique);
-        for cards in ["flaky\nok", "lost\nok", "ok fabric=0,0,2,0\nok", "lost\nok fabric=160,8,3,0"] {
+        for cards in [
+            "flaky\nok",
+            "lost\nok",
+            "ok fabric=0,0,1,0\nok",
+            "ok fabric=0,0,2,0\nok",
+            "lost\nok fabric=160,8,3,0",
+        ] {
             assert!(has_clique(cards), "{cards}");
         }
-        assert!(!has_clique("ok fabric=0,0,1,0\nok"));
+        assert!(!has_clique("ok fabric=0,0,3,0\nok"));
     }
 }

@@ -32,3 +32,18 @@ pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {
     }
     labels
 }
+
+/// Lists how the keys start of the labels that a failed query leaves open, or a card that has never answered.
+pub fn unknown(cards: &[DriverCard], has_unknown_card: bool) -> Vec<String> {
+    let lacks = |has: fn(&DriverCard) -> bool| !cards.iter().all(has);
+    let facts = [
+        ("device-id", lacks(|card| card.facts.contains_key(DEVICE_ID))),
+        // Some cards never have a name, and the others take it from their like.
+        ("product-name", !cards.is_empty() && cards.iter().all(|card| card.info.model.is_none())),
+        ("vram", lacks(|card| card.info.memory_mib.is_some())),
+    ];
+    // A dot leaves only the counts open.
+    let starts = facts.into_iter().filter(|(_, is_lacking)| *is_lacking || has_unknown_card);
+    let starts = starts.map(|(name, is_lacking)| format!("gpu.{name}{}", if is_lacking { "" } else { "." }));
+    starts.flat_map(|start| ["amd.com", "beta.amd.com"].map(|domain| format!("{domain}/{start}"))).collect()
+}

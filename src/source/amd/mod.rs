@@ -69,6 +69,7 @@ impl Scanner for AmdScanner {
             found.scan.matches_model(rule, &gpu.info, device_id.as_deref())
         });
         found.scan.vendor_labels = labels::of_node_labeller(&found.cards);
+        found.scan.unknown_labels.extend(labels::unknown(&found.cards, found.has_unknown_card));
         let name = rule.resource_name("amd.com/gpu", "amd.com/gpu-memory");
         let common_edits = ContainerEdits::of_nodes([devices::KFD]);
         let usual = Resource { common_edits, ..rule.resource(name, &NoVariable) };
@@ -99,11 +100,11 @@ impl AmdScanner {
                 }
                 card.info.model = card.info.model.or_else(|| known?.info.model.clone());
                 let ports = xgmi::ports(&driver, &addresses, &card, &kfd);
+                card.may_have_links = ports.is_err();
                 card.ports = ports.map_err(|error| problems.push(error)).ok().flatten();
                 // Ports have no numbers here, so the last answer can stand in for all of them, but not for one.
                 let has_last_answer = known.is_some_and(|known| !known.ports.is_empty());
                 card.ports.take_if(|ports| has_last_answer && ports.contains(&Port::Unknown));
-                card.ports.iter_mut().for_each(|ports| ports.retain(|port| *port != Port::Unknown));
                 Ok(card)
             });
             raw.warnings.extend(problems.iter().map(|error| format!("{address}: {error:#}")));

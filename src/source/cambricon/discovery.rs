@@ -96,7 +96,8 @@ fn describe(cndev: &Cndev, slot: u32) -> Result<(Handle, RawDevice)> {
     };
     let ports = ports(cndev, card);
     let checks = checks(cndev, card);
-    Ok((card, RawDevice { node_number: Some(slot), ports, checks, ..RawDevice::new(info) }))
+    let may_have_links = ports.is_none();
+    Ok((card, RawDevice { node_number: Some(slot), ports, may_have_links, checks, ..RawDevice::new(info) }))
 }
 
 fn ports(cndev: &Cndev, card: Handle) -> Option<Vec<Port>> {

@@ -87,7 +87,7 @@ struct CambriconScanner {
 impl Scanner for CambriconScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let raw = self.discovery.query(host, self.settings.library.as_deref());
-        let DriverScan { cards, links, widest_links, mut scan } =
+        let DriverScan { cards, links, widest_links, mut scan, .. } =
             self.tracker.update(host, rule, raw, Instant::now());
         // Without a driver, a change in /dev is no reason to load the library again.
         if cards.is_empty() {

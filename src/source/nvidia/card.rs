@@ -41,11 +41,14 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
         ..DeviceInfo::new(id)
     };
     let checks = checks::run(gpu, info.model.as_deref());
+    let (ports, facts) = (ports(gpu, local), facts(gpu));
+    let may_be_registering = facts.iter().all(|(name, _)| *name != labels::CLIQUE);
     Ok(RawDevice {
         node_number: gpu.minor_number().ok(),
-        ports: Some(ports(gpu, local)),
+        may_have_links: may_be_registering && ports.contains(&Port::Nowhere),
+        ports: Some(ports),
         checks,
-        facts: facts(gpu),
+        facts,
         ..RawDevice::new(info)
     })
 }
@@ -83,7 +86,9 @@ fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
             }
         }
         Ok(false) => Port::Nowhere,
-        Err(NvmlError::NotSupported) => Port::Absent,
+        Err(NvmlError::NotSupported | NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_)) => {
+            Port::Absent
+        }
         Err(_) => Port::Unknown,
     };
     existing.map(port).collect()

@@ -8,6 +8,8 @@ use nvml_wrapper::{
 
 use crate::{history::Finding, source::tracker::Checks};
 
+/// Names the check of whether a card is in MIG mode.
+pub const MIG: &str = "mig";
 /// A DGX Station has one of these for its monitors. It is not meant for computing.
 pub const DISPLAY_CARDS: [&str; 2] = ["NVIDIA DGX Display", "DGX Display"];
 
@@ -18,7 +20,7 @@ pub fn run(gpu: &Gpu, model: Option<&str>) -> Checks {
         .map(|model| DISPLAY_CARDS.contains(&model).then(|| Finding::Skipped("it is a display card".into())));
     let answers = [
         ("display", display),
-        ("mig", mig_mode(gpu).ok()),
+        (MIG, mig_mode(gpu).ok()),
         ("rows", row_remapping(gpu).ok()),
         ("pages", page_retirement(gpu).ok()),
         ("ecc", uncorrected_errors(gpu).ok()),
@@ -27,7 +29,13 @@ pub fn run(gpu: &Gpu, model: Option<&str>) -> Checks {
 }
 
 fn mig_mode(gpu: &Gpu) -> Answer {
-    Ok((gpu.mig_mode()?.current != 0).then(|| Finding::Partitioned("it is in MIG mode".into())))
+    let is_on = match gpu.mig_mode() {
+        Err(NvmlError::NotSupported | NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_)) => {
+            false
+        }
+        mode => mode?.current != 0,
+    };
+    Ok(is_on.then(|| Finding::Partitioned("it is in MIG mode".into())))
 }
 
 /// Asks how cards since Ampere repair their memory. nvml-wrapper 0.13 lacks the call.

@@ -9,13 +9,14 @@ use nvml_wrapper_sys::bindings::nvmlGpuFabricInfoV_t;
 
 use super::nvml::is_unsupported;
 
+const NOT_STARTED: u8 = 1;
 const IN_PROGRESS: u8 = 2;
 const COMPLETED: u8 = 3;
 /// This asks for version 2 of the struct, which has 36 bytes.
 const VERSION_2: u32 = 0x0200_0024;
 
 /// Returns the card's clique as `<cluster UUID>.<clique id>`, or that it has none. It gives no answer if the query
-/// fails, or while the card is registering.
+/// fails, or until the card has registered.
 pub fn clique(gpu: &Gpu) -> Option<Option<String>> {
     ask(gpu).unwrap_or_else(|error| {
         (is_unsupported(&error) && !matches!(error, NvmlError::NoPermission)).then_some(None)
@@ -25,7 +26,7 @@ pub fn clique(gpu: &Gpu) -> Option<Option<String>> {
 /// Tells the same from how the card's registration with the fabric stands.
 fn of_registration(state: u8, status: u32, cluster: [u8; 16], clique: u32) -> Option<Option<String>> {
     match state {
-        IN_PROGRESS => None,
+        NOT_STARTED | IN_PROGRESS => None,
         // A node with switches of its own registers too, with a UUID of zeros.
         COMPLETED if status == 0 && cluster != [0; 16] => {
             let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).join("");

@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use crate::{model::PartitionStrategy, source::tracker::DriverCard};
+use super::checks;
+use crate::{labels::facts, model::PartitionStrategy, source::tracker::DriverCard};
 
 /// These name a card's facts: its NVLink domain, its compute capability as in `9.0`, and the driver's version.
 pub const CLIQUE: &str = "clique";
@@ -45,6 +46,35 @@ pub fn of_feature_discovery(cards: &[DriverCard], strategy: PartitionStrategy) -
         labels.extend(memory.map(|mib| ("gpu.memory".into(), mib.to_string())));
     }
     labels.into_iter().map(|(name, value): (String, _)| (format!("nvidia.com/{name}"), value)).collect()
+}
+
+/// Lists how the keys start of the labels that a failed query leaves open, or a card that has never answered.
+pub fn unknown(cards: &[DriverCard], has_unknown_card: bool, strategy: PartitionStrategy) -> Vec<String> {
+    let is_open = |fact: &str| {
+        agreed(cards, fact) == Ok(None)
+            && (cards.is_empty() && has_unknown_card
+                || cards.iter().any(|card| !card.is_lost && !card.answered.iter().any(|name| name == fact)))
+    };
+    let offered = cards.iter().flat_map(|card| products(card, strategy)).collect_vec();
+    let has_unknown_layout = |card: &DriverCard| {
+        let is_whole = card.partitions.is_none() && !card.is_lost;
+        card.has_unknown_partitions || is_whole && card.answered.iter().all(|name| name != checks::MIG)
+    };
+    let lacks_product = offered.iter().any(|(product, _)| product.is_none())
+        || cards.is_empty() && has_unknown_card
+        || strategy == PartitionStrategy::Single && cards.iter().any(has_unknown_layout);
+    let starts = [
+        ("gpu.clique", is_open(CLIQUE)),
+        ("cuda.driver-version.", is_open(DRIVER_VERSION)),
+        ("gpu.compute.", is_open(COMPUTE)),
+        ("gpu.family", is_open(COMPUTE)),
+        ("gpu.product", lacks_product),
+        ("gpu.count", lacks_product || has_unknown_card),
+        ("gpu.memory", lacks_product || !offered.is_empty() && offered.iter().all(|(_, mib)| mib.is_none())),
+    ];
+    let starts =
+        starts.into_iter().filter(|(_, is_open)| *is_open).map(|(start, _)| format!("nvidia.com/{start}"));
+    starts.chain(is_open(CLIQUE).then(|| facts::key("nvidia", CLIQUE))).collect()
 }
 
 /// Returns the product and the memory of a card, or under `single` those of each of its instances.

@@ -82,16 +82,18 @@ struct NvidiaScanner {
 impl Scanner for NvidiaScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, _: &mut PathWatch) -> Result<Scan> {
         let mut found = self.discovery.scan(host, rule);
-        let DriverScan { cards, links, widest_links, scan } = &mut found;
+        let DriverScan { cards, links, widest_links, has_unknown_card, scan } = &mut found;
         cards.retain(|card| scan.matches_model(rule, &card.info, None));
         for card in cards.iter().filter(|card| card.partitions.is_some()) {
             // Instances cannot use NVLink, whatever the ports say.
             let is_elsewhere = |link: &Link| link.a != card.info.id && link.b != card.info.id;
             links.retain(is_elsewhere);
             widest_links.retain(is_elsewhere);
+            scan.possible_links.iter_mut().for_each(|links| links.retain(is_elsewhere));
         }
         scan.facts.extend(labels::clique(cards, &mut scan.warnings).map(|clique| (labels::CLIQUE, clique)));
         scan.vendor_labels = labels::of_feature_discovery(cards, rule.partitions);
+        scan.unknown_labels.extend(labels::unknown(cards, *has_unknown_card, rule.partitions));
         if rule.partitions == PartitionStrategy::Mixed {
             skip_subdivided(cards, scan);
         }

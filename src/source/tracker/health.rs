@@ -73,6 +73,6 @@ pub fn expected_ports(card: &KnownCard, cards: &[&KnownCard]) -> usize {
     working.max(usual.saturating_sub(unknown))
 }
 
-fn working_ports(card: &KnownCard) -> usize {
+pub fn working_ports(card: &KnownCard) -> usize {
     card.ports.iter().filter(|port| matches!(port, Port::Id(_) | Port::Address(_) | Port::Switch)).count()
 }

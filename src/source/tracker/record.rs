@@ -41,7 +41,7 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
 }
 
 fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
-    let RawDevice { mut info, node_number, ports, checks, facts, partitions, missing_right: _ } = raw;
+    let RawDevice { mut info, node_number, ports, checks, facts, partitions, .. } = raw;
     info.fill_gaps(&card.info);
     card.info = info;
     card.node_number = node_number.or(card.node_number);

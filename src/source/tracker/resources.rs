@@ -40,7 +40,7 @@ pub fn offer<V: Vendor>(
     usual: Resource,
     found: DriverScan,
 ) -> Scan {
-    let DriverScan { cards, links, widest_links, mut scan } = found;
+    let DriverScan { cards, links, widest_links, mut scan, .. } = found;
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for card in &cards {
         let partitions = card.partitions.iter().flatten().map(Some);
