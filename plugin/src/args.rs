@@ -26,7 +26,7 @@ pub struct Args {
     pub plugin_dir: PathBuf,
     /// Where the kubelet looks for DRA drivers [default: plugins_registry, beside the plugin directory]
     #[arg(long, value_name = "DIR", global = true)]
-    registry_dir: Option<PathBuf>,
+    pub registry_dir: Option<PathBuf>,
     /// Where the container runtime reads CDI specs, for rules with `api: dra`
     #[arg(long, value_name = "DIR", default_value = "/var/run/cdi", global = true)]
     pub cdi_dir: PathBuf,

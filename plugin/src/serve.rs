@@ -45,9 +45,9 @@ pub async fn run(args: &Args) -> Result<()> {
     let holders =
         Arc::new(Holders::load(host.clone(), &state, &args.plugin_dir, inventory.clone(), pods.clone()));
     holders.refresh().await;
-    // A node group's plugin without the registry's mount leaves them to the group that has it.
+    // A node group's plugin leaves them to the group that has had the rule, which the chart gives this flag.
     let serves_earlier_claims =
-        (args.node_group.is_none() || args.registry_dir().is_dir()) && holders.claims.contents().has_files();
+        (args.node_group.is_none() || args.registry_dir.is_some()) && holders.claims.contents().has_files();
     let supervisor = Supervisor {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,

@@ -70,7 +70,7 @@ impl Allocator {
             "{name} has `links: require`, and links do not connect {devices}"
         );
 
-        let before = self.holders.refresh().await;
+        let before = self.holders.refresh_in_time().await;
         self.check_paths(table, ids)?;
         self.check_other_resources(&selection, &before).await?;
         self.check_free(table, ids, &before).await?;

@@ -102,7 +102,7 @@ impl Endpoint {
     ) -> Result<Infallible> {
         let lock = kubelet.registering.lock().await;
         let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
-        kubelet.readmission.update(&*self.allocator.holders.refresh().await);
+        kubelet.readmission.update(&*self.allocator.holders.refresh_in_time().await);
         // This is short whatever the resource's name, since a socket's path has only 107 bytes.
         let prefix = format!("{}{}-", socket::PREFIX, short_name(&self.name));
         let file = format!("{prefix}{:08x}.sock", fastrand::u32(..));

@@ -10,7 +10,6 @@ use std::{
     future::pending,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 

@@ -165,7 +165,7 @@ fn a_list_over_4_mib_is_refused_naming_exactly_the_smallest_unit() {
     let mut list = device_list::build(&with_unit(smallest).unwrap(), &[].into());
     list.devices.iter_mut().for_each(|device| device.health = "Unhealthy".into());
     assert!((3_700_000..=4 << 20).contains(&list.encoded_len()), "{}", list.encoded_len());
-    assert!(resource("share: {replicas: 4000000000}", 0).unwrap_err().to_string().contains("replicas fit"));
+    assert!(resource("share: {replicas: 200000}", 0).unwrap_err().to_string().contains("replicas fit"));
 }
 
 #[test]

@@ -122,7 +122,7 @@ impl Service {
 
     /// Waits until the pod watch shows the claim's pods, since the claim's spec depends on their containers.
     async fn wait_for_pods(&self, claim: &ResourceClaim, started: Instant) -> Result<()> {
-        let now = self.holders.refresh().await;
+        let now = self.holders.refresh_in_time().await;
         let mut unseen = claim.pods.iter().filter(|uid| now.pods().get(uid).is_none()).collect_vec();
         if !unseen.is_empty() {
             // A pod may be reserved the claim without being bound yet.

@@ -10,7 +10,12 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{host::PathWatch, state::lock};
 use linkmap_daemon::log::WarningLog;
-use tokio::{net::UnixStream, sync::watch, task::spawn_blocking, time::sleep};
+use tokio::{
+    net::UnixStream,
+    sync::watch,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use super::{
     Holders, checkpoint,
@@ -24,6 +29,7 @@ use crate::{clock::Clock, kubelet::directory::KUBELET};
 
 /// Links and cgroups send no notification.
 const POLL: Duration = Duration::from_secs(3);
+const READ_DEADLINE: Duration = Duration::from_secs(2);
 
 impl Holders {
     /// Keeps the snapshot up to date, and the holders stored. `directory` says when the checkpoint may have changed.
@@ -59,6 +65,11 @@ impl Holders {
         }
         *watched = Some(file);
         self.update(Instant::now(), |_, next| (next.checkpoint, next.liveness) = (checkpoint, liveness))
+    }
+
+    /// Does the same for one of the kubelet's calls, which a read that stalls must not hold up.
+    pub async fn refresh_in_time(&self) -> Arc<Snapshot> {
+        timeout(READ_DEADLINE, self.refresh()).await.unwrap_or_else(|_| self.now())
     }
 
     /// Stores the containers' holders, and returns those that another plugin has stored. It blocks.

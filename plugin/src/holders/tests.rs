@@ -38,11 +38,13 @@ fn stored_holders_of_version_1_open_whole() {
 #[test]
 fn a_stored_claim_of_version_1_opens_whole() {
     let path = ".linkmap/plugin-claims/7d0c2e9a-41b6-4f3e-8a52-c69e1b0f5d34.json";
-    let (stored, now) = open("formats/prepared-claim-v1.json", path);
-    assert_eq!(json!(now.claims().collect_vec()), json!([stored]));
-    assert!(
-        matches!(&now.holders[..], [Holder { owner: Owner::Claim { key, .. }, .. }] if key == "default/train-cards")
-    );
+    for pinned in ["formats/prepared-claim-v1.json", "formats/prepared-claim-v1-combined.json"] {
+        let (stored, now) = open(pinned, path);
+        assert_eq!(json!(now.claims().collect_vec()), json!([stored]));
+        assert!(
+            matches!(&now.holders[..], [Holder { owner: Owner::Claim { key, .. }, .. }] if key == "default/train-cards")
+        );
+    }
 }
 
 #[test]

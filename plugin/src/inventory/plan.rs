@@ -201,16 +201,18 @@ impl Plan {
             let reasons = (checks.remove_unusable)(Arc::make_mut(resource));
             self.faults.extend(reasons.iter().map(|reason| format!("{place}: {reason}")));
         }
+        // Which of two resources comes first depends on their holders, and a warning must not.
+        let both = |owner: &str| format!("both {} and {}", owner.min(name), owner.max(name));
         let mut taken = HashSet::new();
         for device in found.devices.iter().filter(|device| found.is_exclusive() && !device.is_gone) {
             match assignments.assign(device, found) {
                 Ownership::Sole => {}
                 Ownership::SharesNode { node, owner } => {
-                    self.warnings.push(format!("{place}: both {owner} and {name} give containers {node}"))
+                    self.warnings.push(format!("{} give containers {node}", both(owner)))
                 }
-                Ownership::Taken { what, owner } if kind == ConfigKind::Generic => self
-                    .warnings
-                    .push(format!("{place}: both {owner} and {name} offer {what}; {ONE_AT_A_TIME}")),
+                Ownership::Taken { what, owner } if kind == ConfigKind::Generic => {
+                    self.warnings.push(format!("{} offer {what}; {ONE_AT_A_TIME}", both(owner)))
+                }
                 Ownership::Taken { what, owner } => {
                     if taken.len() < MAX_NAMED {
                         self.faults.push(format!(

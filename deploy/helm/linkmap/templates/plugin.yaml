@@ -24,6 +24,9 @@
             {{- with $group.name }}
             - --node-group={{ . }}
             {{- end }}
+            {{- if $group.drainsDra }}
+            - --registry-dir=/var/lib/kubelet/plugins_registry
+            {{- end }}
             {{- if $.Values.plugin.watchPods }}
             - --watch-pods
             {{- end }}

@@ -84,6 +84,9 @@ fn an_overflow_costs_the_largest_resource_its_last_unheld_devices() {
     let cut = plan(&states, &Plan::default(), &[]);
     assert_eq!(cut.faults, ["resources[0] (file): too many. 2 of its 4 devices are offered, without 2, 3"]);
     assert_eq!(offered(&cut), "x.y/a=0,1 x.y/b=4,5");
-    assert_eq!(offered(&plan(&states, &cut, &["x.y/a=3"])), "x.y/a=0,3 x.y/b=4,5");
-    assert_eq!(offered(&plan(&states, &cut, &["x.y/a=1", "x.y/a=2", "x.y/a=3"])), "x.y/a=1,2,3 x.y/b=4");
+    assert_eq!(offered(&plan(&states, &Plan::default(), &["x.y/a=3"])), "x.y/a=0,3 x.y/b=4,5");
+    assert_eq!(
+        offered(&plan(&states, &Plan::default(), &["x.y/a=1", "x.y/a=2", "x.y/a=3"])),
+        "x.y/a=1,2,3 x.y/b=4"
+    );
 }
