@@ -1,3 +1,4 @@
+mod accidents;
 mod amd;
 mod dra;
 mod fleet;

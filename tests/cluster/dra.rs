@@ -1,6 +1,6 @@
 //! Claims on the stock scheduler and the real kubelet.
 
-mod churn;
+pub mod churn;
 mod gates;
 mod lifecycle;
 

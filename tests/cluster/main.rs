@@ -18,6 +18,7 @@ macro_rules! cluster_test {
     };
 }
 
+mod accidents;
 mod assigned;
 mod chart;
 mod dra;

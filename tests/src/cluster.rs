@@ -363,3 +363,27 @@ impl Relay {
         sh(&format!("kill -{name} -- -$(<$TESTBED_STATE/relay.pid)"));
     }
 }
+
+/// Freezes the API server while `meanwhile` runs.
+pub fn while_api_is_paused(meanwhile: impl FnOnce()) {
+    sh("kill -STOP $(<$TESTBED_STATE/kube-apiserver.pid)");
+    meanwhile();
+    sh("kill -CONT $(<$TESTBED_STATE/kube-apiserver.pid)");
+}
+
+/// Gives the pod an init container with the same devices. A kubelet that starts checks the health of those.
+pub fn with_init_container(mut pod: Value) -> Value {
+    let resources = &pod["spec"]["containers"][0]["resources"];
+    let init = json!({"name": "init", "image": BUSYBOX, "command": ["true"], "resources": resources});
+    pod["spec"]["initContainers"] = json!([init]);
+    pod
+}
+
+/// Ends the pod's first container, and returns once the next one runs.
+#[track_caller]
+pub fn restart_container(name: &str) {
+    let status = || Pod::get(name).0["status"]["containerStatuses"][0].take();
+    let before = status()["containerID"].take();
+    sh(&format!("kubectl exec {name} -- kill 1 || true"));
+    wait_for(status, |now| now["containerID"] != before && now["state"]["running"].is_object());
+}

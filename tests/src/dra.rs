@@ -101,3 +101,14 @@ pub fn spec_files() -> Vec<String> {
     let entries = std::fs::read_dir(CDI).into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
 }
+
+/// Gives the pod's container one more claim, which is made from this template.
+pub fn with_second_claim(mut pod: Value, template: &str) -> Value {
+    let spec = &mut pod["spec"];
+    spec["resourceClaims"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "more", "resourceClaimTemplateName": template}));
+    spec["containers"][0]["resources"]["claims"].as_array_mut().unwrap().push(json!({"name": "more"}));
+    pod
+}

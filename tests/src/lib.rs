@@ -9,6 +9,7 @@ pub mod intel;
 pub mod nfd;
 pub mod process;
 pub mod scheduler_rate;
+pub mod usb;
 pub mod vendor;
 pub mod xpum;
 

@@ -243,22 +243,6 @@ fn commands_for_one_card_can_run_at_once() {
 }
 
 #[test]
-fn a_new_kubelet_is_told_for_a_while_that_held_ids_are_healthy_so_that_it_kills_no_holder() {
-    let rig = Rig::new();
-    rig.checkpoint(&[["p", "main", ACCEL, "gpu0"]]);
-    let _plugin = rig.start(&file_rule(""));
-    rig.kubelet.wait_for_list(ACCEL);
-    rig.run("cordon gpu0");
-    rig.run("cordon gpu1");
-    rig.kubelet.expect(ACCEL, "!gpu0 !gpu1 gpu2 gpu3");
-
-    rig.kubelet.restart();
-    wait_until(|| rig.kubelet.devices(ACCEL) == "gpu0 !gpu1 gpu2 gpu3");
-    assert_contains(rig.kubelet.allocate(ACCEL, "gpu0").unwrap_err(), "is cordoned");
-    rig.kubelet.expect(ACCEL, "!gpu0 !gpu1 gpu2 gpu3");
-}
-
-#[test]
 fn a_device_that_keeps_coming_and_going_does_not_put_a_cordon_off() {
     let rig = Rig::new();
     rig.touch("/dev/cam0");

@@ -1,14 +1,10 @@
 use std::os::unix::fs::symlink;
 
 use itertools::Itertools;
-use linkmap_tests::{
-    assert_contains,
-    process::{Process, fails},
-    read, sample_sets,
-};
+use linkmap_tests::{assert_contains, process::Process, read, sample_sets};
 use serde_json::Value;
 
-use crate::{Rig, check};
+use crate::{Rig, check, faults};
 
 const SERIAL: &str = "example.com/serial";
 
@@ -124,19 +120,19 @@ fn a_pool_offers_each_node_once_and_the_walk_stays_in_bounds() {
 }
 
 #[test]
-fn one_node_in_two_pools_is_refused() {
+fn one_node_in_two_pools_is_a_fault() {
     let rig = Rig::new();
     rig.touch("/dev/ttyUSB0");
     symlink("/dev/ttyUSB0", rig.path("root/dev/zigbee")).unwrap();
     let config =
         "resources: [{source: dev, name: a.b/c, match: tty}, {source: dev, name: a.b/d, match: zigbee}]";
-    assert_contains(fails(&mut rig.configured(config)), "/dev/ttyUSB0 would be offered twice");
+    assert_contains(faults(&mut rig.configured(config)), "/dev/ttyUSB0 would be offered twice");
 
     rig.edit_topology(|topology| topology["devices"][0]["paths"] = serde_json::json!(["/dev/ttyUSB0"]));
     let (file, node) = (format!("{{{}}}", crate::file_rule("")), "{source: dev, name: a.b/c, match: tty}");
     for rules in [format!("{file}, {node}"), format!("{node}, {file}")] {
         assert_contains(
-            fails(&mut rig.configured(&format!("resources: [{rules}]"))),
+            faults(&mut rig.configured(&format!("resources: [{rules}]"))),
             "/dev/ttyUSB0 would be offered twice",
         );
     }

@@ -1,6 +1,7 @@
 //! Checks `api: dra` against a stand-in kubelet and a stand-in API server.
 
 mod claims;
+mod containers;
 mod operations;
 mod slices;
 mod sources;
@@ -116,10 +117,12 @@ impl Node {
         linkmap::host::list_directory(self.rig.path("cdi")).unwrap()
     }
 
-    /// Applies CDI devices as a runtime does, and lists what the container gets as `Kubelet::grant` does.
-    fn grant<'a>(&self, claim: &str, devices: impl IntoIterator<Item = &'a Device>) -> Vec<String> {
-        let spec: Value =
-            read(self.rig.path(&format!("cdi/linkmap-{claim}.json"))).parse().unwrap_or_default();
+    /// Applies CDI devices of these claims as a runtime does, and lists what the container gets as `Kubelet::grant` does.
+    fn grant<'a>(&self, claims: &str, devices: impl IntoIterator<Item = &'a Device>) -> Vec<String> {
+        let spec = |claim| {
+            read(self.rig.path(&format!("cdi/linkmap-{claim}.json"))).parse::<Value>().unwrap_or_default()
+        };
+        let specs = claims.split(' ').map(spec).collect_vec();
         let mut items = std::collections::BTreeMap::new();
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         let paths = |host: &Value, container: &Value| [text(host), text(container)].iter().dedup().join(">");
@@ -128,8 +131,8 @@ impl Node {
                 items.insert(id.clone(), format!("cdi:{id}"));
                 continue;
             };
-            let device =
-                spec["devices"].as_array().unwrap().iter().find(|device| device["name"] == name).unwrap();
+            let mut all = specs.iter().flat_map(|spec| spec["devices"].as_array().unwrap());
+            let device = all.find(|device| device["name"] == name).unwrap();
             let each = |key: &str| device["containerEdits"][key].as_array().unwrap();
             items.extend(
                 each("env").iter().map(|set| (text(set).split('=').next().unwrap().into(), text(set))),

@@ -72,7 +72,7 @@ fn generic_device_plugins_file_gives_its_resources_ids_and_grants() {
     for warning in [
         "log-level",
         "give containers /dev/snd/controlC0",
-        "two pods can hold it at once",
+        "offer /dev/net/tun",
         "devices[4] matches nothing",
     ] {
         assert_contains(checked["warnings"].to_string(), warning);
@@ -89,14 +89,12 @@ fn generic_device_plugins_file_gives_its_resources_ids_and_grants() {
         "mrw:/dev/snd/controlC1>/dev/snd/controlC0 r:/dev/snd/pcmC1D0c>/sound/pcmC1D0c",
     );
 
-    // A holder keeps nothing from the resources that were given the same node on purpose.
-    for (resource, id) in
-        [("squat.ai/capture", shared), ("squat.ai/tun", "15f3f78ead2d7cd29cb3055ab91536afc012b5d6")]
-    {
-        hold(&rig, resource, id);
-        rig.kubelet.allocate("squat.ai/play", "53560f76ad7c11e0f8a5ea69e907834f145fc98d").unwrap();
-        rig.kubelet.allocate("squat.ai/vpn", "15f3f78ead2d7cd29cb3055ab91536afc012b5d6").unwrap();
-    }
+    // A holder keeps nothing from the devices that share its control node on purpose, but a device has one holder.
+    let tun = "15f3f78ead2d7cd29cb3055ab91536afc012b5d6";
+    hold(&rig, "squat.ai/capture", shared);
+    rig.kubelet.allocate("squat.ai/play", "53560f76ad7c11e0f8a5ea69e907834f145fc98d").unwrap();
+    hold(&rig, "squat.ai/tun", tun);
+    assert_contains(rig.kubelet.allocate("squat.ai/vpn", tun).unwrap_err(), "no other pod gets it");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod amd;
 mod api;
 mod card_filter;
+mod clashes;
 mod clean_up;
 mod commands;
 mod cordon;
@@ -21,6 +22,7 @@ mod pod_resources;
 mod protocol;
 mod provisioning;
 mod readiness;
+mod readmission;
 mod sharing;
 mod state;
 mod status;
@@ -158,4 +160,12 @@ fn add_pod(api: &ApiServer, name: &str) {
 
 fn check(command: &mut Command) -> Value {
     serde_json::from_str(&succeeds(command.args(["check", "--json"]))).unwrap()
+}
+
+/// Returns the faults for which `check` fails, though the plugin would start.
+#[track_caller]
+fn faults(command: &mut Command) -> String {
+    let output = command.args(["check", "--json"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    serde_json::from_slice::<Value>(&output.stdout).unwrap()["errors"].to_string()
 }

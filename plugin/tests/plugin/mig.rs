@@ -170,3 +170,14 @@ fn a_cards_cordon_outlasts_its_layout_and_an_instances_covers_only_that() {
     rig.run("uncordon GPU-2");
     rig.kubelet.expect(GPU, "!GPU-1 MIG-0-1-3g !MIG-0-2-3g MIG-2-9-1g");
 }
+
+#[test]
+fn a_lost_cards_instances_stay_listed_when_another_card_appears() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "mig instances=1:3g.24gb\nok\nlost"));
+    let _plugin = Process::start(&mut command(&rig, &driver, "partitions: single"));
+    rig.kubelet.expect(GPU, "GPU-1 MIG-0-1-3g");
+    driver.set("lost\nok\nlost");
+    rig.kubelet.expect(GPU, "GPU-1 !MIG-0-1-3g");
+    driver.set("lost\nok\nok");
+    rig.kubelet.expect(GPU, "GPU-1 GPU-2 !MIG-0-1-3g");
+}

@@ -185,7 +185,7 @@ fn bad_input_at_start_is_refused_with_file_place_and_cause() {
         file_rule("")
     );
     std::fs::create_dir(rig.path("x")).unwrap();
-    assert_contains(fails(&mut rig.configured(&twice)), "would be offered twice");
+    assert_contains(crate::faults(&mut rig.configured(&twice)), "would be offered twice");
 
     rig.edit_topology(|topology| topology["version"] = json!(2));
     assert_contains(fails(&mut rig.command(&file_rule(""))), "topology.json: version 2 is newer");

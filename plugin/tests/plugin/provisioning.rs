@@ -11,7 +11,7 @@ use linkmap_tests::{
     wait_until, write,
 };
 
-use crate::Rig;
+use crate::{Rig, faults};
 
 const I915: &str = "gpu.intel.com/i915";
 const RECREATE: &str = "{source: intel, share: {sriov: 4, recreate-vfs: true}}";
@@ -70,7 +70,7 @@ fn while_a_slow_source_could_still_refuse_the_config_the_old_functions_are_kept_
 fn a_function_is_not_offered_both_for_its_card_and_by_itself() {
     let (rig, _) = rig_with_two_functions();
     let config = "resources: [{source: intel, model: Max, share: {sriov: 2}}, {source: intel, model: 0x0bda, name: a.b/c}]";
-    assert_contains(fails(&mut rig.configured(config)), "the card at 0000:19:00.0 would be offered twice");
+    assert_contains(faults(&mut rig.configured(config)), "the card at 0000:19:00.0 would be offered twice");
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_resource_that_has_no_functions_yet_still_has_its_name() {
     let other = format!("{{source: file, file: topology.json, name: {I915}}}");
     for rules in [format!("{RECREATE}, {other}"), format!("{other}, {RECREATE}")] {
         assert_contains(
-            fails(&mut rig.configured(&format!("resources: [{rules}]"))),
+            faults(&mut rig.configured(&format!("resources: [{rules}]"))),
             "an earlier rule offers",
         );
         assert_eq!(read(&count), "0");

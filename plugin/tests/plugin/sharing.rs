@@ -1,11 +1,11 @@
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use linkmap_tests::{assert_contains, process::fails, read, wait_until, write};
+use linkmap_tests::{assert_contains, read, wait_until, write};
 use prost::Message;
 use serde_json::json;
 
-use crate::{ACCEL, Rig, check, file_rule};
+use crate::{ACCEL, Rig, check, faults, file_rule};
 
 #[test]
 fn replicas_spread_over_linked_cards_or_pack_one() {
@@ -49,13 +49,13 @@ fn a_memory_share_packs_unless_it_is_told_to_spread() {
 }
 
 #[test]
-fn a_list_that_the_kubelet_would_drop_is_refused_at_start() {
+fn a_list_that_the_kubelet_would_drop_is_a_fault() {
     let rig = Rig::new();
     rig.edit_topology(|topology| {
         (0..4).for_each(|card| topology["devices"][card]["memory_mib"] = json!(81920))
     });
     assert_contains(
-        fails(&mut rig.command(&file_rule("share: {memory: 1Mi}"))),
+        faults(&mut rig.command(&file_rule("share: {memory: 1Mi}"))),
         "the smallest unit that fits is 3Mi",
     );
 }
@@ -72,8 +72,10 @@ fn no_container_starts_without_its_runtime_or_its_pod() {
             rig.start(&file_rule(&format!("share: {{memory: 1Gi, limit: {limit}}}, assigned-by: linkmap")));
         assert_contains(rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap_err(), missing);
         assert_contains(plugin.log(), "install that runtime");
+        assert!(rig.kubelet.devices(ACCEL).split(' ').all(|id| id.starts_with('!')));
         if ["vcuda", "gemini"].contains(&limit) {
             rig.touch("/etc/kube-gpu/vdriver/nvidia/lib64/libcuda.so /kubeshare/library/libgemhook.so.1");
+            wait_until(|| rig.kubelet.devices(ACCEL).starts_with("gpu0::0"));
             assert_contains(rig.kubelet.allocate(ACCEL, "gpu0::0").unwrap_err(), "needs to know the pod");
         }
     }
@@ -128,6 +130,7 @@ fn hami_gets_the_plain_library_or_else_the_newest_version() {
         (".v2.11.0.bak", ".v2.10.0"),
     ] {
         rig.touch(&format!("{library}{installed}"));
+        wait_until(|| rig.kubelet.devices(ACCEL).starts_with("gpu0::0"));
         assert_eq!(mounted(), format!("{library}{chosen}"));
     }
     std::fs::remove_dir(rig.path(&format!("root{library}"))).unwrap();
@@ -168,7 +171,7 @@ fn split_on_dev_names_each_nodes_own_slot_or_refuses_the_node() {
     };
     for (pattern, node) in [("split", "cambricon-split"), ("n_.*2", "cambricon_ipcm2")] {
         assert_contains(
-            fails(&mut rig.command(&rule(pattern))),
+            faults(&mut rig.command(&rule(pattern))),
             &format!("cannot tell which card {node} is"),
         );
     }

@@ -136,11 +136,7 @@ fn a_holder_of_a_cordoned_card_outlives_the_kubelet_and_a_left_out_card_is_not_c
     assert_contains(sh(show), "file.count=7");
     assert_contains(sh(&format!("{show} --from /etc/linkmap/demo.json")), "file.count=8");
 
-    // A kubelet that starts checks the health of the devices of every container that is not running.
-    let mut with_init = pod("holder", ACCEL, 2);
-    with_init["spec"]["initContainers"] = json!([container("init", ACCEL, 2)]);
-    with_init["spec"]["initContainers"][0]["command"] = json!(["true"]);
-    create([with_init]);
+    create([with_init_container(pod("holder", ACCEL, 2))]);
     let holder = Pod::wait_for("holder", "Running");
     assert_contains(plugin("status"), &format!("held by pod {}, container main", holder.uid()));
 

@@ -299,10 +299,17 @@ fn a_spec_follows_its_link_but_not_to_another_claims_node() {
     node.rig.link("cam2", "t0");
     assert!(driver.kubelet.prepare("third").is_err());
 
+    let wait_for_nodes = |nodes: [&str; 2]| {
+        let now = || [node.grant("cam0", &first).remove(1), node.grant("cam1", &second).remove(1)];
+        wait_for(now, |now| *now == nodes);
+    };
+    node.rig.link("cam2", "t2");
     node.rig.link("cam0", "t1");
+    wait_for_nodes(["rw:/dev/cam0 (leads to a device of another pod)>/dev/cam0", "rw:/dev/t1>/dev/cam1"]);
+    node.rig.link("cam1", "t0");
+    wait_for_nodes(["rw:/dev/t1>/dev/cam0", "rw:/dev/t0>/dev/cam1"]);
     node.rig.link("cam1", "t3");
-    wait_for(|| node.grant("cam1", &second), |grant| grant[1] == "rw:/dev/t3>/dev/cam1");
-    assert_eq!(node.grant("cam0", &first)[1], "rw:/dev/t0>/dev/cam0");
+    wait_for_nodes(["rw:/dev/t1>/dev/cam0", "rw:/dev/t3>/dev/cam1"]);
 }
 
 #[test]

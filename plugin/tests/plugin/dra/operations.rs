@@ -124,3 +124,12 @@ fn a_node_group_without_dra_respects_another_groups_claims_and_leaves_them_alone
     assert_eq!(node.start(&dra_rule("")).kubelet.unprepare("a"), "");
     node.rig.kubelet.expect(ACCEL, "gpu0 gpu1 gpu2 gpu3");
 }
+
+#[test]
+fn clean_up_needs_no_checkpoint_on_a_node_that_has_only_served_dra() {
+    let node = Node::new();
+    let directory = node.rig.path("root/usr/local/vgpu/linkmap").join("0".repeat(32));
+    std::fs::create_dir_all(&directory).unwrap();
+    linkmap_tests::process::succeeds(&mut crate::clean_up::clean_up(&node.rig, &node.api));
+    assert!(!directory.exists());
+}

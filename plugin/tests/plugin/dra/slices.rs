@@ -263,3 +263,21 @@ fn check_shows_the_slice_and_refuses_what_the_api_server_would() {
     node.rig.edit_topology(|topology| topology["devices"][0]["memory_mib"] = (2 << 20).into());
     assert_eq!(check(&mut node.command(&dra_rule("share: {memory: 1Mi}")))["warnings"], json!([]));
 }
+
+#[test]
+fn a_rule_that_outgrows_the_slice_loses_its_last_devices_and_health_still_gets_through() {
+    let node = Node::new();
+    let driver = node.start(&dra_rule("}, {source: dev, api: dra, name: a.b/tty, match: ^tty"));
+    node.expect("id", "gpu2 gpu3 gpu0 gpu1");
+    (100..230).for_each(|number| node.rig.touch(&format!("/dev/tty{number}")));
+    driver.process.wait_for_log("124 of its 130 devices are offered");
+    node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
+    let ids = wait_for(
+        || ids_with(&node.api.get(SLICE), "id"),
+        |ids| !ids.contains("gpu3") && ids.contains("tty223"),
+    );
+    assert!(
+        ["gpu0", "gpu1", "gpu2", "tty100"].iter().all(|id| ids.contains(id)) && !ids.contains("tty224"),
+        "{ids}"
+    );
+}

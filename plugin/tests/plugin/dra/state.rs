@@ -87,22 +87,56 @@ fn a_claim_is_not_unprepared_while_its_deleted_pod_has_processes() {
 }
 
 #[test]
-fn a_person_can_free_a_claim_that_the_kubelet_has_forgotten() {
+fn a_claim_that_the_kubelet_has_forgotten_is_released_once_its_pod_has_no_cgroup() {
     let node = Node::new();
     let driver = node.start_with(node.command(&dra_rule("")).arg("--clock-speed=100"));
-    node.allocate("a", "gpu0");
-    driver.kubelet.prepare("a").unwrap();
-    // A spec that comes back shows that the plugin looks after it.
-    fs::remove_file(node.rig.path("cdi/linkmap-a.json")).unwrap();
-    wait_until(|| node.specs() == ["linkmap-a.json"]);
-    node.delete("a");
-    driver.process.wait_for_log("the claim default/a has no pod");
-    assert_contains(node.rig.run("status"), "claim default/a");
+    node.allocate(UID, "gpu0");
+    driver.kubelet.prepare(UID).unwrap();
+    let cgroup = node.rig.path(&format!("root/sys/fs/cgroup/kubepods/pod{UID}"));
+    fs::create_dir_all(&cgroup).unwrap();
+    node.delete(UID);
+    driver.process.wait_for_log("was deleted and has not stopped");
+    assert_contains(node.rig.run("status"), &format!("claim default/{UID}"));
 
-    let record = node.rig.path("features/.linkmap/plugin-claims/a.json");
-    fs::remove_file(&record).unwrap();
-    driver.process.wait_for_log("released the claim default/a");
-    wait_until(|| !record.exists() && node.specs().is_empty());
+    fs::remove_dir(cgroup).unwrap();
+    driver.process.wait_for_log("released the claim");
+    wait_until(|| {
+        entries(node.rig.path("features/.linkmap/plugin-claims")).is_empty() && node.specs().is_empty()
+    });
     node.allocate("b", "gpu0");
     driver.kubelet.prepare("b").unwrap();
+}
+
+#[test]
+fn a_record_that_was_deleted_while_no_plugin_ran_is_made_again_from_its_claim() {
+    let node = Node::new();
+    let mut first = node.start(&dra_rule(""));
+    node.allocate("a", "gpu0");
+    first.kubelet.prepare("a").unwrap();
+    first.process.stop(Signal::KILL);
+    let record = node.rig.path("features/.linkmap/plugin-claims/a.json");
+    let whole = read(&record);
+    fs::remove_file(&record).unwrap();
+    let _second = node.start(&dra_rule(""));
+    wait_for(|| read(&record), |now| *now == whole);
+}
+
+#[test]
+fn a_record_of_the_last_release_follows_its_link_too() {
+    let node = Node::new();
+    node.rig.touch("/dev/t0 /dev/t1");
+    node.rig.link("cam", "t0");
+    let rule = "source: dev, api: dra, name: example.com/camera, match: ^cam";
+    let mut first = node.start(rule);
+    node.allocate("a", "cam");
+    let devices = first.kubelet.prepare("a").unwrap();
+    first.process.stop(Signal::KILL);
+    let path = node.rig.path("features/.linkmap/plugin-claims/a.json");
+    let mut record = read_json(&path);
+    record["state"]["spec"]["devices"][0].as_object_mut().unwrap().remove("givenNodes").unwrap();
+    write(path, record.to_string());
+
+    node.rig.link("cam", "t1");
+    let _second = node.start(rule);
+    wait_for(|| node.grant("a", &devices), |grant| grant[1] == "rw:/dev/t1>/dev/cam");
 }

@@ -1,0 +1,96 @@
+//! Checks what a container gets that has several claims, or devices of both APIs.
+
+use linkmap_tests::{intel::Gpu, vendor::Driver as FakeDriver};
+
+use super::*;
+
+impl Node {
+    /// Allocates each claim its devices, and binds the pod `p`. Each of its containers names some of the claims.
+    fn allocate_to_containers(&self, claims: &[(&str, &str)], containers: &[&str]) {
+        for (name, ids) in claims {
+            let results: Value = ids.split(' ').map(|id| self.result("cards", id)).collect();
+            let status =
+                json!({"allocation": {"devices": {"results": results}}, "reservedFor": [{"uid": "p"}]});
+            self.api.apply(&format!("resourceclaims/{name}"), json!({"status": status}));
+        }
+        let container = |(at, names): (usize, &&str)| {
+            let claims: Value = names.split(' ').map(|name| json!({"name": name})).collect();
+            json!({"name": format!("c{at}"), "resources": {"claims": claims}})
+        };
+        let claims: Value =
+            claims.iter().map(|(name, _)| json!({"name": name, "resourceClaimName": name})).collect();
+        let containers: Value = containers.iter().enumerate().map(container).collect();
+        self.api.apply(
+            "pods/p",
+            json!({"spec": {"nodeName": "n", "resourceClaims": claims, "containers": containers}}),
+        );
+    }
+
+    /// Prepares the claims `a` and `b`, and returns the variables of a container with both, in either order.
+    #[track_caller]
+    fn variables_of_both(&self, driver: &Driver) -> String {
+        let [a, b] =
+            driver.kubelet.prepare_all(&["a", "b"]).into_iter().map(Result::unwrap).collect_array().unwrap();
+        let grant = self.grant("a b", a.iter().chain(&b));
+        assert_eq!(self.grant("a b", b.iter().chain(&a)), grant);
+        grant.iter().filter(|item| item.contains('=')).join(" ")
+    }
+}
+
+#[test]
+fn a_mask_covers_the_tiles_and_whole_cards_of_all_claims() {
+    let rules = "source: intel, api: dra, unit: tile, name: a.b/tile, except: [0]}, {source: intel, api: dra, only: [0]";
+    for (a, b, mask) in [("card1-tile0", "card2-tile1", "0,3"), ("card0", "card2-tile1", "0,1,3")] {
+        let node = Node::new();
+        (0..3).for_each(|at| Gpu { tiles: 2, ..Gpu::new(at, at) }.plug(&node.rig.root()));
+        let driver = node.start(rules);
+        node.allocate_to_containers(&[("a", a), ("b", b)], &["a b"]);
+        assert_eq!(
+            node.variables_of_both(&driver),
+            format!("ZE_AFFINITY_MASK={mask} ZE_FLAT_DEVICE_HIERARCHY=FLAT")
+        );
+    }
+}
+
+#[test]
+fn nvidias_variable_lists_the_cards_of_all_claims() {
+    let (node, cards) = (Node::new(), FakeDriver::with("nvml", "", "ok\nok\nok"));
+    let driver = node.start_with(node.command("source: nvidia, api: dra").envs(cards.env()));
+    node.allocate_to_containers(&[("a", "GPU-2"), ("b", "GPU-0")], &["a b"]);
+    assert_eq!(node.variables_of_both(&driver), "NVIDIA_VISIBLE_DEVICES=GPU-0,GPU-2");
+}
+
+#[test]
+fn a_claim_is_refused_with_the_remedy_where_no_spec_suits_all_of_its_containers() {
+    let node = Node::new();
+    let driver = node.start(&dra_rule(""));
+    node.allocate_to_containers(&[("a", "gpu0"), ("b", "gpu1")], &["a", "a b"]);
+    let first = driver.kubelet.prepare("a").unwrap();
+    let refusal = driver.kubelet.prepare("b").unwrap_err();
+    assert_contains(&refusal, "the container c1 of default/p cannot get exactly its devices");
+    assert_contains(&refusal, "Put the requests into one claim");
+    assert_eq!(node.grant("a", &first), ["LINKMAP_EXAMPLE_COM_ACCEL=gpu0"]);
+}
+
+#[test]
+fn a_claim_takes_in_what_its_container_has_through_the_device_plugin_api() {
+    let node = Node::new();
+    (0..2).for_each(|at| Gpu { tiles: 2, ..Gpu::new(at, at) }.plug(&node.rig.root()));
+    let driver = node
+        .start("source: intel, api: dra, unit: tile, name: a.b/tile, only: [1]}, {source: intel, only: [0]");
+    node.rig.kubelet.allocate("gpu.intel.com/i915", "card0-0").unwrap();
+    node.rig.checkpoint(&[["p", "c0", "gpu.intel.com/i915", "card0-0"]]);
+    node.allocate_to_containers(&[("a", "card1-tile1")], &["a"]);
+    assert_eq!(node.grant("a", &driver.kubelet.prepare("a").unwrap())[0], "ZE_AFFINITY_MASK=0,1,3");
+}
+
+#[test]
+fn two_claims_whose_nodes_have_one_path_are_refused() {
+    let node = Node::new();
+    node.rig.touch("/dev/a /dev/b");
+    let groups = "{paths: [{path: /dev/a, mountPath: /dev/x}]}, {paths: [{path: /dev/b, mountPath: /dev/x}]}";
+    let driver = node.start(&format!("source: dev, api: dra, name: {ACCEL}, groups: [{groups}]"));
+    node.allocate_to_containers(&[("a", "/dev/a"), ("b", "/dev/b")], &["a b"]);
+    driver.kubelet.prepare("a").unwrap();
+    assert_contains(driver.kubelet.prepare("b").unwrap_err(), "would each be /dev/x in one container");
+}
