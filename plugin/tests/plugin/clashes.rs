@@ -9,7 +9,10 @@ use linkmap_tests::{
 };
 use serde_json::json;
 
-use crate::{ACCEL, Rig, check, faults, holders::hold};
+use crate::{
+    ACCEL, Rig, check, faults,
+    holders::{POD, hold},
+};
 
 const I915: &str = "gpu.intel.com/i915";
 const RULES: &str = "{source: intel}, {source: dev, name: a.b/zigbee, match: ^zigbee$}, \
@@ -98,4 +101,20 @@ fn a_container_cannot_have_two_groups_with_one_mount_path() {
     let ids = rig.kubelet.prefer(ACCEL, "", "", 2);
     assert_contains(rig.kubelet.allocate(ACCEL, &ids).unwrap_err(), "give each its own `mountPath`");
     ids.split(' ').for_each(|id| assert_eq!(rig.kubelet.allocate(ACCEL, id).unwrap().devices.len(), 1));
+}
+
+#[test]
+fn a_device_that_two_plugins_offer_has_one_holder() {
+    let rig = Rig::new();
+    rig.touch("/dev/cam0");
+    let start = |name: &str| {
+        let plugin = rig.start(&format!("source: dev, name: {name}, match: cam"));
+        rig.kubelet.expect(name, "cam0");
+        plugin
+    };
+    let (_first, second) = (start(ACCEL), start("a.b/c"));
+    std::fs::create_dir_all(rig.path(&format!("root/sys/fs/cgroup/kubepods/pod{POD}"))).unwrap();
+    hold(&rig, ACCEL, "cam0");
+    rig.kubelet.expect("a.b/c", "!cam0");
+    second.wait_for_log("no other pod gets it");
 }
