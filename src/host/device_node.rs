@@ -3,7 +3,7 @@
 use std::{
     fs::Metadata,
     os::unix::fs::{FileTypeExt, MetadataExt},
-    path::Path,
+    path::{Path, PathBuf},
     time::UNIX_EPOCH,
 };
 
@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rustix::fs::{major, minor};
 
 use crate::{
-    host::{Host, sysfs::attribute},
+    host::{Host, list_numbered, sysfs::attribute},
     model::DeviceNode,
 };
 
@@ -46,7 +46,7 @@ impl Host {
         }
         let Ok(directory) = self.path("sys/dev").join(&node.number).canonicalize() else { return node };
         let sysfs = accessed_directory(&directory);
-        let sysfs = sysfs.strip_prefix(&self.root).unwrap_or(sysfs).to_owned();
+        let sysfs = sysfs.strip_prefix(&self.root).unwrap_or(&sysfs).to_owned();
         DeviceNode { hardware: hardware(&directory), sysfs: Some(sysfs), ..node }
     }
 }
@@ -72,15 +72,38 @@ fn hardware(directory: &Path) -> Vec<String> {
 }
 
 /// Returns the directory of all that the node with this sysfs directory gives access to.
-fn accessed_directory(directory: &Path) -> &Path {
-    let accessed = match directory.parent() {
-        // A card's nodes lie side by side, and each gives all of it.
-        Some(class) if class.ends_with("drm") => class,
-        Some(class) if class.ends_with("scsi_generic") => class.parent().unwrap_or(directory),
-        _ => directory,
+fn accessed_directory(directory: &Path) -> PathBuf {
+    let directory = under_controller(directory).unwrap_or(directory.into());
+    let parent = directory.parent().unwrap_or(&directory);
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let accessed = match (
+        name(parent).trim_end_matches(|c: char| c.is_ascii_digit()),
+        name(&directory).strip_prefix("ng"),
+    ) {
+        // A card's nodes each give all of it, but not the buses of its connectors, which lie below one of them.
+        ("drm", _) => parent.join("card"),
+        ("scsi_generic" | "scsi_tape" | "bsg" | "hidraw", _) => parent.parent().unwrap_or(parent).into(),
+        ("input", _) if !parent.ends_with("input") => parent.into(),
+        ("nvme", Some(namespace)) => parent.join(format!("nvme{namespace}")),
+        _ => directory.clone(),
     };
-    let hub = ancestor_with(directory, "idVendor").and_then(Path::parent);
-    hub.and_then(|hub| accessed.strip_prefix(hub).ok()).unwrap_or(accessed)
+    let hub = ancestor_with(&directory, "idVendor").and_then(Path::parent);
+    hub.and_then(|hub| accessed.strip_prefix(hub).ok()).unwrap_or(&accessed).into()
+}
+
+/// Places an NVMe namespace below its first controller. Under native multipath, sysfs has it in a subsystem instead.
+fn under_controller(directory: &Path) -> Option<PathBuf> {
+    let subsystem = directory
+        .ancestors()
+        .find(|path| path.parent().is_some_and(|all| all.ends_with("nvme-subsystem")))?;
+    let controller = list_numbered(subsystem, "nvme").ok()?.into_iter().min()?;
+    Some(
+        subsystem
+            .join(format!("nvme{controller}"))
+            .canonicalize()
+            .ok()?
+            .join(directory.strip_prefix(subsystem).ok()?),
+    )
 }
 
 /// Returns the nearest sysfs directory, from this one up, that has this file.
@@ -156,6 +179,34 @@ mod tests {
         assert_eq!(host.device_node("/dev/video5").unwrap().number, linked.number);
         assert_eq!(["/dev/a", "/dev/loop"].map(|path| host.device_node(path)), [None, None]);
         assert_eq!(number(&Path::new("/dev/tty").metadata().unwrap()), "char/5:0");
+    }
+
+    #[test]
+    fn nodes_overlap_if_they_lead_to_the_same_hardware_and_not_if_they_are_only_neighbours() {
+        let root = tempfile::tempdir().unwrap();
+        let sys = root.path().canonicalize().unwrap().join("sys");
+        fs::create_dir_all(sys.join("nvme-subsystem/nvme-subsys1")).unwrap();
+        fs::create_dir_all(sys.join("nvme/nvme1")).unwrap();
+        symlink("../../nvme/nvme1", sys.join("nvme-subsystem/nvme-subsys1/nvme1")).unwrap();
+        for (a, b, overlap) in [
+            ("drm/card0", "drm/renderD128", true),
+            ("drm/card0", "drm/card0/card0-DP-1/i2c-5/i2c-dev/i2c-5", false),
+            ("0:0:1:0/scsi_tape/st0", "0:0:1:0/scsi_tape/nst0", true),
+            ("0:0:1:0/bsg/0:0:1:0", "0:0:1:0/block/sda/sda1", true),
+            ("0:0:1:0/scsi_generic/sg1", "0:0:2:0/block/sdb", false),
+            ("0:0:1:0/block/sda/sda1", "0:0:1:0/block/sda/sda2", false),
+            ("nvme/nvme0/ng0n1", "nvme/nvme0/nvme0n1/nvme0n1p1", true),
+            ("nvme/nvme0/ng0n2", "nvme/nvme0/nvme0n1", false),
+            ("nvme/nvme1", "nvme-subsystem/nvme-subsys1/nvme1n1", true),
+            ("nvme-subsystem/nvme-subsys1/ng1n1", "nvme-subsystem/nvme-subsys1/nvme1n1", true),
+            ("hid/input/input9/event4", "hid/input/input9/js0", true),
+            ("hid/input/input9/event4", "hid/input/input10/event5", false),
+            ("hid/input/input9/event4", "hid/hidraw/hidraw0", true),
+            ("virtual/input/mice", "virtual/input/input3/event3", false),
+        ] {
+            let [first, second] = [a, b].map(|path| accessed_directory(&sys.join(path)));
+            assert_eq!(first.starts_with(&second) || second.starts_with(&first), overlap, "{a} and {b}");
+        }
     }
 
     #[test]

@@ -154,6 +154,12 @@ impl DeviceNode {
         self.target.starts_with("/dev/bus/usb/")
     }
 
+    /// Returns the directory under /dev that has the raw node of its USB device, if it is on USB.
+    pub fn usb_bus(&self) -> Option<String> {
+        let bus: u32 = self.sysfs.as_ref()?.to_str()?.split_once('-')?.0.parse().ok()?;
+        Some(format!("/dev/bus/usb/{bus:03}"))
+    }
+
     /// Lists all that the node can be recognised by.
     pub fn ids(&self) -> impl Iterator<Item = &String> {
         [&self.path, &self.target, &self.number].into_iter().chain(&self.hardware)

@@ -65,6 +65,9 @@ fn an_adapters_serial_port_and_its_raw_node_have_one_holder() {
     usb::plug(&root, 1, "modem", 0);
     let serial = "source: dev, name: example.com/serial, match: '^ttyUSB[0-9]+$'";
     let raw = "source: dev, name: example.com/ch340, groups: [{usb: [{vendor: '1a86', product: '7523'}]}]";
+    let buses = "source: dev, name: example.com/buses, match: ^bus/usb$";
+    let checked = succeeds(plugin(&[serial, buses]).arg("check").arg("--root").arg(&root));
+    assert_contains(checked, "offers the directory /dev/bus/usb, and example.com/serial offers /dev/ttyUSB0");
     let process = Process::start(plugin(&[serial, raw]).arg("--root").arg(&root));
     create([pod("serial", "example.com/serial", 1), pod("raw", "example.com/ch340", 1)]);
     let holder = Pod::wait_for("serial", "Running");

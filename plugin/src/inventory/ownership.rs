@@ -115,13 +115,17 @@ pub fn directory_warnings<'a>(resources: impl Iterator<Item = &'a Resource>) -> 
     }
     let by_path: HashMap<_, _> = offered.iter().map(|one| (Path::new(&one.node.target), one)).collect();
     let nested = offered.iter().filter_map(|inner| {
-        let outer = Path::new(&inner.node.target).ancestors().skip(1).find_map(|path| by_path.get(path))?;
+        let bus = inner.node.usb_bus();
+        let around = Path::new(&inner.node.target).ancestors().skip(1);
+        let outer = around
+            .chain(bus.iter().flat_map(|bus| Path::new(bus).ancestors()))
+            .find_map(|path| by_path.get(path))?;
         Some((outer, inner)).filter(|_| !std::ptr::eq(outer.device, inner.device))
     });
     let distinct = nested.unique_by(|(outer, inner)| (&outer.node.target, &inner.resource.name));
     let warning = |(outer, inner): (&&OfferedNode, &OfferedNode)| {
         format!(
-            "{} offers the directory {}, and {} offers {} in it, so a pod with the directory can open devices that other pods hold",
+            "{} offers the directory {}, and {} offers {}, to which that leads, so a pod with the directory can open devices that other pods hold",
             outer.resource.name, outer.node.path, inner.resource.name, inner.node.target
         )
     };
