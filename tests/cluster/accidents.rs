@@ -143,6 +143,7 @@ fn the_holders_of_faulty_and_withheld_cards_outlive_a_kubelet_that_waits_for_the
     while_api_is_paused(|| {
         first.stop(Signal::KILL);
         sh("$TESTBED restart-kubelet");
+        wait_until(|| std::os::unix::net::UnixStream::connect(format!("{PLUGINS}/kubelet.sock")).is_ok());
         let plugin = second.insert(start(&format!("{other}, api: dra")));
         plugin.wait_for_log(&format!("registered {OTHER}"));
         sleep(Duration::from_secs(8));

@@ -159,9 +159,15 @@ impl Readmission {
     async fn wait_until_listed(&self, allocator: &Allocator, expects_probe: bool) {
         let mut retry = Retry::default();
         while allocator.admissions.socket.exists() {
-            let held = held_ids(&*allocator.holders.refresh().await);
-            let Some(resource) = held.keys().next() else { return };
-            if let Ok(pods) = allocator.admissions.list().await {
+            let now = allocator.holders.refresh().await;
+            let held = held_ids(&now);
+            let is_readable = now.checkpoint.as_ref().err().is_none_or(|error| error.is_missing);
+            if held.is_empty() && now.inventory().is_complete && is_readable {
+                return;
+            }
+            if let Some(resource) = held.keys().next()
+                && let Ok(pods) = allocator.admissions.list().await
+            {
                 let mut devices =
                     pods.iter().flat_map(|pod| &pod.containers).flat_map(|container| &container.devices);
                 if devices.any(|device| held.contains_key(&device.resource_name)) {
