@@ -18,6 +18,7 @@ use linkmap::{
 };
 use linkmap_daemon::flags::{self, Common, go_switches, number};
 use reqwest::Url;
+use serde::{Deserialize, Serialize};
 
 const XPUM_PORT: u16 = 29999;
 const TEN_YEARS: u64 = 10 * 366 * 86_400;
@@ -158,6 +159,13 @@ pub enum OnExit {
     Keep,
 }
 
+/// Says what a reading is to cover.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Scope {
+    pub cards: CardFilter,
+    pub has_vendor_labels: bool,
+}
+
 impl Args {
     /// Says whether the command, in the sidecar's pod, takes the running sidecar's flags as its defaults. One that
     /// names a source of its own does not.
@@ -189,10 +197,11 @@ impl Args {
 }
 
 impl Input {
-    pub fn card_filter(&self) -> CardFilter {
+    pub fn scope(&self) -> Scope {
         let lists = CardLists { only: self.only.clone(), except: self.except.clone() };
         let given = (lists != CardLists::default()).then_some(lists);
-        CardFilter::any_of(given.into_iter().chain(self.also.clone()))
+        let cards = CardFilter::any_of(given.into_iter().chain(self.also.clone()));
+        Scope { cards, has_vendor_labels: self.vendor_labels }
     }
 
     pub fn cert(&self) -> Option<&Path> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
-    config::{CardFilter, CardNames},
+    config::CardNames,
     history::{Histories, History},
     host::Host,
     labels::facts,
@@ -13,7 +13,7 @@ use linkmap::{
 };
 
 use crate::{
-    args::Args,
+    args::{Args, Scope},
     failure::{Cause, Failure},
     http::Exporter,
     input_file::{Format, InputFile},
@@ -35,7 +35,7 @@ pub struct Reader {
     kind: Kind,
     parser: ScrapeParser,
     pub history: History,
-    pub filter: CardFilter,
+    pub scope: Scope,
     /// Is set if the flags have a filter, which needs sysfs to number Intel's cards.
     host: Option<Host>,
 }
@@ -87,9 +87,9 @@ impl Reader {
             )
         };
         let history = histories.of(name);
-        let filter = input.card_filter();
-        let host = (!filter.keeps_all()).then(|| Host::new(&input.root)).transpose()?;
-        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, filter, host })
+        let scope = input.scope();
+        let host = (!scope.cards.keeps_all()).then(|| Host::new(&input.root)).transpose()?;
+        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, scope, host })
     }
 
     /// Returns the widest link that each pair of the reading's cards has had since the boot.
@@ -109,7 +109,7 @@ impl Reader {
     pub async fn read(&mut self) -> Result<Reading, Failure> {
         let mut reading = match &mut self.kind {
             // A scanner applies the filter itself.
-            Kind::Scanner(thread) => return thread.read(self.filter.clone()).await,
+            Kind::Scanner(thread) => return thread.read(self.scope.clone()).await,
             Kind::Exporter(exporter) => self.parser.accept(exporter.scrape(self.parser.filter()).await)?,
             Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?,
             Kind::TopologyFile(file) => {
@@ -119,7 +119,7 @@ impl Reader {
                 Reading { topology, xe_links, warnings, ..Reading::default() }
             }
         };
-        if let Some(host) = self.host.as_ref().filter(|_| !self.filter.keeps_all()) {
+        if let Some(host) = self.host.as_ref().filter(|_| !self.scope.cards.keeps_all()) {
             self.apply_filter(host, &mut reading).map_err(|error| Cause::File.because(error))?;
         }
         if matches!(self.kind, Kind::Exporter(_)) {
@@ -141,13 +141,14 @@ impl Reader {
                     lost.map(|(key, _)| key.parse().ok()).collect_vec()
                 });
                 let all = listed.iter().chain(lost.iter().flatten()).copied().collect_vec();
-                let (left_out, warnings) = intel::filter::left_out(host, &self.history, &self.filter, &all)?;
+                let (left_out, warnings) =
+                    intel::filter::left_out(host, &self.history, &self.scope.cards, &all)?;
                 reading.topology.degraded &=
                     lost.iter().any(|card| card.is_none_or(|card| !left_out.contains(&card)));
                 (listed.iter().map(|card| !left_out.contains(card)).collect(), warnings)
             }
             None => {
-                let chosen = self.filter.choose(&CardNames::of_devices(devices));
+                let chosen = self.scope.cards.choose(&CardNames::of_devices(devices));
                 (chosen.is_kept, chosen.warnings)
             }
         };

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    config::{CardFilter, Keys},
+    config::Keys,
     history::Histories,
     host::{Host, PathWatch},
     labels::{Label, facts},
@@ -20,7 +20,7 @@ use serde_json::json;
 use tokio::{sync::oneshot, time::timeout};
 
 use crate::{
-    args::Input,
+    args::{Input, Scope},
     failure::{Cause, Failure},
     reading::Reading,
 };
@@ -30,7 +30,7 @@ const HEALTH_POLL: Duration = Duration::from_secs(1);
 
 /// Owns the thread, which scans once for each request.
 pub struct ScanThread {
-    requests: mpsc::SyncSender<(CardFilter, oneshot::Sender<Result<Reading, Failure>>)>,
+    requests: mpsc::SyncSender<(Scope, oneshot::Sender<Result<Reading, Failure>>)>,
     deadline: Duration,
 }
 
@@ -49,13 +49,12 @@ impl ScanThread {
         let mut rule = rule.context("the source has no default settings")?;
 
         let (requests, received) = mpsc::sync_channel::<(_, oneshot::Sender<_>)>(1);
-        let has_vendor_labels = input.vendor_labels;
         let work = move || {
             let mut scanner = rule.scanner(&histories);
             loop {
                 match received.recv_timeout(HEALTH_POLL) {
-                    Ok((filter, reply)) => {
-                        rule.common.cards = filter;
+                    Ok((Scope { cards, has_vendor_labels }, reply)) => {
+                        rule.common.cards = cards;
                         let scan = scanner.scan(&host, &rule.common, &mut PathWatch::default());
                         let _ = reply.send(reading_of(scan, source.name, has_vendor_labels));
                     }
@@ -68,10 +67,10 @@ impl ScanThread {
         Ok(Self { requests, deadline: input.driver_timeout })
     }
 
-    pub async fn read(&self, filter: CardFilter) -> Result<Reading, Failure> {
+    pub async fn read(&self, scope: Scope) -> Result<Reading, Failure> {
         let (reply, answer) = oneshot::channel();
         // If an earlier request still waits, the driver hangs, and this one fails at once.
-        let _ = self.requests.try_send((filter, reply));
+        let _ = self.requests.try_send((scope, reply));
         match timeout(self.deadline, answer).await {
             Ok(Ok(reading)) => reading,
             _ => Err(Cause::Timeout.because(format!("no answer within {} s", self.deadline.as_secs()))),

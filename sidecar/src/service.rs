@@ -81,7 +81,7 @@ async fn keep_current(
     let mut is_reading = true;
     loop {
         if let Some(peers) = &mut publisher.peers {
-            reader.filter = peers.exchange(is_reading);
+            reader.scope = peers.exchange(is_reading);
         }
         let reading = reader.read().await;
         is_reading = reading.is_ok();
