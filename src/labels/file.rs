@@ -31,13 +31,15 @@ pub const INTEL_FILE: &str = "xpum-sidecar-labels.txt";
 /// NFD skips a larger file whole.
 const MAX_FILE: usize = 65_536;
 
-/// Represents one file in NFD's directory. What it holds is read from disk each time, so that a restart, a
-/// deletion and an edit need no handling of their own.
+/// Represents one file in NFD's directory. What it says is read from disk each time, so that a restart and
+/// an edit need no handling of their own.
 #[derive(Debug)]
 pub struct LabelFile {
     path: PathBuf,
     staging: PathBuf,
     expiry: Option<Duration>,
+    /// What the file said after the last update, from which it is made again if it is deleted.
+    last: Vec<Line>,
     opened: Instant,
     /// Maps each key to when it was last known.
     last_known: HashMap<String, Instant>,
@@ -48,7 +50,7 @@ impl LabelFile {
     pub fn new(path: PathBuf, staging_parent: Option<&Path>, expiry: Duration) -> Self {
         let staging = StateDir::path_in(staging_parent.unwrap_or(directory_of(&path)));
         let expiry = Some(expiry).filter(|expiry| !expiry.is_zero());
-        Self { path, staging, expiry, opened: Instant::now(), last_known: HashMap::new() }
+        Self { path, staging, expiry, last: Vec::new(), opened: Instant::now(), last_known: HashMap::new() }
     }
 
     pub fn path(&self) -> &Path {
@@ -65,7 +67,9 @@ impl LabelFile {
     /// Brings the file up to date with a reading that was just taken, when it is this writer's turn.
     pub async fn update(&mut self, labels: &Labels) -> Result<()> {
         self.last_known.extend(labels.known.iter().map(|label| (label.key().into(), Instant::now())));
-        let Some(lines) = self.next(labels) else { return Ok(()) };
+        let next = self.next(labels);
+        self.last = next.clone().unwrap_or_else(|| self.stored());
+        let Some(lines) = next else { return Ok(()) };
         // NFD drops expired labels by itself at its next scan, so their removal takes no turn.
         if lines.is_empty() && self.time_left() == Some(Duration::ZERO) {
             return remove_if_present(&self.path).map(drop);
@@ -118,7 +122,11 @@ impl LabelFile {
 
     fn next(&self, labels: &Labels) -> Option<Vec<Line>> {
         let age = |key: &str| self.last_known.get(key).unwrap_or(&self.opened).elapsed();
-        lines::next(&self.stored(), labels, self.expiry, SystemTime::now(), age)
+        let next = |stored: &[Line]| lines::next(stored, labels, self.expiry, SystemTime::now(), age);
+        match &self.stored()[..] {
+            [] if !self.last.is_empty() => next(&self.last).or(Some(self.last.clone())),
+            stored => next(stored),
+        }
     }
 
     fn stored(&self) -> Vec<Line> {

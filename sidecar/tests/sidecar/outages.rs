@@ -37,7 +37,10 @@ fn what_the_hardware_is_outlasts_an_outage_and_links_and_health_expire() {
     assert_eq!(after, before.split_once('#').unwrap().0);
     let names = after.lines().filter_map(|line| line.split_once("/nvidia.")?.1.split('=').next());
     assert_eq!(names.collect_vec(), ["model", "memory-mib", "clique"]);
-    assert_contains(after, "nvidia.com/gpu.product=NVIDIA-A40\n");
+    assert_contains(&after, "nvidia.com/gpu.product=NVIDIA-A40\n");
+
+    fs::remove_file(rig.file()).unwrap();
+    wait_for(|| rig.labels(), |labels| *labels == after);
 }
 
 #[test]
