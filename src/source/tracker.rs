@@ -51,7 +51,7 @@ pub struct RawDevice {
     /// The number in the names of its nodes under /dev.
     pub node_number: Option<u32>,
     pub ports: Option<Vec<Port>>,
-    /// Is true if its having no working port says nothing, as while it registers with a fabric.
+    /// Is true if it may have more links than its ports show, as while it registers with a fabric.
     pub may_have_links: bool,
     pub checks: Checks,
     /// Lists the queries of the source's own that were answered, each by its name and with its value, if any.
@@ -122,7 +122,8 @@ struct Answer {
     missing_right: Option<String>,
     queries: Vec<String>,
     has_partitions: bool,
-    may_have_links: bool,
+    /// Says since when it has answered that it may have more links than it shows.
+    incomplete_since: Option<Instant>,
 }
 
 impl CardTracker {
@@ -167,7 +168,9 @@ impl CardTracker {
                         .chain(card.checks.iter().map(|(name, _)| name.clone()))
                         .collect(),
                     has_partitions: card.partitions.is_some(),
-                    may_have_links: card.may_have_links,
+                    incomplete_since: card.may_have_links.then(|| {
+                        self.answers.get(&card.info.id).and_then(|last| last.incomplete_since).unwrap_or(now)
+                    }),
                 };
                 self.answers = raw.cards.iter().map(|card| (card.info.id.clone(), answer(card))).collect();
                 scan.warnings = raw.warnings;
@@ -194,17 +197,35 @@ impl CardTracker {
         if cards.iter().any(|card| card.has_unknown_partitions) {
             scan.unknown_labels.push(facts::key(rule.source.name, "partitions"));
         }
+        let faulty = cards.iter().map(|card| &card.info).filter(|info| info.degraded || !info.healthy);
+        let lacks_only_ports = |id: &String| known.cards.get(id).is_some_and(|card| card.findings.is_empty());
+        let is_passing = faulty
+            .map(|info| info.healthy && lacks_only_ports(&info.id) && self.is_registering(&info.id, now))
+            .all_equal_value();
+        if is_passing == Ok(true) && !scan.degraded {
+            scan.unknown_labels.push(facts::key(rule.source.name, "degraded"));
+        }
         let links = links::between(&answering);
-        let possible = links::with_more_ports(&answering, |card| self.unknown_ports(card));
+        let possible = links::with_more_ports(&answering, |card| self.unknown_ports(card, now));
         scan.possible_links = (possible != links).then_some(possible);
         DriverScan { cards, links, widest_links: known.widest_links, has_unknown_card, scan }
     }
 
-    /// Counts the ports of which no answer since the boot has said where they lead.
-    fn unknown_ports(&self, card: &KnownCard) -> usize {
-        let may_have_links = self.answers.get(&card.info.id).is_some_and(|answer| answer.may_have_links);
-        let unknown = card.ports.iter().filter(|port| **port == Port::Unknown).count();
-        unknown.max((may_have_links && health::working_ports(card) == 0).into())
+    /// Counts the ports of which no answer since the boot has said where they lead, or that may yet come up.
+    fn unknown_ports(&self, card: &KnownCard, now: Instant) -> usize {
+        let count = |kind| card.ports.iter().filter(|port| **port == kind).count();
+        let is_incomplete =
+            self.answers.get(&card.info.id).is_some_and(|answer| answer.incomplete_since.is_some());
+        let coming = if self.is_registering(&card.info.id, now) { count(Port::Nowhere) } else { 0 };
+        (count(Port::Unknown) + coming).max((is_incomplete && health::working_ports(card) == 0).into())
+    }
+
+    /// Says whether a card's ports may still be coming up. On some fabrics a card never ends its registration.
+    fn is_registering(&self, id: &str, now: Instant) -> bool {
+        self.answers
+            .get(id)
+            .and_then(|answer| answer.incomplete_since)
+            .is_some_and(|since| now - since < LONGEST_OUTAGE)
     }
 
     /// Returns the cards that the rule keeps, in PCI order, and whether one that has never answered is among them.

@@ -59,6 +59,10 @@ fn after_a_reboot_an_unanswered_query_changes_no_label_and_gives_none() {
     {
         assert_eq!(read_after_reboot(&cards(answer)), before, "{answer}");
     }
+    for late in [cards("ok s - fabric=16,7,2,0"), whole.replacen("s s fabric=16,7,3", "- - fabric=16,7,2", 1)]
+    {
+        assert_eq!(read_after_reboot(&late), before, "{late}");
+    }
     assert_contains(read_after_reboot(&whole.replacen("ok", "lost", 1)), "nvidia.com/gpu.count=4");
 
     fs::remove_file(rig.file()).unwrap();
