@@ -81,7 +81,7 @@ impl<'a> Holding<'a> {
         let has_unit = matches!(index, UnitIndex::At(index) if *index < self.resource.shares_of(device));
         let holder_has_other_node =
             device.nodes.iter().all(|node| !self.holder.node_ids.contains(&node.number));
-        let how = if owner.is_claim() != self.resource.allocation.is_dra() {
+        let how = if owner.is_claim() != self.resource.allocation.is_dra() && self.is_due_to_config() {
             let api = if owner.is_claim() { "the device plugin API" } else { "DRA" };
             format!(
                 "whose device is now offered through {api}, as {name}; drain a node before changing `api`"

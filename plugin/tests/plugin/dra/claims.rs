@@ -368,3 +368,20 @@ fn one_request_cannot_have_two_resources_that_set_one_variable() {
         "LINKMAP_X_Y_OTHER=c LINKMAP_X_Y_Z_Z=a rw:/dev/a rw:/dev/c"
     );
 }
+
+#[test]
+fn a_device_of_the_other_api_that_gets_a_claims_node_is_not_blamed_on_the_config() {
+    let node = Node::new();
+    node.rig.touch("/dev/t0 /dev/t1");
+    node.rig.link("cam", "t0");
+    node.rig.link("mic", "t1");
+    let driver = node.start(
+        "source: dev, api: dra, name: a.b/cam, match: ^cam}, {source: dev, name: a.b/mic, match: ^mic",
+    );
+    node.allocate("a", "cam");
+    driver.kubelet.prepare("a").unwrap();
+    node.rig.unplug("cam");
+    node.rig.link("mic", "t0");
+    node.rig.kubelet.expect("a.b/mic", "!mic");
+    driver.process.wait_for_log("which now leads to mic of a.b/mic");
+}
