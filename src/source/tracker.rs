@@ -1,5 +1,6 @@
 //! Turns what a vendor's driver answers, through a library or sysfs, into cards and links that outlast a failed query.
 
+mod answers;
 mod health;
 mod links;
 mod order;
@@ -7,7 +8,7 @@ mod record;
 pub mod resources;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
@@ -15,7 +16,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 pub use self::health::Recovery;
-use self::{order::LibraryOrder, record::record};
+use self::{answers::Answers, order::LibraryOrder, record::record};
 use crate::{
     config::CommonSettings,
     history::{BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, boot_time},
@@ -110,20 +111,9 @@ pub struct CardTracker {
     pub recovery: Recovery,
     failing_since: Option<Instant>,
     order: LibraryOrder,
-    /// Maps a card's id to how it last answered.
-    answers: HashMap<String, Answer>,
+    answers: Answers,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
-}
-
-/// The part of a card's answer that the history does not keep.
-#[derive(Clone, Default)]
-struct Answer {
-    missing_right: Option<String>,
-    queries: Vec<String>,
-    has_partitions: bool,
-    /// Says since when it has answered that it may have more links than it shows.
-    incomplete_since: Option<Instant>,
 }
 
 impl CardTracker {
@@ -159,20 +149,7 @@ impl CardTracker {
         let known = match raw {
             Ok(raw) => {
                 self.order.update(&raw);
-                let answer = |card: &RawDevice| Answer {
-                    missing_right: card.missing_right.clone(),
-                    queries: card
-                        .facts
-                        .iter()
-                        .map(|(name, _)| name.to_string())
-                        .chain(card.checks.iter().map(|(name, _)| name.clone()))
-                        .collect(),
-                    has_partitions: card.partitions.is_some(),
-                    incomplete_since: card.may_have_links.then(|| {
-                        self.answers.get(&card.info.id).and_then(|last| last.incomplete_since).unwrap_or(now)
-                    }),
-                };
-                self.answers = raw.cards.iter().map(|card| (card.info.id.clone(), answer(card))).collect();
+                self.answers.update(&raw.cards, now);
                 scan.warnings = raw.warnings;
                 history.update(|known| {
                     record(known, raw.cards, boot_time());
@@ -194,38 +171,32 @@ impl CardTracker {
         let time = boot_time();
         self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, time)).min();
         let cards = listed.into_iter().map(|card| self.describe(host, card, time, &mut scan)).collect_vec();
-        if cards.iter().any(|card| card.has_unknown_partitions) {
-            scan.unknown_labels.push(facts::key(rule.source.name, "partitions"));
-        }
-        let faulty = cards.iter().map(|card| &card.info).filter(|info| info.degraded || !info.healthy);
-        let lacks_only_ports = |id: &String| known.cards.get(id).is_some_and(|card| card.findings.is_empty());
-        let is_passing = faulty
-            .map(|info| info.healthy && lacks_only_ports(&info.id) && self.is_registering(&info.id, now))
-            .all_equal_value();
-        if is_passing == Ok(true) && !scan.degraded {
-            scan.unknown_labels.push(facts::key(rule.source.name, "degraded"));
-        }
         let links = links::between(&answering);
-        let possible = links::with_more_ports(&answering, |card| self.unknown_ports(card, now));
+        let possible =
+            links::with_more_ports(&answering, |card| self.answers.of(card).unknown_ports(card, now));
         scan.possible_links = (possible != links).then_some(possible);
+        let unknown = self.unknown_facts(&cards, &known, scan.degraded, now);
+        scan.unknown_labels.extend(unknown.map(|name| facts::key(rule.source.name, name)));
         DriverScan { cards, links, widest_links: known.widest_links, has_unknown_card, scan }
     }
 
-    /// Counts the ports of which no answer since the boot has said where they lead, or that may yet come up.
-    fn unknown_ports(&self, card: &KnownCard, now: Instant) -> usize {
-        let count = |kind| card.ports.iter().filter(|port| **port == kind).count();
-        let is_incomplete =
-            self.answers.get(&card.info.id).is_some_and(|answer| answer.incomplete_since.is_some());
-        let coming = if self.is_registering(&card.info.id, now) { count(Port::Nowhere) } else { 0 };
-        (count(Port::Unknown) + coming).max((is_incomplete && health::working_ports(card) == 0).into())
-    }
-
-    /// Says whether a card's ports may still be coming up. On some fabrics a card never ends its registration.
-    fn is_registering(&self, id: &str, now: Instant) -> bool {
-        self.answers
-            .get(id)
-            .and_then(|answer| answer.incomplete_since)
-            .is_some_and(|since| now - since < LONGEST_OUTAGE)
+    /// Names the facts that the last answer leaves open, beside those that follow from the links.
+    fn unknown_facts(
+        &self,
+        cards: &[DriverCard],
+        known: &KnownCards,
+        has_other_fault: bool,
+        now: Instant,
+    ) -> impl Iterator<Item = &'static str> {
+        let awaits_ports =
+            |card: &KnownCard| card.findings.is_empty() && self.answers.of(card).is_registering(now);
+        let faulty = cards.iter().map(|card| &card.info).filter(|info| info.degraded || !info.healthy);
+        let mut is_passing =
+            faulty.map(|info| info.healthy && known.cards.get(&info.id).is_some_and(awaits_ports));
+        let degraded = (is_passing.all_equal_value() == Ok(true) && !has_other_fault).then_some("degraded");
+        degraded
+            .into_iter()
+            .chain(cards.iter().any(|card| card.has_unknown_partitions).then_some("partitions"))
     }
 
     /// Returns the cards that the rule keeps, in PCI order, and whether one that has never answered is among them.
@@ -276,15 +247,12 @@ impl CardTracker {
             }
             (known.clone(), device)
         };
-        let answer = self.answers.get(&info.id).cloned().unwrap_or_default();
+        let answer = self.answers.of(card);
         DriverCard {
             partitions: card.partition_mode().map(|_| card.partitions.iter().map(partition).collect()),
+            has_unknown_partitions: answer.has_unknown_partitions(card),
             missing_right: answer.missing_right,
             answered: answer.queries,
-            has_unknown_partitions: card.partition_mode().is_some()
-                && card.partitions.is_empty()
-                && !answer.has_partitions
-                && !card.is_lost,
             node_number: card.node_number,
             facts: card.facts.clone(),
             is_lost: card.is_lost,
