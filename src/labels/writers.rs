@@ -50,7 +50,12 @@ impl Writer {
             |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0) && self.path.exists();
         if self.own.as_ref().is_none_or(|(file, old)| *old != text || !is_in_place(file)) {
             let staged = atomic_file::stage(&self.path, &self.directory, text.as_bytes())?;
-            self.own = Some((staged.persist(&self.path)?, text));
+            // A file that stays open for writing would keep its disk from being made read-only.
+            let kept = File::open(staged.path())?;
+            staged.as_file().unlock()?;
+            kept.lock()?;
+            atomic_file::move_into_place(staged, &self.path)?;
+            self.own = Some((kept, text));
         }
         Ok(())
     }
