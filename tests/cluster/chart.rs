@@ -63,6 +63,16 @@ fn root_with_every_kind_of_device() -> std::path::PathBuf {
     sh(
         "for node in kfd dri/renderD128 fuse ttyUSB0 cambricon_dev0 cambricon_dev0vf{1..4}; do mknod /dev/$node c 1 5; done",
     );
+    for file in [
+        "usr/local/vgpu/libvgpu.so",
+        "etc/kube-gpu/vdriver/nvidia/libcuda.so",
+        "kubeshare/library/libgemhook.so.1",
+        "usr/bin/smlu-containerd",
+        "dev/cambricon-split",
+    ] {
+        // The chart mounts the sharing runtimes from the node itself.
+        [root.join(file), format!("/{file}").into()].iter().for_each(|path| write(path, ""));
+    }
     for name in ["sriov_totalvfs", "sriov_numvfs"] {
         write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");
     }
