@@ -15,7 +15,7 @@ use linkmap::host::PathWatch;
 use linkmap_daemon::retry::Retry;
 use tokio::{
     sync::{Mutex, Notify, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     hash::short_name,
+    holders::Snapshot,
     inventory::units::UnitTable,
     kubelet::{
         directory::KUBELET,
@@ -56,7 +57,7 @@ pub struct Kubelet {
     pub plugin_dir: PathBuf,
     /// Ticks when something in `plugin_dir` may have changed.
     pub directory: watch::Receiver<()>,
-    /// Lets one resource register at a time.
+    /// Lets the resources without holders register one at a time.
     pub registering: Mutex<()>,
     /// Is notified whenever the kubelet has accepted a resource.
     pub registered: Arc<Notify>,
@@ -100,9 +101,12 @@ impl Endpoint {
         kubelet: &Kubelet,
         registered: &mut Option<Instant>,
     ) -> Result<Infallible> {
-        let lock = kubelet.registering.lock().await;
-        let (channel, kubelet_socket) = wait_for_kubelet(&kubelet.plugin_dir.join(KUBELET)).await;
-        kubelet.readmission.update(&*self.allocator.holders.refresh_in_time().await);
+        // A kubelet that starts admits its pods without waiting for plugins, so a resource with holders must not queue.
+        let has_holders = |now: &Snapshot| now.holders.iter().any(|holder| holder.resource == self.name);
+        let is_urgent = has_holders(&self.allocator.holders.now());
+        let lock = if is_urgent { None } else { Some(kubelet.registering.lock().await) };
+        let (channel, kubelet_socket) = wait_for_kubelet(kubelet).await;
+        kubelet.readmission.update(&self.allocator.holders.now());
         // This is short whatever the resource's name, since a socket's path has only 107 bytes.
         let prefix = format!("{}{}-", socket::PREFIX, short_name(&self.name));
         let file = format!("{prefix}{:08x}.sock", fastrand::u32(..));
@@ -156,7 +160,9 @@ impl Endpoint {
 }
 
 /// Waits until the kubelet accepts a connection, and starts watching the socket on which it did.
-async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
+async fn wait_for_kubelet(kubelet: &Kubelet) -> (Channel, PathWatch) {
+    let socket = &kubelet.plugin_dir.join(KUBELET);
+    let mut changes = kubelet.directory.clone();
     let mut is_first = true;
     loop {
         let file = PathWatch::of(socket);
@@ -168,7 +174,7 @@ async fn wait_for_kubelet(socket: &Path) -> (Channel, PathWatch) {
             Err(_) => {}
         }
         is_first = false;
-        sleep(POLL).await;
+        drop(timeout(POLL, changes.changed()).await);
     }
 }
 

@@ -111,18 +111,18 @@ impl Pods {
         self.check_reports(node);
         for pod in Pod::all().into_iter().filter(|pod| pod.phase() == "Failed") {
             let Some(created) = self.live.remove(pod.name()) else { continue };
-            assert!(!created.has_run || created.is_rebooted, "a running pod was killed: {pod:?}");
+            let resource = RESOURCES[created.resource].0;
+            let is_killed = created.has_run && !created.is_rebooted;
+            assert!(!is_killed || is_admitted_too_early(&pod, resource), "a running pod was killed: {pod:?}");
             let cause = REJECTIONS.iter().find(|(part, _)| pod.message().contains(part));
             let (_, cause) = cause.unwrap_or_else(|| panic!("it was rejected for another reason: {pod:?}"));
             let when = match self.last_accidents.last() {
+                _ if is_killed => "it was running, and the kubelet did not wait for the plugin".into(),
                 _ if created.is_rebooted => "it was there at a reboot".into(),
                 last => format!("seen after {:?}", last.unwrap()),
             };
             println!("{pod:?}");
-            *self
-                .rejections
-                .entry(format!("{}: {cause}; {when}", RESOURCES[created.resource].0))
-                .or_default() += 1;
+            *self.rejections.entry(format!("{resource}: {cause}; {when}")).or_default() += 1;
             sh(&format!("kubectl delete pod --wait=false {}", pod.name()));
         }
     }
@@ -186,4 +186,19 @@ fn own_minors(node: &Node, adapter: &str, started: SystemTime) -> Vec<u32> {
     let at = ADAPTERS.iter().position(|name| *name == adapter).unwrap();
     let first = node.minors.iter().rposition(|(time, _)| *time + START_TIME < started).unwrap();
     node.minors[first..].iter().filter(|(time, _)| *time <= started).map(|(_, minors)| minors[at]).collect()
+}
+
+/// Says whether the kubelet refused the pod within a second of opening its socket, and before it had taken the
+/// resource's device list. No plugin can prevent that.
+fn is_admitted_too_early(pod: &Pod, resource: &str) -> bool {
+    let log = log_of("kubelet");
+    let is_refusal = |line: &&str| line.contains("Pod admission denied") && line.contains(pod.uid());
+    let Some(refusal) = log.lines().find(is_refusal) else { return false };
+    let before = log.split_once(refusal).unwrap().0;
+    let (earlier, since_start) = before.rsplit_once("Starting device plugin registration server").unwrap();
+    // A line starts as in `I1231 04:24:27.155808`.
+    let seconds =
+        |line: &str| line[6..21].split(':').fold(0.0, |sum, part| 60.0 * sum + part.parse::<f64>().unwrap());
+    let has_list = since_start.contains(&format!("for resource\" resourceName=\"example.com/{resource}\""));
+    !has_list && seconds(refusal) - seconds(earlier.lines().last().unwrap()) < 1.0
 }
