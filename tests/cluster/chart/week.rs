@@ -143,7 +143,13 @@ fn a_holder_of_a_cordoned_card_outlives_the_kubelet_and_a_left_out_card_is_not_c
     // This runs on the node, which has neither the pod's flags nor its config.
     sh(&format!("{} cordon accel2", linkmap_tests::process::program("linkmap-plugin").display()));
     wait_for_allocatable(ACCEL, 5);
-    sh("$TESTBED restart-kubelet");
+    // On a busy machine the kubelet could otherwise admit its pods before any plugin has reached it.
+    while_api_is_paused(|| {
+        let lists = || log_of("kubelet").matches(&format!("for resource\" resourceName=\"{ACCEL}\"")).count();
+        let before = lists();
+        sh("$TESTBED restart-kubelet");
+        wait_for(lists, |&now| now > before);
+    });
     wait_for_allocatable(ACCEL, 6);
     wait_for_allocatable(ACCEL, 5);
     holder.assert_undisturbed();
