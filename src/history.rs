@@ -131,6 +131,7 @@ mod tests {
 
     const STORED: &str = include_str!("../testdata/formats/history-v1.json");
     const WITH_PARTITIONS: &str = include_str!("../testdata/formats/history-v1-partitions.json");
+    const WITH_FABRIC: &str = include_str!("../testdata/formats/history-v1-fabric.json");
 
     fn of_this_boot(text: &str) -> String {
         text.replace(
@@ -149,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_file_opens_whole_and_is_written_again_when_it_is_gone() {
-        for stored in [STORED, WITH_PARTITIONS] {
+        for stored in [STORED, WITH_PARTITIONS, WITH_FABRIC] {
             let directory = tempfile::tempdir().unwrap();
             let text = of_this_boot(stored);
             let (history, path) = open(directory.path(), &text);

@@ -6,8 +6,8 @@ use std::{
 };
 
 use clap::{
-    Parser, Subcommand, ValueEnum,
-    builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser},
+    ArgAction, Parser, Subcommand, ValueEnum,
+    builder::{BoolishValueParser, OsStringValueParser, PossibleValuesParser, TypedValueParser},
 };
 use linkmap::{
     config::{CardEntry, CardFilter, CardLists},
@@ -116,6 +116,11 @@ pub struct Input {
     /// How long an NVIDIA card must be free of faults to count again
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds, global = true)]
     pub recover_after_seconds: Duration,
+    /// Whether an NVIDIA card counts only once the fabric has registered it. Set to false in shared-switch mode
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true", global = true)]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true)]
+    pub fabric_check: bool,
     /// How long a driver may take to answer. Waking eight GPUs takes several seconds. Tests shorten it
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, hide = true, global = true)]
     pub driver_timeout: Duration,

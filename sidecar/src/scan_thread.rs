@@ -43,6 +43,7 @@ impl ScanThread {
             ("partitions", json!(input.partitions.as_deref().map(str::to_lowercase))),
             ("ignore-xids", json!(input.ignore_xids)),
             ("recover-after-seconds", json!(input.recover_after_seconds.as_secs())),
+            ("fabric-check", json!(input.fabric_check)),
         ]);
         let rule = Rule::of_source(source, &mut keys);
         ensure!(keys.errors.is_empty(), "{}", keys.errors.join("; "));

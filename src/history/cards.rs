@@ -34,6 +34,9 @@ pub struct KnownCard {
     pub ports: Vec<Port>,
     /// Counts the most working ports that it has had, or on a switch, that any card of its model has had.
     pub most_ports: usize,
+    /// Says how it stands with the fabric manager, unless it needs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<Registration>,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
     /// What only its source understands, such as its clique. Only a later answer changes one.
@@ -82,6 +85,22 @@ pub enum Port {
     Unknown,
 }
 
+/// Says how far a card has got in registering with the manager of its switches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Registration {
+    NotStarted,
+    InProgress,
+    /// The status is the driver's error code.
+    Failed {
+        status: u32,
+    },
+    /// It can reach the cards that have the same `clique`.
+    Complete {
+        clique: String,
+    },
+}
+
 /// Says what a check found wrong with a card, and gives the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -110,6 +129,7 @@ impl KnownCards {
             node_number: None,
             ports: Vec::new(),
             most_ports: 0,
+            fabric: None,
             findings: BTreeMap::new(),
             facts: BTreeMap::new(),
             partitions: Vec::new(),

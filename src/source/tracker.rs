@@ -1,6 +1,7 @@
 //! Turns what a vendor's driver answers, through a library or sysfs, into cards and links that outlast a failed query.
 
 mod answers;
+mod fabric;
 mod health;
 mod links;
 mod order;
@@ -15,11 +16,13 @@ use std::{
 use anyhow::Result;
 use itertools::Itertools;
 
-pub use self::health::Recovery;
+pub use self::health::HealthPolicy;
 use self::{answers::Answers, order::LibraryOrder, record::record};
 use crate::{
     config::CommonSettings,
-    history::{BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, boot_time},
+    history::{
+        BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, Registration, boot_time,
+    },
     host::{Host, sysfs},
     labels::facts,
     model::{Address, DeviceInfo, Link, PartitionStrategy},
@@ -54,6 +57,8 @@ pub struct RawDevice {
     pub ports: Option<Vec<Port>>,
     /// Is true if it may have more links than its ports show, as while it registers with a fabric.
     pub may_have_links: bool,
+    /// Says how it stands with a fabric manager, or that it needs none.
+    pub fabric: Option<Option<Registration>>,
     pub checks: Checks,
     /// Lists the queries of the source's own that were answered, each by its name and with its value, if any.
     pub facts: Vec<(&'static str, Option<String>)>,
@@ -65,8 +70,9 @@ pub struct RawDevice {
 impl RawDevice {
     /// Describes a card of which no other query has been answered.
     pub fn new(info: DeviceInfo) -> Self {
-        let (node_number, ports, checks, facts, partitions, missing_right) = Default::default();
-        Self { info, node_number, ports, may_have_links: false, checks, facts, partitions, missing_right }
+        let (node_number, ports, may_have_links, fabric) = Default::default();
+        let (checks, facts, partitions, missing_right) = Default::default();
+        Self { info, node_number, ports, may_have_links, fabric, checks, facts, partitions, missing_right }
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
@@ -108,7 +114,7 @@ pub struct DriverCard {
 #[derive(Default)]
 pub struct CardTracker {
     pub history: History,
-    pub recovery: Recovery,
+    pub policy: HealthPolicy,
     failing_since: Option<Instant>,
     order: LibraryOrder,
     answers: Answers,
@@ -117,8 +123,8 @@ pub struct CardTracker {
 }
 
 impl CardTracker {
-    pub fn new(history: History, recovery: Recovery) -> Self {
-        Self { history, recovery, ..Self::default() }
+    pub fn new(history: History, policy: HealthPolicy) -> Self {
+        Self { history, policy, ..Self::default() }
     }
 
     /// Says whether a card has been free of faults for long enough since the last update.
@@ -146,7 +152,7 @@ impl CardTracker {
             has_worked && self.failing_since.is_some_and(|since| now - since >= LONGEST_OUTAGE);
 
         let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
-        let known = match raw {
+        let mut known = match raw {
             Ok(raw) => {
                 self.order.update(&raw);
                 self.answers.update(&raw.cards, now);
@@ -163,21 +169,27 @@ impl CardTracker {
             }
         };
         scan.warnings.extend(history.warnings());
+        // The history is shared with rules that may have another policy, so only this copy follows the policy.
+        known.cards.values_mut().filter(|_| self.policy.ignores_fabric).for_each(|card| card.fabric = None);
 
         let (mut listed, has_unknown_card) = self.choose(rule, &known, &mut scan);
         listed.retain(|card| is_listed(card, rule, &mut scan));
         let answering =
             listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
         let time = boot_time();
-        self.next_recovery = answering.iter().filter_map(|card| self.recovery.next(card, time)).min();
-        let cards = listed.into_iter().map(|card| self.describe(host, card, time, &mut scan)).collect_vec();
+        self.next_recovery = answering.iter().filter_map(|card| self.policy.next(card, time)).min();
+        let describe = |card| self.describe(host, card, &answering, time, &mut scan);
+        let cards = listed.into_iter().map(describe).collect_vec();
         let links = links::between(&answering);
-        let possible =
-            links::with_more_ports(&answering, |card| self.answers.of(card).unknown_ports(card, now));
+        let unknown_ports = |card: &KnownCard| match fabric::fault(card) {
+            Some(_) => 0,
+            None => self.answers.of(card).unknown_ports(card, now),
+        };
+        let possible = links::with_more_ports(&answering, unknown_ports);
         scan.possible_links = (possible != links).then_some(possible);
         let unknown = self.unknown_facts(&cards, &known, scan.degraded, now);
         scan.unknown_labels.extend(unknown.map(|name| facts::key(rule.source.name, name)));
-        DriverScan { cards, links, widest_links: known.widest_links, has_unknown_card, scan }
+        DriverScan { cards, links, widest_links: links::widest(&known), has_unknown_card, scan }
     }
 
     /// Names the facts that the last answer leaves open, beside those that follow from the links.
@@ -222,13 +234,20 @@ impl CardTracker {
         (kept.into_iter().filter_map(|place| place.card).collect(), has_unknown_card)
     }
 
-    /// Judges the health of a card and of its partitions.
-    fn describe(&self, host: &Host, card: &KnownCard, now: BootTime, scan: &mut Scan) -> DriverCard {
+    /// Judges the health of a card and of its partitions. `answering` lists the rule's cards that answer.
+    fn describe(
+        &self,
+        host: &Host,
+        card: &KnownCard,
+        answering: &[&KnownCard],
+        now: BootTime,
+        scan: &mut Scan,
+    ) -> DriverCard {
         let fault = match card.is_lost || scan.outage.is_some() {
             true => Some("it does not answer".into()),
-            false => self.recovery.fault(card, now),
+            false => self.policy.fault(card, now),
         };
-        let degradation = health::degradation(card);
+        let degradation = health::degradation(card).or_else(|| fabric::degradation(card, answering));
         let mut info = card.info.clone();
         info.healthy = fault.is_none();
         info.degraded = degradation.is_some();
@@ -241,7 +260,7 @@ impl CardTracker {
             let id = known.id.clone();
             let partition_of = Some(info.id.clone());
             let mut device = DeviceInfo { id, partition_of, memory_mib: known.memory_mib, ..info.clone() };
-            if let Some(fault) = self.recovery.partition_fault(card, known.part.index, now) {
+            if let Some(fault) = self.policy.partition_fault(card, known.part.index, now) {
                 scan.warnings.push(format!("{} is unhealthy: {fault}", device.id));
                 device.fail(fault);
             }

@@ -202,3 +202,34 @@ fn imex_passes_channel_0_if_the_node_has_it() {
     rig.reload(&plugin, "{source: nvidia}");
     wait_until(|| rig.kubelet.grant(GPU, "GPU-0") == ["NVIDIA_VISIBLE_DEVICES=GPU-0"]);
 }
+
+#[test]
+fn a_card_is_unhealthy_until_the_fabric_has_registered_it_unless_its_rule_turns_the_check_off() {
+    let cards = |states: [&str; 4]| states.map(|state| format!("ok s s fabric=0,0,{state}")).join("\n");
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", &cards(["2,0", "1,0", "3,9", "2,0"])));
+    let plugin = start(&rig, &driver, "source: nvidia");
+    rig.kubelet.expect(GPU, "!GPU-0 !GPU-1 !GPU-2 !GPU-3");
+    for reason in ["is still in progress", "has not started", "has failed (status 9)"] {
+        assert_contains(rig.run("status"), &format!("its registration with the fabric {reason}"));
+    }
+    assert_contains(rig.kubelet.allocate(GPU, "GPU-0").unwrap_err(), "`fabric-check`");
+
+    let unchecked = "{source: nvidia, name: a.b/unchecked, only: [2, 3], fabric-check: false}";
+    rig.reload(&plugin, &format!("{{source: nvidia, only: [0, 1]}}, {unchecked}"));
+    rig.kubelet.expect("a.b/unchecked", "GPU-2 GPU-3");
+    rig.kubelet.expect(GPU, "!GPU-0 !GPU-1");
+
+    rig.reload(&plugin, "{source: nvidia}");
+    rig.kubelet.expect(GPU, "!GPU-0 !GPU-1 !GPU-2 !GPU-3");
+    driver.set(&cards(["3,0"; 4]));
+    rig.kubelet.expect(GPU, "GPU-0 GPU-1 GPU-2 GPU-3");
+    assert_contains(rig.run("pick --size 4"), "lanes:      12 ");
+}
+
+#[test]
+fn a_pair_comes_from_one_clique() {
+    let cards = [1, 2, 1, 2].map(|clique| format!("ok s s fabric=16,{clique},3,0")).join("\n");
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", &cards));
+    let _plugin = start(&rig, &driver, "source: nvidia");
+    assert_eq!(rig.kubelet.prefer(GPU, "", "GPU-1", 2), "GPU-1 GPU-3");
+}

@@ -2,6 +2,7 @@
 
 mod amd;
 mod card_filter;
+mod fabric;
 mod faults;
 mod flags;
 mod history;

@@ -50,7 +50,8 @@ fn after_a_reboot_an_unanswered_query_changes_no_label_and_gives_none() {
     let read_after_reboot = |answer: &str| {
         drop(fs::remove_dir_all(rig.path(".linkmap")));
         driver.set(answer);
-        succeeds(nvidia(&rig, &driver).arg("--once"));
+        // With the check, a card that is still registering is no open question, but unhealthy.
+        succeeds(nvidia(&rig, &driver).args(["--once", "--fabric-check=false"]));
         labels(&rig)
     };
     let before = read_after_reboot(&whole);

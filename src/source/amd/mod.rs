@@ -21,7 +21,7 @@ use crate::{
     model::{Address, MAX_DEVICES},
     source::{
         prelude::*,
-        tracker::{CardTracker, RawScan, Recovery, SilentCard, resources},
+        tracker::{CardTracker, HealthPolicy, RawScan, SilentCard, resources},
     },
 };
 
@@ -49,7 +49,9 @@ impl Source for Settings {
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        Box::new(AmdScanner { tracker: CardTracker::new(histories.of(Self::INFO.name), Recovery::default()) })
+        Box::new(AmdScanner {
+            tracker: CardTracker::new(histories.of(Self::INFO.name), HealthPolicy::default()),
+        })
     }
 }
 

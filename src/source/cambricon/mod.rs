@@ -9,7 +9,7 @@ use self::discovery::Discovery;
 use crate::source::{
     prelude::*,
     sriov,
-    tracker::{CardTracker, DriverCard, DriverScan, Recovery},
+    tracker::{CardTracker, DriverCard, DriverScan, HealthPolicy},
 };
 
 const CONTROL_NODES: [&str; 2] = ["/dev/cambricon_ctl", "/dev/cambricon_gdr"];
@@ -56,7 +56,7 @@ impl Source for Settings {
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        let tracker = CardTracker::new(histories.of(Self::INFO.name), Recovery::default());
+        let tracker = CardTracker::new(histories.of(Self::INFO.name), HealthPolicy::default());
         Box::new(CambriconScanner { settings: self.clone(), discovery: Discovery::default(), tracker })
     }
 }

@@ -10,7 +10,7 @@ use super::{
     nvml::{address, is_unsupported, total_memory},
 };
 use crate::{
-    history::Port,
+    history::{Port, Registration},
     model::Address,
     source::{
         prelude::*,
@@ -41,12 +41,14 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
         ..DeviceInfo::new(id)
     };
     let checks = checks::run(gpu, info.model.as_deref());
-    let (ports, facts) = (ports(gpu, local), facts(gpu));
+    let (ports, fabric) = (ports(gpu, local), fabric::registration(gpu));
+    let facts = facts(gpu, fabric.as_ref());
     let may_be_registering = facts.iter().all(|(name, _)| *name != labels::CLIQUE);
     Ok(RawDevice {
         node_number: gpu.minor_number().ok(),
         may_have_links: may_be_registering && ports.contains(&Port::Nowhere),
         ports: Some(ports),
+        fabric,
         checks,
         facts,
         ..RawDevice::new(info)
@@ -54,10 +56,10 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
 }
 
 /// Asks for what only the labels need.
-fn facts(gpu: &Gpu) -> Vec<(&'static str, Option<String>)> {
+fn facts(gpu: &Gpu, registration: Option<&Option<Registration>>) -> Vec<(&'static str, Option<String>)> {
     let compute = gpu.cuda_compute_capability().ok().filter(|version| version.major > 0);
     let answers = [
-        (labels::CLIQUE, fabric::clique(gpu)),
+        (labels::CLIQUE, registration.and_then(fabric::domain)),
         (labels::COMPUTE, compute.map(|version| Some(format!("{}.{}", version.major, version.minor)))),
         (labels::DRIVER_VERSION, gpu.nvml().sys_driver_version().ok().map(Some)),
     ];

@@ -148,7 +148,7 @@ impl Discovery {
         for set in session.borrow_dependent().values() {
             let events = std::iter::from_fn(|| nvml::next_event(session.borrow_owner(), set));
             for (gpu, event) in events.take(MAX_EVENTS_AT_ONCE) {
-                if !self.tracker.recovery.ignored_xids.contains(&event.eventData) {
+                if !self.tracker.policy.ignored_xids.contains(&event.eventData) {
                     reported.push((gpu.uuid().ok(), nvml::address(gpu.pci_info()), event));
                 }
             }

@@ -19,7 +19,7 @@ pub use self::checks::DISPLAY_CARDS;
 use self::discovery::Discovery;
 use crate::source::{
     prelude::*,
-    tracker::{CardTracker, DriverCard, DriverScan, Recovery, resources},
+    tracker::{CardTracker, DriverCard, DriverScan, HealthPolicy, resources},
 };
 
 /// The device nodes that all of NVIDIA's cards share.
@@ -33,7 +33,7 @@ const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 94];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     library: Option<PathBuf>,
-    recovery: Recovery,
+    policy: HealthPolicy,
     /// Whether a container gets the CDI names of its cards. Their kind is nvidia.com/gpu, or else `cdi_kind`.
     cdi: bool,
     /// `cdi-kind` leaves out NVIDIA_VISIBLE_DEVICES. In its CDI mode, NVIDIA's runtime would look a
@@ -58,17 +58,22 @@ impl Source for Settings {
         let library = keys.optional("library");
         let ignored_xids = keys.optional("ignore-xids").unwrap_or(APPLICATION_XIDS.into());
         let quiet_seconds: u32 = keys.optional("recover-after-seconds").unwrap_or(300);
-        let recovery = Recovery { ignored_xids, quiet_time: Duration::from_secs(quiet_seconds.into()) };
+        let ignores_fabric = keys.optional("fabric-check") == Some(false);
+        let policy = HealthPolicy {
+            ignored_xids,
+            ignores_fabric,
+            quiet_time: Duration::from_secs(quiet_seconds.into()),
+        };
         let cdi = keys.optional("cdi");
         let cdi_kind: Option<CdiKind> = keys.optional("cdi-kind");
         let cdi = cdi.unwrap_or(cdi_kind.is_some());
         let conflict = "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`";
         keys.check(cdi || cdi_kind.is_none(), "cdi-kind", conflict);
-        Some(Self { library, recovery, cdi, cdi_kind, imex: keys.optional("imex") == Some(true) })
+        Some(Self { library, policy, cdi, cdi_kind, imex: keys.optional("imex") == Some(true) })
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        let tracker = CardTracker::new(histories.of(Self::INFO.name), self.recovery.clone());
+        let tracker = CardTracker::new(histories.of(Self::INFO.name), self.policy.clone());
         let discovery = Discovery::new(self.library.clone(), tracker);
         Box::new(NvidiaScanner { settings: self.clone(), discovery })
     }

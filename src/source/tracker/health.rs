@@ -2,25 +2,29 @@
 
 use std::time::Duration;
 
-use super::links::switch_ports;
+use super::{fabric, links::switch_ports};
 use crate::history::{BootTime, Finding, KnownCard, Port, Xids};
 
-/// Says how a card recovers from the faults whose end no driver reports. By default it does so at once.
+/// Says which faults count, and how a card recovers from those whose end no driver reports. By default all count,
+/// and it recovers at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Recovery {
+pub struct HealthPolicy {
     pub ignored_xids: Vec<u64>,
+    pub ignores_fabric: bool,
     /// Says how long a card must be free of such faults to be healthy again.
     pub quiet_time: Duration,
 }
 
-impl Recovery {
+impl HealthPolicy {
     /// Says why a card that answers is unhealthy, if it is.
     pub(super) fn fault(&self, card: &KnownCard, now: BootTime) -> Option<String> {
         let reported = card.findings.values().find_map(|finding| match finding {
             Finding::Unhealthy(cause) => Some(cause.clone()),
             _ => None,
         });
-        reported.or_else(|| Some(self.wait(&card.xids, card.returned, now)?.1))
+        reported
+            .or_else(|| fabric::fault(card))
+            .or_else(|| Some(self.wait(&card.xids, card.returned, now)?.1))
     }
 
     /// Says why the partition with this index is unhealthy through a fault that is not its card's, if it is.

@@ -34,14 +34,14 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
     }
     let cards: Vec<&KnownCard> = known.cards.values().collect();
     let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
-    known.note_links(&links::between(&cards), |_| true);
+    known.note_links(&links::as_wired(&cards), |_| true);
     for (card, expected) in known.cards.values_mut().zip(expected) {
         card.most_ports = card.most_ports.max(expected);
     }
 }
 
 fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
-    let RawDevice { mut info, node_number, ports, checks, facts, partitions, .. } = raw;
+    let RawDevice { mut info, node_number, ports, fabric, checks, facts, partitions, .. } = raw;
     info.fill_gaps(&card.info);
     card.info = info;
     card.node_number = node_number.or(card.node_number);
@@ -51,6 +51,7 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
         }
         card.ports = ports;
     }
+    card.fabric = fabric.unwrap_or(card.fabric.take());
     let mode = card.partition_mode().map(str::to_owned);
     checks.into_iter().for_each(|(check, finding)| card.note(&check, finding));
     if card.partition_mode() != mode.as_deref() {

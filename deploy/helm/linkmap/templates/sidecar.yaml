@@ -37,6 +37,9 @@
             {{- if hasKey $rule "recover-after-seconds" }}
             - --recover-after-seconds={{ get $rule "recover-after-seconds" | int }}
             {{- end }}
+            {{- if hasKey $rule "fabric-check" }}
+            - --fabric-check={{ get $rule "fabric-check" }}
+            {{- end }}
             {{- if $.Values.sidecar.vendorLabels }}
             - --vendor-labels
             {{- end }}
