@@ -306,7 +306,9 @@ fn add_pci_position(host: &Host, info: &mut DeviceInfo) {
     if let Some(address) = info.pci {
         let directory = host.path(&format!("sys/bus/pci/devices/{address}"));
         info.pcie = sysfs::pci_ancestors(&directory);
-        info.numa = sysfs::attribute(directory.join("numa_node")).or(info.numa);
+        // The kernel's -1 says that the card is close to no CPUs in particular.
+        let stated = sysfs::attribute::<i32>(directory.join("numa_node"));
+        info.numa = stated.map_or(info.numa, |node| node.try_into().ok());
     }
 }
 

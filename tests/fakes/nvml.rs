@@ -171,8 +171,9 @@ export! {
     fn nvmlDeviceGetGpuInstanceProfileInfo(_: usize, number: u32, out: *mut u8) {
         if number == 7 { put(out, 0, 20_u32) } else { NOT_SUPPORTED }
     }
+    // As on a GB200, this is the node of the card's own memory, which has no CPUs.
     #[cfg(not(old))]
-    fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, (gpu as u32 - 1) / 2)) }
+    fn nvmlDeviceGetNumaNodeId(gpu: usize, out: *mut u8) { unless_flaky(gpu, |_| put(out, 0, 8 * gpu as u32 - 6)) }
 
     #[cfg(not(old))]
     fn nvmlDeviceGetRemappedRows(gpu: usize, correctable: *mut u8, uncorrectable: *mut u8, pending: *mut u8, failed: *mut u8) {

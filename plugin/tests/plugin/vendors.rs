@@ -233,3 +233,15 @@ fn a_pair_comes_from_one_clique() {
     let _plugin = start(&rig, &driver, "source: nvidia");
     assert_eq!(rig.kubelet.prefer(GPU, "", "GPU-1", 2), "GPU-1 GPU-3");
 }
+
+#[test]
+fn a_numa_hint_comes_from_sysfs_and_never_names_the_cards_own_memory() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok\nok"));
+    for (bus, node) in [("1a", "-1\n"), ("2a", "1\n")] {
+        write(rig.path(&format!("root/sys/bus/pci/devices/0000:{bus}:00.0/numa_node")), node);
+    }
+    let _plugin = start(&rig, &driver, "source: nvidia");
+    let devices = rig.kubelet.wait_for_list(GPU).devices;
+    let hints: Vec<_> = devices.iter().map(|device| Some(device.topology.as_ref()?.nodes[0].id)).collect();
+    assert_eq!(hints, [None, Some(1), None]);
+}

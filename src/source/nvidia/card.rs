@@ -36,7 +36,6 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
     let info = DeviceInfo {
         model: gpu.name().ok(),
         pci: address(gpu.pci_info()),
-        numa: gpu.numa_node_id().ok().filter(|&node| i32::try_from(node).is_ok()),
         memory_mib,
         ..DeviceInfo::new(id)
     };
