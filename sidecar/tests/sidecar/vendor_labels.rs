@@ -77,3 +77,25 @@ fn amds_count_the_cards_where_those_differ_and_one_that_is_no_label_costs_only_i
          amd.com/gpu.vram.32G=2 amd.com/gpu.vram.64G=2"
     );
 }
+
+#[test]
+fn amds_device_id_counts_cards_and_names_those_that_have_no_product_name() {
+    let root = TempDir::new().unwrap();
+    let machine = Machine::mi300x(root.path(), &["CPX"; 2]);
+    for (id, name) in [
+        ("74a8", "MI308X_HF"),
+        ("74a9", "MI300X_HF"),
+        ("74b6", "MI308X"),
+        ("74bc", "MI308X_HF_VF"),
+        ("74bd", "MI300X_HF"),
+    ] {
+        for card in 0..2 {
+            write(machine.file(card, "device"), format!("0x{id}\n"));
+            write(machine.file(card, "product_name"), "");
+        }
+        let all = labels(sidecar().args(["--source=amd", "--vendor-labels", "--root"]).arg(root.path()));
+        for label in [format!("device-id.{id}=2"), format!("product-name.AMD_Instinct_{name}=16")] {
+            linkmap_tests::assert_contains(&all, &format!("beta.amd.com/gpu.{label} "));
+        }
+    }
+}

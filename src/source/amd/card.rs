@@ -20,7 +20,7 @@ pub const DEVICE_ID: &str = "device-id";
 /// Names the fact that holds the number of the card's primary node. Its `node_number` is that of the render node.
 pub const PRIMARY_NODE: &str = "primary-node";
 /// Maps PCI device ids to models, since virtual functions, APUs and older cards have no `product_name`.
-const MODELS: [(&str, &str); 15] = [
+const MODELS: [(&str, &str); 20] = [
     ("66a1", "MI60 / MI50"),
     ("738c", "MI100"),
     ("7408", "MI250X"),
@@ -30,8 +30,13 @@ const MODELS: [(&str, &str); 15] = [
     ("74a1", "MI300X"),
     ("74a2", "MI308X"),
     ("74a5", "MI325X"),
+    ("74a8", "MI308X HF"),
+    ("74a9", "MI300X HF"),
     ("74b5", "MI300X VF"),
+    ("74b6", "MI308X"),
     ("74b9", "MI325X VF"),
+    ("74bc", "MI308X HF VF"),
+    ("74bd", "MI300X HF"),
     ("75a0", "MI350X"),
     ("75a3", "MI355X"),
     ("75b0", "MI350X VF"),

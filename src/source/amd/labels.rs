@@ -5,17 +5,19 @@ use itertools::Itertools;
 use super::card::DEVICE_ID;
 use crate::source::tracker::DriverCard;
 
-/// Returns each label's key and value. Like that labeller, it counts each partition as a GPU.
+/// Returns each label's key and value. Like that labeller, it counts each partition as a GPU, except for the device id.
+/// That is in a PCI file, which only a card's first partition has.
 pub fn of_node_labeller(cards: &[DriverCard]) -> Vec<(String, String)> {
     let gpus = cards.iter().flat_map(|card| match &card.partitions {
-        Some(partitions) => partitions.iter().map(|(_, info)| (card, info)).collect(),
-        None => vec![(card, &card.info)],
+        Some(partitions) => partitions.iter().map(|(_, info)| info).collect(),
+        None => vec![&card.info],
     });
-    let facts = gpus.flat_map(|(card, info)| {
+    let facts = gpus.flat_map(|info| {
         let product = info.model.as_ref().map(|model| model.replace(' ', "_").replace(['(', ')'], ""));
         let memory = info.memory_mib.map(|mib| format!("{}G", mib.saturating_add(512) / 1024));
-        [("device-id", card.facts.get(DEVICE_ID).cloned()), ("product-name", product), ("vram", memory)]
+        [("product-name", product), ("vram", memory)]
     });
+    let facts = facts.chain(cards.iter().map(|card| ("device-id", card.facts.get(DEVICE_ID).cloned())));
     let counts =
         facts.filter_map(|(name, value)| Some((name, value?))).sorted().dedup_with_count().collect_vec();
 
