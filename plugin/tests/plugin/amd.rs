@@ -220,3 +220,23 @@ fn a_partition_that_is_only_remembered_loses_its_nodes_when_the_driver_renumbers
     rig.kubelet.expect(GPU, &address(1));
     rig.kubelet.expect_grant(GPU, &address(1), "rw:/dev/kfd rw:/dev/dri/card0 rw:/dev/dri/renderD128");
 }
+
+#[test]
+fn an_apu_has_the_larger_of_its_gtt_and_its_carve_out_and_a_discrete_card_its_vram() {
+    let rig = Rig::new();
+    let machine = Machine::mi300x(&rig.root(), &["SPX"]);
+    for (id, vram_mib, share, ids) in [
+        ("0x1586", 512, "", 112),
+        ("0x1586", 512, "card-memory: 100Gi", 100),
+        ("0x150e", 120 << 10, "", 120),
+        ("0x9874", 1024, "", 112),
+        ("0x744c", 24 << 10, "", 24),
+    ] {
+        write(machine.file(0, "device"), format!("{id}\n"));
+        write(machine.file(0, "mem_info_vram_total"), format!("{}\n", (vram_mib as u64) << 20));
+        write(machine.file(0, "mem_info_gtt_total"), format!("{}\n", 112_u64 << 30));
+        let checked = check(&mut rig.command(&format!("source: amd, share: {{memory: 1Gi, {share}}}")));
+        assert_eq!(list(&checked["resources"][0]["devices"][0]["ids"]).len(), ids, "{id} {share}");
+        assert_eq!(checked["warnings"], json!([]));
+    }
+}

@@ -1,6 +1,6 @@
 //! Reads the facts and the error counts of one card from its PCI directory.
 
-use std::{collections::HashMap, io, path::Path, str::FromStr};
+use std::{collections::HashMap, io, ops::Range, path::Path, str::FromStr};
 
 use anyhow::{Context, Error, anyhow, ensure};
 
@@ -42,6 +42,9 @@ const MODELS: [(&str, &str); 20] = [
     ("75b0", "MI350X VF"),
     ("75b3", "MI355X VF"),
 ];
+/// AMD numbers its discrete cards within this range of PCI device ids, and its APUs outside it. The MI300A is inside,
+/// and has no carve-out.
+const DISCRETE: Range<u16> = 0x6000..0x8000;
 /// The kernel gives no attribute more than a page.
 const MAX_BYTES: usize = 4096;
 
@@ -59,7 +62,7 @@ pub fn describe(
     let hex = |id: &str| u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok();
     let device_id = keep(problems, read_as(directory, "device", hex)).flatten();
     let model = keep(problems, read_line::<String>(directory, "product_name")).flatten();
-    let bytes = keep(problems, read_line::<u64>(directory, "mem_info_vram_total"));
+    let bytes = keep(problems, memory_bytes(directory, device_id));
     let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
     let numa = keep(problems, read_as(directory, "numa_node", |text| text.parse::<i32>().ok())).flatten();
     let info = DeviceInfo {
@@ -78,6 +81,17 @@ pub fn describe(
         facts,
         ..RawDevice::new(info)
     })
+}
+
+/// Reads the size of the memory that the card computes in.
+///
+/// An APU's VRAM is a carve-out of the system's memory. The driver allocates from GTT instead, if that is larger.
+fn memory_bytes(directory: &Path, device_id: Option<u16>) -> Result<Option<u64>> {
+    let vram = read_line(directory, "mem_info_vram_total")?;
+    if device_id.is_none_or(|id| DISCRETE.contains(&id)) {
+        return Ok(vram);
+    }
+    Ok(read_line(directory, "mem_info_gtt_total")?.map(|gtt: u64| gtt.max(vram.unwrap_or(0))))
 }
 
 /// Returns the paths of a render node and its primary node, in that order.
