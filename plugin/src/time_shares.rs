@@ -58,12 +58,10 @@ pub async fn run(
 fn shared_cards(inventory: &Inventory) -> CardList {
     let mut cards = CardList::default();
     for resource in &inventory.resources {
-        let Some(memory) = resource.allocation.memory() else { continue };
         for device in resource.devices.iter().filter(|device| kubeshare::is_card_id(&device.info.id)) {
-            let offered_mib = memory.unit.get() * u64::from(resource.units_of(device));
-            if offered_mib > 0 {
-                cards.0.insert(device.info.id.clone(), device.info.memory_mib.unwrap_or(offered_mib));
-            }
+            let is_offered = resource.allocation.memory().is_some() && resource.units_of(device) > 0;
+            let mib = resource.memory_mib(device).filter(|_| is_offered);
+            cards.0.extend(mib.map(|mib| (device.info.id.clone(), mib)));
         }
     }
     cards

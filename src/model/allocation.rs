@@ -54,7 +54,7 @@ pub enum SharePolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemorySharing {
     pub unit: Mib,
-    /// States the size of a whole card, for those whose source does not know it.
+    /// States the size of a whole card, in place of what its source reports.
     pub card_memory: Option<Mib>,
     pub limit: Option<Limit>,
     pub policy: SharePolicy,

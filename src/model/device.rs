@@ -25,6 +25,8 @@ pub struct Device {
     pub is_withheld: bool,
     /// Is true if an operator has taken it out of service, which says nothing of its health.
     pub is_cordoned: bool,
+    /// The memory of its whole card, if it is a partition.
+    pub card_memory_mib: Option<u64>,
     /// The number by which Cambricon's runtime knows the card, for `limit: split`.
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
@@ -86,6 +88,7 @@ impl Device {
             is_gone: false,
             is_withheld: false,
             is_cordoned: false,
+            card_memory_mib: None,
             slot: None,
             functions: Vec::new(),
             replicas: None,
@@ -117,6 +120,12 @@ impl Device {
     /// Returns the id from which those of its units are made.
     pub fn offered_id(&self) -> &str {
         self.held_id.as_ref().unwrap_or(&self.info.id)
+    }
+
+    /// Returns its part of a card with this much memory. A partition has the fraction that its source reports.
+    pub fn part_of_memory(&self, whole_mib: u64) -> u64 {
+        let by_size = || (whole_mib.checked_mul(self.info.memory_mib?)?).checked_div(self.card_memory_mib?);
+        by_size().unwrap_or_else(|| self.physical.part_of(whole_mib))
     }
 
     /// Makes a device that is one part of this one, with that part of its memory.

@@ -155,10 +155,10 @@ impl Resource {
         Topology { devices, links: self.links.clone(), degraded: false }
     }
 
-    /// Returns a device's memory: what its source reports, or else its part of `card-memory`.
+    /// Returns a device's memory: its part of `card-memory`, or else what its source reports.
     pub fn memory_mib(&self, device: &Device) -> Option<u64> {
-        let stated = || Some(device.physical.part_of(self.allocation.memory()?.card_memory?.get()));
-        device.info.memory_mib.or_else(stated)
+        let stated = self.allocation.memory().and_then(|memory| memory.card_memory);
+        stated.map(|whole| device.part_of_memory(whole.get())).or(device.info.memory_mib)
     }
 
     /// Returns how many units of this resource a device gives, healthy or not.

@@ -287,7 +287,7 @@ impl Plan {
     }
 }
 
-/// Warns of devices that have no unit, or very many.
+/// Warns of devices that have no unit, very many, or more than their memory.
 fn unit_warnings(resource: &Resource) -> Vec<String> {
     let is_empty = |device: &&Device| resource.units_of(device) == 0 && resource.unit_mib().is_some();
     let skipped = |device: &Device| {
@@ -305,7 +305,16 @@ fn unit_warnings(resource: &Resource) -> Vec<String> {
             resource.name
         )
     });
-    resource.devices.iter().filter(is_empty).map(skipped).chain(too_many).collect()
+    let overbooked = resource.devices.iter().find_map(|device| {
+        let (stated, reported) = resource.memory_mib(device).zip(device.info.memory_mib)?;
+        (stated > reported).then(|| {
+            format!(
+                "`card-memory` gives {} {stated} MiB, and it has {reported}, so its pods can run out of memory",
+                device.info.id
+            )
+        })
+    });
+    resource.devices.iter().filter(is_empty).map(skipped).chain(too_many).chain(overbooked).collect()
 }
 
 #[cfg(test)]

@@ -181,3 +181,25 @@ fn a_lost_cards_instances_stay_listed_when_another_card_appears() {
     driver.set("lost\nok\nok");
     rig.kubelet.expect(GPU, "GPU-1 GPU-2 !MIG-0-1-3g");
 }
+
+#[test]
+fn a_stated_card_memory_counts_and_each_instance_has_its_fraction_of_it() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nmig instances=1:3g.24gb,9:1g.6gb"));
+    for (stated, units, is_overbooked) in [
+        ("", [48, 23, 5], false),
+        ("card-memory: 96Gi", [96, 47, 11], true),
+        ("card-memory: 24Gi", [24, 11, 2], false),
+    ] {
+        let checked = check(&mut command(
+            &rig,
+            &driver,
+            &format!("partitions: single, share: {{memory: 1Gi, {stated}}}"),
+        ));
+        let devices = checked["resources"][0]["devices"].as_array().unwrap();
+        assert_eq!(devices.iter().map(|device| device["ids"].as_array().unwrap().len()).collect_vec(), units);
+        assert_eq!(
+            checked["warnings"].to_string().contains("gives GPU-0 98304 MiB, and it has 49152"),
+            is_overbooked
+        );
+    }
+}

@@ -28,7 +28,8 @@ fn a_memory_share_sits_on_one_card() {
         "gpu3 is skipped: its memory is unknown",
     );
 
-    let _plugin = rig.start(&file_rule("share: {memory: 4Gi, card-memory: 5Gi}"));
+    rig.edit_topology(|topology| topology["devices"][3]["memory_mib"] = json!(5120));
+    let _plugin = rig.start(&file_rule("share: {memory: 4Gi}"));
     rig.kubelet.expect(ACCEL, "gpu0::0 gpu0::1 gpu1::0 gpu1::1 gpu2::0 gpu2::1 gpu3::0");
     assert_eq!(rig.kubelet.prefer(ACCEL, "", "", 1), "gpu3::0");
     rig.kubelet.expect_grant(

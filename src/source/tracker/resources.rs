@@ -50,6 +50,8 @@ pub fn offer<V: Vendor>(
             if let Some((known, info)) = partition {
                 device.physical = device.physical.part(known.part);
                 device.info = info.clone();
+                let sizes = card.partitions.iter().flatten().map(|(known, _)| known.memory_mib);
+                device.card_memory_mib = card.info.memory_mib.or_else(|| sizes.sum());
             }
             let name = vendor.mixed_name(card, known).filter(|_| rule.partitions == PartitionStrategy::Mixed);
             let name = name.map(|name| if usual.unit_mib().is_some() { name + "-memory" } else { name });
