@@ -57,8 +57,9 @@ fn root_with_intel_cards() -> PathBuf {
 /// The cards with 24 lanes between them are the third and fourth on the bus: card10 and card1.
 #[track_caller]
 fn assert_has_the_wide_pair(pod: &Pod) {
+    let live_links = "for link in by-path/*; do if test -L $link -a -c $link; then echo $link; fi; done";
     let nodes = sh(&format!(
-        "kubectl exec {} -- sh -c 'cd /dev/dri; head -c1 card1 >/dev/null && echo * by-path/*'",
+        "kubectl exec {} -- sh -c 'cd /dev/dri; head -c1 card1 >/dev/null && echo * $({live_links})'",
         pod.name()
     ));
     let by_path = ["39", "49"]

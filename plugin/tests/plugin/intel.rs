@@ -32,16 +32,15 @@ fn with_no_config_it_serves_intels_names_and_joins_links_by_pci_address() {
     let others =
         [Gpu { vendor: "0x1a03", ..Gpu::new(4, 0) }, Gpu { driver: "xe", numa: -1, ..Gpu::new(12, 2) }];
     let rig = rig_with(four_max_1100().into_iter().chain(others));
-    rig.touch("/sys/class/drm/version /sys/class/drm/card0-VGA-1/status /dev/dri/by-path/pci-0000:19:00.0-platform-x.0-card");
+    rig.touch("/sys/class/drm/version /sys/class/drm/card0-VGA-1/status");
     let plugin = Process::start(&mut rig.bare());
     rig.kubelet.expect(I915, "card1-0 card10-0 card3-0 card4-0");
     rig.kubelet.expect("gpu.intel.com/xe", "card2-0");
     assert_eq!(rig.kubelet.names(), [I915, "gpu.intel.com/xe"]);
-    let by_path = "mount-ro:/dev/dri/by-path/pci-0000:19:00.0";
     rig.kubelet.expect_grant(
         I915,
         "card3-0",
-        &format!("rw:/dev/dri/card3 rw:/dev/dri/renderD157 {by_path}-card {by_path}-render"),
+        "rw:/dev/dri/card3 rw:/dev/dri/renderD157 mount-ro:/dev/dri/by-path",
     );
     assert_eq!(
         rig.kubelet.prefer(I915, "card3-0 card10-0 card1-0", "", 2),
@@ -94,6 +93,7 @@ fn by_path_decides_the_mounts_of_cards_and_tiles_and_never_those_of_monitoring()
     ] {
         let rig = rig_with([Gpu::new(0, 0)]);
         rig.checkpoint(&[]);
+        rig.touch("/dev/dri/by-path/pci-0000:19:00.0-platform-x.0-card");
         let plugin = rig.start(&format!("source: intel, monitoring: split, by-path: {mode}"));
         rig.kubelet.expect_grant(I915, "card0-0", &format!("{nodes} {mounts}"));
         rig.kubelet.expect_grant("gpu.intel.com/i915_monitoring", "all", nodes);
@@ -179,11 +179,10 @@ fn sriov_enables_functions_but_changes_no_count_in_use_unless_told_to() {
     gpus[0].plug_function(&rig.root(), 1, 6);
     rig.kubelet.expect(I915, "card5-0 card6-0 card7-0");
     assert_eq!(rig.kubelet.prefer(I915, "", "", 2), "card5-0 card7-0");
-    let by_path = "mount-ro:/dev/dri/by-path/pci-0000:19:00.2";
     rig.kubelet.expect_grant(
         I915,
         "card6-0",
-        &format!("rw:/dev/dri/card6 rw:/dev/dri/renderD154 {by_path}-card {by_path}-render"),
+        "rw:/dev/dri/card6 rw:/dev/dri/renderD154 mount-ro:/dev/dri/by-path",
     );
 
     drop(plugin);

@@ -37,10 +37,10 @@ pub struct Settings {
 #[serde(rename_all = "lowercase")]
 enum ByPath {
     /// It gets its own cards' entries, which arrive as device nodes and not as links.
-    #[default]
     Single,
     None,
-    /// It gets the whole directory, with its links intact.
+    /// It gets the whole directory, with its links intact. Only then do both oneCCL and Level Zero's Sysman work.
+    #[default]
     All,
 }
 

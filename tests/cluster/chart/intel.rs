@@ -41,13 +41,12 @@ fn xpumanagers_pod_gets_plain_device_nodes_and_its_links_become_labels() {
     }
     rolled_out();
 
-    sh(&format!("{INSTALL} --reuse-values --set 'sources[0].source=intel,sources[0].by-path=all'"));
+    sh(&format!("{INSTALL} --reuse-values --set 'sources[0].source=intel,sources[0].by-path=single'"));
     rolled_out();
     create([pod("workload", I915, 1)]);
     Pod::wait_for("workload", "Running");
-    let live_links =
-        "for link in /dev/dri/by-path/*; do if test -L $link -a -c $link; then echo $link; fi; done";
-    assert_eq!(sh(&format!("kubectl exec workload -- sh -c '{live_links}'")).lines().count(), 2);
+    let kinds = sh("kubectl exec workload -- sh -c 'stat -c %F /dev/dri/by-path/*'");
+    assert_eq!(kinds, "character special file\n".repeat(2));
 }
 
 cluster_test!(the_patch_replaces_intels_sidecar_in_xpumanagers_pod);
