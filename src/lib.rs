@@ -5,6 +5,8 @@
 pub mod config;
 pub mod history;
 pub mod host;
+#[cfg(feature = "sources")]
+pub mod input;
 pub mod labels;
 pub mod model;
 pub mod pick;

@@ -1,8 +1,10 @@
 //! Fuzzes the reader of xpumanager's /metrics body.
 #![no_main]
 
-use linkmap::labels::facts;
-use linkmap_sidecar::xpum::{AGREEING_SCRAPES, LineFilter, ScrapeParser};
+use linkmap::{
+    input::xpum::{AGREEING_SCRAPES, LineFilter, ScrapeParser},
+    labels::facts,
+};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let read = |chunk: usize| {

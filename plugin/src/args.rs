@@ -129,7 +129,7 @@ pub struct TestRelease {
 
 #[derive(Debug, clap::Args)]
 pub struct Pick {
-    /// A topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints [default: this node's cards]
+    /// A topology file, a saved /metrics body, or what `nvidia-smi topo -m`, `xpu-smi topology -m` or `show --json` prints [default: this node's cards]
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
     /// Which of this node's resources, if it has several. --from ignores it

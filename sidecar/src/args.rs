@@ -71,7 +71,7 @@ pub struct Input {
     /// Whose cards to describe [default: intel]
     #[arg(long, value_parser = vendor(), ignore_case = true, global = true)]
     pub source: Option<&'static SourceInfo>,
-    /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints
+    /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m`, `xpu-smi topology -m` or `show --json` prints
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
     /// Count only these cards, each by its PCI address, its number in PCI order, or its UUID (not Intel's)

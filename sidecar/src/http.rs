@@ -8,14 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use reqwest::{Client, StatusCode, Url, redirect};
-
-use crate::{
-    args::Input,
+use linkmap::input::{
     failure::{Cause, Failure},
-    tls,
     xpum::LineFilter,
 };
+use reqwest::{Client, StatusCode, Url, redirect};
+
+use crate::{args::Input, tls};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 

@@ -2,19 +2,16 @@
 //! promises no API.
 
 pub mod args;
-pub mod failure;
 mod http;
-mod input_file;
 mod peers;
 mod reader;
-pub mod reading;
+mod reading;
 mod scan_thread;
 mod service;
 mod show;
 mod status;
 mod tls;
-pub mod xe_links;
-pub mod xpum;
+mod xe_links;
 
 use std::process::ExitCode;
 

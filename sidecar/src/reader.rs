@@ -6,6 +6,11 @@ use linkmap::{
     config::CardNames,
     history::{Histories, History},
     host::Host,
+    input::{
+        failure::{Cause, Failure},
+        file::{Format, InputFile},
+        xpum::{self, ScrapeParser},
+    },
     labels::facts,
     model::{Link, SourceInfo, topology::file::TopologyFile},
     source::{Source as _, file, intel},
@@ -14,13 +19,10 @@ use linkmap::{
 
 use crate::{
     args::{Args, Scope},
-    failure::{Cause, Failure},
     http::Exporter,
-    input_file::{Format, InputFile},
     reading::Reading,
     scan_thread::ScanThread,
     xe_links,
-    xpum::{self, ScrapeParser},
 };
 
 /// Intel's links are not in sysfs, so the sidecar scrapes xpumanager and does not use that source's scanner.
@@ -61,13 +63,13 @@ impl Reader {
             let file = InputFile::open(path)?;
             let place = path.display().to_string();
             match file.format {
-                Format::Topology => {
+                Format::Topology { source: None } => {
                     name = input.source.unwrap_or(&file::Settings::INFO).name;
                     (place, Kind::TopologyFile(file))
                 }
-                Format::Matrix { source: found } => {
+                Format::Matrix { source: found } | Format::Topology { source: Some(found) } => {
                     let agrees = input.source.is_none() || name == found;
-                    ensure!(agrees, "{place} is a matrix of {found} cards, and not for --source {name}");
+                    ensure!(agrees, "{place} describes {found} cards, and is not for --source {name}");
                     name = found;
                     (place, Kind::TopologyFile(file))
                 }
@@ -110,8 +112,10 @@ impl Reader {
         let mut reading = match &mut self.kind {
             // A scanner applies the filter itself.
             Kind::Scanner(thread) => return thread.read(self.scope.clone()).await,
-            Kind::Exporter(exporter) => self.parser.accept(exporter.scrape(self.parser.filter()).await)?,
-            Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?,
+            Kind::Exporter(exporter) => {
+                self.parser.accept(exporter.scrape(self.parser.filter()).await)?.into()
+            }
+            Kind::SavedBody(file) => self.parser.accept(file.filter_lines())?.into(),
             Kind::TopologyFile(file) => {
                 let TopologyFile { topology, warnings } =
                     file.topology().map_err(|error| Cause::File.because(error))?;

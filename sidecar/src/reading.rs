@@ -2,14 +2,12 @@
 
 use anyhow::Result;
 use linkmap::{
+    input::xpum::{Scraped, XeLink},
     labels::{self, Label, Labels},
     model::Topology,
 };
 
-use crate::{
-    args::XeLinkFlags,
-    xe_links::{self, XeLink},
-};
+use crate::{args::XeLinkFlags, xe_links};
 
 /// What one scrape, scan or file says of the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +22,12 @@ pub struct Reading {
     pub warnings: Vec<String>,
     /// The topology with the cards that `--only` and `--except` have taken out of it.
     pub unfiltered: Option<Topology>,
+}
+
+impl From<Scraped> for Reading {
+    fn from(Scraped { topology, xe_links, warnings }: Scraped) -> Self {
+        Self { topology, xe_links: Some(xe_links), warnings, ..Self::default() }
+    }
 }
 
 impl Reading {
@@ -60,3 +64,6 @@ impl Reading {
         self.warnings.iter().cloned().chain(left_out).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -12,6 +12,7 @@ use linkmap::{
     config::Keys,
     history::Histories,
     host::{Host, PathWatch},
+    input::failure::{Cause, Failure},
     labels::{Label, facts},
     model::SourceInfo,
     source::{DriverOutage, Rule, Scan},
@@ -21,7 +22,6 @@ use tokio::{sync::oneshot, time::timeout};
 
 use crate::{
     args::{Input, Scope},
-    failure::{Cause, Failure},
     reading::Reading,
 };
 

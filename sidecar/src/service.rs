@@ -108,7 +108,7 @@ async fn keep_current(
             Err(failure) => {
                 let message =
                     format!("reading failed, so the labels stay as they are: {}", reader.describe(&failure));
-                reads.failed_with(&failure.cause.name(), &message);
+                reads.failed_with(&failure.cause.to_string(), &message);
                 status.failed(&failure);
                 (publisher.expire().await, publisher.file.as_ref().and_then(LabelFile::time_left))
             }

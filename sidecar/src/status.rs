@@ -3,8 +3,8 @@
 use std::{sync::Mutex, time::Instant};
 
 use anyhow::Result;
-use clap::ValueEnum;
 use linkmap::{
+    input::failure::{Cause, Failure},
     model::{Graph, Link, Topology},
     state::lock,
 };
@@ -17,8 +17,6 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-
-use crate::failure::{Cause, Failure};
 
 /// The facts from which readiness and metrics are worked out.
 pub struct Status {
@@ -39,14 +37,14 @@ struct State {
 impl Status {
     pub fn new() -> Self {
         let failures = Family::<_, Counter>::default();
-        for cause in Cause::value_variants() {
-            failures.get_or_create_owned(&[("cause", cause.name())]);
+        for cause in Cause::ALL {
+            failures.get_or_create_owned(&[("cause", cause.to_string())]);
         }
         Self { started: Instant::now(), failures, state: Mutex::default() }
     }
 
     pub fn failed(&self, failure: &Failure) {
-        self.failures.get_or_create(&[("cause", failure.cause.name())]).inc();
+        self.failures.get_or_create(&[("cause", failure.cause.to_string())]).inc();
         lock(&self.state).problem = Some(failure.to_string());
     }
 

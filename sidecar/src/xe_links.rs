@@ -5,26 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
+    input::xpum::{Tile, XeLink},
     labels::{self, Label},
     model::{TileLink, Topology},
 };
 
 use crate::args::XeLinkFlags;
-
-/// Identifies a tile by xpumanager's numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tile {
-    pub device: u32,
-    pub tile: u32,
-}
-
-/// Describes a direct link as one of its ends reports it, with the lower tile first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct XeLink {
-    pub ends: (Tile, Tile),
-    pub lanes: u32,
-    pub on_subdevice: bool,
-}
 
 pub fn labels(links: &[XeLink], flags: &XeLinkFlags) -> Result<Vec<Label>> {
     let kept = kept(links, flags.lane_count, flags.allow_subdeviceless_links);

@@ -5,13 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
-    model::{
-        Graph, MAX_DEVICES, Policy, Topology,
-        topology::{
-            file::{TopologyFile, is_topology_file},
-            matrix::Matrix,
-        },
-    },
+    input::file::InputFile,
+    model::{Graph, MAX_DEVICES, Policy, Topology, topology::file::TopologyFile},
     pick::{
         Request, mesh, pick,
         share::{self, UnitCounts},
@@ -129,24 +124,8 @@ async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
 }
 
 fn of_file(path: &Path) -> Result<Devices> {
-    let topology = read(path)?;
+    let TopologyFile { topology, warnings } = InputFile::open(path)?.topology()?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let units = vec![1; topology.devices.len()];
     Ok(Devices { place: path.display().to_string(), topology, units, policy: Policy::Spread })
-}
-
-/// Reads a topology file, or the matrix of a vendor's tool.
-fn read(path: &Path) -> Result<Topology> {
-    let text = linkmap::host::text::read(path)?;
-    if is_topology_file(path, &text) {
-        let TopologyFile { topology, warnings } = Topology::parse_from(path, &text)?;
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        return Ok(topology);
-    }
-    let matrix = Matrix::find(&text).with_context(|| path.display().to_string())?;
-    matrix.map(|matrix| matrix.topology).with_context(|| {
-        format!(
-            "{}: this is text of no known kind; expected a topology file, or what `nvidia-smi topo -m` or `xpu-smi topology -m` prints",
-            path.display()
-        )
-    })
 }

@@ -2,7 +2,7 @@ use linkmap_tests::{
     assert_contains,
     intel::{Gpu, four_max_1100},
     process::{fails, succeeds},
-    testdata,
+    read, read_json, testdata, write,
 };
 use serde_json::{Value, json};
 
@@ -91,4 +91,24 @@ fn pick_reads_a_pasted_matrix_and_names_other_text_for_what_it_is() {
     assert_contains(fails(&mut pick("pasted/nvidia-x4-cut.txt")), "the row of GPU2 is cut");
     assert_contains(fails(&mut pick("pasted/rocm-x2.txt")), "give no link widths");
     assert_contains(fails(&mut pick("vendors/smarter/board.yaml")), "text of no known kind");
+}
+
+#[test]
+fn pick_reads_an_exporters_body_and_what_show_prints() {
+    let rig = Rig::new();
+    let pick = |text: String| {
+        write(rig.path("input"), text);
+        let mut command = rig.bare();
+        command.args(["pick", "--size=2", "--from"]).arg(rig.path("input"));
+        command
+    };
+    let body = read(testdata("xpum/max1100-x4-failed-port.prom"));
+    let topology = read_json(testdata("topologies/bridged-pairs.json"));
+    let shown = json!({"source": "intel", "topology": topology, "labels": {}});
+    let without_a_row = body.replacen("\nxpum_topology_link{", "\n#", 1);
+    for text in [body.clone(), without_a_row, shown.to_string()] {
+        assert_contains(succeeds(&mut pick(text)), "gpu2,gpu3\nlanes:      24 ");
+    }
+    let cut = body.split_once("remote_device_id").unwrap().0;
+    assert_contains(fails(&mut pick(cut.into())), "input: the body is cut");
 }

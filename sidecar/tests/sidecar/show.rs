@@ -106,6 +106,17 @@ fn text_of_no_known_kind_is_called_that_and_only_xpumanagers_metrics_are_blamed_
     let paste = testdata("pasted/xpu-x2-tiles-bars.txt");
     assert_contains(
         fails(sidecar().args(["show", "--source=nvidia", "--from"]).arg(paste)),
-        "a matrix of intel cards",
+        "describes intel cards",
     );
+}
+
+#[test]
+fn its_own_json_gives_the_same_again() {
+    let rig = Rig::new();
+    let show = |path| succeeds(sidecar().args(["show", "--json", "--from"]).arg(path));
+    for file in ["xpum/max1550-x4.prom", "pasted/nvidia-x4-ring.txt", "topologies/cube-mesh.json"] {
+        let shown = show(testdata(file));
+        write(rig.path("shown.json"), &shown);
+        assert_eq!(show(rig.path("shown.json")), shown, "{file}");
+    }
 }

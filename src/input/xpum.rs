@@ -7,16 +7,15 @@ mod rows;
 
 use std::sync::Arc;
 
-use linkmap::history::History;
-
 use self::rows::Rows;
 pub use self::{
     line_filter::{LineFilter, TOPOLOGY},
-    rows::device_number,
+    model::Scraped,
+    rows::{Tile, XeLink, device_number},
 };
 use crate::{
-    failure::{Cause, Failure},
-    reading::Reading,
+    history::History,
+    input::failure::{Cause, Failure},
 };
 
 /// A body with missing rows is believed once this many in a row agree.
@@ -42,7 +41,7 @@ impl ScrapeParser {
     }
 
     /// Returns the reading of a scrape. It takes failed scrapes too, because they end a run of agreeing ones.
-    pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Reading, Failure> {
+    pub fn accept(&mut self, scrape: Result<LineFilter, Failure>) -> Result<Scraped, Failure> {
         let result = scrape.and_then(|filter| self.parse(filter));
         if result.as_ref().is_err_and(|failure| failure.cause != Cause::Incomplete) {
             self.repeats = 0;
@@ -50,7 +49,7 @@ impl ScrapeParser {
         result
     }
 
-    fn parse(&mut self, filter: LineFilter) -> Result<Reading, Failure> {
+    fn parse(&mut self, filter: LineFilter) -> Result<Scraped, Failure> {
         let lines = filter.finish()?;
         // Parsing costs several times the rest of a scrape, and these lines hardly ever change.
         let rows = match self.last.take() {
@@ -78,6 +77,3 @@ impl ScrapeParser {
         Ok(reading)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,13 +1,13 @@
 //! Compares a scrape with the cards' history, and adds it to that. A missing row ends no fault. No I/O.
 
 use itertools::Itertools;
-use linkmap::{
-    history::{Finding, KnownCards},
-    model::DeviceInfo,
-};
 
 use super::rows::{Rows, device_id};
-use crate::failure::{Cause, Failure};
+use crate::{
+    history::{Finding, KnownCards},
+    input::failure::{Cause, Failure},
+    model::DeviceInfo,
+};
 
 /// Faults that name no card are kept under this key.
 const NO_CARD: &str = "unknown";

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use memchr::{memchr_iter, memchr2, memmem::Finder};
 
-use crate::failure::{Cause, Failure};
+use crate::input::failure::{Cause, Failure};
 
 pub const TOPOLOGY: &str = "xpum_topology_link";
 pub const PORT_STATUS: &str = "xpum_xelink_port_status";

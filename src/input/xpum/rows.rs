@@ -7,14 +7,13 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
-use linkmap::model::{Address, DeviceInfo, MAX_DEVICES, MAX_LANES};
 use prometheus_parse::{Sample, Scrape, Value};
 use regex::{Captures, Regex};
 
 use super::line_filter::{PORT_STATUS, PORT_STATUS_TYPE, TOPOLOGY};
 use crate::{
-    failure::{Cause, Failure},
-    xe_links::{Tile, XeLink},
+    input::failure::{Cause, Failure},
+    model::{Address, DeviceInfo, MAX_DEVICES, MAX_LANES},
 };
 
 const DIRECT_LINK: f64 = 1.0;
@@ -26,6 +25,21 @@ const HEALTHY_OR_DISABLED: [f64; 2] = [0.0, 3.0];
 const MAX_COUNTERS: usize = 16 * MAX_DEVICES;
 /// The names of cards and counters are kept in the history, and in several copies.
 const MAX_NAME: usize = 256;
+
+/// Identifies a tile by xpumanager's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tile {
+    pub device: u32,
+    pub tile: u32,
+}
+
+/// Describes a direct link as one of its ends reports it, with the lower tile first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct XeLink {
+    pub ends: (Tile, Tile),
+    pub lanes: u32,
+    pub on_subdevice: bool,
+}
 
 /// The tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]

@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use linkmap::{
+use super::rows::{Rows, XeLink, device_id};
+use crate::{
     history::KnownCards,
     model::{DeviceInfo, Link, MAX_LANES, TileLink, Topology},
 };
 
-use super::rows::{Rows, device_id};
-use crate::reading::Reading;
+/// What a scrape says of the node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Scraped {
+    pub topology: Topology,
+    pub xe_links: Vec<XeLink>,
+    pub warnings: Vec<String>,
+}
 
 /// Builds the reading of a scrape that has been added to `known`.
-pub fn build(rows: &Rows, known: &KnownCards) -> Reading {
+pub fn build(rows: &Rows, known: &KnownCards) -> Scraped {
     let device = |(number, mut info): (u32, DeviceInfo)| {
         if let Some(card) = known.cards.get(&rows.key(number)) {
             info.fill_gaps(&card.info);
@@ -23,15 +29,14 @@ pub fn build(rows: &Rows, known: &KnownCards) -> Reading {
     let warnings: Vec<_> = unlisted
         .map(|(key, _)| format!("the card {key} is at fault and not in the topology. If it was removed on purpose, run `forget {key}`"))
         .collect();
-    Reading {
+    Scraped {
         topology: Topology {
             devices: rows.devices().map(device).collect(),
             links: links(rows),
             degraded: !warnings.is_empty(),
         },
-        xe_links: Some(rows.links.iter().copied().collect()),
+        xe_links: rows.links.iter().copied().collect(),
         warnings,
-        ..Reading::default()
     }
 }
 

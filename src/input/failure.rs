@@ -1,7 +1,5 @@
 //! Says why a reading is not used.
 
-use clap::ValueEnum;
-
 /// Describes a reading that is not used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -13,15 +11,15 @@ pub struct Failure {
 }
 
 /// Classifies a failure, for the metrics and the log.
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-#[value(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     Connect,
     Tls,
     Timeout,
     Unauthorized,
     Status,
-    #[value(name = "nodata")]
+    #[strum(serialize = "nodata")]
     NoData,
     Cut,
     TooLarge,
@@ -34,10 +32,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Returns its name in the metrics.
-    pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-    }
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// Makes a failure of this cause. An error's whole chain goes into the message.
     pub fn because(self, message: impl std::fmt::Display) -> Failure {

@@ -1,9 +1,16 @@
+use std::sync::Arc;
+
 use itertools::Itertools;
-use linkmap::labels;
+use linkmap::{
+    history::History,
+    input::{
+        failure::{Cause, Failure},
+        xpum::{AGREEING_SCRAPES, LineFilter, ScrapeParser},
+    },
+};
 use linkmap_tests::xpum::Node;
 
 use super::*;
-use crate::args::XeLinkFlags;
 
 fn filter_lines(body: &[u8], chunk: usize) -> Result<LineFilter, Failure> {
     let mut filter = LineFilter::default();
@@ -12,18 +19,18 @@ fn filter_lines(body: &[u8], chunk: usize) -> Result<LineFilter, Failure> {
 }
 
 /// Returns what `--once` would conclude from an exporter that keeps giving this body.
-fn read(body: impl AsRef<[u8]>) -> Result<Reading, Failure> {
+fn read(body: impl AsRef<[u8]>) -> Result<Scraped, Failure> {
     let mut parser = ScrapeParser::default();
     (0..AGREEING_SCRAPES).map(|_| parser.accept(filter_lines(body.as_ref(), 4096))).last().unwrap()
 }
 
-fn labels_of(reading: &Reading) -> String {
+fn labels_of(scraped: &Scraped) -> String {
     let flags = XeLinkFlags {
         lane_count: 4,
         label_namespace: "gpu.intel.com".into(),
         allow_subdeviceless_links: true,
     };
-    labels::render(&reading.labels("intel", &flags).unwrap().known)
+    labels::render(&Reading::from(scraped.clone()).labels("intel", &flags).unwrap().known)
 }
 
 fn row(labels: &str) -> String {
