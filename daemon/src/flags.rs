@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, net::SocketAddr};
 
-use clap::{Arg, ArgAction, Command, Parser};
+use clap::{Arg, ArgAction, Command, Parser, error::ErrorKind};
 
 use crate::{log, process};
 
@@ -58,11 +58,17 @@ pub fn parse_after_service_flags<T: Parser>() -> Option<T> {
 
 pub fn try_parse<T: Parser>(args: impl IntoIterator<Item = OsString>) -> Result<T, clap::Error> {
     let ignored = |name| Arg::new(name).long(name).hide(true).global(true);
-    let command = T::command()
+    let mut command = T::command()
         .args(IGNORED_SWITCHES.map(|name| switch(ignored(name))))
         .args(IGNORED_VALUES.map(ignored))
         .args_override_self(true);
     let args = with_two_dashes(&command, args);
+    // As in Go, a repeated flag replaces the earlier one. But whoever names two files expects both to be read.
+    let is_from = |arg: &&OsString| *arg == "--from" || arg.as_encoded_bytes().starts_with(b"--from=");
+    if args.iter().filter(is_from).count() > 1 {
+        let message = "--from is given twice, and takes one node's file; run the command once for each";
+        return Err(command.error(ErrorKind::ArgumentConflict, message));
+    }
     T::from_arg_matches(&command.try_get_matches_from(args)?)
 }
 

@@ -46,6 +46,7 @@ fn pick_explains_its_choice() {
         [&picked["devices"], &picked["lanes"], &picked["connected"]],
         [&json!(["gpu1", "gpu2", "gpu3"]), &json!(24), &json!(false)]
     );
+    assert_contains(fails(&mut pick("--size 1 -from=other")), "--from is given twice");
     assert_contains(fails(&mut pick("--size 5")), "only 4 are free");
     assert_contains(fails(&mut pick("--size 1 --free gpu9")), "no device \"gpu9\"");
 }

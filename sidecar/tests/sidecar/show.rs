@@ -120,3 +120,13 @@ fn its_own_json_gives_the_same_again() {
         assert_eq!(show(rig.path("shown.json")), shown, "{file}");
     }
 }
+
+#[test]
+fn two_files_are_refused_wherever_their_flags_stand() {
+    for args in
+        ["show --from F --from F", "-from F show --from=F", "--once --dst-file-path - --from F -from=F"]
+    {
+        let args = args.split(' ').map(|arg| arg.replace('F', "testdata/topologies/cube-mesh.json"));
+        assert_contains(fails(sidecar().args(args).current_dir(linkmap_tests::repository())), "given twice");
+    }
+}
