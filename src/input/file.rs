@@ -78,8 +78,9 @@ impl InputFile {
                 )
             }
             Format::Matrix { .. } => {
-                let Matrix { topology, .. } = Matrix::parse(&self.text()?).with_context(place)?;
-                Ok(TopologyFile { topology, warnings: Vec::new() })
+                let Matrix { topology, warnings, .. } = Matrix::parse(&self.text()?).with_context(place)?;
+                let warnings = warnings.iter().map(|warning| format!("{}: {warning}", place())).collect();
+                Ok(TopologyFile { topology, warnings })
             }
             Format::Other => {
                 // A saved body cannot change, so one with missing rows agrees with itself.

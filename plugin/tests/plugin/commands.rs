@@ -89,6 +89,9 @@ fn pick_reads_a_pasted_matrix_and_names_other_text_for_what_it_is() {
         succeeds(&mut pick("pasted/nvidia-x4-prompt-nics-crlf.txt")),
         "gpu0,gpu3\nlanes:      4 ",
     );
+    assert_contains(succeeds(&mut pick("pasted/nvidia-x4-numa-lists-wrapped.txt")), "gpu2,gpu3\n");
+    let warnings = pick("pasted/nvidia-x4-mig-card.txt").output().unwrap().stderr;
+    assert_contains(String::from_utf8(warnings).unwrap(), "the row of GPU2 denies the links");
     assert_contains(fails(&mut pick("pasted/nvidia-x4-cut.txt")), "the row of GPU2 is cut");
     assert_contains(fails(&mut pick("pasted/rocm-x2.txt")), "give no link widths");
     assert_contains(fails(&mut pick("vendors/smarter/board.yaml")), "text of no known kind");

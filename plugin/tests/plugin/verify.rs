@@ -149,6 +149,17 @@ fn cards_that_linkmap_leaves_out_on_purpose_are_no_difference() {
 }
 
 #[test]
+fn a_card_in_mig_mode_makes_the_matrix_asymmetric_and_no_difference() {
+    let (rig, driver) = nvidia_node();
+    let report = nvidia_report(4).replacen("N/A", "Enabled", 3).replacen("Enabled", "Disabled", 2);
+    answer(&rig, "nvidia-smi -q -x", report);
+    answer(&rig, "nvidia-smi topo -m", read(linkmap_tests::testdata("pasted/nvidia-x4-mig-card.txt")));
+    driver.set(&["ok", "ok", "mig", "ok"].map(|state| format!("{state}{}", " s".repeat(6))).join("\n"));
+    let (code, output) = verify(&rig, rig.bare().envs(driver.env()));
+    assert!(code == 0 && output.starts_with("nvidia (cards: 3; links: 3) agrees"), "{output}");
+}
+
+#[test]
 fn a_missing_failing_or_unreadable_tool_is_never_a_pass() {
     let (rig, driver) = nvidia_node();
     let refused = |mut command: Command, cause| {

@@ -1,5 +1,6 @@
 //! Reads the matrix that `nvidia-smi topo -m` and `xpu-smi topology -m` print, also as people paste it. No I/O.
 
+mod affinity;
 mod text;
 
 use std::collections::BTreeMap;
@@ -7,7 +8,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use self::text::{Cell, Name, Row, Table};
+use self::{
+    affinity::Affinity,
+    text::{Cell, Name, Row, Table},
+};
 use super::{DeviceInfo, Link, MAX_DEVICES, NUMA_GROUP, TileLink, Topology};
 
 /// Any of these words shows that a text is from `rocm-smi --showtopo` or `amd-smi topology`.
@@ -22,6 +26,8 @@ pub struct Matrix {
     /// Lists the tool's number for each device of the topology.
     pub numbers: Vec<u32>,
     pub topology: Topology,
+    /// Names what could change a pick, and is missing from the topology.
+    pub warnings: Vec<String>,
 }
 
 impl Matrix {
@@ -45,7 +51,8 @@ impl Matrix {
         {
             return Err(error);
         }
-        ensure!(matrices.iter().all_equal(), "it has {} matrices that differ; keep one", matrices.len());
+        let are_alike = matrices.iter().map(|matrix| &matrix.topology).all_equal();
+        ensure!(are_alike, "it has {} matrices that differ; keep one", matrices.len());
         if matrices.is_empty() {
             if let Some(command) = others.first().and_then(|table| table.other_command) {
                 bail!(
@@ -71,10 +78,17 @@ impl Matrix {
     fn from_table(table: &Table) -> Result<Self> {
         check_whole(table)?;
         let Table { columns, rows, .. } = table;
+        let is_intel =
+            columns.iter().any(|name| name.tile.is_some()) || rows[0].cells[0] == Cell::Itself('S');
+        let in_mig_mode = (0..rows.len()).filter(|&at| !is_intel && is_in_mig_mode(rows, at)).collect_vec();
         let mut links = BTreeMap::new();
         for ((at, a), (column, b)) in columns.iter().enumerate().tuple_combinations() {
-            let cell = rows[at].cells[column];
-            ensure!(cell == rows[column].cells[at], "the rows of {a} and {b} disagree on their link");
+            let (cell, mirrored) = (rows[at].cells[column], rows[column].cells[at]);
+            let has_link = [cell, mirrored].iter().any(Cell::is_link);
+            if has_link && [at, column].iter().any(|row| in_mig_mode.contains(row)) {
+                continue;
+            }
+            ensure!(cell == mirrored, "the rows of {a} and {b} disagree on their link");
             if let Cell::Link(lanes @ 1..) = cell
                 && a.card != b.card
             {
@@ -84,10 +98,11 @@ impl Matrix {
             }
         }
 
-        let ancestors = pcie_ancestors(rows);
+        let affinities = affinity::read(table);
+        let ancestors = pcie_ancestors(rows, &affinities);
         let cards = columns.iter().enumerate().dedup_by_with_count(|(_, a), (_, b)| a.card == b.card);
         let device = |(tiles, (at, name)): (usize, (usize, &Name))| DeviceInfo {
-            numa: rows[at].numa,
+            numa: affinities[at].numa,
             pcie: ancestors[at].clone(),
             tiles: name.tile.map(|_| tiles as u32),
             ..DeviceInfo::new(id(name))
@@ -98,11 +113,38 @@ impl Matrix {
             degraded: false,
         };
         topology.validate()?;
-        let is_intel =
-            columns.iter().any(|name| name.tile.is_some()) || rows[0].cells[0] == Cell::Itself('S');
+
+        let mut warnings = Vec::new();
+        let names = |rows: &[usize]| rows.iter().map(|&at| columns[at]).join(", ");
+        if !in_mig_mode.is_empty() {
+            warnings.push(format!(
+                "the row of {} denies the links that other rows give, as in MIG mode, so they do not count. \
+                 The plugin would not offer such a card whole",
+                names(&in_mig_mode)
+            ));
+        }
+        let unread = affinities.iter().positions(|affinity| affinity.is_unread).collect_vec();
+        if !unread.is_empty() && topology.devices.len() > 1 {
+            warnings.push(format!(
+                "no one NUMA node can be read for {}, so a pick may differ from the plugin's; \
+                 keep the columns CPU Affinity and NUMA Affinity whole, with their headings",
+                names(&unread)
+            ));
+        }
+        if is_intel && topology.links.is_empty() && topology.devices.len() > 1 {
+            warnings
+                .push("it shows no Xe Link, but xpu-smi 2 never does; for Max cards, use version 1".into());
+        }
         let numbers = columns.iter().map(|name| name.card).dedup().collect();
-        Ok(Self { source: if is_intel { "intel" } else { "nvidia" }, numbers, topology })
+        Ok(Self { source: if is_intel { "intel" } else { "nvidia" }, numbers, topology, warnings })
     }
+}
+
+/// Says whether a card's own row has no link, though others give one to it. MIG mode turns only its own ports off.
+fn is_in_mig_mode(rows: &[Row], at: usize) -> bool {
+    // A shorter row may just have lost the cell of its link.
+    let gives_link = |row: &Row| row.cells[at].is_link() && row.cells.len() == rows[at].cells.len();
+    !rows[at].cells.iter().any(Cell::is_link) && rows.iter().any(gives_link)
 }
 
 /// Returns the id that the sidecar also gives xpumanager's card of that number.
@@ -116,8 +158,12 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
     ensure!(columns.len() <= MAX_DEVICES, "it is over the limit of {MAX_DEVICES} cards or tiles");
     let mut tiles = columns.iter().dedup_by_with_count(|a, b| a.card == b.card).map(|(tiles, _)| tiles);
     ensure!(
+        !table.rest.starts_with(['.', '\u{2026}']),
+        "the matrix is cut: the ellipsis in its header may hide GPUs; if it does not, remove it there and in the rows"
+    );
+    ensure!(
         !table.has_gap() && (table.has_more_columns() || tiles.all_equal()),
-        "the matrix is cut: its header lacks some GPUs"
+        "the matrix is cut or wrapped: its header lacks some GPUs"
     );
     ensure!(columns.is_sorted_by(|a, b| a < b), "the header repeats a GPU, or has them out of order");
     if let Some(row) = rows.iter().find(|row| !columns.contains(&row.name)) {
@@ -127,11 +173,11 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
         // NVIDIA's tool numbers the cards that it sees from 0, also in a container.
         ensure!(name.tile.is_some() || name.card as usize == at, "the matrix is cut: it lacks GPU{at}");
         let row = rows.get(at).filter(|row| row.name == *name);
-        let Row { cells, next_word, .. } =
+        let Row { cells, words, .. } =
             row.with_context(|| format!("the matrix is cut: the row of {name} is missing"))?;
         if cells.len() < columns.len() {
             if let Some(word) =
-                next_word.filter(|word| word.starts_with(char::is_alphabetic) && *word != "N/A")
+                words.first().filter(|word| word.starts_with(char::is_alphabetic) && **word != "N/A")
             {
                 bail!("the row of {name} is cut, or {word:.20?} is no known kind of connection");
             }
@@ -139,8 +185,9 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
         }
         let others = &cells[columns.len()..];
         ensure!(
-            !others.iter().any(|cell| matches!(cell, Cell::Link(_)))
-                && (table.has_more_columns() || others.is_empty() && next_word.is_none()),
+            !others.iter().any(Cell::is_link)
+                && (table.has_more_columns()
+                    || others.is_empty() && (words.is_empty() || !table.rest.is_empty())),
             "the matrix is cut: the row of {name} is longer than the header"
         );
         ensure!(
@@ -154,10 +201,21 @@ fn check_whole(table @ Table { columns, rows, .. }: &Table) -> Result<()> {
 
 /// Lists each row's host bridge and switches, each named after the first card that shares it. Where the matrix
 /// numbers no NUMA nodes, the cards that share one get an ancestor for that too.
-fn pcie_ancestors(rows: &[Row]) -> Vec<Vec<String>> {
-    let skipped = usize::from(rows.iter().all(|row| row.numa.is_some()));
+fn pcie_ancestors(rows: &[Row], affinities: &[Affinity]) -> Vec<Vec<String>> {
+    let skipped = usize::from(affinities.iter().all(|affinity| affinity.numa.is_some()));
+    // If all cards have the same CPUs, as in many virtual machines, those say nothing.
+    let do_cpus_differ = !affinities.iter().filter_map(|affinity| affinity.cpus).all_equal();
+    let shares = |a: usize, b: usize, depth: u8| {
+        let has_same_cpus = affinities[a].cpus.is_some() && affinities[a].cpus == affinities[b].cpus;
+        depth == 1 && has_same_cpus && do_cpus_differ
+            || [rows[a].cells[b], rows[b].cells[a]]
+                .iter()
+                .any(|cell| matches!(cell, Cell::Shares(common) if *common >= depth))
+    };
     let kinds = [NUMA_GROUP, "host-bridge", "upper-switch", "switch"].into_iter().zip(1..).skip(skipped);
-    let levels = kinds.map(|(kind, depth)| (kind, first_sharers(rows, depth))).collect_vec();
+    let levels = kinds
+        .map(|(kind, depth)| (kind, first_sharers(rows.len(), |a, b| shares(a, b, depth))))
+        .collect_vec();
     let is_shared = levels.iter().any(|(_, firsts)| !firsts.iter().all_unique());
     let ancestors = |at: usize| {
         levels.iter().filter(|_| is_shared).map(|(kind, firsts)| format!("{kind}{}", firsts[at])).collect()
@@ -165,13 +223,13 @@ fn pcie_ancestors(rows: &[Row]) -> Vec<Vec<String>> {
     (0..rows.len()).map(ancestors).collect()
 }
 
-/// Returns, for each row, the first that has this much in common with it. A link hides what its two ends share, so
-/// that is followed through other rows.
-fn first_sharers(rows: &[Row], depth: u8) -> Vec<usize> {
-    let mut firsts = (0..rows.len()).collect_vec();
-    for (a, b) in (0..rows.len()).tuple_combinations() {
+/// Returns, for each row, the first with which it `shares` something. A link hides what its two ends share, so that
+/// is followed through other rows.
+fn first_sharers(count: usize, shares: impl Fn(usize, usize) -> bool) -> Vec<usize> {
+    let mut firsts = (0..count).collect_vec();
+    for (a, b) in (0..count).tuple_combinations() {
         let (low, high) = (firsts[a].min(firsts[b]), firsts[a].max(firsts[b]));
-        if low != high && matches!(rows[a].cells[b], Cell::Shares(common) if common >= depth) {
+        if low != high && shares(a, b) {
             firsts.iter_mut().filter(|first| **first == high).for_each(|first| *first = low);
         }
     }

@@ -43,6 +43,9 @@ fn a_matrix_reads_the_same_however_it_was_pasted() {
             each_line("gpu01: ", "\n"),
             whole.replace("GPU0", "**GPU0**").replace('\t', " \u{2502} "),
             whole.replace("GPU2\tNIC0", "GPU2\nNIC0"),
+            whole.replace("GPU1\tGPU2", "GPU1\nGPU2").replacen("GPU 4/1  GPU 10/0", "GPU 4/1\nGPU 10/0", 1),
+            whole.replace("\tNUMA Aff", "\nNUMA Aff\n").replace("CPU Affinity", "CPU\r\nAffinity"),
+            whole.replace("SYS\t", "SYS\n").replace("XL* ", "XL*\n"),
             format!(
                 "GPU0 has no CPU affinity\nGPU0 CPU affinity is odd\nGPU1 x 2\n{whole}GPU1 x 2\nGPU0 PIX NIC0\n"
             ),
@@ -104,11 +107,10 @@ fn each_refusal_names_its_cause() {
     assert_eq!(cause(NVIDIA.split_once('\n').unwrap().1), "the matrix is cut: its header is missing");
     assert_eq!(cause(&NVIDIA.replace("GPU2", "GPU3")), "the matrix is cut: it lacks GPU2");
     assert_eq!(cause(&format!("{NVIDIA}{INTEL}")), "it has 2 matrices that differ; keep one");
-    for header in ["GPU0 GPU1 ... GPU7 CPU Affinity", "GPU0 GPU1 GP"] {
-        assert_eq!(
-            cause(&format!("{header}\nGPU0 X NV2\nGPU1 NV2 X\n")),
-            "the matrix is cut: its header lacks some GPUs"
-        );
+    for (header, part) in
+        [("GPU0 GPU1 ... GPU7 CPU Affinity", "the ellipsis"), ("GPU0 GPU1 GP", "lacks some GPUs")]
+    {
+        assert!(cause(&format!("{header}\nGPU0 X NV2\nGPU1 NV2 X\n")).contains(part), "{header}");
     }
     assert!(cause("GPU0 GPU1 NIC0\nGPU0 X NV2 NV2\nGPU1 NV2 X NV2").ends_with("is longer than the header"));
     let both =
@@ -137,17 +139,85 @@ fn cards_behind_one_switch_are_closer_than_those_behind_one_host_bridge() {
     assert_eq!([2, 1, 0, 4].map(|other| graph.closeness(3, other)), [4, 3, 2, 0]);
 }
 
+/// Reads four linked cards whose header and rows end in these, and returns their NUMA nodes and the warnings.
+fn numa_nodes(headings: &str, ends: [&str; 4]) -> (String, usize) {
+    let row = |at: usize| (0..4).map(|other| if other == at { "X" } else { "NV18" }).join("\t");
+    let rows = (0..4).map(|at| format!("GPU{at}\t{}\t{}\n", row(at), ends[at])).join("");
+    let matrix = Matrix::parse(&format!("\tGPU0\tGPU1\tGPU2\tGPU3\t{headings}\n{rows}")).unwrap();
+    let node = |card: &DeviceInfo| card.numa.map_or("?".into(), |node| node.to_string());
+    (matrix.topology.devices.iter().map(node).join(""), matrix.warnings.len())
+}
+
 #[test]
-fn a_blank_affinity_leaves_the_numa_node_unknown() {
-    let matrix = Matrix::parse(&NVIDIA.replace("0-3\t0\t\tN/A", "\t0\t\t7")).unwrap();
-    assert_eq!(matrix.topology.devices[0].numa, None);
+fn a_numa_node_is_read_from_a_list_or_a_trimmed_table_or_else_is_missed_aloud() {
+    let whole = "CPU Affinity\tNUMA Affinity\tGPU NUMA ID";
+    for (headings, first, second, nodes, warnings) in [
+        (whole, "0-69 0,3-9,11-17 2", "70-139 1,19-25,27-33 18", "0011", 0),
+        (whole, "0-63 0-3 N/A", "64-127 4-7 N/A", "0044", 0),
+        (whole, "0-63 0-1 N/A", "0-63 0-1 N/A", "????", 0),
+        (whole, "0-63 0-1 N/A", "32-63 1 N/A", "??11", 1),
+        (whole, "0-63 N/A N/A", "N/A", "????", 0),
+        (whole, "0-63 0 N/A <- slow", "\t3\t\tN/A", "0033", 0),
+        (whole, "0-69 0,2-17 2", "\t1,18-33\t18", "00??", 1),
+        (whole, "0-63 0", "64-127 1", "0011", 0),
+        (whole, "0-63", "", "????", 1),
+        (whole, "0-63\n0 N/A", "64-127 1\n0 N/A", "00??", 1),
+        ("CPU Affinity\tNUMA Affinity\tGPU NU", "0-63 0 N/A", "64-127 1", "0011", 0),
+        ("CPU Affinity", "0-63 0 N/A", "64-127 1 N/A", "????", 1),
+        ("NUMA", "0", "1", "0011", 0),
+        ("NIC0 NUMA node", "PIX 0", "SYS 1", "0011", 0),
+        ("NUMA | CPUs | Notes", "0 0-63 fine", "1 64-127 slow", "0011", 0),
+        ("NUMA", "0-63 0 N/A", "64-127 1 N/A", "????", 1),
+        ("Bus NUMA Notes", "17 0 fine", "65 1 slow", "????", 1),
+        ("Socket", "0", "1", "????", 1),
+        ("Notes", "fine", "slow", "????", 0),
+    ] {
+        let found = numa_nodes(headings, [first, first, second, second]);
+        assert_eq!(found, (nodes.into(), warnings), "{headings:?} {first:?} {second:?}");
+    }
+}
+
+#[test]
+fn a_wrapped_matrix_is_refused_or_keeps_its_numa_nodes_or_says_that_it_does_not() {
+    let whole = NVIDIA.replace("\t1\t", "\t12\t").replace("\x1b[4m", "").replace("\x1b[0m", "");
+    let mut unchanged = 0;
+    for width in 1..70 {
+        let wrapped = |line: &str| line.as_bytes().chunks(width).map(String::from_utf8_lossy).join("\n");
+        let Ok(matrix) = Matrix::parse(&whole.lines().map(wrapped).join("\n")) else { continue };
+        for (card, node) in matrix.topology.devices.iter().zip([0, 12, 12]) {
+            assert!(card.numa.map_or(!matrix.warnings.is_empty(), |read| read == node), "width {width}");
+        }
+        unchanged += usize::from(matrix == Matrix::parse(&whole).unwrap());
+    }
+    assert!(unchanged > 35, "{unchanged}");
+}
+
+#[test]
+fn a_card_in_mig_mode_has_no_links_whatever_the_other_rows_say() {
+    let text = "GPU0 GPU1 GPU2 GPU3\nGPU0 X PIX SYS SYS\nGPU1 NV12 X NV12 NV12\n\
+                GPU2 SYS NV12 X NV12\nGPU3 SYS SYS NODE X\n";
+    let matrix = Matrix::parse(text).unwrap();
+    assert_eq!(matrix.lanes(), [((1, 2), 12)].into());
+    assert!(matrix.warnings[0].starts_with("the row of GPU0, GPU3 denies"), "{:?}", matrix.warnings);
+    assert_eq!(
+        cause(&text.replace("X PIX SYS", "X PIX NV4")),
+        "the rows of GPU0 and GPU1 disagree on their link"
+    );
+}
+
+#[test]
+fn cards_with_the_same_cpus_are_close_even_if_links_hide_that() {
+    let text = "GPU0 GPU1 GPU2 CPU Affinity\nGPU0 X NV4 NV4 0-7\nGPU1 NV4 X NV4 8-15\nGPU2 NV4 NV4 X 8-15\n";
+    let graph = Graph::new(&Matrix::parse(text).unwrap().topology);
+    assert_eq!([0, 2].map(|other| graph.closeness(1, other)), [0, 1]);
 }
 
 #[test]
 fn cards_of_one_numa_node_are_close_even_if_the_matrix_does_not_number_the_nodes() {
     let text =
         "GPU 0/0 GPU 1/0 GPU 2/0 CPU Affinity\nGPU 0/0 S SYS SYS\nGPU 1/0 SYS S NODE\nGPU 2/0 SYS NODE S\n";
-    let topology = Matrix::parse(text).unwrap().topology;
+    let Matrix { topology, warnings, .. } = Matrix::parse(text).unwrap();
+    assert!(warnings[0].contains("xpu-smi 2 never does"));
     assert_eq!([0, 2].map(|other| Graph::new(&topology).closeness(1, other)), [0, 1]);
     assert_eq!(topology.devices[1].numa, None);
 

@@ -9,6 +9,11 @@ use regex::Regex;
 const MAX_ROWS: usize = 4096;
 const MAX_LINE_BYTES: usize = 16 << 10;
 
+/// A row has three words after its cells, and perhaps a remark.
+const MAX_WORDS: usize = 8;
+/// This is the end of the header as `nvidia-smi` prints it, without spaces.
+const LAST_HEADINGS: &str = "CPUAFFINITYNUMAAFFINITYGPUNUMAID";
+
 /// A paste keeps a colour code whole, loses its escape character, or spells that out.
 const COLOUR_CODE: &str = r"(\x1b|\^\[|\\(x1b|033|e|u001b)|[\u{fffd}\u{241b}\u{2190}])?\[[0-9;]*m";
 
@@ -51,20 +56,18 @@ pub enum Cell {
 #[derive(Default)]
 pub struct Table<'a> {
     pub columns: Vec<Name>,
-
     pub rows: Vec<Row<'a>>,
     /// Names the command that printed it, if that is not one whose matrix has the links.
     pub other_command: Option<&'static str>,
-    /// The header's text after the GPUs.
-    rest: &'a str,
+    /// The header's text after the GPUs, without spaces, since a terminal may have wrapped it within a word.
+    pub rest: String,
 }
 
 pub struct Row<'a> {
     pub name: Name,
     pub cells: Vec<Cell>,
-    /// The first word that is no cell.
-    pub next_word: Option<&'a str>,
-    pub numa: Option<u32>,
+    /// Lists the first few words after the cells.
+    pub words: Vec<&'a str>,
 }
 
 /// Returns the text in upper case, with no colour codes, and with plain spaces for all that stands around cells.
@@ -79,7 +82,16 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
     let mut table = Table::default();
     let mut command = None;
     let mut lines = 0;
-    for line in text.split(['\n', '\r']).filter(|line| line.len() <= MAX_LINE_BYTES) {
+    // Is true while the last line was the table's, and so may have been wrapped.
+    let mut is_open = false;
+    for line in
+        text.split(['\n', '\r']).filter(|line| line.len() <= MAX_LINE_BYTES && !line.trim().is_empty())
+    {
+        lines += usize::from(is_open);
+        ensure!(lines <= MAX_ROWS, "it is over the limit of {MAX_ROWS} rows");
+        if is_open && table.take_wrapped(line) {
+            continue;
+        }
         let ends_word = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
         let has_word = |words: [&str; 2]| line.split(ends_word).any(|word| words.contains(&word));
         if line.contains("NVIDIA-SMI") && line.contains("TOPO") {
@@ -93,13 +105,9 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
                 || starts_other_columns(rest)
                 || rest.split_whitespace().next().and_then(cells_of).is_some()
         };
-        let Some((name, rest)) = names.find(|(_, rest)| goes_on(rest)) else {
-            // A terminal may wrap the header right after its last GPU.
-            if table.rows.is_empty() && table.rest.trim().is_empty() && starts_other_columns(line) {
-                table.rest = line;
-            }
-            continue;
-        };
+        let found = names.find(|(_, rest)| goes_on(rest));
+        is_open = found.is_some();
+        let Some((name, rest)) = found else { continue };
         let (cells, words) = take_cells(rest);
         if cells.is_empty() {
             tables.push(std::mem::replace(&mut table, Table::new(name, rest, command.take())));
@@ -111,10 +119,8 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
             }
             let is_peer_access = words.first().is_some_and(|word| PEER_ACCESS.contains(word));
             table.other_command = table.other_command.or(is_peer_access.then_some("nvidia-smi topo -p2p"));
-            table.rows.push(Row { name, cells, next_word: words.first().copied(), numa: table.numa(&words) });
+            table.rows.push(Row { name, cells, words });
         }
-        lines += 1;
-        ensure!(lines <= MAX_ROWS, "it is over the limit of {MAX_ROWS} rows");
     }
     tables.push(table);
     tables.retain(|table| table.marked_rows() > 0 || table.rest.contains("AFFINITY"));
@@ -123,17 +129,57 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
 
 /// Says whether a text starts like the columns that follow those of the GPUs.
 fn starts_other_columns(text: &str) -> bool {
-    ["CPU", "NIC", "MLX"].iter().any(|start| text.trim_start().starts_with(start))
+    ["CPU", "NUMA", "NIC", "MLX"].iter().any(|start| text.trim_start().starts_with(start))
 }
 
 impl<'a> Table<'a> {
-    fn new(first: Name, mut rest: &'a str, other_command: Option<&'static str>) -> Self {
-        let mut columns = vec![first];
-        while let Some((name, after)) = take_name(rest) {
-            columns.push(name);
-            rest = after;
+    fn new(first: Name, rest: &str, other_command: Option<&'static str>) -> Self {
+        let mut table = Self { columns: vec![first], other_command, ..Self::default() };
+        table.extend_header(rest);
+        table
+    }
+
+    fn extend_header(&mut self, mut text: &str) {
+        while let Some((name, after)) = take_name(text).filter(|_| self.rest.is_empty()) {
+            self.columns.push(name);
+            text = after;
         }
-        Self { columns, rows: Vec::new(), other_command, rest }
+        self.rest.extend(text.split_whitespace());
+    }
+
+    /// Takes in a line that continues the header or the last row, and says whether it does.
+    fn take_wrapped(&mut self, line: &'a str) -> bool {
+        let (cells, words) = take_cells(line);
+        let is_cut = |row: &Row| row.cells.len() < self.columns.len() || self.has_more_columns();
+        if self.rows.is_empty() && self.continues_header(line) {
+            self.extend_header(line);
+        } else if self.rows.last().is_some_and(is_cut)
+            && words.iter().all(|word| is_affinity(word))
+            && let Some(row) = self.rows.last_mut()
+        {
+            if row.words.is_empty() {
+                row.cells.extend(cells);
+                row.words = words;
+            } else {
+                row.words.extend(line.split_whitespace().take(MAX_WORDS));
+            }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn continues_header(&self, line: &str) -> bool {
+        if let Some((name, rest)) = take_name(line) {
+            let follows = |last: &Name| *last < name && last.tile.is_some() == name.tile.is_some();
+            return self.rest.is_empty()
+                && self.columns.last().is_some_and(follows)
+                && take_cells(rest).0.is_empty();
+        }
+        let text: String = line.split_whitespace().collect();
+        let has_no_gpu = !text.match_indices("GPU").any(|(at, _)| take_name(&text[at..]).is_some());
+        let has_heading = ["AFFINITY", "NUMA", "NIC", "MLX"].iter().any(|word| text.contains(word));
+        has_no_gpu && (has_heading || starts_other_columns(&text) || LAST_HEADINGS.contains(&text))
     }
 
     /// Counts the rows that mark their own column, as those of other tables and most remarks do not.
@@ -143,21 +189,27 @@ impl<'a> Table<'a> {
 
     /// Says whether the header goes on after the GPUs, with network cards or affinities.
     pub fn has_more_columns(&self) -> bool {
-        starts_other_columns(self.rest) || self.rest.contains("AFFINITY")
+        starts_other_columns(&self.rest) || ["AFFINITY", "NUMA"].iter().any(|word| self.rest.contains(word))
     }
 
-    /// Says whether the header shows that it had more GPUs, by an ellipsis or a part of a name.
+    /// Says whether the header shows that it had more GPUs, by a later name or a part of one.
     pub fn has_gap(&self) -> bool {
-        let rest = self.rest.trim();
+        let rest = &self.rest;
         let has_name = rest.match_indices("GPU").any(|(at, _)| take_name(&rest[at..]).is_some());
-        has_name || rest.starts_with(['.', '\u{2026}']) || !rest.is_empty() && !self.has_more_columns()
+        let is_heading = rest.starts_with(char::is_alphabetic) && !"GPU".starts_with(rest);
+        has_name || !(rest.is_empty() || is_heading || self.has_more_columns())
     }
+}
 
-    /// Reads the NUMA node from the words after a row's cells, unless a blank or missing one leaves it in doubt.
-    fn numa(&self, words: &[&str]) -> Option<u32> {
-        let (_, after) = self.rest.rsplit_once("NUMA AFFINITY")?;
-        let expected = 2 + usize::from(after.trim_start().starts_with("GPU NUMA ID"));
-        words.get(1).filter(|_| words.len() == expected)?.parse::<u16>().ok().map(u32::from)
+/// Says whether a word can stand in a column of affinities, as `0-15,32-47` and `N/A` do.
+pub fn is_affinity(word: &str) -> bool {
+    word == "N/A"
+        || word.chars().all(|c| c.is_ascii_digit() || ",-".contains(c)) && word.contains(char::is_numeric)
+}
+
+impl Cell {
+    pub fn is_link(&self) -> bool {
+        matches!(self, Self::Link(_))
     }
 }
 
@@ -189,7 +241,7 @@ fn take_cells(text: &str) -> (Vec<Cell>, Vec<&str>) {
         cells.extend(more);
         words.next();
     }
-    (cells, words.take(4).collect())
+    (cells, words.take(MAX_WORDS).collect())
 }
 
 /// Reads a word that is one cell, or several that a terminal has run together, as in `NODENODE`.
