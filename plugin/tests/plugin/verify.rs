@@ -214,6 +214,12 @@ fn intels_cards_are_matched_by_address_and_their_links_come_from_the_snapshot() 
     };
     snapshot(16);
     assert_eq!(verify(&rig, &mut rig.bare()), (0, "intel (cards: 2; links: 1) agrees with xpu-smi\n".into()));
+    answer(&rig, "xpu-smi topology -m", INTEL_MATRIX.replace("XL8", "SYS").replace("XL*", "SYS"));
+    answer(&rig, "xpu-smi -v", "CLI:\n    Version: 2.0.0.20260601\n");
+    expect(0, &["not compared: links: xpu-smi shows no Xe Links from version 2 on"]);
+    answer(&rig, "xpu-smi -v", "CLI:\n    Version: 1.3.7.20260601\n    Level Zero Version: 2.1\n");
+    expect(1, &["lanes between card3 and card0: linkmap has 16, and xpu-smi has 0"]);
+    answer(&rig, "xpu-smi topology -m", INTEL_MATRIX);
     snapshot(8);
     describe(1, "1", 128);
     expect(

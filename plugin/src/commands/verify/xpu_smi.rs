@@ -38,7 +38,10 @@ pub async fn read(host: &Host, snapshot: &Path) -> Result<Expected> {
     let functions = list_directory(host.path("sys/bus/pci/devices"))?.into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
-    let links = if lanes.is_empty() || snapshot.exists() {
+    let version = tool::ask(TOOL, &["-v"], major_version).await.ok();
+    let links = if lanes.is_empty() && version > Some(1) {
+        Err(format!("{TOOL} shows no Xe Links from version 2 on; version 1 does"))
+    } else if lanes.is_empty() || snapshot.exists() {
         Ok(lanes)
     } else {
         Err(format!(
@@ -66,6 +69,12 @@ fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard>
         node: node.filter(|path| host.has(path)).map(String::from),
         left_out: (functions > 0).then_some("its virtual functions are offered in its place"),
     })
+}
+
+/// Reads the first of the versions that the tool prints, which is its own.
+fn major_version(text: &str) -> Result<u32> {
+    let version = text.split_once("Version:").and_then(|(_, rest)| rest.trim_start().split('.').next());
+    Ok(version.context("it has no version")?.trim_start_matches('v').parse()?)
 }
 
 fn json(text: &str) -> Result<Value> {
