@@ -20,8 +20,8 @@ pub const ALL_REQUESTS: &str = "*";
 /// Fills in the claim's CDI spec and what the kubelet is told, and sets up a sharing runtime's files.
 ///
 /// Of two CDI devices that set one variable, the last wins. So each has the edits of its whole request, and a claim
-/// with several requests ends with one that has those of all. Each card has its own, since the kubelet reports
-/// health under that name.
+/// with several requests ends with one that has those of all. Each card, and each share of one, has its own. The
+/// kubelet reports health under that name, and the API server refuses a pod's status that repeats one.
 pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &Host) -> Result<()> {
     let uid = prepared.claim.uid.clone();
     let requests = devices.iter().map(|given| given.allocated.request.as_str()).unique().collect_vec();
@@ -29,8 +29,10 @@ pub fn prepare(prepared: &mut PreparedClaim, devices: &[AdmittedDevice], host: &
         let of_request =
             devices.iter().filter(|given| given.allocated.request == request).copied().collect_vec();
         let edits = edits(&of_request, &[], host)?;
-        for AdmittedDevice { allocated, resource, device, .. } in of_request {
-            let name = prepared.spec.add(&format!("{uid}_{request}_{}", device.name), &edits, host);
+        for (at, AdmittedDevice { allocated, resource, device, .. }) in of_request.iter().enumerate() {
+            let is_repeated = of_request[..at].iter().any(|earlier| earlier.device.name == device.name);
+            let share = if is_repeated { format!("_{at}") } else { String::new() };
+            let name = prepared.spec.add(&format!("{uid}_{request}_{}{share}", device.name), &edits, host);
             let of_vendor = resource.handed_out(device).edits.cdi_devices.clone();
             prepared.kubelet_devices.push(KubeletDevice {
                 request: request.into(),

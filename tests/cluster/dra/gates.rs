@@ -28,6 +28,12 @@ fn make_unhealthy(card: usize) {
     });
 }
 
+/// Lists the health of a pod's devices. This kubelet shows it only if the pod calls the claim by its own name.
+fn health_of(pod: &str) -> Value {
+    let status = Pod::get(pod).0["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0].take();
+    status["resources"].as_array().into_iter().flatten().map(|card| card["health"].clone()).collect()
+}
+
 cluster_test!(without_the_gates_shares_are_refused_once_and_a_sick_card_leaves);
 fn without_the_gates_shares_are_refused_once_and_a_sick_card_leaves() {
     let plugin = start_with_shares();
@@ -53,8 +59,11 @@ fn with_the_gates_shares_unchanged_pods_taints_and_health_work() {
     create(share("first", "4500Mi", 1));
     assert_eq!(size_of("first"), "a 5120m");
     wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1 b a small");
-    create(share("twice", "3Gi", 2));
+    let [mut twice, _] = share("twice", "3Gi", 2);
+    twice["metadata"]["name"] = "cards".into();
+    create([twice, pod_with_claim("twice", "cards")]);
     assert_eq!(size_of("twice"), "b 6144m");
+    wait_for(|| health_of("twice"), |health| *health == json!(["Healthy", "Healthy"]));
     create(share("second", "3Gi", 1));
     assert_eq!(size_of("second"), "a 3072m");
     assert_eq!(sh("kubectl exec second -- cat /etc/ld.so.preload"), "/usr/local/vgpu/libvgpu.so\n");
@@ -74,22 +83,12 @@ fn with_the_gates_shares_unchanged_pods_taints_and_health_work() {
     assert_eq!(cards_of("unchanged"), "gpu2,gpu3");
     wait_for_slice("group2", "gpu0 gpu1");
 
-    // This kubelet shows health only if the pod calls the claim by its own name.
+    sh("kubectl delete pod twice; kubectl delete resourceclaim cards");
     create([claim("cards", linked("accel", 2)), pod_with_claim("watched", "cards")]);
     let watched = Pod::wait_for("watched", "Running");
     make_unhealthy(1);
     wait_for(|| ids_with(&slice(), "id"), |ids| ids.contains("!gpu1"));
-    let health = || {
-        let status =
-            Pod::get("watched").0["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0].take();
-        status["resources"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|card| card["health"].clone())
-            .collect::<Value>()
-    };
-    wait_for(health, |health| *health == json!(["Healthy", "Unhealthy"]));
+    wait_for(|| health_of("watched"), |health| *health == json!(["Healthy", "Unhealthy"]));
     watched.assert_undisturbed();
     sh("kubectl delete pod watched");
     create([claim("two", any("accel", 2)), pod_with_claim("kept-off", "two")]);
