@@ -215,6 +215,31 @@ fn intels_cards_align_with_another_drivers_device_and_links_and_directories_open
     assert_eq!(attribute(&given, "group2"), None, "the first cards of the slice are on another root");
 }
 
+cluster_test!(a_device_node_has_the_hosts_mode_and_group);
+fn a_device_node_has_the_hosts_mode_and_group() {
+    sh("for n in 0 1; do mknod -m 660 /dev/render$n c 1 5; chgrp 107 /dev/render$n; done");
+    let _plugin = start(&["source: dev, api: dra, name: example.com/node, match: '^render[01]$'"]);
+    let mut user = pod_from_template("user", "node");
+    user["spec"]["securityContext"] =
+        json!({"runAsUser": 1000, "runAsGroup": 1000, "supplementalGroups": [107]});
+    create([class_of("node", "example.com/node"), template("node", any("node", 1))]);
+    create([pod_from_template("root", "node"), user]);
+    let inspect = "sh -c 'head -c1 /dev/render? >/dev/null && stat -c \"%a %u:%g\" /dev/render?'";
+    for (name, expected) in [("root", "660 0:107\n"), ("user", "660 1000:107\n")] {
+        Pod::wait_for(name, "Running");
+        assert_eq!(sh(&format!("kubectl exec {name} -- {inspect}")), expected);
+    }
+
+    // The pod's own user owns the node, so only other users show that it is the group which lets them in.
+    let open_as = |pod: &str| {
+        let id = Pod::get(pod).text("/status/containerStatuses/0/containerID").replace("containerd://", "");
+        let exec = format!("runc --root /run/containerd/runc/k8s.io exec --user 2000:2000 {id}");
+        sh(&format!("{exec} sh -c 'head -c1 /dev/render? 2>&1 >/dev/null && echo opened || true'"))
+    };
+    assert_eq!(open_as("user"), "opened\n");
+    assert_contains(open_as("root"), "Permission denied");
+}
+
 cluster_test!(a_card_that_is_held_one_way_is_withheld_the_other);
 fn a_card_that_is_held_one_way_is_withheld_the_other() {
     install_topology("bridged-pairs", "accel", |_| {});

@@ -38,8 +38,8 @@ fn stored_holders_of_version_1_open_whole() {
 #[test]
 fn a_stored_claim_of_version_1_opens_whole() {
     let path = ".linkmap/plugin-claims/7d0c2e9a-41b6-4f3e-8a52-c69e1b0f5d34.json";
-    for pinned in ["formats/prepared-claim-v1.json", "formats/prepared-claim-v1-combined.json"] {
-        let (stored, now) = open(pinned, path);
+    for pinned in ["v1", "v1-combined", "v1-modes"] {
+        let (stored, now) = open(&format!("formats/prepared-claim-{pinned}.json"), path);
         assert_eq!(json!(now.claims().collect_vec()), json!([stored]));
         assert!(
             matches!(&now.holders[..], [Holder { owner: Owner::Claim { key, .. }, .. }] if key == "default/train-cards")

@@ -1,6 +1,10 @@
 //! Turns container edits into a CDI spec, which is the only way in which a DRA driver can give a container anything.
 
-use std::{collections::HashMap, os::unix::fs::FileTypeExt, path::Path};
+use std::{
+    collections::HashMap,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::Path,
+};
 
 use itertools::Itertools;
 use linkmap::{
@@ -51,6 +55,12 @@ struct Node {
     path: String,
     host_path: String,
     permissions: String,
+    /// This and the group are the host's, which a runtime copies for a device plugin but not from a CDI spec.
+    /// With no `uid`, it makes the container's user the owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    file_mode: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gid: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +92,8 @@ impl Spec {
             path: container_path.clone(),
             host_path: host_path.clone(),
             permissions: permissions.to_string(),
+            file_mode: None,
+            gid: None,
         };
         let given_nodes = edits.nodes.iter().map(node).collect_vec();
         let container_edits = Edits {
@@ -133,7 +145,12 @@ impl Spec {
 
     /// Says whether any of its paths is a link or a directory.
     pub fn has_indirect_nodes(&self) -> bool {
-        self.devices.iter().any(|device| device.given_nodes != device.container_edits.device_nodes)
+        fn paths(nodes: &[Node]) -> impl Iterator<Item = (&String, &String)> {
+            nodes.iter().map(|node| (&node.path, &node.host_path))
+        }
+        self.devices
+            .iter()
+            .any(|device| paths(&device.given_nodes).ne(paths(&device.container_edits.device_nodes)))
     }
 
     /// Lists the host paths of the mounts.
@@ -151,13 +168,17 @@ pub fn short_name(full_name: &str) -> Option<&str> {
 /// Lists the nodes that a path stands for. For a device plugin the runtime follows a link, and takes a directory
 /// to mean all the nodes in it. In a CDI spec it does neither.
 fn resolve(
-    Node { path: container_path, host_path, permissions }: &Node,
+    Node { path: container_path, host_path, permissions, .. }: &Node,
     host: &Host,
     targets: &Targets,
 ) -> Vec<Node> {
     let target = targets.get(host_path).cloned().or_else(|| Some(host.device_node(host_path)?.target));
     let target = target.unwrap_or(host_path.clone());
-    let node = |path, host_path| Node { path, host_path, permissions: permissions.clone() };
+    let node = |path, host_path: String| {
+        let (file_mode, gid) =
+            host.path(&host_path).metadata().ok().map(|file| (file.mode() & 0o777, file.gid())).unzip();
+        Node { path, host_path, permissions: permissions.clone(), file_mode, gid }
+    };
     let directory = host.path(&target);
     if !directory.is_dir() {
         return vec![node(container_path.clone(), target)];
