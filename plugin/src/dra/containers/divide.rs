@@ -7,7 +7,9 @@ use itertools::Itertools;
 use linkmap::model::ContainerEdits;
 
 const SHARED_REQUEST: &str = "it has several requests, and shares one with a container that needs other variables. \
-     Put the requests into one claim, and let each container name one request or the whole claim";
+     Put the requests into one claim, and let each container name one request or the whole claim. \
+     If Kubernetes made the claim, let an init container ask for no more cards than the next container, or for more than all \
+     later ones. NVIDIA's cards need no variable with `cdi-kind`";
 
 /// Says what one container should get.
 pub struct Wanted {

@@ -94,3 +94,47 @@ fn two_claims_whose_nodes_have_one_path_are_refused() {
     driver.kubelet.prepare("a").unwrap();
     assert_contains(driver.kubelet.prepare("b").unwrap_err(), "would each be /dev/x in one container");
 }
+
+/// After Kubernetes 1.34, the claim of a pod with extended resources has init containers reuse later containers' requests.
+#[test]
+fn an_init_container_that_reuses_requests_gets_all_their_cards_or_the_claim_is_refused() {
+    for (keys, mappings, expected) in [
+        ("", "main:a init:a init:b", Ok(["GPU-0,GPU-1,GPU-2,GPU-3", "GPU-0,GPU-1"])),
+        ("", "main:a other:b init:a init:b", Err("with `cdi-kind`")),
+        ("cdi-kind: a.b/c", "main:a other:b init:a init:b", Ok(["GPU-0,GPU-1,GPU-2,GPU-3", "GPU-0,GPU-1"])),
+    ] {
+        let (node, cards) = (Node::new(), FakeDriver::with("nvml", "", "ok\nok\nok\nok"));
+        let driver =
+            node.start_with(node.command(&format!("source: nvidia, api: dra, {keys}")).envs(cards.env()));
+        let results: Value = ["a", "a", "b", "b"]
+            .iter()
+            .zip(0..)
+            .map(|(request, card)| node.result(request, &format!("GPU-{card}")))
+            .collect();
+        let status = json!({"allocation": {"devices": {"results": results}}, "reservedFor": [{"uid": "p"}]});
+        node.api.apply("resourceclaims/made", json!({"status": status}));
+        let mappings = mappings.split(' ').filter_map(|mapping| mapping.split_once(':')).collect_vec();
+        let listed: Value = mappings
+            .iter()
+            .map(|(name, request)| json!({"containerName": name, "requestName": request}))
+            .collect();
+        let status =
+            json!({"extendedResourceClaimStatus": {"resourceClaimName": "made", "requestMappings": listed}});
+        node.api.apply("pods/p", json!({"spec": {"nodeName": "n"}, "status": status}));
+
+        let cards_of = |devices: &[Device], container: &str| {
+            let requests = mappings.iter().filter(|(name, _)| *name == container);
+            let used = requests.flat_map(|(_, request)| {
+                devices.iter().filter(move |device| device.request_names == [*request])
+            });
+            node.grant("made", used).iter().filter_map(|item| Some(item.split_once('=')?.1)).join(",")
+        };
+        match (driver.kubelet.prepare("made"), expected) {
+            (Ok(devices), Ok(expected)) => {
+                assert_eq!(["init", "main"].map(|name| cards_of(&devices, name)), expected)
+            }
+            (Err(refusal), Err(part)) => assert_contains(refusal, part),
+            (other, _) => panic!("{mappings:?}: {other:?}"),
+        }
+    }
+}
