@@ -48,6 +48,32 @@ fn without_the_gates_shares_are_refused_once_and_a_sick_card_leaves() {
     assert_eq!(plugin.log().matches("cannot offer example.com/memory: memory shares").count(), 1);
 }
 
+cluster_test!(
+    a_name_that_a_device_plugin_has_offered_works_through_dra_after_the_manuals_steps,
+    Gates(GATES)
+);
+fn a_name_that_a_device_plugin_has_offered_works_through_dra_after_the_manuals_steps() {
+    install_topology("bridged-pairs", "accel", |_| {});
+    let mut first = Process::start(&mut plugin(&[&rule("accel", "")]));
+    wait_for_allocatable(ACCEL, 4);
+    create([pod("counted", ACCEL, 2)]);
+    assert_eq!(cards_of("counted"), "gpu2,gpu3");
+    sh("kubectl delete pod counted");
+    first.stop(Signal::TERM);
+
+    let mut class = class_of("accel", ACCEL);
+    class["spec"]["extendedResourceName"] = ACCEL.into();
+    create([class]);
+    let _second = start(&[&rule("accel", "api: dra")]);
+    sh(&format!("$TESTBED stop-kubelet; rm {PLUGINS}/kubelet_internal_checkpoint"));
+    let gone = json!({ACCEL: null});
+    let patch = json!({"status": {"capacity": gone, "allocatable": gone}});
+    sh(&format!("kubectl patch node {NODE} --subresource=status -p '{patch}'; $TESTBED restart-kubelet"));
+    wait_for_slice("id", "gpu2 gpu3 gpu0 gpu1");
+    create([pod("unchanged", ACCEL, 2)]);
+    assert_eq!(cards_of("unchanged"), "gpu2,gpu3");
+}
+
 cluster_test!(with_the_gates_shares_unchanged_pods_taints_and_health_work, Gates(GATES));
 fn with_the_gates_shares_unchanged_pods_taints_and_health_work() {
     let _plugin = start_with_shares();
