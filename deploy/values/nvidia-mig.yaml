@@ -1,4 +1,4 @@
-# NVIDIA's cards, and their MIG instances by size, as in nvidia.com/mig-1g.10gb. The pods get SYS_ADMIN, to list those.
+# NVIDIA's cards, and their MIG instances by size, as in nvidia.com/mig-1g.10gb. The pods are privileged, to list those.
 sources:
   - source: nvidia
     partitions: mixed

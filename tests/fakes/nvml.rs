@@ -1,7 +1,8 @@
 //! Stands in for libnvidia-ml. With `--cfg old` it lacks the calls that older drivers lack.
 //!
 //! A card in the state `mig` takes `instances=GI:PROFILE,...`, as in `instances=1:3g.24gb,9:1g.6gb+me`. In `mig-denied`
-//! the caller lacks the right to see them, and in `mig-flaky` the query fails.
+//! the caller lacks the right to see them, and in `mig-flaky` the query fails. With `monitor=PATH`, the caller has
+//! that right only if it can open that device node.
 //!
 //! Any card takes `compute=9.0`, and `fabric=BYTE,CLIQUE,STATE,STATUS`, where the cluster's UUID counts up from that
 //! byte unless it is 0.
@@ -31,8 +32,11 @@ const PLACE: usize = 1000;
 static SETS: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
 
 fn with(gpu: usize, answer: impl FnOnce(Card) -> i32) -> i32 {
-    cards::answering(gpu - 1)
-        .map_or(GPU_IS_LOST, |card| if card.state == "denied" { UNKNOWN_ERROR } else { answer(card) })
+    let Some(mut card) = cards::answering(gpu - 1) else { return GPU_IS_LOST };
+    if card.setting("monitor").is_some_and(|path| std::fs::File::open(path).is_err()) {
+        card.state = "mig-denied".into();
+    }
+    if card.state == "denied" { UNKNOWN_ERROR } else { answer(card) }
 }
 
 /// Answers the queries that a `flaky` card fails, though it is not lost.

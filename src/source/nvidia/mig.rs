@@ -22,8 +22,9 @@ const MAX_INSTANCES: u32 = 8;
 /// Maps NVML's numbers of GPU instance profiles to what their names end in.
 const SUFFIXES: [(&[u32], &str); 4] =
     [(&[7, 8], "+me"), (&[10, 11, 12, 17], "+gfx"), (&[13, 14], "-me"), (&[15, 16], "+me.all")];
-const MISSING_RIGHT: &str = "NVML denies access to its MIG instances. The container needs the capability SYS_ADMIN and \
-     NVIDIA_MIG_MONITOR_DEVICES=all, which the chart adds where the rule states `partitions`";
+const MISSING_RIGHT: &str = "NVML denies access to its MIG instances. The container needs to be privileged, as the chart \
+     makes it where the rule states `partitions`. SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all suffice only outside the \
+     mode jit-cdi of NVIDIA's toolkit 1.18.0 to 1.20.0";
 
 /// Maps a capability, such as `gpu0/gi1/access`, to the number of its node.
 type Capabilities = HashMap<String, u32>;

@@ -128,6 +128,38 @@ fn without_nvml_the_rollout_stalls_and_under_the_operator_the_pods_leave_for_a_d
     rolled_out();
 }
 
+// Like NVIDIA's runtime in its mode jit-cdi, plain runc adds neither the monitor's node nor that of a card without instances.
+cluster_test!(the_mig_values_reach_every_card_and_its_instances_without_the_runtimes_help);
+fn the_mig_values_reach_every_card_and_its_instances_without_the_runtimes_help() {
+    let monitor = "/dev/nvidia-caps/nvidia-cap2";
+    install_fake_drivers(&format!(
+        "mig monitor={monitor} instances=1:3g.24gb,2:3g.24gb\nmig monitor={monitor}"
+    ));
+    load_images();
+    let nfd = StandInNfd::start();
+    sh(&format!("mkdir /dev/nvidia-caps; mknod -m 444 {monitor} c 1 5; mknod /dev/nvidia6 c 1 5"));
+    sh(&format!("{INSTALL} -f deploy/values/nvidia-mig.yaml"));
+    rolled_out();
+    wait_for_allocatable("nvidia.com/mig-3g.24gb", 2);
+    nfd.wait_for_fact("nvidia.partitions", Some("2"));
+    for program in ["linkmap-plugin", "linkmap-sidecar"] {
+        sh(&format!("test -c /proc/$(busybox pidof {program})/root/dev/nvidia6"));
+    }
+}
+
+cluster_test!(a_node_whose_fabric_is_stuck_offers_no_card_unless_the_check_is_off);
+fn a_node_whose_fabric_is_stuck_offers_no_card_unless_the_check_is_off() {
+    install_fake_drivers(&["ok s s fabric=0,0,2,0"; 4].join("\n"));
+    load_images();
+    let nfd = StandInNfd::start();
+    for (flags, count) in [("", 0), ("--set 'sources[0].fabric-check=false'", 4)] {
+        sh(&format!("{INSTALL} -f deploy/values/nvidia.yaml {flags}"));
+        rolled_out();
+        wait_for_allocatable("nvidia.com/gpu", count);
+        nfd.wait_for_fact("nvidia.mesh-size", Some(&count.to_string()));
+    }
+}
+
 cluster_test!(both_cambricon_pods_find_cndev_in_usr_lib64_and_see_a_driver_that_starts_after_them);
 fn both_cambricon_pods_find_cndev_in_usr_lib64_and_see_a_driver_that_starts_after_them() {
     install_fake_drivers("ok");

@@ -78,10 +78,11 @@ only/intel:
     mounts:
       /host/sys: {{ $sys }}
 
-# Listing partitions takes access to their device nodes. NVIDIA's runtime grants that to SYS_ADMIN.
+# Listing partitions takes access to their device nodes. NVIDIA's toolkit 1.18 to 1.20.0 ignores this variable, and from
+# 1.18 it leaves out a MIG card that has no instance yet. So only a privileged container has all of those nodes.
 partitions/nvidia:
   both:
-    capabilities: {SYS_ADMIN: true}
+    privileged: true
     env:
       NVIDIA_MIG_MONITOR_DEVICES: {value: all}
 

@@ -13,15 +13,13 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* Takes a container's needs, from _needs.tpl. SYS_ADMIN always allows privilege escalation. */}}
+{{/* Takes a container's needs, from _needs.tpl. */}}
 {{- define "linkmap.security" -}}
 readOnlyRootFilesystem: true
 {{- if .privileged }}
 privileged: true
 {{- else }}
-{{- if not (.capabilities).SYS_ADMIN }}
 allowPrivilegeEscalation: false
-{{- end }}
 capabilities:
   drop: [ALL]
   {{- with .capabilities }}
