@@ -27,7 +27,7 @@ pub struct Args {
     /// Where the kubelet looks for DRA drivers [default: plugins_registry, beside the plugin directory]
     #[arg(long, value_name = "DIR", global = true)]
     pub registry_dir: Option<PathBuf>,
-    /// Where the container runtime reads CDI specs, for rules with `api: dra`
+    /// Where the container runtime reads CDI specs
     #[arg(long, value_name = "DIR", default_value = "/var/run/cdi", global = true)]
     pub cdi_dir: PathBuf,
     /// Where the host's /sys, /dev and sharing runtimes are looked up
@@ -168,6 +168,7 @@ impl Args {
             host: Host { pass_device_specs: self.pass_device_specs, ..Host::new(&self.root)? },
             histories: Histories::in_files(&state, "plugin"),
             state,
+            cdi_dir: self.cdi_dir.clone(),
             clock: Clock(self.clock_speed),
             is_serving: self.command.is_none(),
             driver_timeout: self.driver_timeout,

@@ -10,6 +10,7 @@ mod ownership;
 pub mod plan;
 mod provision;
 pub mod units;
+mod vendor_specs;
 pub mod worker;
 
 use std::{collections::BTreeMap, sync::Arc};

@@ -62,7 +62,7 @@ host:
   featuresDir: /etc/kubernetes/node-feature-discovery/features.d
   pluginDir: /var/lib/kubelet/device-plugins
   podResourcesDir: /var/lib/kubelet/pod-resources
-  # For rules with `api: dra`. The first defaults to plugins_registry beside pluginDir.
+  # For rules with `api: dra`, and the second also for MIG with CDI. The first defaults to plugins_registry beside pluginDir.
   registryDir: ""
   cdiDir: /var/run/cdi
   # Where libcndev.so is looked for before /usr/lib/<arch>-linux-gnu and /usr/lib64.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    path::PathBuf,
     sync::{
         Arc, Weak,
         mpsc::{self, RecvTimeoutError},
@@ -13,13 +14,13 @@ use anyhow::{Context, Result};
 use linkmap::{
     history::Histories,
     host::{Host, ListError, PathWatch},
-    model::PhysicalId,
+    model::{PartitionStrategy, PhysicalId},
     source::{DriverOutage, Rule, Scan, Scanner},
     state::StateDir,
 };
 use tokio::sync::{Notify, watch};
 
-use super::{nodes, provision};
+use super::{nodes, provision, vendor_specs::VendorSpecs};
 use crate::{clock::Clock, prepare};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -35,6 +36,7 @@ const MANY_PATHS: usize = 64;
 pub struct ScanOptions {
     pub host: Host,
     pub state: StateDir,
+    pub cdi_dir: PathBuf,
     pub histories: Histories,
     pub clock: Clock,
     /// Is false for a command, which prepares no container and so needs to write nothing.
@@ -79,7 +81,15 @@ impl Worker {
     /// Starts scanning. Nothing on the node is changed before [`Self::accept`].
     pub fn start(rule: &Rule, options: &ScanOptions) -> Result<Arc<Self>> {
         let ScanOptions {
-            host, histories, clock, driver_timeout, changed, large_watches, is_serving, ..
+            host,
+            cdi_dir,
+            histories,
+            clock,
+            driver_timeout,
+            changed,
+            large_watches,
+            is_serving,
+            ..
         } = options.clone();
         let (scans_sender, scans) = watch::channel(Scans::default());
         let (ticks, last_tick) = watch::channel(Instant::now());
@@ -91,7 +101,12 @@ impl Worker {
 
         let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
         let work = move || {
-            let mut task = ScanTask { is_serving, ..ScanTask::new(rule, host, &histories, accepted_cards) };
+            let vendor_specs = VendorSpecs::new(&cdi_dir, &host);
+            let mut task = ScanTask {
+                is_serving,
+                vendor_specs,
+                ..ScanTask::new(rule, host, &histories, accepted_cards)
+            };
             let mut has_path_changed = false;
             loop {
                 let mut paths = PathWatch::default();
@@ -188,6 +203,7 @@ pub struct ScanTask {
     settled_cards: HashSet<PhysicalId>,
     accepted: watch::Receiver<HashSet<PhysicalId>>,
     is_serving: bool,
+    vendor_specs: VendorSpecs,
 }
 
 impl ScanTask {
@@ -198,7 +214,8 @@ impl ScanTask {
         accepted: watch::Receiver<HashSet<PhysicalId>>,
     ) -> Self {
         let scanner = rule.scanner(histories);
-        Self { rule, host, scanner, settled_cards: HashSet::new(), accepted, is_serving: false }
+        let (settled_cards, vendor_specs) = Default::default();
+        Self { rule, host, scanner, settled_cards, accepted, is_serving: false, vendor_specs }
     }
 
     /// Scans once, and returns the results if they differ from the `last`.
@@ -226,6 +243,9 @@ impl ScanTask {
         }
         scan.warnings.extend(provisioned.warnings);
         nodes::resolve(host, &mut scan, paths);
+        if rule.partitions != PartitionStrategy::Skip {
+            self.vendor_specs.withhold_unnamed(&mut scan);
+        }
         let limit = rule.allocation.limit();
         let missing = prepare::check_runtime(limit, host).err().map(|error| error.to_string());
         let unwritable =

@@ -203,3 +203,24 @@ fn a_stated_card_memory_counts_and_each_instance_has_its_fraction_of_it() {
         );
     }
 }
+
+#[test]
+fn a_new_instance_is_withheld_until_a_cdi_spec_of_its_kind_names_it() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "mig instances=1:3g.24gb"));
+    let spec =
+        |kind: &str, name: &str| format!("---\nkind: {kind}\ndevices:\n  - name: 0\n  - name: {name}\n");
+    write(rig.path("cdi/other.yaml"), spec("example.com/nic", "MIG-0-2-3g"));
+    write(rig.path("cdi/broken.json"), "{");
+    let plugin = Process::start(&mut command(&rig, &driver, "partitions: single, cdi-kind: nvidia.com/gpu"));
+    rig.kubelet.expect(GPU, "MIG-0-1-3g");
+
+    write(rig.path("cdi/nvidia.yaml"), spec(GPU, "MIG-0-1-3g"));
+    driver.set("mig instances=1:3g.24gb,2:3g.24gb");
+    rig.kubelet.expect(GPU, "MIG-0-1-3g !MIG-0-2-3g");
+    plugin.wait_for_log("no CDI spec has nvidia.com/gpu=MIG-0-2-3g");
+    write(
+        rig.path("root/etc/cdi/nvidia.json"),
+        r#"{"kind": "nvidia.com/gpu", "devices": [{"name": "MIG-0-2-3g"}]}"#,
+    );
+    rig.kubelet.expect(GPU, "MIG-0-1-3g MIG-0-2-3g");
+}

@@ -145,6 +145,14 @@ fn the_mig_values_reach_every_card_and_its_instances_without_the_runtimes_help()
     for program in ["linkmap-plugin", "linkmap-sidecar"] {
         sh(&format!("test -c /proc/$(busybox pidof {program})/root/dev/nvidia6"));
     }
+
+    let spec = |name: &str| json!({"kind": "nvidia.com/gpu", "devices": [{"name": name}]}).to_string();
+    write("/var/run/cdi/nvidia.json", spec("MIG-0-1-3g"));
+    sh(&format!("{INSTALL} -f deploy/values/nvidia-mig.yaml --set 'sources[0].cdi-kind=nvidia.com/gpu'"));
+    rolled_out();
+    wait_for_allocatable("nvidia.com/mig-3g.24gb", 1);
+    write("/etc/cdi/nvidia.json", spec("MIG-0-2-3g"));
+    wait_for_allocatable("nvidia.com/mig-3g.24gb", 2);
 }
 
 cluster_test!(a_node_whose_fabric_is_stuck_offers_no_card_unless_the_check_is_off);

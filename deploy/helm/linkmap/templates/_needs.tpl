@@ -90,6 +90,13 @@ partitions/*:
   both:
     privileged: true
 
+# The plugin offers a partition only once the vendor's CDI spec names it. The host may lack /etc/cdi, and be unable to make it.
+vendor-specs:
+  plugin:
+    mounts:
+      /host/etc: {name: etc, path: /etc, mustExist: true}
+      /var/run/cdi: {name: cdi, path: {{ .host.cdiDir | default "/var/run/cdi" | quote }}}
+
 cnmon:
   plugin:
     mounts:
@@ -157,6 +164,7 @@ no-pod-watch:
       (print "source/" $rule.source)
       (and (include "linkmap.cardFlags" . | fromJsonArray) (print "only/" $rule.source))
       (and (has $rule.partitions (list "single" "mixed")) (print "partitions/" $rule.source))
+      (and (has $rule.partitions (list "single" "mixed")) (or $rule.cdi (get $rule "cdi-kind")) "vendor-specs")
       (and $rule.cnmon "cnmon")
       (and $share.sriov "sriov")
       (and $share.limit (print "limit/" $share.limit))
