@@ -1,4 +1,4 @@
-# The monitoring resource opens every card. Apply this in each namespace but xpumanager's.
+# The monitoring resource opens every card. Before Kubernetes 1.30, apply this in each namespace but xpumanager's.
 apiVersion: v1
 kind: ResourceQuota
 metadata:

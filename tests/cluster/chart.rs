@@ -116,10 +116,6 @@ fn a_pod_gets_linked_cards_and_an_upgrade_drops_neither_it_nor_a_label() {
         ));
         assert_contains(linkmap_tests::http::get(&format!("{address}:8080"), "/metrics").1, "# EOF");
     }
-    sh("kubectl apply -f deploy/xpumanager/monitoring-quota.yaml");
-    wait_for(|| object("resourcequota no-gpu-monitoring"), |quota| quota["status"]["used"].is_object());
-    write(scratch("spy.json"), pod("spy", "gpu.intel.com/i915_monitoring", 1).to_string());
-    assert_contains(refusal("kubectl create -f $TESTBED_STATE/spy.json"), "exceeded quota");
 
     sh(&format!("{install} --set 'sources[0].source=intel,sources[0].unit=tile'"));
     wait_for(

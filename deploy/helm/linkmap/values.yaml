@@ -74,6 +74,9 @@ plugin:
   watchPods: false
   # Where a rule has `assigned-by` or `api: dra`, confine what the plugin may write. Needs Kubernetes 1.30.
   admissionPolicy: true
+  # Intel's monitoring resource opens every card, so only a pod that Pod Security's baseline would refuse may have it.
+  # In these namespaces, any pod may.
+  intelMonitoringNamespaces: []
   extraArgs: []
   extraEnv: []
   extraVolumes: []

@@ -5,6 +5,7 @@ Works out from the values what the release runs, as JSON:
   manager     whether there is a manager
   timeShares  whether the manager serves time shares
   dra         whether any plugin serves DRA
+  intelMonitoring  whether any plugin offers Intel's monitoring resource
 */}}
 {{- define "linkmap.plan" -}}
 {{- $values := .Values }}
@@ -24,7 +25,7 @@ Works out from the values what the release runs, as JSON:
   {{- $names = append $names .name }}
   {{- $group := include "linkmap.group" (list $ $entries .) | fromJson }}
   {{- $_ := set $plan "groups" (append $plan.groups $group) }}
-  {{- $plan = merge $plan (pick $group "timeShares" "dra") }}
+  {{- $plan = merge $plan (pick $group "timeShares" "dra" "intelMonitoring") }}
 {{- end }}
 {{- toJson $plan }}
 {{- end }}
@@ -38,6 +39,7 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   prefixes            each `assigned-by` of its rules
   api                 whether its plugin has API access
   dra, kubeGpu, timeShares  whether its plugin serves DRA, stands in for kube-gpu's, or takes time shares
+  intelMonitoring     whether its plugin offers Intel's monitoring resource
   drainsDra           whether it serves DRA only for the claims that earlier rules have left
 */}}
 {{- define "linkmap.group" -}}
@@ -60,6 +62,7 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   {{- $prefix := get . "assigned-by" }}
   {{- /* YAML reads a bare `off` as false. */}}
   {{- if kindIs "bool" .monitoring }}{{ $_ := set . "monitoring" "off" }}{{ end }}
+  {{- if and $values.plugin.enabled (has .monitoring (list "split" "single")) }}{{ $_ := set $group "intelMonitoring" true }}{{ end }}
   {{- if and .library (eq .source "cambricon") }}{{ fail (print $where ": set host.cndevDir instead of `library`") }}{{ end }}
   {{- if and (eq $limit "gemini") (not $values.manager.enabled) }}{{ fail "`limit: gemini` needs manager.enabled" }}{{ end }}
   {{- if and (eq .source "file") (not (hasKey $group.files (.file | default ""))) }}
