@@ -7,4 +7,4 @@ mod keys;
 mod pattern;
 mod values;
 
-pub use self::{card_filter::*, common::*, keys::*, pattern::*, values::*};
+pub use self::{allocation::MAX_REPLICAS, card_filter::*, common::*, keys::*, pattern::*, values::*};

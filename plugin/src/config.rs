@@ -11,6 +11,7 @@ use linkmap::{
     source::{
         Rule, SOURCES, Source, SourceSettings,
         dev::{self, generic_config, smarter_config::SmarterConfig},
+        nvidia,
     },
 };
 
@@ -34,6 +35,7 @@ pub enum ConfigKind {
     Smarter,
     /// The file is generic-device-plugin's, which lets two resources have the same node.
     Generic,
+    Nvidia,
     Resources,
 }
 
@@ -61,6 +63,12 @@ impl Config {
                 let rules =
                     generic_config::read(&document)?.into_iter().map(dev::Settings::Groups).map(dev_rule);
                 return Ok(Self { rules: rules.collect(), kind: ConfigKind::Generic });
+            }
+            Document::Nvidia(document) => {
+                return Ok(Self {
+                    rules: vec![nvidia::plugin_config::read(document)?],
+                    kind: ConfigKind::Nvidia,
+                });
             }
         };
         ensure!(!entries.is_empty(), "it lists no resources; start with `resources:` and `- source: intel`");

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Each id takes at least 16 bytes of the kubelet's 4 MiB, so more would not fit even for one device.
-const MAX_REPLICAS: u32 = 1 << 18;
+pub const MAX_REPLICAS: u32 = 1 << 18;
 
 #[derive(Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,7 +32,14 @@ pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> AllocationSettings {
     let api = keys.optional("api").unwrap_or_default();
     let sharing = read_sharing(keys, source, api, assigned_by.as_deref());
     let numa_hints = keys.optional("numa-hints");
-    let settings = AllocationSettings { api, sharing, requires_links, assigned_by, numa_hints };
+    let settings = AllocationSettings {
+        api,
+        sharing,
+        requires_links,
+        assigned_by,
+        numa_hints,
+        refuses_several_units: false,
+    };
     if settings.is_dra() {
         refuse_device_plugin_keys(&settings, keys);
     }

@@ -17,6 +17,7 @@ pub struct AllocationSettings {
     pub(crate) requires_links: bool,
     pub(crate) assigned_by: Option<String>,
     pub(crate) numa_hints: Option<bool>,
+    pub(crate) refuses_several_units: bool,
 }
 
 /// Names the API through which Kubernetes is offered a resource.
@@ -100,8 +101,8 @@ impl Policy {
 
 impl AllocationSettings {
     /// Lets `count` containers use each device at once, for a source whose own keys say so. It does not go with DRA.
-    pub fn share_by_replicas(&mut self, count: NonZeroU32) {
-        self.sharing = Sharing::Replicas { count, policy: SharePolicy::Spread };
+    pub fn share_by_replicas(&mut self, count: NonZeroU32, policy: SharePolicy) {
+        self.sharing = Sharing::Replicas { count, policy };
     }
 
     /// Says whether the devices are offered through Dynamic Resource Allocation, and not the device plugin API.
@@ -116,6 +117,11 @@ impl AllocationSettings {
     /// Says whether a set of devices that links do not connect is refused.
     pub fn requires_links(&self) -> bool {
         self.requires_links
+    }
+
+    /// Says whether a container that asks for more than one unit is refused.
+    pub fn refuses_several_units(&self) -> bool {
+        self.refuses_several_units
     }
 
     /// Returns the annotation prefix of the scheduler whose choice of cards is followed.

@@ -4,18 +4,22 @@ use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
-use linkmap::{config::Entry, source::dev::generic_config};
+use linkmap::{
+    config::Entry,
+    source::{dev::generic_config, nvidia::plugin_config},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_saphyr::{Spanned, Tagged};
 
 const MAX_KEYS: usize = 100;
 
-/// A config in one of its three forms.
+/// A config in one of its four forms.
 pub enum Document {
     Resources(Vec<Vec<Entry>>),
     Smarter(Vec<Value>),
     Generic(Value),
+    Nvidia(Value),
 }
 
 type Mapping = HashMap<Spanned<String>, Tagged<Spanned<Value>>>;
@@ -37,6 +41,7 @@ pub fn parse(text: &str) -> Result<Document> {
         Value::Null => return Ok(Document::Resources(Vec::new())),
         Value::Array(values) => return Ok(Document::Smarter(values)),
         value if generic_config::is_generic(&value) => return Ok(Document::Generic(value)),
+        value if plugin_config::is_nvidias(&value) => return Ok(Document::Nvidia(value)),
         _ => {}
     }
     // A `Value` has no places inside it, so each level of keys takes a pass of its own.

@@ -66,6 +66,10 @@ impl Allocator {
             );
         }
         ensure!(
+            units == 1 || !table.resource.allocation.refuses_several_units(),
+            "{name} has `failRequestsGreaterThanOne`, since more replicas give no more of a card; ask for 1, and not {units}"
+        );
+        ensure!(
             is_connected || !table.resource.allocation.requires_links(),
             "{name} has `links: require`, and links do not connect {devices}"
         );

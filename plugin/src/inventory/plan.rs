@@ -106,7 +106,7 @@ impl Plan {
             let place = match kind {
                 ConfigKind::Resources => format!("resources[{index}] ({source})"),
                 ConfigKind::Generic => format!("devices[{index}]"),
-                ConfigKind::Default | ConfigKind::Smarter => source.into(),
+                ConfigKind::Default | ConfigKind::Smarter | ConfigKind::Nvidia => source.into(),
             };
             plan.add_messages(&place, kind, state);
             for found in state.scans.last_good.iter().flat_map(|scan| &scan.resources) {

@@ -18,6 +18,7 @@ mod holders;
 mod intel;
 mod kubelet;
 mod mig;
+mod nvidia_config;
 mod pod_resources;
 mod protocol;
 mod provisioning;

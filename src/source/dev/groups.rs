@@ -11,7 +11,7 @@ use itertools::Itertools;
 use self::config::{Group, Members, PathKind, PathSpec};
 use crate::{
     config::ResourceName,
-    model::{DeviceNode, NodeEdit},
+    model::{DeviceNode, NodeEdit, SharePolicy},
     source::prelude::*,
 };
 
@@ -47,7 +47,7 @@ impl Scanner for Groups {
         let mut scan = Scan { warnings: self.warnings.clone(), ..Scan::default() };
         let mut resource = rule.resource(self.name.as_str().into(), &HashedIds);
         let replicas = self.most_replicas();
-        replicas.inspect(|&count| resource.allocation.share_by_replicas(count));
+        replicas.inspect(|&count| resource.allocation.share_by_replicas(count, SharePolicy::Spread));
 
         let mut found = DistinctDevices::default();
         let mut paths = 0;

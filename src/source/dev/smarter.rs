@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::{ONE_AT_A_TIME, smarter_config::SmarterConfig, walk};
 use crate::{
     config::ResourceName,
+    model::SharePolicy,
     source::{nvidia, prelude::*},
 };
 
@@ -62,7 +63,7 @@ impl Scanner for SmarterScanner {
                             kind: ResourceKind::OneNode,
                             ..rule.resource(name, &CodePointIds)
                         };
-                        resource.allocation.share_by_replicas(entry.count);
+                        resource.allocation.share_by_replicas(entry.count, SharePolicy::Spread);
                         scan.resources.push(resource.into());
                     }
                     Err(error) => {

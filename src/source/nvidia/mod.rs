@@ -8,15 +8,16 @@ mod fabric;
 mod labels;
 mod mig;
 mod nvml;
+pub mod plugin_config;
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Error, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 
 pub use self::checks::DISPLAY_CARDS;
-use self::discovery::Discovery;
+use self::{discovery::Discovery, plugin_config::Extras};
 use crate::source::{
     prelude::*,
     tracker::{CardTracker, DriverCard, DriverScan, HealthPolicy, resources},
@@ -40,6 +41,7 @@ pub struct Settings {
     /// bare UUID up under its own default kind, and fail the container if that has no such device.
     cdi_kind: Option<CdiKind>,
     imex: bool,
+    extras: Extras,
 }
 
 impl Source for Settings {
@@ -69,7 +71,8 @@ impl Source for Settings {
         let cdi = cdi.unwrap_or(cdi_kind.is_some());
         let conflict = "`cdi-kind` turns CDI on, so it cannot go with `cdi: false`";
         keys.check(cdi || cdi_kind.is_none(), "cdi-kind", conflict);
-        Some(Self { library, policy, cdi, cdi_kind, imex: keys.optional("imex") == Some(true) })
+        let imex = keys.optional("imex") == Some(true);
+        Some(Self { library, policy, cdi, cdi_kind, imex, extras: Extras::default() })
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
@@ -115,7 +118,17 @@ impl Scanner for NvidiaScanner {
             add_imex_channel(host, &mut common_edits, scan);
         }
         let usual = Resource { common_edits, ..rule.resource(name, conventions) };
-        Ok(resources::offer(&self.settings, host, rule, usual, found))
+        let mut scan = resources::offer(&self.settings, host, rule, usual, found);
+        let extras = &self.settings.extras;
+        scan.warnings.extend_from_slice(&extras.warnings);
+        for resource in scan.resources.iter_mut().map(Arc::make_mut) {
+            extras.apply(resource);
+            if extras.requires_imex && !host.has(IMEX_CHANNEL) {
+                let reason = format!("`imex.required` is set, and {IMEX_CHANNEL} is missing");
+                resource.devices.iter_mut().for_each(|device| device.withhold(&reason));
+            }
+        }
+        Ok(scan)
     }
 
     fn health_changed(&mut self) -> bool {
