@@ -278,13 +278,20 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     }
 }
 
-cluster_test!(smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths);
-fn smarters_config_may_be_one_string_and_a_group_gives_a_pod_its_paths() {
+cluster_test!(another_plugins_config_may_be_one_string_and_a_group_gives_a_pod_its_paths);
+fn another_plugins_config_may_be_one_string_and_a_group_gives_a_pod_its_paths() {
     load_images();
     sh("mknod -m 666 /dev/fuse c 1 5; mknod -m 666 /dev/cam7 c 1 5");
     write(scratch("conf.yaml"), "# As it was.\r\n- devicematch: ^fuse$\r\n  nummaxdevices: 20\r\n");
     sh(&format!("{INSTALL} --set-file smarter=$TESTBED_STATE/conf.yaml"));
     wait_for_allocatable("smarter-devices/fuse", 20);
+    let generic = "devices:\n- name: fuse\n  groups:\n  - {count: 7, paths: [{path: /dev/fuse}]}\n";
+    write(scratch("generic.yaml"), generic);
+    sh(&format!("{INSTALL} --set-file generic=$TESTBED_STATE/generic.yaml"));
+    wait_for_allocatable("devic.es/fuse", 7);
+    write(scratch("values.yaml"), format!("generic:\n  {}", generic.replace('7', "9").replace('\n', "\n  ")));
+    sh(&format!("{INSTALL} -f $TESTBED_STATE/values.yaml"));
+    wait_for_allocatable("devic.es/fuse", 9);
 
     write(scratch("firmware/blob"), "blob\n");
     let mount =

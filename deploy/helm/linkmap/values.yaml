@@ -8,11 +8,14 @@ sources:
 # `tolerations` and `runtimeClassName`, each of which replaces the value of that name below.
 nodeGroups: []
 
-# Offer eight imaginary devices as example.com/accel, instead of `sources`, `nodeGroups` or `smarter`. Works on any cluster.
+# Offer eight imaginary devices as example.com/accel, instead of anything else. Works on any cluster.
 demo: false
 
-# smarter-device-manager's conf.yaml, as a list or as one string, instead of `sources` or `nodeGroups`.
+# Another plugin's config file, as YAML or as one string, instead of `sources` or `nodeGroups`. Give at most one.
+# These are for smarter-device-manager, generic-device-plugin and NVIDIA's device plugin.
 smarter: []
+generic: null
+nvidia: null
 
 # Topology files by name, for rules with `source: file`.
 files: {}

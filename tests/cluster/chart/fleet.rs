@@ -272,6 +272,11 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     }
     assert_eq!(warnings(&format!("{nvidia} {fleet}")), ignored("sources", "nodeGroups"));
     assert_eq!(warnings(&format!("{nvidia} {smarter}")), ignored("sources", "smarter"));
+    assert_eq!(warnings(&format!("{nvidia} --set nvidia.version=v1")), "");
+    assert_eq!(
+        warnings("-f deploy/values/nvidia-cdi.yaml --set nvidia.version=v1"),
+        ignored("sources", "nvidia")
+    );
     assert_eq!(
         warnings(&format!("{nvidia} {fleet} --set demo=true")),
         ignored("nodeGroups", "demo") + &ignored("sources", "demo")
@@ -295,6 +300,9 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     for (setting, reason) in [
         ("nodeGroups[1].name=nvidia", "two groups have the name nvidia"),
         ("nodeGroups[1].name=AMD", "name"),
+        ("nvidia.version=v1,generic.domain=a.b", "give only one of generic and nvidia"),
+        ("nvidia=flags: [", "nvidia: error converting YAML"),
+        ("generic=", "generic"),
         ("nodeGroups[1].sources[0].source=file", "nodeGroups: amd: sources: the file"),
         ("updateStrategy.rollingUpdate.maxSurge=1", "maxSurge must be 0"),
     ] {

@@ -4,6 +4,7 @@ use linkmap_tests::{
     assert_contains,
     cluster::*,
     nfd::StandInNfd,
+    read, testdata,
     vendor::{BRIDGED_PAIRS, Driver},
     wait_for, write,
 };
@@ -153,6 +154,37 @@ fn the_mig_values_reach_every_card_and_its_instances_without_the_runtimes_help()
     wait_for_allocatable("nvidia.com/mig-3g.24gb", 1);
     write("/etc/cdi/nvidia.json", spec("MIG-0-2-3g"));
     wait_for_allocatable("nvidia.com/mig-3g.24gb", 2);
+}
+
+cluster_test!(nvidias_config_file_brings_its_resources_and_the_rights_that_it_needs);
+fn nvidias_config_file_brings_its_resources_and_the_rights_that_it_needs() {
+    let monitor = "/dev/nvidia-caps/nvidia-cap2";
+    install_fake_drivers(&format!("ok\nmig monitor={monitor} instances=9:1g.6gb"));
+    load_images();
+    let nfd = StandInNfd::start();
+    sh(&format!("mkdir /dev/nvidia-caps; mknod -m 444 {monitor} c 1 5"));
+    let config = read(testdata("vendors/nvidia/time-slicing.yaml"));
+    let retyped = config.replace("migStrategy", "MigStrategy").replace('\n', "\r\n");
+    write(scratch("config.yaml"), format!("\u{feff}{retyped}"));
+    let install = format!("{INSTALL} -f deploy/values/nvidia.yaml");
+    sh(&format!("{install} --set-file nvidia=$TESTBED_STATE/config.yaml"));
+    rolled_out();
+    wait_for_allocatable("nvidia.com/gpu.shared", 3);
+    wait_for_allocatable("nvidia.com/mig-1g.6gb.shared", 2);
+    nfd.wait_for_fact("nvidia.partitions", Some("1"));
+    create([pod("one", "nvidia.com/gpu.shared", 1)]);
+    Pod::wait_for("one", "Running");
+    create([pod("two", "nvidia.com/gpu.shared", 2)]);
+    Pod::wait_for("two", "Failed");
+    assert_contains(sh("kubectl get pod two -o jsonpath={.status.message}"), "failRequestsGreaterThanOne");
+
+    sh("kubectl delete pod one two");
+    let file = json!({"sharing": {"timeSlicing": {"resources": [{"name": "gpu", "replicas": 5}]}}});
+    sh(&format!("{install} --set-json 'nvidia={file}'"));
+    wait_for_allocatable("nvidia.com/gpu", 5);
+    assert!(!sh("kubectl -n linkmap get daemonsets -o yaml").contains("privileged: true"));
+    let with_cdi = "--set nvidia.flags.migStrategy=single,nvidia.flags.plugin.deviceListStrategy=cdi-cri";
+    assert_contains(sh(&format!("{install} --dry-run=client {with_cdi}")), "/var/run/cdi");
 }
 
 cluster_test!(a_node_whose_fabric_is_stuck_offers_no_card_unless_the_check_is_off);

@@ -179,8 +179,7 @@ Gives, as JSON, the sum of the program's parts of all those entries. Where two d
 */}}
 {{- define "linkmap.needsOf" -}}
 {{- $sum := dict }}
-{{- /* smarter-device-manager's config has no rules. */}}
-{{- range $rule := .serves | default (list (dict "source" "dev")) }}
+{{- range $rule := .serves }}
   {{- $table := include "linkmap.needs" (dict "host" $.root.Values.host "sidecar" $.root.Values.sidecar "rule" $rule) | fromYaml }}
   {{- with $table.Error }}{{ fail (print "_needs.tpl: " .) }}{{ end }}
   {{- range concat (list "always") $.entries (include "linkmap.entriesOf" (list $.rules $rule) | fromJsonArray) }}

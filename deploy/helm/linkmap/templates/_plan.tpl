@@ -10,12 +10,20 @@ Works out from the values what the release runs, as JSON:
 {{- define "linkmap.plan" -}}
 {{- $values := .Values }}
 {{- $entries := $values.nodeGroups | default (list (dict "sources" $values.sources)) }}
+{{- $configs := list }}
+{{- range list "smarter" "generic" "nvidia" }}{{ if get $values . }}{{ $configs = append $configs . }}{{ end }}{{ end }}
 {{- if $values.cleanUp }}
   {{- $entries = list }}
 {{- else if $values.demo }}
   {{- $entries = list (dict "sources" (list (dict "source" "file" "name" "example.com/accel" "file" "demo.json"))) }}
-{{- else if $values.smarter }}
-  {{- $entries = list (dict "sources" list) }}
+{{- else if gt (len $configs) 1 }}
+  {{- fail (print "give only one of " (join " and " $configs) ", or install a release for each") }}
+{{- else if $configs }}
+  {{- $config := get $values (first $configs) }}
+  {{- $config = ternary $config (toPrettyJson $config) (kindIs "string" $config) }}
+  {{- $rule := dict "source" "dev" }}
+  {{- if $values.nvidia }}{{ $rule = include "linkmap.nvidiaRule" $config | fromJson }}{{ end }}
+  {{- $entries = list (dict "sources" (list $rule) "config" $config) }}
 {{- end }}
 {{- $manager := and $values.manager.enabled (not $values.cleanUp) }}
 {{- $plan := dict "groups" list "manager" $manager "timeShares" (and $manager $values.manager.timeShares) "dra" false }}
@@ -34,6 +42,7 @@ Works out from the values what the release runs, as JSON:
 Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 
   name, rules, files  the group's name, its rules, and the topology files that they can name
+  config              another plugin's config file, if the plugin reads that. The rules then only say what the pods need
   placement           its nodeSelector, affinity, tolerations and runtimeClassName
   sidecars            for each source that has a sidecar, its rules
   prefixes            each `assigned-by` of its rules
@@ -48,11 +57,11 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 {{- $entry := last . }}
 {{- $where := ternary (printf "nodeGroups: %v: sources" $entry.name) "sources" (hasKey $entry "name") }}
 {{- $group := dict "name" ($entry.name | default "") "rules" (deepCopy ($entry.sources | default list)) "files" (deepCopy ($values.files | default dict))
-      "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false }}
+      "config" ($entry.config | default "") "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false }}
 {{- /* Time shares are of cards that are shared by memory, so a node group without those does not get their rights. */}}
 {{- $timeShares := and $values.manager.enabled $values.manager.timeShares }}
 {{- $_ := set $group "timeShares" (and $timeShares (not $group.name)) }}
-{{- if not (or $group.rules $values.smarter) }}{{ fail (print $where ": give at least one rule") }}{{ end }}
+{{- if not $group.rules }}{{ fail (print $where ": give at least one rule") }}{{ end }}
 {{- range list "nodeSelector" "affinity" "tolerations" "runtimeClassName" }}
   {{- $_ := set $group.placement . (get (ternary $entry $values (hasKey $entry .)) .) }}
 {{- end }}
@@ -81,6 +90,18 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   {{- $_ := set (set $group "dra" true) "drainsDra" true }}
 {{- end }}
 {{- set $group "api" (or $values.plugin.watchPods $group.dra (not (empty $group.prefixes))) | toJson }}
+{{- end }}
+
+{{/* Takes the config file of NVIDIA's plugin, and gives, as JSON, a rule that needs the same mounts, rights and sidecar. */}}
+{{- define "linkmap.nvidiaRule" -}}
+{{- $file := fromYaml . }}
+{{- with $file.Error }}{{ fail (print "nvidia: " .) }}{{ end }}
+{{- /* NVIDIA's plugin takes these keys in any letter case. Ours reports a value of the wrong type. */}}
+{{- $flags := (toJson $file | lower | fromJson).flags }}
+{{- $flags = ternary $flags dict (kindIs "map" $flags) }}
+{{- $rule := dict "source" "nvidia" "cdi" (contains "\"cdi-cri\"" (toJson $flags.plugin)) }}
+{{- if has $flags.migstrategy (list "single" "mixed") }}{{ $_ := set $rule "partitions" $flags.migstrategy }}{{ end }}
+{{- toJson $rule }}
 {{- end }}
 
 {{/*
