@@ -5,7 +5,7 @@ use linkmap_tests::{
     cluster::*,
     http::{Exporter, Reply},
     nfd::StandInNfd,
-    read, read_json, sample_sets, wait_for, wait_for_text, write,
+    read, read_json, repository, sample_sets, wait_for, wait_for_text, write,
     xpum::Node,
 };
 use serde_json::{Value, json};
@@ -117,8 +117,21 @@ fn the_monitoring_resource_is_only_for_pods_that_baseline_refuses_and_named_name
         }
     }
 
-    let old = "helm template a deploy/helm/linkmap -f deploy/values/intel.yaml --kube-version 1.29.4";
-    assert!(!sh(old).contains("AdmissionPolicy"));
+    // `helm template` prints no notes, so a copy of the chart has them in an object.
+    let notes = read(repository().join("deploy/helm/linkmap/templates/NOTES.txt"));
+    sh("cp -r deploy/helm/linkmap $TESTBED_STATE/chart");
+    write(
+        scratch("chart/templates/notes.yaml"),
+        r#"{{ define "notes" }}NOTES{{ end }}notes: {{ include "notes" . | quote }}"#
+            .replace("NOTES", &notes),
+    );
+    for (version, has_policy) in [("1.29.4", false), ("1.30.0", true)] {
+        let rendered = sh(&format!(
+            "helm template a $TESTBED_STATE/chart -f deploy/values/intel.yaml --kube-version {version}"
+        ));
+        assert_eq!(rendered.contains("AdmissionPolicy"), has_policy);
+        assert_eq!(rendered.contains("monitoring-quota.yaml"), !has_policy);
+    }
     sh("kubectl apply -n metrics -f deploy/xpumanager/monitoring-quota.yaml");
     wait_for(
         || object("-n metrics resourcequota no-gpu-monitoring"),
