@@ -200,6 +200,9 @@ fn a_waiting_pod_is_not_bound_while_its_node_registers_again_nor_kept_waiting_by
 
     sh("kubectl delete node node1");
     restart_kubelet(&plugin);
+    // The scheduler may last have asked before the node had its annotation, and retries only a pod that has changed.
+    let retried = || sh("kubectl annotate pod large --overwrite try=$(date +%s%N) -o jsonpath={.status}");
+    wait_for(retried, |status| status.contains("no single card has 9"));
     stays_pending("large", "no single card has 9");
     assert!(!plugin.log().contains("cannot watch"), "{}", plugin.log());
 }
