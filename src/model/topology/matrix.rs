@@ -26,6 +26,8 @@ pub struct Matrix {
     /// Lists the tool's number for each device of the topology.
     pub numbers: Vec<u32>,
     pub topology: Topology,
+    /// Lists the positions of the cards that seem to be in MIG mode.
+    pub in_mig_mode: Vec<usize>,
     /// Names what could change a pick, and is missing from the topology.
     pub warnings: Vec<String>,
 }
@@ -39,8 +41,14 @@ impl Matrix {
     /// Reads the matrix in a text, and returns nothing if the text shows no sign of one.
     pub fn find(text: &str) -> Result<Option<Self>> {
         let text = text::plain(text)?;
+        let tables = text::tables(&text)?;
+        ensure!(
+            tables.iter().any(|table| table.marked_rows() > 0) || !text::has_rows(&text),
+            "the matrix is not laid out as the tool prints it: each row must have the GPU's name and then a cell for \
+             each GPU, with X for itself, and with spaces or bars between them"
+        );
         let (usable, others): (Vec<_>, Vec<_>) =
-            text::tables(&text)?.into_iter().partition(|table| table.other_command.is_none());
+            tables.into_iter().partition(|table| table.other_command.is_none());
         let (matrices, errors): (Vec<_>, Vec<_>) = usable
             .iter()
             .map(|table| Self::from_table(table).map_err(|error| (table.marked_rows(), error)))
@@ -118,15 +126,14 @@ impl Matrix {
         let names = |rows: &[usize]| rows.iter().map(|&at| columns[at]).join(", ");
         if !in_mig_mode.is_empty() {
             warnings.push(format!(
-                "the row of {} denies the links that other rows give, as in MIG mode, so they do not count. \
-                 The plugin would not offer such a card whole",
+                "the row of {} denies the links that other rows give, as in MIG mode, so they do not count",
                 names(&in_mig_mode)
             ));
         }
         let unread = affinities.iter().positions(|affinity| affinity.is_unread).collect_vec();
         if !unread.is_empty() && topology.devices.len() > 1 {
             warnings.push(format!(
-                "no one NUMA node can be read for {}, so a pick may differ from the plugin's; \
+                "the NUMA node of {} cannot be read, so a pick may differ from the plugin's; \
                  keep the columns CPU Affinity and NUMA Affinity whole, with their headings",
                 names(&unread)
             ));
@@ -136,7 +143,13 @@ impl Matrix {
                 .push("it shows no Xe Link, but xpu-smi 2 never does; for Max cards, use version 1".into());
         }
         let numbers = columns.iter().map(|name| name.card).dedup().collect();
-        Ok(Self { source: if is_intel { "intel" } else { "nvidia" }, numbers, topology, warnings })
+        Ok(Self {
+            source: if is_intel { "intel" } else { "nvidia" },
+            numbers,
+            topology,
+            in_mig_mode,
+            warnings,
+        })
     }
 }
 

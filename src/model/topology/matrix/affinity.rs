@@ -45,8 +45,12 @@ struct Header {
 pub fn read<'a>(table: &Table<'a>) -> Vec<Affinity<'a>> {
     let header = Header::new(&table.rest);
     let values = |row: &Row<'a>| row.words.iter().copied().take_while(|word| is_affinity(word)).collect_vec();
-    let are_all_short = table.rows.iter().all(|row| values(row).len() < header.columns.len());
-    let rows = table.rows.iter().map(|row| header.align(values(row), are_all_short)).collect_vec();
+    let all = table.rows.iter().map(values).collect_vec();
+    // Cards with the same CPUs have the same NUMA node. If their values deny that, an earlier column is blank.
+    let agree = |(a, b): (&Vec<&str>, &Vec<&str>)| a.first() != b.first() || a.get(1) == b.get(1);
+    let lacks_last_column =
+        all.iter().all(|row| row.len() < header.columns.len()) && all.iter().tuple_combinations().all(agree);
+    let rows = all.into_iter().map(|row| header.align(row, lacks_last_column)).collect_vec();
     let get = |row: &Option<Vec<&'a str>>, column| {
         let at = header.columns.iter().position(|other| *other == column)?;
         row.as_ref()?.get(at).copied().filter(|value| *value != "N/A")
@@ -81,7 +85,7 @@ impl Header {
     }
 
     /// Puts a row's values under their columns, unless it is in doubt which of them is the NUMA node.
-    fn align<'a>(&self, values: Vec<&'a str>, are_all_short: bool) -> Option<Vec<&'a str>> {
+    fn align<'a>(&self, values: Vec<&'a str>, lacks_last_column: bool) -> Option<Vec<&'a str>> {
         let count = self.columns.len();
         if !self.columns.contains(&Column::Numa) {
             return values.iter().skip(count).all(|value| *value == "N/A").then_some(values);
@@ -92,7 +96,7 @@ impl Header {
             [_, ..] if values.iter().all(|value| *value == "N/A") => Some(Vec::new()),
             // The CPUs are blank for a card that is close to none of those that the tool may run on.
             [node, "N/A"] if starts_with_cpus && count == 3 && !is_list(node) => Some(vec!["N/A", node]),
-            [cpus, _] if starts_with_cpus && are_all_short && is_list(cpus) => Some(values),
+            [cpus, _] if starts_with_cpus && lacks_last_column && is_list(cpus) => Some(values),
             _ => None,
         }
     }

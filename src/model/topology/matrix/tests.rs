@@ -161,6 +161,8 @@ fn a_numa_node_is_read_from_a_list_or_a_trimmed_table_or_else_is_missed_aloud() 
         (whole, "0-69 0,2-17 2", "\t1,18-33\t18", "00??", 1),
         (whole, "0-63 0", "64-127 1", "0011", 0),
         (whole, "0-63", "", "????", 1),
+        (whole, "0-15, 32-47 | 0", "16-31, 48-63 | 1", "0011", 0),
+        (whole, "0\u{2013}15 0, 2, 3 N/A", "16\u{2013}31 1, 4, 5 N/A", "0011", 0),
         (whole, "0-63\n0 N/A", "64-127 1\n0 N/A", "00??", 1),
         ("CPU Affinity\tNUMA Affinity\tGPU NU", "0-63 0 N/A", "64-127 1", "0011", 0),
         ("CPU Affinity", "0-63 0 N/A", "64-127 1 N/A", "????", 1),
@@ -175,6 +177,21 @@ fn a_numa_node_is_read_from_a_list_or_a_trimmed_table_or_else_is_missed_aloud() 
         let found = numa_nodes(headings, [first, first, second, second]);
         assert_eq!(found, (nodes.into(), warnings), "{headings:?} {first:?} {second:?}");
     }
+    // One column is blank throughout, so the last is the node of each card's own memory.
+    assert_eq!(numa_nodes(whole, ["0,3-9 2", "0,3-9 10", "1,19-25 18", "1,19-25 26"]), ("????".into(), 1));
+    assert_eq!(numa_nodes(whole, ["0-69 2", "0-69 10", "70-139 18", "70-139 26"]), ("????".into(), 1));
+}
+
+#[test]
+fn a_table_in_another_layout_is_refused_for_that() {
+    for text in [
+        "| | GPU0 | GPU1 | NUMA Affinity |\n| GPU0 | - | NV4 | 0 |\n| GPU1 | NV4 | - | 1 |",
+        "| GPU | NUMA | GPU0 | GPU1 |\n| GPU0 | 0 | X | SYS |\n| GPU1 | 1 | SYS | X |",
+        ",GPU0,GPU1\nGPU0,X,NV4\nGPU1,NV4,X",
+    ] {
+        assert!(cause(text).starts_with("the matrix is not laid out as the tool prints it"), "{text}");
+    }
+    assert_eq!(Matrix::find("up{card=\"gpu0\",node=\"a\"} 1\nup{card=\"gpu1\",node=\"a\"} 1").unwrap(), None);
 }
 
 #[test]

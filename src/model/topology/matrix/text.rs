@@ -73,6 +73,8 @@ pub struct Row<'a> {
 /// Returns the text in upper case, with no colour codes, and with plain spaces for all that stands around cells.
 pub fn plain(text: &str) -> Result<String> {
     let text = Regex::new(COLOUR_CODE)?.replace_all(text, "").replace("**", " ");
+    // Editors put a space after each comma of a list, and a longer dash into a range.
+    let text = Regex::new(r", +([0-9])")?.replace_all(&text, ",$1").replace('\u{2013}', "-");
     Ok(text.replace(['|', '`', '\u{a0}', '\u{2502}', '\u{2503}'], " ").to_ascii_uppercase())
 }
 
@@ -125,6 +127,21 @@ pub fn tables(text: &str) -> Result<Vec<Table<'_>>> {
     tables.push(table);
     tables.retain(|table| table.marked_rows() > 0 || table.rest.contains("AFFINITY"));
     Ok(tables)
+}
+
+/// Says whether several lines name a GPU and one of its connections, in whatever layout.
+pub fn has_rows(text: &str) -> bool {
+    let is_row = |line: &&str| {
+        let words = || line.split(|c: char| !c.is_alphanumeric());
+        // Metrics, too, have the word "node" beside a GPU.
+        let is_connection = |word| {
+            word != "NODE" && matches!(cells_of(word).as_deref(), Some([Cell::Link(_) | Cell::Shares(_)]))
+        };
+        line.len() <= MAX_LINE_BYTES
+            && words().any(|word| take_name(word).is_some())
+            && words().any(is_connection)
+    };
+    text.lines().filter(is_row).nth(1).is_some()
 }
 
 /// Says whether a text starts like the columns that follow those of the GPUs.
