@@ -1,9 +1,13 @@
 //! Reads the file that `--from` names, and tells its format.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
+use itertools::Itertools;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
 use super::{
@@ -47,13 +51,18 @@ struct Shown<'a> {
     source: Option<String>,
     #[serde(borrow)]
     topology: &'a RawValue,
+    labels: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
         let text = text::read(path)?;
         let format = if is_topology_file(path, &text) {
-            let source = Shown::find(&text).and_then(|shown| source::find(&shown.source?));
+            let find = |name: String| {
+                let source = source::find(&name.to_lowercase());
+                source.with_context(|| format!("{}: unknown source {name:.80?}", path.display()))
+            };
+            let source = Shown::find(&text).and_then(|shown| shown.source).map(find).transpose()?;
             Format::Topology {
                 source: source.filter(|source| source.works_without_keys).map(|source| source.name),
             }
@@ -72,10 +81,14 @@ impl InputFile {
         match self.format {
             Format::Topology { .. } => {
                 let text = self.text()?;
-                Topology::parse_from(
-                    &self.path,
-                    Shown::find(&text).map_or(&text, |shown| shown.topology.get()),
-                )
+                let Some(shown) = Shown::find(&text) else { return Topology::parse_from(&self.path, &text) };
+                let mut file = Topology::parse_from(&self.path, shown.topology.get())?;
+                if shown.has_unknown_links() {
+                    let warning =
+                        "its driver had not reported all links, and the missing ones count as absent";
+                    file.warnings.push(format!("{}: {warning}", place()));
+                }
+                Ok(file)
             }
             Format::Matrix { .. } => {
                 let Matrix { topology, warnings, .. } = Matrix::parse(&self.text()?).with_context(place)?;
@@ -91,6 +104,18 @@ impl InputFile {
                 Ok(TopologyFile { topology, warnings })
             }
         }
+    }
+
+    /// Lists the positions in its `topology` of the cards that the plugin would offer only in partitions.
+    pub fn partitioned_cards(&self, topology: &Topology) -> Result<Vec<usize>> {
+        Ok(match self.format {
+            Format::Matrix { .. } => Matrix::parse(&self.text()?)?.in_mig_mode,
+            Format::Topology { source: Some(_) } => {
+                topology.devices.iter().positions(|card| card.partitions.is_some()).collect()
+            }
+            // A `file` rule offers each device whole.
+            Format::Topology { source: None } | Format::Other => Vec::new(),
+        })
     }
 
     /// Reads it as a /metrics body.
@@ -109,5 +134,11 @@ impl<'a> Shown<'a> {
     /// Returns nothing for a topology file, which has no key `topology` but perhaps as a mistake.
     fn find(text: &'a str) -> Option<Self> {
         serde_json::from_str(text).ok().filter(|shown: &Self| shown.topology.get().contains("\"version\""))
+    }
+
+    /// Says whether its labels count the cards but give no mesh size.
+    fn has_unknown_links(&self) -> bool {
+        let has = |name| self.labels.iter().flat_map(BTreeMap::keys).any(|key| key.ends_with(name));
+        has(".count") && !has(".mesh-size")
     }
 }

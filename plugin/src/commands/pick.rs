@@ -24,6 +24,8 @@ struct Devices {
     /// Counts each device's units.
     units: Vec<u32>,
     policy: Policy,
+    /// Lists the cards of a file that would not be offered whole.
+    partitioned: Vec<usize>,
 }
 
 impl Devices {
@@ -47,12 +49,20 @@ impl Devices {
         Ok((at, self.units[at].min(units)))
     }
 
+    /// Lists the devices that are free on an idle node.
+    fn offered(&self) -> impl Iterator<Item = usize> {
+        self.topology
+            .devices
+            .iter()
+            .positions(|device| device.healthy)
+            .filter(|at| !self.partitioned.contains(at))
+    }
+
     /// Counts each device's units as the flags state them.
     fn counts(&self, args: &Pick) -> Result<Vec<UnitCounts>> {
         let mut counts = vec![UnitCounts::default(); self.units.len()];
         if args.free.is_none() {
-            let healthy = self.topology.devices.iter().positions(|device| device.healthy);
-            healthy.for_each(|at| counts[at].free = self.units[at]);
+            self.offered().for_each(|at| counts[at].free = self.units[at]);
         }
         for text in args.free.iter().flatten() {
             let (at, units) = self.find(args, text, u32::MAX)?;
@@ -88,8 +98,8 @@ pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
 
     let picked = share::taken_cards(&counts);
     let rest = counts.iter().positions(|card| card.free > 0).collect_vec();
-    let healthy = topology.devices.iter().positions(|device| device.healthy).collect_vec();
-    let on_idle_node = Request { free: &healthy, must_include: &[], size: picked.len(), require_links };
+    let offered = devices.offered().collect_vec();
+    let on_idle_node = Request { free: &offered, must_include: &[], size: picked.len(), require_links };
     let ids = |set: &[usize]| set.iter().map(|&at| topology.devices[at].id.as_str()).collect_vec();
     let lanes = graph.lanes_within(&picked);
     let connected = graph.is_connected(&picked);
@@ -120,12 +130,25 @@ async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
     let name = name.with_context(|| format!("give --resource one of this node's: {}", names.join(", ")))?;
     let cards = status.cards.iter().filter(|card| card.resource == name).collect_vec();
     let units = cards.iter().map(|card| card.shares.total).collect();
-    Ok(Devices { place: name.to_owned(), topology: status.topology(name), units, policy: cards[0].policy })
+    Ok(Devices {
+        place: name.to_owned(),
+        topology: status.topology(name),
+        units,
+        policy: cards[0].policy,
+        partitioned: Vec::new(),
+    })
 }
 
 fn of_file(path: &Path) -> Result<Devices> {
-    let TopologyFile { topology, warnings } = InputFile::open(path)?.topology()?;
+    let file = InputFile::open(path)?;
+    let TopologyFile { topology, warnings } = file.topology()?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let partitioned = file.partitioned_cards(&topology)?;
+    for id in partitioned.iter().map(|&at| &topology.devices[at].id) {
+        tracing::warn!(
+            "{id} is partitioned and would not be offered whole, so it is free only if --free names it"
+        );
+    }
     let units = vec![1; topology.devices.len()];
-    Ok(Devices { place: path.display().to_string(), topology, units, policy: Policy::Spread })
+    Ok(Devices { place: path.display().to_string(), topology, units, policy: Policy::Spread, partitioned })
 }

@@ -116,3 +116,25 @@ fn pick_reads_an_exporters_body_and_what_show_prints() {
     let cut = body.split_once("remote_device_id").unwrap().0;
     assert_contains(fails(&mut pick(cut.into())), "input: the body is cut");
 }
+
+#[test]
+fn pick_leaves_out_a_card_in_mig_mode_and_says_what_a_file_does_not_know() {
+    let rig = Rig::new();
+    let pick = |text: &str, flags: &[&str]| {
+        write(rig.path("input"), text);
+        let mut command = rig.bare();
+        command.args(["pick", "--from"]).arg(rig.path("input")).args(flags);
+        command
+    };
+    let devices = json!([{"id": "gpu0"}, {"id": "gpu1", "partitions": 2}, {"id": "gpu2"}]);
+    let topology = json!({"version": 1, "devices": devices, "links": [{"a": "gpu0", "b": "gpu2"}]});
+    let shown =
+        json!({"source": "nvidia", "topology": topology, "labels": {"a/nvidia.count": "2"}}).to_string();
+    for text in [&shown, "GPU0 GPU1 GPU2\nGPU0 X NV4 NV4\nGPU1 SYS X SYS\nGPU2 NV4 NV4 X"] {
+        assert!(!succeeds(&mut pick(text, &["--size=1"])).contains("gpu1"));
+        assert_contains(fails(&mut pick(text, &["--size=3"])), "gpu1 is partitioned");
+        assert_contains(succeeds(&mut pick(text, &["--size=1", "--free=gpu1"])), "gpu1");
+    }
+    assert_contains(fails(&mut pick(&shown, &["--size=3"])), "had not reported all links");
+    succeeds(&mut pick(&topology.to_string(), &["--size=3"]));
+}

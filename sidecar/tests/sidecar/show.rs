@@ -119,6 +119,14 @@ fn its_own_json_gives_the_same_again() {
         write(rig.path("shown.json"), &shown);
         assert_eq!(show(rig.path("shown.json")), shown, "{file}");
     }
+    write(
+        rig.path("shown.json"),
+        show(testdata("pasted/nvidia-x4-ring.txt")).replace("\"nvidia\"", "\"nvida\""),
+    );
+    assert_contains(
+        fails(sidecar().args(["show", "--from"]).arg(rig.path("shown.json"))),
+        "unknown source \"nvida\"",
+    );
 }
 
 #[test]
