@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     config::Entry,
@@ -10,7 +10,7 @@ use linkmap::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use serde_saphyr::{Spanned, Tagged};
+use serde_saphyr::{Spanned, Tagged, UserMessageFormatter};
 
 const MAX_KEYS: usize = 100;
 
@@ -40,6 +40,9 @@ pub fn parse(text: &str) -> Result<Document> {
     match from_str(text)?.unwrap_or_default() {
         Value::Null => return Ok(Document::Resources(Vec::new())),
         Value::Array(values) => return Ok(Document::Smarter(values)),
+        value if value["kind"] == "ConfigMap" => {
+            bail!("it is a ConfigMap; pass the text of one entry of its `data`")
+        }
         value if generic_config::is_generic(&value) => return Ok(Document::Generic(value)),
         value if plugin_config::is_nvidias(&value) => return Ok(Document::Nvidia(value)),
         _ => {}
@@ -95,8 +98,8 @@ fn is_typed(value: &Value) -> bool {
 
 /// Parses the one document that is not empty, if there is one. Files often end in `---`.
 fn from_str<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let mut documents: Vec<T> =
-        serde_saphyr::from_str_multiple(text).map_err(|error| anyhow!("{}", error.without_snippet()))?;
+    let mut documents: Vec<T> = serde_saphyr::from_str_multiple(text)
+        .map_err(|error| anyhow!(error.without_snippet().render_with_formatter(&UserMessageFormatter)))?;
     ensure!(documents.len() <= 1, "it has several YAML documents; join them into one");
     Ok(documents.pop())
 }

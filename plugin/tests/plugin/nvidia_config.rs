@@ -64,7 +64,7 @@ fn a_file_means_what_the_rule_of_the_manual_does() {
         ),
         (sliced("{name: gpu, replicas: 4}, {name: gpu, replicas: 2}"), "share: {replicas: 4}", ""),
         (sliced("{name: gpu, replicas: 4, devices: [0]}"), "share: {replicas: 4}", "devices` is ignored"),
-        (sliced("{name: gpu, replicas: 4, rename: slice}"), "share: {replicas: 4}", "rename\\\" is ignored"),
+        (sliced("{name: gpu, replicas: 4, rename: slice}"), "share: {replicas: 4}", "rename` is ignored"),
         (sliced("{name: mig-1g.6gb, replicas: 4}"), "", "there is no nvidia.com/mig-1g.6gb"),
         ("resources: {gpus: [{pattern: '*', name: a40}]}".into(), "", "resources.gpus"),
         ("version: v1\nsharing: {time-slicing: {}}".into(), "", "sharing.time-slicing"),
@@ -76,6 +76,16 @@ fn a_file_means_what_the_rule_of_the_manual_does() {
         let count = |checked: &serde_json::Value| checked["warnings"].as_array().unwrap().len();
         assert_eq!(count(&checked), count(&of_rule) + usize::from(!warning.is_empty()), "{file}");
         assert_contains(checked["warnings"].to_string(), warning);
+    }
+}
+
+#[test]
+fn the_fabric_check_can_be_turned_off_in_the_file() {
+    let driver = Driver::with("nvml", "", "ok s s fabric=0,0,2,0");
+    for (file, ids) in [("version: v1", "!GPU-0"), ("version: v1\nfabric-check: false", "GPU-0")] {
+        let rig = Rig::new();
+        let _plugin = Process::start(&mut command(&rig, &driver, file));
+        rig.kubelet.expect(GPU, ids);
     }
 }
 
@@ -134,6 +144,9 @@ fn a_setting_that_is_wrong_or_cannot_be_honoured_is_refused_by_name() {
         (sliced("resources: [{replicas: 2}]"), "resources[0].name` is missing"),
         (sliced("resources: [{name: amd.com/gpu, replicas: 2}]"), "invalid resource name"),
         ("version: v1\nresources: [{source: nvidia}]".into(), "unknown field `version`"),
+        ("version: v1\nresources: {source: amd}".into(), "unknown field `version`"),
+        ("version: v1\nsources: [{source: amd}]".into(), "unknown field `version`"),
+        ("apiVersion: v1\nkind: ConfigMap\ndata: {any: 'version: v1'}".into(), "one entry of its `data`"),
     ] {
         assert_contains(fails(rig.configured(&file).arg("check")), cause);
     }

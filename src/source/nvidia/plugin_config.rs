@@ -50,10 +50,12 @@ impl Extras {
     }
 }
 
-/// Says whether a config is meant to be that of NVIDIA's plugin, valid or not. There, `resources` is no list.
+/// Says whether a config is meant to be that of NVIDIA's plugin, valid or not. One that has rules is not.
 pub fn is_nvidias(document: &Value) -> bool {
     let mut keys = document.as_object().into_iter().flatten().map(|(key, value)| (key.to_lowercase(), value));
-    !document["resources"].is_array()
+    let has_rules = document["resources"].is_array()
+        || document["resources"].get("source").or(document.get("sources")).is_some();
+    !has_rules
         && keys.any(|(key, value)| match key.as_str() {
             "resources" => value.get("gpus").or(value.get("mig")).is_some(),
             key => ["version", "flags", "sharing", "imex"].contains(&key),
@@ -77,6 +79,8 @@ pub fn read(document: Value) -> Result<Rule> {
     let has_imex = read_imex(file.section("imex")?, &mut extras)?;
     // NVIDIA's plugin parses this section, and then ignores it.
     file.section("resources")?.finish(&mut extras.warnings);
+    // This key is linkmap's own. NVIDIA's plugin has no such check, and ignores the key.
+    let checks_fabric = file.choice("fabric-check", &["true", "false"])? == "true";
     file.finish(&mut extras.warnings);
 
     let mut keys = Keys::from([
@@ -84,6 +88,7 @@ pub fn read(document: Value) -> Result<Rule> {
         ("cdi", has_cdi.into()),
         ("cdi-kind", (!has_variable).then_some(GPU).into()),
         ("imex", has_imex.into()),
+        ("fabric-check", checks_fabric.into()),
     ]);
     let common = CommonSettings::read(&mut keys, &Settings::INFO);
     let settings = Settings::read(&mut keys, &common).with_context(|| keys.errors.join("; "))?;

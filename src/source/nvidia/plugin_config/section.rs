@@ -90,8 +90,12 @@ impl Section {
     /// Warns of the keys that are left.
     pub fn finish(self, warnings: &mut Vec<String>) {
         let keys = self.keys.keys().take(MAX_WARNINGS.saturating_sub(warnings.len()));
-        warnings
-            .extend(keys.map(|key| format!("{:.200?} is ignored, as by NVIDIA's plugin", self.path_of(key))));
+        warnings.extend(keys.map(|key| {
+            format!(
+                "`{:.200}` is ignored, as by NVIDIA's plugin",
+                self.path_of(key).escape_debug().to_string()
+            )
+        }));
     }
 
     fn path_of(&self, key: &str) -> String {
