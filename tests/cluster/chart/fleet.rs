@@ -273,10 +273,22 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     assert_eq!(warnings(&format!("{nvidia} {fleet}")), ignored("sources", "nodeGroups"));
     assert_eq!(warnings(&format!("{nvidia} {smarter}")), ignored("sources", "smarter"));
     assert_eq!(warnings(&format!("{nvidia} --set nvidia.version=v1")), "");
-    assert_eq!(
-        warnings("-f deploy/values/nvidia-cdi.yaml --set nvidia.version=v1"),
-        ignored("sources", "nvidia")
-    );
+    assert_eq!(warnings("-f deploy/values/amd.yaml --set nvidia.version=v1"), ignored("sources", "nvidia"));
+    for (recipe, key, setting) in [
+        ("cdi", "cdi-kind", "flags.plugin.deviceListStrategy=cdi-cri"),
+        ("mig", "partitions", "flags.migStrategy=mixed"),
+        ("nvlink", "imex", "imex.channelIDs={0}"),
+    ] {
+        let flags = format!("-f deploy/values/nvidia-{recipe}.yaml --set nvidia.version=v1");
+        assert_contains(refusal(&format!("{INSTALL} {flags}")), &format!("`{key}` would be lost"));
+        assert_eq!(warnings(&format!("{flags} --set 'nvidia.{setting}'")), "");
+    }
+    for flags in [
+        "nvidia.fabric-check=false",
+        "sources[0].source=nvidia,sources[1].source=nvidia,sources[1].fabric-check=false",
+    ] {
+        assert_contains(sh(&format!("{INSTALL} --dry-run=client --set '{flags}'")), "--fabric-check=false");
+    }
     assert_eq!(
         warnings(&format!("{nvidia} {fleet} --set demo=true")),
         ignored("nodeGroups", "demo") + &ignored("sources", "demo")
@@ -303,6 +315,8 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
         ("nvidia.version=v1,generic.domain=a.b", "give only one of generic and nvidia"),
         ("nvidia=flags: [", "nvidia: error converting YAML"),
         ("generic=", "generic"),
+        ("nvidia.kind=ConfigMap", "one entry of its `data`"),
+        ("generic.resources[0].source=intel", "put its rules under `sources`"),
         ("nodeGroups[1].sources[0].source=file", "nodeGroups: amd: sources: the file"),
         ("updateStrategy.rollingUpdate.maxSurge=1", "maxSurge must be 0"),
     ] {

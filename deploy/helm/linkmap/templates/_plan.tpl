@@ -21,8 +21,11 @@ Works out from the values what the release runs, as JSON:
 {{- else if $configs }}
   {{- $config := get $values (first $configs) }}
   {{- $config = ternary $config (toPrettyJson $config) (kindIs "string" $config) }}
+  {{- $keys := fromYaml $config }}
+  {{- if eq (toString $keys.kind) "ConfigMap" }}{{ fail (print (first $configs) ": this is a ConfigMap; pass the text of one entry of its `data`") }}{{ end }}
+  {{- if kindIs "slice" $keys.resources }}{{ fail (print (first $configs) ": this is linkmap's own config; put its rules under `sources`") }}{{ end }}
   {{- $rule := dict "source" "dev" }}
-  {{- if $values.nvidia }}{{ $rule = include "linkmap.nvidiaRule" $config | fromJson }}{{ end }}
+  {{- if $values.nvidia }}{{ $rule = include "linkmap.nvidiaRule" (list $keys $values.sources) | fromJson }}{{ end }}
   {{- $entries = list (dict "sources" (list $rule) "config" $config) }}
 {{- end }}
 {{- $manager := and $values.manager.enabled (not $values.cleanUp) }}
@@ -92,15 +95,27 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 {{- set $group "api" (or $values.plugin.watchPods $group.dra (not (empty $group.prefixes))) | toJson }}
 {{- end }}
 
-{{/* Takes the config file of NVIDIA's plugin, and gives, as JSON, a rule that needs the same mounts, rights and sidecar. */}}
+{{/*
+Takes (list FILE RULES), for the parsed config of NVIDIA's plugin and the rules that it overrides. Gives, as JSON, a rule that
+needs the same mounts, rights and sidecar as the file. It fails if a rule for NVIDIA's cards has a key that would be lost.
+*/}}
 {{- define "linkmap.nvidiaRule" -}}
-{{- $file := fromYaml . }}
-{{- with $file.Error }}{{ fail (print "nvidia: " .) }}{{ end }}
+{{- with (first .).Error }}{{ fail (print "nvidia: " .) }}{{ end }}
 {{- /* NVIDIA's plugin takes these keys in any letter case. Ours reports a value of the wrong type. */}}
-{{- $flags := (toJson $file | lower | fromJson).flags }}
-{{- $flags = ternary $flags dict (kindIs "map" $flags) }}
-{{- $rule := dict "source" "nvidia" "cdi" (contains "\"cdi-cri\"" (toJson $flags.plugin)) }}
+{{- $file := first . | toJson | lower | fromJson }}
+{{- $flags := ternary $file.flags dict (kindIs "map" $file.flags) }}
+{{- $rule := dict "source" "nvidia" }}
 {{- if has $flags.migstrategy (list "single" "mixed") }}{{ $_ := set $rule "partitions" $flags.migstrategy }}{{ end }}
+{{- if contains "\"cdi-cri\"" (toJson $flags.plugin) }}{{ $rule = merge $rule (dict "cdi" true "cdi-kind" "nvidia.com/gpu") }}{{ end }}
+{{- if contains "0" (toJson $file.imex) }}{{ $_ := set $rule "imex" true }}{{ end }}
+{{- if eq (get $file "fabric-check" | toString) "false" }}{{ $_ := set $rule "fabric-check" false }}{{ end }}
+{{- range $overridden := last . }}
+  {{- range $key, $value := . }}
+    {{- if and (eq $overridden.source "nvidia") (ne (toJson $value) (get $rule $key | toJson)) }}
+      {{- fail (printf "nvidia: the file overrides `sources`, whose `%s` would be lost; say the same in the file (docs/migration.md), or remove that key" $key) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- toJson $rule }}
 {{- end }}
 

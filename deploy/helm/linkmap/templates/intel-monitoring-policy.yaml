@@ -1,6 +1,6 @@
 {{- /*
 A pod with Intel's monitoring resource opens every card. Whoever may create a pod that Pod Security's `baseline` refuses
-is trusted with the node anyway. The tests below are those of `baseline` that no version of Kubernetes has relaxed.
+is trusted with the node anyway. The tests below are those of `baseline` that are the same in each of its versions since 1.19.
 */}}
 {{- if and (include "linkmap.plan" . | fromJson).intelMonitoring (semverCompare ">=1.30.0" (include "linkmap.kubeVersion" .)) }}
 {{- $name := include "linkmap.objectClusterName" (list . "intel-monitoring") }}

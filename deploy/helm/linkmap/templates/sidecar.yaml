@@ -14,6 +14,8 @@
         {{- $port := add 8080 $index }}
         {{- $partitions := $rule.partitions }}
         {{- range $rules }}{{ if has .partitions (list "single" "mixed") }}{{ $partitions = .partitions }}{{ end }}{{ end }}
+        {{- $checksFabric := true }}
+        {{- range $rules }}{{ if eq (get . "fabric-check" | toString) "false" }}{{ $checksFabric = false }}{{ end }}{{ end }}
         - name: {{ $source }}
           {{- include "linkmap.image" $ | nindent 10 }}
           command: [/usr/local/bin/linkmap-sidecar]
@@ -37,8 +39,8 @@
             {{- if hasKey $rule "recover-after-seconds" }}
             - --recover-after-seconds={{ get $rule "recover-after-seconds" | int }}
             {{- end }}
-            {{- if hasKey $rule "fabric-check" }}
-            - --fabric-check={{ get $rule "fabric-check" }}
+            {{- if not $checksFabric }}
+            - --fabric-check=false
             {{- end }}
             {{- if $.Values.sidecar.vendorLabels }}
             - --vendor-labels
