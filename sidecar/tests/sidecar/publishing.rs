@@ -162,10 +162,9 @@ fn a_write_that_fails_or_is_killed_half_way_leaves_the_old_file_and_no_pile() {
 
     let _sidecar = Process::start(after_shell("true", &rig).arg("-label-namespace=example.com"));
     wait_until(|| rig.labels() != old);
-    assert_eq!(
-        names(&rig.path(".linkmap")),
-        ["intel.json", "sidecar-intel-history.json", "writers", "writers.lock"]
-    );
+    // The running sidecar may be staging a file of its own just now.
+    let whole = ["intel.json", "sidecar-intel-history.json", "writers", "writers.lock"];
+    linkmap_tests::wait_for(|| names(&rig.path(".linkmap")), |names| *names == whole);
 }
 
 #[test]
