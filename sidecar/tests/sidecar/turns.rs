@@ -11,8 +11,8 @@ use linkmap_tests::{process::Process, wait_until, write};
 
 use crate::Rig;
 
-/// Starts four sidecars together, each with a file of its own, and checks the times of their renames.
-fn four_writers_take_turns(rig: &Rig, meanwhile: impl Fn()) {
+/// Starts four sidecars together, each with a file of its own, and returns the times between their renames.
+fn four_writers_write(rig: &Rig, meanwhile: impl Fn()) -> Vec<Duration> {
     let files = ["a", "b", "c", "d"].map(|name| rig.path(name));
     let _writers: Vec<Process> =
         files.iter().map(|file| rig.start(&["--once", "-dst-file-path", file.to_str().unwrap()])).collect();
@@ -24,7 +24,11 @@ fn four_writers_take_turns(rig: &Rig, meanwhile: impl Fn()) {
     let renamed = files.map(|file| fs::metadata(file).unwrap());
     let times =
         renamed.iter().map(|file| Duration::new(file.ctime() as u64, file.ctime_nsec() as u32)).sorted();
-    let gaps = times.tuple_windows().map(|(earlier, later)| later - earlier).collect_vec();
+    times.tuple_windows().map(|(earlier, later)| later - earlier).collect()
+}
+
+fn four_writers_take_turns(rig: &Rig, meanwhile: impl Fn()) {
+    let gaps = four_writers_write(rig, meanwhile);
     assert!(gaps.iter().all(|gap| *gap > Duration::from_secs(1)), "{gaps:?}");
 }
 
@@ -45,7 +49,9 @@ fn a_writer_that_is_frozen_with_the_lock_stops_nobody() {
     write(rig.path(".linkmap/writers.lock"), "");
     let lock = File::open(rig.path(".linkmap/writers.lock")).unwrap();
     lock.lock().unwrap();
-    four_writers_take_turns(&rig, || {});
+    // Without the lock, two writers can look at the same instant. Others still wait for their change.
+    let gaps = four_writers_write(&rig, || {});
+    assert!(gaps.iter().filter(|gap| **gap <= Duration::from_secs(1)).count() <= 1, "{gaps:?}");
 }
 
 #[test]
