@@ -165,16 +165,18 @@ impl AnnotatedResource {
 #[cfg(test)]
 mod tests {
     use itertools::Itertools;
+    use linkmap::model::Degradation;
 
     use super::*;
 
     const STORED: &str = include_str!("../../testdata/formats/node-annotation-v1.json");
     const WITH_EXPIRY: &str = include_str!("../../testdata/formats/node-annotation-v1-expires.json");
     const WITH_PARTITIONS: &str = include_str!("../../testdata/formats/node-annotation-v1-partitions.json");
+    const WITH_SWITCH: &str = include_str!("../../testdata/formats/node-annotation-v1-switch-tiles.json");
 
     #[test]
     fn a_stored_version_1_annotation_opens_whole() {
-        for stored in [STORED, WITH_EXPIRY, WITH_PARTITIONS] {
+        for stored in [STORED, WITH_EXPIRY, WITH_PARTITIONS, WITH_SWITCH] {
             let Decoded { expires, resources, .. } = decode(stored).unwrap();
             let resources = resources.into_iter().map(|(resource, _)| resource).collect_vec();
             let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
@@ -184,6 +186,9 @@ mod tests {
         assert_eq!(decode(WITH_EXPIRY).unwrap().resources[0].0.policy, Policy::EmptiestCard);
         let graph = &decode(WITH_PARTITIONS).unwrap().resources[0].1;
         assert_eq!([0, 1, 2].map(|device| graph.card(device)), [0, 1, 1]);
+        let [(_, switch), (_, tiles)] = &decode(WITH_SWITCH).unwrap().resources[..] else { panic!() };
+        assert_eq!([0, 1].map(|device| switch.degradation(device)), [Degradation::Links, Degradation::Card]);
+        assert!(switch.is_switched(1) && tiles.has_tiles());
     }
 
     #[test]

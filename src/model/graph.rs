@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::topology::{DeviceInfo, Topology};
+use super::topology::{Degradation, DeviceInfo, Topology};
 
-/// The lanes and the closeness of every pair of devices.
+/// The lanes and the closeness of every pair of devices, and all else that a pick depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Graph {
     size: usize,
@@ -14,8 +14,13 @@ pub struct Graph {
     /// nothing.
     lanes: Vec<u32>,
     closeness: Vec<u32>,
-    /// For each device, the position of the first on its card. It is empty if none is a partition.
+    /// For each device, the position of the first on its card. It is empty if none is a partition or a tile.
     cards: Vec<usize>,
+    has_partitions: bool,
+    has_tiles: bool,
+    /// This and `degradations` are empty unless they apply to some device.
+    switched: Vec<bool>,
+    degradations: Vec<Degradation>,
 }
 
 impl Graph {
@@ -23,10 +28,19 @@ impl Graph {
     pub fn new(topology: &Topology) -> Self {
         let Topology { devices, links, .. } = topology;
         let size = devices.len();
-        let cards = cards_of(devices);
+        let flat = Self {
+            size,
+            lanes: Vec::new(),
+            closeness: Vec::new(),
+            cards: cards_of(devices),
+            has_partitions: devices.iter().any(|device| device.partition_of.is_some()),
+            has_tiles: devices.iter().any(|device| device.tile_of.is_some()),
+            switched: unless_all(false, devices.iter().map(|device| device.switched)),
+            degradations: unless_all(Degradation::None, devices.iter().map(DeviceInfo::degradation)),
+        };
         let has_place = |device: &DeviceInfo| device.numa.is_some() || !device.pcie.is_empty();
-        if links.is_empty() && cards.is_empty() && !devices.iter().any(has_place) {
-            return Self { size, lanes: Vec::new(), closeness: Vec::new(), cards };
+        if links.is_empty() && flat.cards.is_empty() && !devices.iter().any(has_place) {
+            return flat;
         }
 
         let positions: HashMap<_, _> = devices.iter().map(|device| &device.id).zip(0..size).collect();
@@ -42,23 +56,39 @@ impl Graph {
         let pairs = (0..size).flat_map(|a| (0..size).map(move |b| (a, b)));
         let closeness =
             pairs.map(|(a, b)| if a == b { 0 } else { closeness_of(&devices[a], &devices[b]) }).collect();
-        Self { size, lanes, closeness, cards }
+        Self { lanes, closeness, ..flat }
     }
 
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Says whether every set of devices is as good as any other.
+    /// Says whether the devices have neither links nor places, so that only faults tell them apart.
     pub fn is_flat(&self) -> bool {
         self.lanes.is_empty()
     }
 
     pub fn has_partitions(&self) -> bool {
-        !self.cards.is_empty()
+        self.has_partitions
     }
 
-    /// Returns a number that the partitions of one card have in common, and no other device.
+    pub fn has_tiles(&self) -> bool {
+        self.has_tiles
+    }
+
+    pub fn has_degraded(&self) -> bool {
+        !self.degradations.is_empty()
+    }
+
+    pub fn degradation(&self, device: usize) -> Degradation {
+        self.degradations.get(device).copied().unwrap_or(Degradation::None)
+    }
+
+    pub fn is_switched(&self, device: usize) -> bool {
+        self.switched.get(device).is_some_and(|&is_switched| is_switched)
+    }
+
+    /// Returns a number that the partitions or tiles of one card have in common, and no other device.
     pub fn card(&self, device: usize) -> usize {
         self.cards.get(device).copied().unwrap_or(device)
     }
@@ -109,12 +139,15 @@ impl Graph {
     }
 }
 
+/// Collects the values, or none if each is the `usual` one.
+fn unless_all<T: PartialEq>(usual: T, values: impl Iterator<Item = T> + Clone) -> Vec<T> {
+    if values.clone().all(|value| value == usual) { Vec::new() } else { values.collect() }
+}
+
 fn cards_of(devices: &[DeviceInfo]) -> Vec<usize> {
-    if devices.iter().all(|device| device.partition_of.is_none()) {
-        return Vec::new();
-    }
+    let cards = devices.iter().map(|device| device.partition_of.as_ref().or(device.tile_of.as_ref()));
     let mut first = HashMap::new();
-    let cards = devices.iter().map(|device| device.partition_of.as_ref()).enumerate();
+    let cards = unless_all(None, cards).into_iter().enumerate();
     cards.map(|(at, card)| card.map_or(at, |card| *first.entry(card).or_insert(at))).collect()
 }
 

@@ -48,16 +48,35 @@ pub struct DeviceInfo {
     /// The id of its card, if it is a partition. A topology file lists whole cards, and so lacks this.
     #[serde(skip)]
     pub partition_of: Option<String>,
+    /// Names its card, if it is one of that card's several tiles.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tile_of: Option<String>,
+    /// Is true if its links go through a switch, so that they all share the same lanes.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub switched: bool,
     #[serde(default = "yes")]
     pub healthy: bool,
     /// Is true if it is still usable, but has a failed port or uncorrectable errors.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub degraded: bool,
+    /// Is true if it is degraded for its links alone, which a job of one card does not use.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub link_fault_only: bool,
     /// Says why it is unhealthy or degraded. No file stores this.
     #[serde(skip)]
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
+}
+
+/// Says what is wrong with a device that is still usable, from the least to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Degradation {
+    None,
+    /// Only its links are at fault.
+    Links,
+    /// The card itself is at fault, as with uncorrectable errors.
+    Card,
 }
 
 /// Joins two devices, by their ids.
@@ -95,6 +114,19 @@ impl DeviceInfo {
     /// Describes a healthy device of which nothing else is known. By `default` it is not healthy.
     pub fn new(id: impl Into<String>) -> Self {
         Self { id: id.into(), healthy: true, ..Self::default() }
+    }
+
+    pub fn degradation(&self) -> Degradation {
+        match (self.degraded, self.link_fault_only) {
+            (false, _) => Degradation::None,
+            (true, true) => Degradation::Links,
+            (true, false) => Degradation::Card,
+        }
+    }
+
+    pub fn set_degradation(&mut self, degradation: Degradation) {
+        self.degraded = degradation != Degradation::None;
+        self.link_fault_only = degradation == Degradation::Links;
     }
 
     /// Marks it as unhealthy. If it is already, the earlier reason stays.

@@ -25,7 +25,7 @@ use crate::{
     },
     host::{Host, sysfs},
     labels::facts,
-    model::{Address, DeviceInfo, Link, PartitionStrategy},
+    model::{Address, Degradation, DeviceInfo, Link, PartitionStrategy},
     source::scan::{DriverOutage, Scan},
 };
 
@@ -247,10 +247,11 @@ impl CardTracker {
             true => Some("it does not answer".into()),
             false => self.policy.fault(card, now),
         };
-        let degradation = health::degradation(card).or_else(|| fabric::degradation(card, answering));
+        let (kind, degradation) = health::degradation(card, answering).unzip();
         let mut info = card.info.clone();
         info.healthy = fault.is_none();
-        info.degraded = degradation.is_some();
+        info.set_degradation(kind.unwrap_or(Degradation::None));
+        info.switched = links::is_switched(card, answering);
         info.reason = fault.clone().or(degradation.clone());
         scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
         scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));

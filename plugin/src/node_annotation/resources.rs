@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use linkmap::model::{Device, DeviceInfo, Graph, Limit, MAX_DEVICES, Resource};
+use linkmap::model::{Degradation, Device, DeviceInfo, Graph, Limit, MAX_DEVICES, Resource};
 use linkmap_k8s::{
     annotations::LINKMAP,
     node_annotation::{self, ANNOTATION, AnnotatedDevice, AnnotatedResource},
@@ -16,12 +16,13 @@ const ALL_ANNOTATIONS: usize = 256 << 10;
 /// Describes a resource to the manager, if the manager assigns it.
 pub(super) fn describe(resource: &Resource) -> Option<AnnotatedResource> {
     let card = |device: &Device| {
-        let DeviceInfo { id, numa, pcie, partition_of, .. } = device.info.clone();
+        let DeviceInfo { id, numa, pcie, partition_of, tile_of, switched, .. } = device.info.clone();
         let healthy = device.is_available();
         let unhealthy_functions =
             device.functions.iter().filter(|function| !function.info.healthy).count() as u32;
         let units = if healthy { resource.units_of(device) - unhealthy_functions } else { 0 };
-        let info = DeviceInfo { numa, pcie, healthy, ..DeviceInfo::new(id) };
+        let mut info = DeviceInfo { numa, pcie, tile_of, switched, healthy, ..DeviceInfo::new(id) };
+        info.set_degradation(device.info.degradation());
         AnnotatedDevice { info, partition_of, units }
     };
     let allocation = &resource.allocation;
@@ -62,11 +63,12 @@ pub fn check(resource: &Resource, others: &[&Resource]) -> Result<()> {
     Ok(())
 }
 
-/// Describes a resource so that no change of health makes the text longer.
+/// Describes a resource so that no change of health makes the text longer, apart from what `fit` can leave out.
 fn describe_at_longest(resource: &Resource) -> Option<AnnotatedResource> {
     let mut annotated = describe(resource)?;
     for (card, device) in annotated.devices.iter_mut().zip(&resource.devices) {
         card.info.healthy = false;
+        card.info.set_degradation(Degradation::None);
         card.units = resource.units_of(device);
     }
     Some(annotated)
@@ -76,6 +78,11 @@ fn describe_at_longest(resource: &Resource) -> Option<AnnotatedResource> {
 /// for each. The manager sends no pod to a resource without cards.
 pub(super) fn fit(resources: &mut [AnnotatedResource], other: &BTreeMap<String, String>) -> Vec<String> {
     let taken = other.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+    // Which cards are degraded only breaks ties, so that goes first.
+    if taken + size(resources) > ALL_ANNOTATIONS {
+        let cards = resources.iter_mut().flat_map(|resource| &mut resource.devices);
+        cards.for_each(|card| card.info.set_degradation(Degradation::None));
+    }
     let mut warnings = Vec::new();
     while taken + size(resources) > ALL_ANNOTATIONS
         && let Some(largest) = (resources.iter_mut().filter(|resource| !resource.devices.is_empty()))

@@ -4,10 +4,15 @@
 
 pub mod socket;
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Not,
+};
 
 use itertools::{Itertools, chain};
-use linkmap::model::{Address, Device, DeviceInfo, Link, Policy, Resource, ResourceKind, Topology};
+use linkmap::model::{
+    Address, Degradation, Device, DeviceInfo, Link, Policy, Resource, ResourceKind, Topology,
+};
 use serde::{Deserialize, Serialize};
 
 use super::outages;
@@ -38,14 +43,23 @@ pub struct CardStatus {
     /// The id of its card, if it is a partition.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition_of: Option<String>,
+    /// The id of its card, if it is one of several tiles.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tile_of: Option<String>,
     pub pci: Option<Address>,
     pub numa: Option<u32>,
     pub pcie: Vec<String>,
     pub health: Health,
     /// Says why it is not healthy.
     pub reason: Option<String>,
+    /// Is true if it is degraded for its links alone.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub link_fault_only: bool,
     pub cordoned: bool,
     pub links: Vec<LinkStatus>,
+    /// Is true if its links go through a switch.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub switched: bool,
     pub shares: Shares,
     pub holders: Vec<HolderStatus>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
@@ -167,7 +181,11 @@ impl NodeStatus {
             numa: card.numa,
             pcie: card.pcie.clone(),
             partition_of: card.partition_of.clone(),
+            tile_of: card.tile_of.clone(),
+            switched: card.switched,
             healthy: card.health != Health::Unhealthy && !card.cordoned,
+            degraded: card.health == Health::Degraded,
+            link_fault_only: card.link_fault_only,
             ..DeviceInfo::new(&card.id)
         };
         let links = cards()
@@ -182,8 +200,19 @@ impl NodeStatus {
 
 impl CardStatus {
     fn new<'a>(resource: &Resource, card: &Device, links: Vec<LinkStatus>, holders: &[Usage<'a>]) -> Self {
-        let DeviceInfo { id, model, partition_of, numa, pcie, healthy, degraded, reason, .. } =
-            card.info.clone();
+        let DeviceInfo {
+            id,
+            model,
+            partition_of,
+            tile_of,
+            numa,
+            pcie,
+            switched,
+            healthy,
+            degraded,
+            reason,
+            ..
+        } = card.info.clone();
         let count = |holders: &mut dyn Iterator<Item = &Usage>| -> u32 {
             holders.flat_map(|holder| &holder.shares).unique().map(|(_, units)| units).sum()
         };
@@ -227,14 +256,17 @@ impl CardStatus {
             source: resource.source.name.into(),
             model,
             partition_of,
+            tile_of,
             pci: identity.pci,
             numa,
             pcie,
             health,
             // A virtual function can be at fault on a card that is not.
             reason: reason.or_else(|| functions().filter(|info| !info.healthy).find_map(fault)),
+            link_fault_only: card.info.degradation() == Degradation::Links,
             cordoned: card.is_cordoned,
             links,
+            switched,
             shares,
             holders: holders.iter().unique_by(|holder| key(holder)).map(describe).collect(),
             functions: functions()

@@ -11,6 +11,8 @@ use crate::{
 
 /// Faults that name no card are kept under this key.
 const NO_CARD: &str = "unknown";
+/// Names the check of a card's ports. Every other is an error counter.
+pub const PORTS: &str = "ports";
 /// Counters whose names keep changing must not fill the history. With this many faults a node is degraded anyway.
 const MAX_FAULTS: usize = 1024;
 
@@ -43,7 +45,7 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
 
     let ports = rows.ports.iter().filter_map(|(device, is_faulty)| {
         let key = device.map(|number| rows.key(number));
-        is_faulty.map(|is_faulty| (key, "ports", is_faulty, "a port is degraded or has failed"))
+        is_faulty.map(|is_faulty| (key, PORTS, is_faulty, "a port is degraded or has failed"))
     });
     let errors = rows.errors.iter().map(|((pci, counter), &is_above_0)| {
         (pci.map(String::from), counter.as_str(), is_above_0, "it has had uncorrectable errors")

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::rows::{Rows, XeLink, device_id};
+use super::{
+    faults::PORTS,
+    rows::{Rows, XeLink, device_id},
+};
 use crate::{
     history::KnownCards,
-    model::{DeviceInfo, Link, MAX_LANES, TileLink, Topology},
+    model::{Degradation, DeviceInfo, Link, MAX_LANES, TileLink, Topology},
 };
 
 /// What a scrape says of the node.
@@ -21,7 +24,8 @@ pub fn build(rows: &Rows, known: &KnownCards) -> Scraped {
     let device = |(number, mut info): (u32, DeviceInfo)| {
         if let Some(card) = known.cards.get(&rows.key(number)) {
             info.fill_gaps(&card.info);
-            info.degraded = !card.findings.is_empty();
+            let kind = |check: &String| if check == PORTS { Degradation::Links } else { Degradation::Card };
+            info.set_degradation(card.findings.keys().map(kind).max().unwrap_or(Degradation::None));
         }
         info
     };

@@ -94,12 +94,18 @@ impl Topology {
             ensure!(ids.insert(&device.id), "devices[{index}]: duplicate id {:?}", device.id);
         }
 
+        let switched: HashSet<_> =
+            self.devices.iter().filter(|device| device.switched).map(|device| &device.id).collect();
         let mut pairs = HashMap::new();
         for (index, Link { a, b, lanes, tiles }) in self.links.iter().enumerate() {
             for (end, id) in [("a", a), ("b", b)] {
                 ensure!(ids.contains(id), "links[{index}].{end}: unknown device {id:?}");
             }
             ensure!(a != b, "links[{index}]: {a:?} is linked to itself");
+            ensure!(
+                *lanes == 0 || switched.contains(a) == switched.contains(b),
+                "links[{index}]: only one of {a:?} and {b:?} is `switched`; set that on both ends of a link, or on neither"
+            );
             let widest = tiles.iter().map(|link| link.lanes).fold(*lanes, u32::max);
             ensure!(widest <= MAX_LANES, "links[{index}]: {widest} lanes are over the limit of {MAX_LANES}");
             // Twice could mean both directions or two cables, so neither is assumed.
@@ -140,12 +146,14 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_file_opens_whole() {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/topology-v1.json");
-        let text = std::fs::read_to_string(path).unwrap();
-        let TopologyFile { topology, warnings } = Topology::parse(&text).unwrap();
-        assert_eq!(warnings, [""; 0]);
-        let stored: serde_json::Value = serde_json::from_str(&text).unwrap();
-        assert_eq!(topology.to_json(), stored);
+        for name in ["topology-v1.json", "topology-v1-switch-tiles.json"] {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats").join(name);
+            let text = std::fs::read_to_string(path).unwrap();
+            let TopologyFile { topology, warnings } = Topology::parse(&text).unwrap();
+            assert_eq!(warnings, [""; 0]);
+            let stored: serde_json::Value = serde_json::from_str(&text).unwrap();
+            assert_eq!(topology.to_json(), stored);
+        }
     }
 
     #[test]
@@ -180,6 +188,11 @@ mod tests {
             ),
             (format!(r#"{two}, "links": [{{"a": "a", "b": "c"}}]"#), r#"links[0].b: unknown device "c""#),
             (format!(r#"{two}, "links": [{{"a": "a", "b": "a"}}]"#), "linked to itself"),
+            (
+                format!(r#"{two}, "links": [{{"a": "a", "b": "b"}}]"#)
+                    .replace(r#""id": "b""#, r#""id": "b", "switched": true"#),
+                "set that on both ends",
+            ),
             (
                 format!(r#""version": 1, "devices": [{}{{}}]"#, r#"{"id": ""},"#.repeat(300_000)),
                 "300000 values",

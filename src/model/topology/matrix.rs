@@ -13,6 +13,10 @@ use self::{
     text::{Cell, Name, Row, Table},
 };
 use super::{DeviceInfo, Link, MAX_DEVICES, NUMA_GROUP, TileLink, Topology};
+use crate::model::Graph;
+
+/// No card up to Blackwell has more NVLinks.
+const MAX_NVLINKS: u32 = 18;
 
 /// Any of these words shows that a text is from `rocm-smi --showtopo` or `amd-smi topology`.
 const AMD_WORDS: [&str; 7] =
@@ -115,12 +119,15 @@ impl Matrix {
             tiles: name.tile.map(|_| tiles as u32),
             ..DeviceInfo::new(id(name))
         };
-        let topology = Topology {
+        let mut topology = Topology {
             devices: cards.map(device).collect(),
             links: links.into_values().collect(),
             degraded: false,
         };
         topology.validate()?;
+        if !is_intel {
+            mark_switched(&mut topology);
+        }
 
         let mut warnings = Vec::new();
         let names = |rows: &[usize]| rows.iter().map(|&at| columns[at]).join(", ");
@@ -150,6 +157,17 @@ impl Matrix {
             in_mig_mode,
             warnings,
         })
+    }
+}
+
+/// Marks each mesh in which a card's links add up to more than it can have. The matrix shows a switch in no other way.
+fn mark_switched(topology: &mut Topology) {
+    let graph = Graph::new(topology);
+    for group in graph.groups(&(0..graph.size()).collect_vec()) {
+        let is_mesh = group.iter().tuple_combinations().all(|(&a, &b)| graph.lanes(a, b) > 0);
+        let has_too_many = |&a: &usize| group.iter().map(|&b| graph.lanes(a, b)).sum::<u32>() > MAX_NVLINKS;
+        let is_switched = group.len() > 2 && is_mesh && group.iter().any(has_too_many);
+        group.iter().for_each(|&at| topology.devices[at].switched = is_switched);
     }
 }
 

@@ -5,11 +5,15 @@ use std::collections::HashSet;
 use super::sysfs::{DrmCard, function_id};
 use crate::{
     history::{Finding, KnownCard, KnownCards},
-    model::{Address, Topology},
+    model::{Address, Degradation, Topology},
     source::prelude::*,
 };
 
-const XPUMANAGER: &str = "xpumanager";
+/// Lists the name under which each of the snapshot's faults is remembered, with its reason.
+const CHECKS: [(&str, Degradation, &str); 2] = [
+    ("ports", Degradation::Links, "xpumanager reports a bad port"),
+    ("xpumanager", Degradation::Card, "xpumanager reports a bad port or uncorrectable errors"),
+];
 // These are the keys of a card's facts.
 const DRIVER: &str = "driver";
 const DEVICE_ID: &str = "device-id";
@@ -72,12 +76,18 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     ];
     known.facts.extend(facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
 
-    let reason = "xpumanager reports a bad port or uncorrectable errors";
-    if let Some(reading) = in_snapshot {
-        known.note(XPUMANAGER, reading.degraded.then(|| Finding::Degraded(reason.into())));
+    for (check, degradation, reason) in CHECKS {
+        if let Some(reading) = in_snapshot {
+            known.note(
+                check,
+                (reading.degradation() == degradation).then(|| Finding::Degraded(reason.into())),
+            );
+        }
+        if known.findings.contains_key(check) {
+            info.set_degradation(degradation);
+            info.reason = Some(reason.into());
+        }
     }
-    info.degraded = known.findings.contains_key(XPUMANAGER);
-    info.reason = info.degraded.then(|| reason.into());
 }
 
 /// Describes a lost card, which has no device nodes.

@@ -187,6 +187,9 @@ impl IntelScanner {
 fn tiles(card: &Device) -> impl Iterator<Item = Device> {
     let count = card.info.tiles.unwrap_or(1);
     (0..count).map(move |index| {
-        card.part(format!("{}-tile{index}", card.info.id), Part { kind: PartKind::Tile, index, count })
+        let mut tile =
+            card.part(format!("{}-tile{index}", card.info.id), Part { kind: PartKind::Tile, index, count });
+        tile.info.tile_of = (count > 1).then(|| card.info.id.clone());
+        tile
     })
 }

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{fabric, links::switch_ports};
-use crate::history::{BootTime, Finding, KnownCard, Port, Xids};
+use crate::{
+    history::{BootTime, Finding, KnownCard, Port, Xids},
+    model::Degradation,
+};
 
 /// Says which faults count, and how a card recovers from those whose end no driver reports. By default all count,
 /// and it recovers at once.
@@ -49,10 +52,10 @@ impl HealthPolicy {
     }
 }
 
-/// Says why a card is degraded, if it is.
-pub fn degradation(card: &KnownCard) -> Option<String> {
+/// Says how and why a card is degraded, if it is. `cards` lists those of its rule that answer.
+pub fn degradation(card: &KnownCard, cards: &[&KnownCard]) -> Option<(Degradation, String)> {
     let reported = card.findings.values().find_map(|finding| match finding {
-        Finding::Degraded(cause) => Some(cause.clone()),
+        Finding::Degraded(cause) => Some((Degradation::Card, cause.clone())),
         _ => None,
     });
     let (working, most) = (working_ports(card), card.most_ports);
@@ -60,7 +63,7 @@ pub fn degradation(card: &KnownCard) -> Option<String> {
     let narrowed = (working < most && !(working == 0 && card.partition_mode().is_some())).then(|| {
         format!("{working} of its ports work, and {most} should. If it was rewired on purpose, run `forget` with its id")
     });
-    reported.or(narrowed)
+    reported.or_else(|| Some((Degradation::Links, narrowed.or_else(|| fabric::degradation(card, cards))?)))
 }
 
 /// Counts the ports that should work on a card, by what the node's `cards` have now.

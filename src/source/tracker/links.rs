@@ -51,3 +51,11 @@ fn find(
 pub fn switch_ports(card: &KnownCard) -> usize {
     card.ports.iter().filter(|port| **port == Port::Switch).count()
 }
+
+/// Says whether the card's links go through a switch. No machine is known whose cards have direct links as well, and
+/// on one all links would count as direct.
+pub fn is_switched(card: &KnownCard, cards: &[&KnownCard]) -> bool {
+    let has_direct_link =
+        |card: &KnownCard| cards.iter().any(|other| card.ports.iter().any(|port| port.leads_to(&other.info)));
+    switch_ports(card) > 0 && !cards.iter().any(|card| switch_ports(card) > 0 && has_direct_link(card))
+}

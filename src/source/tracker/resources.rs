@@ -9,7 +9,7 @@ use crate::{
     config::CommonSettings,
     history::KnownPartition,
     host::Host,
-    model::{Device, DeviceInfo, Link, PartitionStrategy, Resource, Topology},
+    model::{Degradation, Device, DeviceInfo, Link, PartitionStrategy, Resource, Topology},
     source::scan::Scan,
 };
 
@@ -112,6 +112,9 @@ fn links_among(devices: &[Device], cards: &[Link], sibling_lanes: u32) -> Vec<Li
 fn whole_card(DriverCard { info, partitions, .. }: &DriverCard) -> DeviceInfo {
     let Some(partitions) = partitions else { return info.clone() };
     let healthy = partitions.iter().filter(|(_, info)| info.healthy).count();
-    let degraded = info.degraded || info.healthy && healthy < partitions.len();
-    DeviceInfo { partitions: Some(healthy as u32), degraded, ..info.clone() }
+    let mut card = DeviceInfo { partitions: Some(healthy as u32), ..info.clone() };
+    if info.healthy && healthy < partitions.len() {
+        card.set_degradation(Degradation::Card);
+    }
+    card
 }

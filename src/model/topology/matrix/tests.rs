@@ -20,6 +20,28 @@ fn cause(text: &str) -> String {
 }
 
 #[test]
+fn a_mesh_with_more_links_than_a_card_has_is_on_a_switch() {
+    let is_switched = |cards: usize, cell: &str| {
+        let row = |a| format!("GPU{a} {}", (0..cards).map(|b| if a == b { "X" } else { cell }).join(" "));
+        let text = format!(
+            "{}\n{}\n",
+            (0..cards).map(|at| format!(" GPU{at}")).join(""),
+            (0..cards).map(row).join("\n")
+        );
+        let devices = Matrix::parse(&text).unwrap().topology.devices;
+        devices.iter().map(|card| card.switched).all_equal_value().unwrap()
+    };
+    assert_eq!(
+        [(8, "NV18"), (4, "NV12"), (16, "NV6")].map(|(cards, cell)| is_switched(cards, cell)),
+        [true; 3]
+    );
+    assert_eq!(
+        [(4, "NV6"), (4, "NV4"), (2, "NV18"), (4, "SYS")].map(|(cards, cell)| is_switched(cards, cell)),
+        [false; 4]
+    );
+}
+
+#[test]
 fn each_tools_matrix_gives_the_lanes_between_cards() {
     let nvidia = Matrix::parse(NVIDIA).unwrap();
     assert_eq!((nvidia.source, nvidia.lanes()), ("nvidia", [((0, 2), 12)].into()));
