@@ -8,13 +8,18 @@ pub mod groups;
 pub mod mesh;
 mod objective;
 mod partitions;
+mod rating;
 pub mod share;
+mod width;
 
 use itertools::Itertools;
 
-pub use self::bridge::bridge;
-use self::{candidate::Candidate, objective::Best};
-use crate::model::Graph;
+pub use self::{
+    bridge::bridge,
+    rating::{Rating, rate},
+};
+use self::{candidate::Candidate, objective::Best, rating::is_degraded};
+use crate::model::{Degradation, Graph};
 
 /// Describes the pick that is wanted. Devices are positions in the graph, and their order and repeats play no
 /// part.
@@ -24,7 +29,7 @@ pub struct Request<'a> {
     /// Lists the devices that the pick must have. They count as free, and towards the size.
     pub must_include: &'a [usize],
     pub size: usize,
-    /// Ranks a connected set above a wider one that is not.
+    /// Ranks a connected set above all others. That matters for partitions and tiles, where width does not come first.
     pub require_links: bool,
 }
 
@@ -47,19 +52,32 @@ pub fn pick(graph: &Graph, request: Request) -> Vec<usize> {
         return pick_devices(graph, request);
     }
     let on_fewest_cards = partitions::pick(graph, request);
-    if !request.require_links || graph.is_connected(&on_fewest_cards) {
+    let has_large_group =
+        || graph.groups(&request.in_order(graph).0).iter().any(|group| group.len() >= request.size);
+    if !request.require_links || graph.is_connected(&on_fewest_cards) || !has_large_group() {
         return on_fewest_cards;
     }
     // Links may connect a set on more cards.
     Some(pick_devices(graph, request)).filter(|set| graph.is_connected(set)).unwrap_or(on_fewest_cards)
 }
 
-/// Picks by links and closeness alone, whichever cards the devices are on.
+/// Rates the pick of `size` devices that an idle node would give, whose `offered` devices are then all free.
+pub fn rate_idle(graph: &Graph, offered: &[usize], size: usize, require_links: bool) -> Rating {
+    rate(graph, &pick(graph, Request { free: offered, must_include: &[], size, require_links }))
+}
+
+/// Picks device by device, where `partitions::pick` goes card by card.
 fn pick_devices(graph: &Graph, request: Request) -> Vec<usize> {
     let (free, must_include, wanted) = request.in_order(graph);
-    let (fixed, optional): (Vec<_>, Vec<_>) =
+    let (fixed, mut optional): (Vec<_>, Vec<_>) =
         (0..free.len()).partition(|&at| must_include.binary_search(&free[at]).is_ok());
+    let degradation = |&at: &usize| graph.degradation(free[at]);
     if graph.is_flat() || wanted == 0 || wanted == optional.len() {
+        // This is the order in which the objective takes devices that only their faults tell apart.
+        let uses_links = fixed.len() + wanted > 1;
+        optional.sort_by_key(|at| {
+            (is_degraded(graph, free[*at], uses_links), degradation(at) != Degradation::Links)
+        });
         return fixed.iter().chain(&optional[..wanted]).map(|&at| free[at]).sorted_unstable().collect();
     }
 
@@ -70,12 +88,17 @@ fn pick_devices(graph: &Graph, request: Request) -> Vec<usize> {
         exact::search(&mut candidate, &optional, wanted, &mut best);
     } else {
         bounded::search(&mut candidate, &optional, wanted, &mut best);
-        if request.require_links && !best.is_acceptable() {
+        let sound = optional.iter().copied().filter(|at| degradation(at) == Degradation::None).collect_vec();
+        if (wanted..optional.len()).contains(&sound.len()) {
+            bounded::search(&mut candidate, &sound, wanted, &mut best);
+        }
+        if !best.is_connected() {
             for seed in connected_seeds(graph, &free, &must_include, fixed.len() + wanted) {
                 let seed = seed.iter().filter_map(|device| free.binary_search(device).ok()).collect_vec();
                 bounded::search_from(&mut candidate, &optional, &seed, wanted, &mut best);
             }
         }
+        bounded::improve(&mut candidate, &optional, &mut best);
     }
     best.members().map(|at| free[at]).collect()
 }

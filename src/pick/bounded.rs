@@ -11,6 +11,8 @@ const MAX_SWAPS: usize = 8;
 /// This limits the pairs of devices that are looked at. Up to 64 devices, every start fits; above that, some
 /// are skipped.
 const BUDGET: usize = 10_000_000;
+/// This limits the same for the last swaps, which go by the whole objective.
+const RATING_BUDGET: usize = 1_500_000;
 
 /// Says how growth breaks a tie in lanes. Each rule alone misses many best sets.
 #[derive(Clone, Copy)]
@@ -57,6 +59,32 @@ pub fn search_from(
     grow(candidate, optional, seed, wanted, Tie::FewestLinks);
     best.consider(candidate);
     clear(candidate, optional);
+}
+
+/// Offers each set that differs from the best by one swap, and does so again while that finds a better one.
+///
+/// The search goes by lanes, which are cheap to follow. This mends what a sum hides, such as one thinly linked device.
+pub fn improve(candidate: &mut Candidate, optional: &[usize], best: &mut Best) {
+    let last_work = best.work + RATING_BUDGET;
+    let mut before = Vec::new();
+    while best.work < last_work && !best.members().eq(before.iter().copied()) {
+        before = best.members().collect();
+        let (inside, outside): (Vec<usize>, Vec<usize>) = optional.iter().partition(|at| before.contains(at));
+        inside.iter().for_each(|&device| candidate.toggle(device));
+        for &leaves in &inside {
+            candidate.toggle(leaves);
+            for &joins in &outside {
+                if best.work < last_work && !best.rules_out(candidate, joins) {
+                    best.work += 2 * candidate.picked.len();
+                    candidate.toggle(joins);
+                    best.consider(candidate);
+                    candidate.toggle(joins);
+                }
+            }
+            candidate.toggle(leaves);
+        }
+        clear(candidate, optional);
+    }
 }
 
 fn clear(candidate: &mut Candidate, optional: &[usize]) {

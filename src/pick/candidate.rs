@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use crate::model::{Graph, MAX_LANES};
+use super::{rating::Rating, width};
+use crate::model::{Degradation, Graph, MAX_LANES};
 
 /// Sums one measure of pairs, such as lanes, inside the pick and inside the rest. The limits on lanes and
 /// devices keep one device's sums within 32 bits.
@@ -50,26 +51,29 @@ impl PairSums {
 }
 
 /// One possible pick among the free devices, with the sums that rate it.
-pub struct Candidate {
+pub struct Candidate<'a> {
+    pub graph: &'a Graph,
     pub picked: Vec<bool>,
     pub lanes: PairSums,
     pub closeness: PairSums,
-    /// Is true if all pairs have the same lanes, as on a switch, so that only closeness can tell one pick
-    /// from another.
+    /// Is true if all pairs have the same lanes, as on a switch, so that every pick leaves the same lanes to later
+    /// ones.
     pub is_uniform: bool,
     widest: Vec<i32>,
     /// Lists the devices, those of the pick first, so that either side is a slice.
     order: Vec<usize>,
+    /// Lists the same by their positions in the graph.
+    in_graph: Vec<usize>,
     position_in_order: Vec<usize>,
     count: usize,
-    scratch: Vec<usize>,
 }
 
-impl Candidate {
-    pub fn new(graph: &Graph, free: &[usize]) -> Self {
+impl<'a> Candidate<'a> {
+    pub fn new(graph: &'a Graph, free: &[usize]) -> Self {
         let lanes = PairSums::new(free, |a, b| graph.lanes(a, b));
         let all = (0..free.len()).collect_vec();
         Self {
+            graph,
             picked: vec![false; free.len()],
             is_uniform: all.iter().tuple_combinations().map(|(&a, &b)| lanes.row(a)[b]).all_equal(),
             closeness: PairSums::new(free, |a, b| graph.closeness(a, b)),
@@ -78,7 +82,7 @@ impl Candidate {
             order: all.clone(),
             position_in_order: all,
             count: 0,
-            scratch: Vec::new(),
+            in_graph: free.to_vec(),
         }
     }
 
@@ -91,27 +95,44 @@ impl Candidate {
         let border = if joins { self.count } else { self.count - 1 };
         let other = self.order[border];
         self.order.swap(border, self.position_in_order[device]);
+        self.in_graph.swap(border, self.position_in_order[device]);
         self.position_in_order.swap(device, other);
         self.count = border + usize::from(joins);
     }
 
-    pub fn is_connected(&mut self) -> bool {
-        let queue = &mut self.scratch;
-        queue.clear();
-        queue.extend_from_slice(&self.order[..self.count]);
-        let (mut visited, mut reached) = (0, 1);
-        while visited < reached && reached < queue.len() {
-            let row = self.lanes.row(queue[visited]);
-            let unreached = reached..queue.len();
-            for at in unreached {
-                if row[queue[at]] > 0 {
-                    queue.swap(at, reached);
-                    reached += 1;
-                }
-            }
-            visited += 1;
+    /// Lists the picked devices by their positions in the graph, in no particular order.
+    pub fn set(&self) -> &[usize] {
+        &self.in_graph[..self.count]
+    }
+
+    /// Returns a rating that the pick cannot beat, by cutting off the device with the fewest lanes into it. If that
+    /// leaves the width `to_beat` in reach, it tries one more cut.
+    pub fn rating_at_best(&self, to_beat: u64) -> Rating {
+        let picked =
+            self.order[..self.count].iter().map(|&device| (self.lanes.to_pick[device] as u64, device));
+        let (mut at_most, weakest) = picked.min_by_key(|(lanes, _)| *lanes).unwrap_or_default();
+        if at_most >= to_beat.max(1) {
+            let other_cut = width::to_switch(self.graph, self.set()).or_else(|| self.cut_around(weakest));
+            at_most = at_most.min(other_cut.unwrap_or(u64::MAX));
         }
-        reached >= queue.len()
+        Rating::at_best(self.graph, self.set(), self.lanes.in_pick as u64, at_most)
+    }
+
+    /// Counts the lanes that leave a device and those at its wide links, unless they are the whole pick.
+    fn cut_around(&self, device: usize) -> Option<u64> {
+        let (picked, links) = (&self.order[..self.count], self.lanes.row(device));
+        let is_inside = |other: usize| other == device || 2 * links[other] > self.widest[device];
+        let side = |inside: bool| picked.iter().copied().filter(move |&other| is_inside(other) == inside);
+        let inside = Some(side(true).count()).filter(|&count| count < picked.len())?;
+        let smaller = 2 * inside < picked.len();
+        Some(side(smaller).map(|a| side(!smaller).map(|b| self.lanes.row(a)[b] as u64).sum::<u64>()).sum())
+    }
+
+    /// Counts the picked devices whose only fault is in their links.
+    pub fn link_faults(&self) -> usize {
+        let degradations = self.set().iter().map(|&device| self.graph.degradation(device));
+        let link_faults = degradations.filter(|&degradation| degradation == Degradation::Links);
+        if self.graph.has_degraded() { link_faults.count() } else { 0 }
     }
 
     /// Returns the lanes kept when one more device is taken from the rest, plus the same for a pair.

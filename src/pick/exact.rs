@@ -19,8 +19,12 @@ pub fn search(candidate: &mut Candidate, optional: &[usize], wanted: usize, best
     // For a large pick it is less work to start with everything and choose what to leave out.
     if unwanted < wanted {
         optional.iter().for_each(|&device| candidate.toggle(device));
+        // Starting with the last devices finds the winner of a tie first, so that the others need no rating.
+        let last_first: Vec<_> = optional.iter().rev().copied().collect();
+        toggle_every_choice(candidate, &last_first, unwanted, best);
+    } else {
+        toggle_every_choice(candidate, optional, wanted, best);
     }
-    toggle_every_choice(candidate, optional, wanted.min(unwanted), best);
 }
 
 fn toggle_every_choice(candidate: &mut Candidate, devices: &[usize], count: usize, best: &mut Best) {

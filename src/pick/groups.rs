@@ -7,18 +7,25 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{Request, pick};
-use crate::model::Graph;
+use super::{Rating, Request, pick, rate, rating::is_degraded};
+use crate::model::{Degradation, Graph};
 
-/// Lists the sizes of group above one. A device may have only 32 attributes, and each size takes two.
+/// Lists the sizes of group above one. A device may have only 32 attributes, and each size takes three.
 pub const SIZES: [usize; 8] = [2, 3, 4, 5, 6, 7, 8, 16];
+/// The order looks at the rating of at most this many first devices. Claims for more are rare, and need a group.
+const MAX_RATED: usize = 8;
 
 /// Devices that links connect.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub devices: Vec<usize>,
-    /// Counts the lanes between them.
-    pub lanes: u64,
+    pub rating: Rating,
+}
+
+impl Group {
+    fn new(graph: &Graph, devices: Vec<usize>) -> Self {
+        Self { rating: rate(graph, &devices), devices }
+    }
 }
 
 /// The groups among some free devices, and the order in which to list those devices.
@@ -34,8 +41,8 @@ impl Grouping {
     pub fn new(graph: &Graph, free: &[usize]) -> Self {
         let by_size = SIZES.map(|size| groups_of_size(graph, free, size));
         let order = order(graph, free, &by_size);
-        let singles = singles(graph, free, &order).map(|device| Group { devices: vec![device], lanes: 0 });
-        let larger = by_size.into_iter().flat_map(|groups| without_narrower_first(groups, &order));
+        let singles = singles(graph, free, &order).map(|device| Group::new(graph, vec![device]));
+        let larger = by_size.into_iter().flat_map(|groups| without_worse_first(groups, &order));
         Self { groups: singles.chain(larger).collect(), order }
     }
 }
@@ -50,48 +57,61 @@ fn groups_of_size(graph: &Graph, free: &[usize], size: usize) -> Vec<Group> {
             break;
         }
         left.retain(|device| !devices.contains(device));
-        groups.push(Group { lanes: graph.lanes_within(&devices), devices });
+        groups.push(Group::new(graph, devices));
     }
     groups
 }
 
-/// Drops the groups that a claim would get in place of a wider one. No one order suits every size: the best pair
-/// may be in a mesh with a dead link, while the best four are not. A dropped group returns once the wider is taken.
-fn without_narrower_first(mut groups: Vec<Group>, order: &[usize]) -> Vec<Group> {
+/// Drops the groups that a claim would get in place of a better one. No one order suits every size: the best pair
+/// may be in a mesh with a dead link, while the best four are not. A dropped group returns once the better is taken.
+fn without_worse_first(mut groups: Vec<Group>, order: &[usize]) -> Vec<Group> {
     let place = |group: &Group| order.iter().position(|device| group.devices.contains(device));
-    if let Some((best_lanes, best_place)) = groups.first().map(|best| (best.lanes, place(best))) {
-        groups.retain(|group| group.lanes >= best_lanes || place(group) > best_place);
+    if let Some((best, best_place)) = groups.first().map(|best| (best.rating, place(best))) {
+        groups.retain(|group| group.rating >= best || place(group) > best_place);
     }
     groups
 }
 
-/// Lists the devices whose loss costs the fewest lanes, from the picker's own choice on.
+/// Lists the sound devices, if there are any, whose loss costs the fewest lanes, from the picker's own choice on.
 fn singles(graph: &Graph, free: &[usize], order: &[usize]) -> impl Iterator<Item = usize> {
     let best = pick(graph, Request { free, size: 1, ..Request::default() });
     let from_best = order.iter().copied().skip_while(|device| !best.contains(device));
-    from_best.min_set_by_key(|&device| sum_to(free, |other| graph.lanes(device, other))).into_iter()
+    let lanes_lost = |device: usize| sum_to(free, |other| graph.lanes(device, other));
+    from_best.min_set_by_key(|&device| (is_degraded(graph, device, false), lanes_lost(device))).into_iter()
 }
 
 /// Orders the devices for claims with a group, which get that of the first device to have one, and for claims
 /// without, which get the first few devices.
 fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
     if graph.is_flat() {
-        return free.to_vec();
+        return free.iter().copied().sorted_by_key(|&device| graph.degradation(device)).collect();
     }
     let closest_pair = pick(graph, Request { free, size: 2, ..Request::default() });
     let mut left = free.to_vec();
     let mut order = Vec::new();
     // This holds the groups of each size that no device so far has a group of.
     let mut open = by_size.iter().filter(|groups| !groups.is_empty()).collect_vec();
-    let mut pairs = by_size[0].iter().map(|pair| &pair.devices);
+    let pairs = &by_size[0];
     while !left.is_empty() {
         let lanes_added = |device: usize| sum_to(&order, |other| graph.lanes(device, other));
-        let mut candidates = left.iter().copied().max_set_by_key(|&device| lanes_added(device));
-        if lanes_added(candidates[0]) == 0 {
-            let next_pair = pairs.find(|pair| pair.iter().all(|device| left.contains(device)));
-            candidates =
-                next_pair.or(order.is_empty().then_some(&closest_pair)).cloned().unwrap_or(candidates);
+        let is_linked = |device: &usize| lanes_added(*device) > 0;
+        let is_sound = |device: &usize| graph.degradation(*device) == Degradation::None;
+        // Once a claim's devices cannot be connected, a degraded one adds no width.
+        let can_stay_connected = order.is_empty() || left.iter().any(is_linked) && graph.is_connected(&order);
+        let takes_only_sound = !can_stay_connected && left.iter().any(is_sound);
+        let pool = left.iter().copied().filter(|device| !takes_only_sound || is_sound(device)).collect_vec();
+
+        let mut candidates = pool.iter().copied().filter(is_linked).collect_vec();
+        if candidates.is_empty() {
+            let next_pair = pairs.iter().find(|pair| pair.devices.iter().all(|device| pool.contains(device)));
+            let next_pair = next_pair.map(|pair| &pair.devices);
+            candidates = next_pair.or(order.is_empty().then_some(&closest_pair)).unwrap_or(&pool).clone();
         }
+        let gain = |&device: &usize| {
+            let rating = (order.len() < MAX_RATED).then(|| rate(graph, &[&order[..], &[device]].concat()));
+            (rating, Reverse(graph.degradation(device)), lanes_added(device))
+        };
+        let candidates = candidates.into_iter().max_set_by_key(gain);
         let rank = |&device: &usize| {
             let misses = open.iter().map(|groups| miss(groups, device)).collect_vec();
             (misses, Reverse(sum_to(&order, |other| graph.closeness(device, other))))
@@ -104,10 +124,10 @@ fn order(graph: &Graph, free: &[usize], by_size: &[Vec<Group>]) -> Vec<usize> {
     order
 }
 
-/// Says how far a claim would miss the best of these groups if `device` came first: by how many lanes, and places.
-fn miss(groups: &[Group], device: usize) -> (u64, usize) {
+/// Says how far a claim would miss the best of these groups if `device` came first: by its rating, and by places.
+fn miss(groups: &[Group], device: usize) -> (Reverse<Rating>, usize) {
     let found = groups.iter().find_position(|group| group.devices.contains(&device));
-    found.map_or((0, 0), |(place, group)| (groups[0].lanes.saturating_sub(group.lanes), place))
+    found.map_or((Reverse(groups[0].rating), 0), |(place, group)| (Reverse(group.rating), place))
 }
 
 fn sum_to(devices: &[usize], measure: impl Fn(usize) -> u32) -> u64 {

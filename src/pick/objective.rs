@@ -4,18 +4,22 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::candidate::Candidate;
+use super::{
+    candidate::Candidate,
+    rating::{Rating, ranks_by_lanes, rate},
+};
 
-/// Rates a candidate. The fields are compared in their order, and more is better.
+/// Rates a candidate, for its own job and then for later ones. The fields are compared in their order, and more is better.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 struct Objective {
     /// Is false if the pick must be connected and is not.
     is_acceptable: bool,
-    lanes: i64,
-    is_connected: bool,
+    rating: Rating,
     /// Is set when the candidates are cards, of whose partitions the pick is made.
     waste: Option<Reverse<Waste>>,
     lanes_left_free: i64,
+    /// Counts the devices whose only fault is in their links. A job that they cost nothing should use them up.
+    link_faults: usize,
     lanes_after_next_picks: i64,
     closeness: i64,
     closeness_left_free: i64,
@@ -45,8 +49,10 @@ impl Room {
 pub struct Best {
     require_links: bool,
     room: Option<Room>,
-    objective: Objective,
+    objective: Option<Objective>,
     picked: Vec<bool>,
+    /// Counts the pairs of devices that ratings have looked at.
+    pub work: usize,
 }
 
 impl Best {
@@ -55,46 +61,80 @@ impl Best {
     }
 
     /// Keeps the candidate if it beats the best so far.
-    pub fn consider(&mut self, candidate: &mut Candidate) {
+    pub fn consider(&mut self, candidate: &Candidate) {
         let waste = self.room.as_ref().map(|room| room.waste(&candidate.picked));
         if waste == Some(None) {
             return;
         }
         // The costly criteria start at their best, and are worked out only while the candidate can still win.
+        let rating = candidate.rating_at_best(self.objective.map_or(0, |best| best.rating.width));
         let mut objective = Objective {
-            is_acceptable: true,
-            lanes: candidate.lanes.in_pick,
-            is_connected: true,
+            is_acceptable: self.accepts(rating),
+            rating,
             waste: waste.flatten().map(Reverse),
             lanes_left_free: candidate.lanes.in_rest,
+            link_faults: candidate.link_faults(),
             lanes_after_next_picks: i64::MAX,
             closeness: candidate.closeness.in_pick,
             closeness_left_free: candidate.closeness.in_rest,
         };
-        if !candidate.is_uniform && objective >= self.objective {
-            objective.is_connected = candidate.is_connected();
-            objective.is_acceptable = objective.is_connected || !self.require_links;
-            if objective >= self.objective {
-                objective.lanes_after_next_picks = candidate.lanes_after_next_picks();
+        // A candidate that may tie in its rating is more likely to lose by what it leaves.
+        let steps = match self.objective.is_some_and(|best| best.rating == rating) {
+            true => [Self::set_next_picks, Self::set_rating],
+            false => [Self::set_rating, Self::set_next_picks],
+        };
+        for step in steps {
+            if !self.is_beaten_by(objective, candidate) {
+                return;
             }
+            step(self, &mut objective, candidate);
         }
-        // A tie goes to the set with the earliest devices, whose flags compare as greater.
-        if (objective, &candidate.picked) > (self.objective, &self.picked) {
-            self.objective = objective;
+        if self.is_beaten_by(objective, candidate) {
+            self.objective = Some(objective);
             self.picked.clone_from(&candidate.picked);
         }
     }
 
-    /// Says whether toggling `device` would leave too few lanes in the pick for it to win.
-    pub fn rules_out(&self, Candidate { picked, lanes, .. }: &Candidate, device: usize) -> bool {
-        let change = i64::from(lanes.to_pick[device]);
-        let lanes_after = if picked[device] { lanes.in_pick - change } else { lanes.in_pick + change };
-        !self.require_links && lanes_after < self.objective.lanes
+    /// Says whether a candidate beats the best. A tie goes to the earliest devices, whose flags compare as greater.
+    fn is_beaten_by(&self, objective: Objective, candidate: &Candidate) -> bool {
+        (Some(objective), &candidate.picked) > (self.objective, &self.picked)
     }
 
-    /// Says whether the best so far is connected, where it must be.
-    pub fn is_acceptable(&self) -> bool {
-        self.objective.is_acceptable
+    fn accepts(&self, rating: Rating) -> bool {
+        rating.width > 0 || !self.require_links
+    }
+
+    fn set_rating(&mut self, objective: &mut Objective, candidate: &Candidate) {
+        self.work += candidate.set().len().pow(2);
+        objective.rating = rate(candidate.graph, candidate.set());
+        objective.is_acceptable = self.accepts(objective.rating);
+    }
+
+    fn set_next_picks(&mut self, objective: &mut Objective, candidate: &Candidate) {
+        if !candidate.is_uniform {
+            self.work += (candidate.picked.len() - candidate.set().len()).pow(2) / 2;
+            objective.lanes_after_next_picks = candidate.lanes_after_next_picks();
+        }
+    }
+
+    /// Says whether toggling `device` would leave the pick too narrow to win.
+    pub fn rules_out(&self, candidate: &Candidate, device: usize) -> bool {
+        let Candidate { graph, picked, lanes, .. } = candidate;
+        let Some(Objective { rating, .. }) = self.objective.filter(|_| !graph.has_partitions()) else {
+            return false;
+        };
+        let (to_pick, size) = (i64::from(lanes.to_pick[device]), candidate.set().len() + 1);
+        if ranks_by_lanes(graph, size) {
+            let lanes_after = lanes.in_pick + if picked[device] { -to_pick } else { to_pick };
+            !self.require_links && lanes_after < rating.lanes as i64
+        } else {
+            !picked[device] && to_pick < rating.width as i64
+        }
+    }
+
+    /// Says whether links connect the best so far.
+    pub fn is_connected(&self) -> bool {
+        self.objective.is_some_and(|best| best.rating.width > 0)
     }
 
     /// Returns the positions, among the free devices, of those in the best pick.

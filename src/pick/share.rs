@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::{
     model::{Graph, MAX_DEVICES, Policy},
-    pick::{Request, bridge, pick},
+    pick::{Request, bridge, pick, rate, rating::is_degraded},
 };
 
 /// Counts one card's units.
@@ -24,6 +24,46 @@ pub struct UnitCounts {
 /// Moves `need` more units from `free` to `taken`, or as many as there are. From one card, it moves all or none.
 /// With `require_links`, links connect the cards that have taken units, if they can.
 pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], need: u32, require_links: bool) {
+    let before = graph.has_degraded().then(|| cards.to_vec());
+    take_from_any(graph, policy, cards, need, require_links);
+    let Some(before) = before else { return };
+    let chosen = taken_cards(cards);
+    let rating = rate(graph, &chosen);
+    if rating.degraded_cards() == 0 {
+        return;
+    }
+
+    // A policy goes by use, which must not lead to a degraded card where as many sound ones would do as well.
+    let sound = (0..cards.len()).filter(|&card| !is_degraded(graph, card, chosen.len() > 1)).collect_vec();
+    let mut trial = only(&before, &sound);
+    take_from_any(graph, policy, &mut trial, need, require_links);
+    let instead = taken_cards(&trial);
+    if (taken_units(&trial), instead.len()) == (taken_units(cards), chosen.len())
+        && rate(graph, &instead) > rating
+        && (!require_links || graph.is_connected(&instead))
+    {
+        cards.copy_from_slice(&with_taken(&before, &trial));
+    }
+}
+
+/// Returns the counts as if only the `usable` cards had free units.
+fn only(cards: &[UnitCounts], usable: &[usize]) -> Vec<UnitCounts> {
+    let mut limited = cards.iter().map(|&card| UnitCounts { free: 0, ..card }).collect_vec();
+    usable.iter().for_each(|&card| limited[card].free = cards[card].free);
+    limited
+}
+
+/// Returns the counts that follow from those `before`, once the same units are taken as in a `trial`.
+fn with_taken(before: &[UnitCounts], trial: &[UnitCounts]) -> Vec<UnitCounts> {
+    let after = |(before, trial): (&UnitCounts, &UnitCounts)| UnitCounts {
+        free: before.free + before.taken - trial.taken,
+        ..*trial
+    };
+    before.iter().zip(trial).map(after).collect()
+}
+
+/// Does the same as [`take`], except that faults only break the policy's ties.
+fn take_from_any(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], need: u32, require_links: bool) {
     let before = require_links.then(|| cards.to_vec());
     take_by_policy(graph, policy, cards, need, require_links);
     let Some(before) = before.filter(|_| !graph.is_connected(&taken_cards(cards))) else { return };
@@ -40,7 +80,7 @@ pub fn take(graph: &Graph, policy: Policy, cards: &mut [UnitCounts], need: u32, 
         let chosen = taken_cards(counts);
         let spread = if policy == Policy::Spread { chosen.len() as isize } else { -(chosen.len() as isize) };
         let used: u32 = chosen.iter().map(|&card| counts[card].used).sum();
-        (Reverse(spread), used, Reverse(graph.lanes_within(&chosen)))
+        (Reverse(spread), used, Reverse(rate(graph, &chosen)))
     };
     let trials =
         with_room.take(MAX_DEVICES).filter_map(|group| take_connected(graph, policy, &before, &group, need));
@@ -64,18 +104,14 @@ fn take_connected(
     need: u32,
 ) -> Option<Vec<UnitCounts>> {
     let bridge = bridge(graph, &taken_cards(before), group)?;
-    let mut cards = before.iter().map(|&card| UnitCounts { free: 0, ..card }).collect_vec();
-    group.iter().for_each(|&card| cards[card].free = before[card].free);
+    let mut cards = only(before, group);
     for &card in &bridge {
         cards[card].free -= 1;
         cards[card].taken += 1;
     }
     take_by_policy(graph, policy, &mut cards, need.checked_sub(bridge.len() as u32)?, true);
-    for (card, before) in cards.iter_mut().zip(before) {
-        card.free = before.free + before.taken - card.taken;
-    }
     let is_whole = taken_units(&cards) == taken_units(before) + need;
-    (is_whole && graph.is_connected(&taken_cards(&cards))).then_some(cards)
+    (is_whole && graph.is_connected(&taken_cards(&cards))).then(|| with_taken(before, &cards))
 }
 
 fn taken_units(cards: &[UnitCounts]) -> u32 {

@@ -1,77 +1,80 @@
-use std::{cmp::Reverse, collections::HashMap, fs, path::Path};
+mod brute_force;
+mod machines;
+
+use std::{cmp::Reverse, collections::HashMap};
 
 use super::*;
 use crate::{
-    model::Topology,
-    testing::{graph_of, random_topology, topology_of},
+    model::{DeviceInfo, Topology},
+    testing::{fixture, graph_of, random_node, random_topology, topology_of},
 };
 
-/// Follows the objective, word for word.
-fn brute_force(topology: &Topology, request: Request) -> Vec<usize> {
-    let has = |set: &[usize], id: &str| set.iter().any(|&at| topology.devices[at].id == id);
-    let inside = |set: &[usize]| {
-        topology.links.iter().filter(|link| has(set, &link.a) && has(set, &link.b)).collect_vec()
-    };
-    let lanes = |set: &[usize]| inside(set).iter().map(|link| link.lanes).sum::<u32>();
-    let minus =
-        |set: &[usize], other: &[usize]| set.iter().copied().filter(|at| !other.contains(at)).collect_vec();
-    let next = |rest: &[usize], size| {
-        rest.iter()
-            .copied()
-            .combinations(size)
-            .map(|taken| lanes(&taken) + lanes(&minus(rest, &taken)))
-            .max()
-            .unwrap_or(0)
-    };
-    let near = |set: &[usize]| -> u32 {
-        let pairs = set.iter().map(|&at| &topology.devices[at]).tuple_combinations();
-        pairs
-            .map(|(a, b)| {
-                let common =
-                    (0..=a.pcie.len()).rfind(|&length| b.pcie.starts_with(&a.pcie[..length])).unwrap();
-                common as u32 + u32::from(a.numa.is_some() && a.numa == b.numa)
-            })
-            .sum()
-    };
-    let connected = |set: &[usize]| {
-        let mut parts = (1..set.len()).flat_map(|size| set.iter().copied().combinations(size));
-        u32::from(parts.all(|part| lanes(&part) + lanes(&minus(set, &part)) < lanes(set)))
-    };
-    let candidates = request.free.iter().copied().sorted().combinations(request.size);
-    let rank = |set: &Vec<usize>| {
-        let rest = minus(request.free, set);
-        let first = if request.require_links { connected(set) } else { 0 };
-        let keys = [
-            first,
-            lanes(set),
-            connected(set),
-            lanes(&rest),
-            next(&rest, 1) + next(&rest, 2),
-            near(set),
-            near(&rest),
-        ];
-        (keys, Reverse(set.clone()))
-    };
-    candidates.filter(|set| request.must_include.iter().all(|at| set.contains(at))).max_by_key(rank).unwrap()
+fn pick_from_all(graph: &Graph, size: usize) -> Vec<usize> {
+    pick(graph, Request { free: &(0..graph.size()).collect_vec(), size, ..Request::default() })
+}
+
+/// Makes the graph with these devices degraded.
+fn with_faults(mut topology: Topology, faults: &[(usize, Degradation)]) -> Graph {
+    faults.iter().for_each(|&(at, degradation)| topology.devices[at].set_degradation(degradation));
+    Graph::new(&topology)
 }
 
 #[test]
-fn equals_a_brute_force_of_the_objective() {
-    let mut rng = fastrand::Rng::with_seed(7);
-    for _ in 0..3000 {
-        let devices = rng.usize(1..=9);
-        let topology = random_topology(&mut rng, devices);
-        let mut free = (0..devices).filter(|_| rng.u8(..6) > 0).collect_vec();
-        rng.shuffle(&mut free);
-        let size = rng.usize(..=free.len());
-        let must_include = &free[..if rng.bool() { 0 } else { rng.usize(..=size) }];
-        let request = Request { free: &free, must_include, size, require_links: rng.u8(..4) == 0 };
-        assert_eq!(
-            pick(&Graph::new(&topology), request),
-            brute_force(&topology, request),
-            "{request:?} {topology:?}"
-        );
+fn four_linked_cards_beat_two_pairs_with_more_lanes() {
+    let graph = graph_of(8, |a, b| match (a, b) {
+        (0, 1) | (2, 3) => 24,
+        (4, 5) => 0,
+        _ => 8 * u32::from(a >= 4),
+    });
+    let [pairs, mesh] = [[0, 1, 2, 3], [4, 5, 6, 7]].map(|set| rate(&graph, &set));
+    assert_eq!([(pairs.width, pairs.lanes), (mesh.width, mesh.lanes)], [(0, 48), (16, 40)]);
+    assert_eq!(pick_from_all(&graph, 4), [4, 5, 6, 7]);
+}
+
+#[test]
+fn the_lanes_to_a_switch_count_once() {
+    let mut topology = topology_of(8, |_, b| if b == 7 { 10 } else { 12 });
+    let widths = |topology: &Topology| {
+        [&[0, 1][..], &[0, 1, 2, 3], &[0, 1, 2, 7]].map(|set| rate(&Graph::new(topology), set).width)
+    };
+    assert_eq!(widths(&topology), [12, 36, 30]);
+    topology.devices.iter_mut().for_each(|device| device.switched = true);
+    assert_eq!(widths(&topology), [12, 12, 10]);
+}
+
+#[test]
+fn an_even_number_of_tiles_goes_by_lanes_and_an_odd_one_by_width() {
+    let mut topology = topology_of(8, |a, b| if a / 2 == b / 2 { 32 } else { 4 * u32::from(a % 2 == b % 2) });
+    assert_eq!(pick_from_all(&Graph::new(&topology), 4), [0, 2, 4, 6]);
+    for (at, device) in topology.devices.iter_mut().enumerate() {
+        device.tile_of = Some((at / 2).to_string());
     }
+    let tiles = Graph::new(&topology);
+    assert_eq!([pick_from_all(&tiles, 4), pick_from_all(&tiles, 3)], [vec![0, 1, 2, 3], vec![0, 2, 4]]);
+    // The two tiles of a card need none of its links.
+    let link_fault = with_faults(topology, &[(4, Degradation::Links), (5, Degradation::Links)]);
+    assert_eq!(
+        [pick_from_all(&link_fault, 2), pick_from_all(&link_fault, 6)],
+        [vec![4, 5], vec![0, 1, 2, 3, 6, 7]]
+    );
+}
+
+#[test]
+fn a_degraded_card_is_taken_only_for_its_width_or_for_a_job_that_needs_no_links() {
+    for size in [4, 40] {
+        for lanes in [0, 8] {
+            let graph = |degradation| with_faults(topology_of(size, |_, _| lanes), &[(1, degradation)]);
+            for degradation in [Degradation::Links, Degradation::Card] {
+                assert!((2..size).all(|size| !pick_from_all(&graph(degradation), size).contains(&1)));
+            }
+            assert_eq!(pick_from_all(&graph(Degradation::Links), 1), [1]);
+        }
+    }
+    let pairs = || topology_of(4, |a, b| [[0, 4, 0, 0], [0; 4], [0, 0, 0, 24]][a][b]);
+    assert_eq!(pick_from_all(&with_faults(pairs(), &[(3, Degradation::Card)]), 2), [2, 3]);
+    let narrow_pair = |degradation| with_faults(pairs(), &[(0, degradation), (1, degradation)]);
+    assert_eq!(pick_from_all(&narrow_pair(Degradation::Links), 1), [0]);
+    assert_eq!(pick_from_all(&narrow_pair(Degradation::Card), 1), [2]);
 }
 
 #[test]
@@ -84,7 +87,7 @@ fn the_bounded_search_keeps_the_promises_of_the_exact_one() {
     let mut rng = fastrand::Rng::with_seed(8);
     for _ in 0..60 {
         let devices = rng.usize(20..=90);
-        let graph = Graph::new(&random_topology(&mut rng, devices));
+        let graph = Graph::new(&random_node(&mut rng, devices));
         let mut free = (0..devices).filter(|_| rng.u8(..9) > 0).collect_vec();
         rng.shuffle(&mut free);
         let size = rng.usize(3..=free.len());
@@ -104,7 +107,7 @@ fn the_bounded_search_keeps_the_promises_of_the_exact_one() {
 }
 
 #[test]
-fn the_bounded_search_finds_squares_on_a_torus_and_a_connected_set_on_demand() {
+fn the_bounded_search_finds_squares_on_a_torus_and_a_thin_chain_among_wide_pairs() {
     let step = |a: usize, b: usize| usize::min(a.abs_diff(b), 8 - a.abs_diff(b));
     let mut torus = topology_of(64, |a, b| u32::from(step(a / 8, b / 8) + step(a % 8, b % 8) == 1));
     // Closeness runs along the rows, and must not draw the set out into a line.
@@ -114,14 +117,44 @@ fn the_bounded_search_finds_squares_on_a_torus_and_a_connected_set_on_demand() {
     let torus = Graph::new(&torus);
     let free = (0..64).collect_vec();
     for size in 2..=16 {
-        let picked = pick(&torus, Request { free: &free, size, ..Request::default() });
-        assert_eq!(torus.lanes_within(&picked), 2 * size as u64 - (2.0 * (size as f64).sqrt()).ceil() as u64);
+        let Rating { width, lanes, .. } = rate(&torus, &pick_from_all(&torus, size));
+        // Five cards have no ring, and sixteen reach around the torus in two rows.
+        let best_width = match size {
+            2 | 3 | 5 => 1,
+            16 => 3,
+            _ => 2,
+        };
+        assert_eq!(width, best_width, "{size}");
+        assert_eq!(lanes, 2 * size as u64 - (2.0 * (size as f64).sqrt()).ceil() as u64, "{size}");
     }
 
     let pairs_and_a_chain =
         graph_of(64, |a, b| if a >= 58 { u32::from(b == a + 1) } else { 24 * u32::from(a / 2 == b / 2) });
-    let request = Request { free: &free, must_include: &[], size: 6, require_links: true };
+    let request = Request { free: &free, must_include: &[], size: 6, require_links: false };
     assert_eq!(pick(&pairs_and_a_chain, request), [58, 59, 60, 61, 62, 63]);
+}
+
+#[test]
+fn the_bounded_search_seldom_misses_the_greatest_width() {
+    let mut rng = fastrand::Rng::with_seed(30);
+    let (cases, mut misses, mut shortfall) = (150, 0, 0.0);
+    for _ in 0..cases {
+        let density = rng.u8(2..=9);
+        let graph = graph_of(19, |_, _| if rng.u8(..10) < density { rng.u32(1..=4) } else { 0 });
+        let (all, size) = ((0..19).collect_vec(), rng.usize(5..=14));
+        assert!(!exact::is_affordable(19, 19, size));
+        let mut best = Best::new(false, None);
+        exact::search(&mut Candidate::new(&graph, &all), &all, size, &mut best);
+        let [found, most] =
+            [pick_from_all(&graph, size), best.members().collect()].map(|set| rate(&graph, &set).width);
+        misses += usize::from(found < most);
+        shortfall += (most - found) as f64 / most.max(1) as f64;
+    }
+    println!(
+        "{misses} of {cases} missed, and the mean shortfall is {:.2}%",
+        100.0 * shortfall / cases as f64
+    );
+    assert!(misses <= cases / 10, "{misses}");
 }
 
 #[test]
@@ -155,7 +188,7 @@ fn the_bounded_search_finds_a_connected_set_wherever_one_is_hidden() {
         let graph = graph_of(devices, |a, b| *lanes.get(&(a, b)).or(lanes.get(&(b, a))).unwrap_or(&0));
 
         let must_include = tree[size - rng.usize(..4)..].to_vec();
-        let request = Request { free: &free, must_include: &must_include, size, require_links: true };
+        let request = Request { free: &free, must_include: &must_include, size, require_links: false };
         assert_eq!(pick(&graph, request), tree.iter().copied().sorted().collect_vec());
     }
 
@@ -185,61 +218,12 @@ fn an_impossible_request_gets_what_there_is() {
 
 #[test]
 fn on_a_cube_mesh_it_spares_the_pairs_that_stay_free() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/topologies/cube-mesh.json");
-    let graph = Graph::new(&crate::host::read_topology(&path).unwrap().topology);
+    let graph = fixture("cube-mesh");
     let pair =
         |free, must_include| pick(&graph, Request { free, must_include, size: 2, require_links: false });
     assert_eq!(pair(&[0, 1, 2, 3, 4, 5, 6, 7], &[]), [0, 3]);
     assert_eq!(pair(&[0, 1, 2, 6], &[]), [1, 2]);
     assert_eq!(pair(&[0, 2, 3, 5], &[0]), [0, 3]);
-}
-
-/// Returns the mean share of the best possible lanes that jobs of several devices get, in percent.
-fn churn_score(graph: &Graph, trace: &str) -> f64 {
-    let all = (0..graph.size()).collect_vec();
-    let mut free = all.clone();
-    let mut jobs = HashMap::new();
-    let mut best = HashMap::new();
-    let mut shares = Vec::new();
-    for line in trace.lines() {
-        let Some((job, size)) = line[1..].split_once(' ') else {
-            free.extend(jobs.remove(&line[1..]).into_iter().flatten());
-            continue;
-        };
-        let request = Request { size: size.parse().unwrap(), ..Request::default() };
-        let picked = pick(graph, Request { free: &free, ..request });
-        if request.size > 1 {
-            let ideal = || graph.lanes_within(&pick(graph, Request { free: &all, ..request }));
-            shares.push(
-                graph.lanes_within(&picked) as f64 / *best.entry(request.size).or_insert_with(ideal) as f64,
-            );
-        }
-        free.retain(|device| !picked.contains(device));
-        jobs.insert(job, picked);
-    }
-    assert!(shares.iter().all(|&share| share <= 1.0), "the pick on the idle machine was not the best");
-    100.0 * shares.iter().sum::<f64>() / shares.len() as f64
-}
-
-#[test]
-fn churn_scores_match_their_reference() {
-    let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata");
-    for samples in [testdata].into_iter().chain(std::env::var_os("LINKMAP_SAMPLES").map(Into::into)) {
-        let read = |name: &str| fs::read_to_string(samples.join("churn").join(name)).unwrap();
-        for row in serde_json::from_str::<Vec<serde_json::Value>>(&read("baseline.json")).unwrap() {
-            let topology = crate::host::read_topology(
-                &samples.join("topologies").join(row["topology"].as_str().unwrap()),
-            );
-            let graph = Graph::new(&topology.unwrap().topology);
-            let score = churn_score(&graph, &read(row["trace"].as_str().unwrap()));
-            let lead = score - row["reference"].as_f64().unwrap();
-            println!("{} {} {score:.2} {lead:+.2}", row["topology"], row["trace"]);
-            assert!(
-                if graph.size() <= 16 { lead.abs() <= 0.01 } else { lead >= -0.5 },
-                "{score:.2} for {row}"
-            );
-        }
-    }
 }
 
 /// Cuts each card into this many partitions, or leaves it whole for 0. It also returns each device's card.
@@ -251,6 +235,7 @@ fn partitioned(cards: &Topology, counts: &[usize]) -> (Graph, Vec<usize>) {
     };
     let mut topology = topology_of(card_of.len(), lanes);
     for (device, &card) in topology.devices.iter_mut().zip(&card_of) {
+        *device = DeviceInfo { id: device.id.clone(), ..cards.devices[card].clone() };
         device.partition_of = (counts[card] > 0).then(|| card.to_string());
     }
     (Graph::new(&topology), card_of)
@@ -261,7 +246,8 @@ fn partitions_come_from_the_fewest_cards_then_the_best_linked_then_those_already
     let mut rng = fastrand::Rng::with_seed(3);
     for _ in 0..1500 {
         let count = rng.usize(1..6);
-        let cards = random_topology(&mut rng, count);
+        let mut cards = random_topology(&mut rng, count);
+        cards.devices.iter_mut().for_each(|card| card.degraded = rng.u8(..5) == 0);
         let counts = (0..count).map(|card| rng.usize(usize::from(card == 0)..4)).collect_vec();
         let (graph, card_of) = partitioned(&cards, &counts);
         let between = Graph::new(&cards);
@@ -272,7 +258,7 @@ fn partitions_come_from_the_fewest_cards_then_the_best_linked_then_those_already
             let picked_cards = set.iter().map(|&device| card_of[device]).dedup().collect_vec();
             let room = |card: &usize| free.iter().filter(|&&device| card_of[device] == *card).count();
             let unused = picked_cards.iter().filter(|card| room(card) == counts[**card].max(1)).count();
-            let links = (between.lanes_within(&picked_cards), between.is_connected(&picked_cards));
+            let links = rate(&between, &picked_cards);
             (picked_cards.len(), Reverse(links), unused, picked_cards.iter().map(room).sum::<usize>())
         };
         let request = Request { free: &free, must_include: &must_include, size, require_links: false };
@@ -285,6 +271,14 @@ fn partitions_come_from_the_fewest_cards_then_the_best_linked_then_those_already
         let linked = pick(&graph, Request { require_links: true, ..request });
         assert_eq!(graph.is_connected(&linked), sets.iter().any(|set| graph.is_connected(set)));
     }
+}
+
+#[test]
+fn partitions_share_the_links_of_their_card() {
+    let (graph, _) = partitioned(&topology_of(4, |_, _| 1), &[4; 4]);
+    let ratings = [[0, 1, 2, 3], [0, 1, 4, 5], [0, 4, 8, 12]].map(|set| rate(&graph, &set));
+    assert_eq!(ratings.map(|rating| rating.width), [48, 1, 3]);
+    assert!(ratings.is_sorted_by(|a, b| a > b), "fewer cards must come first");
 }
 
 #[test]

@@ -120,7 +120,7 @@ fn whole_devices(
     for group in groups {
         *last_group += 1;
         let size = group.devices.len();
-        let lanes = (size > 1).then(|| (format!("lanes{size}"), Attribute::Int(group.lanes as i64)));
+        let lanes = (size > 1).then(|| (format!("lanes{size}"), Attribute::Int(group.rating.lanes as i64)));
         for card in &group.devices {
             described.entry(*card).and_modify(|device| {
                 device.attributes.insert(format!("{GROUP}{size}"), Attribute::Int(*last_group));

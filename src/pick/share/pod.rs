@@ -10,7 +10,10 @@ use itertools::Itertools;
 pub use self::search::MAX_STEPS;
 use self::search::search;
 use super::{Policy, UnitCounts, take, taken_cards, taken_units};
-use crate::model::Graph;
+use crate::{
+    model::Graph,
+    pick::{Rating, rate},
+};
 
 /// Describes what a pod's containers ask for of one resource.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -70,10 +73,34 @@ impl ResourceRequest {
             used: 0,
             ..*before
         });
-        [&only_best.collect_vec()[..], counts].into_iter().find_map(|counts| {
+        let plan = [&only_best.collect_vec()[..], counts].into_iter().find_map(|counts| {
             self.serve_in_turn(graph, policy, counts)
                 .or_else(|| search(self, graph, counts, &mut { MAX_STEPS }))
-        })
+        })?;
+        // The best set for all containers together need not divide into good ones: four linked cards beat two wide pairs.
+        let in_turn =
+            (self.containers.len() > 1).then(|| self.serve_in_turn(graph, policy, counts)).flatten();
+        let is_better = |other: &PodPlan| self.rate(graph, counts, other) > self.rate(graph, counts, &plan);
+        Some(in_turn.filter(is_better).unwrap_or(plan))
+    }
+
+    /// Rates the cards of each container that has several, from the worst up. If none has, or if links must connect
+    /// the whole pod, it rates all of the pod's cards as one set.
+    pub fn rate(&self, graph: &Graph, counts: &[UnitCounts], plan: &PodPlan) -> Vec<Rating> {
+        let left_by_init = counts.iter().enumerate().flat_map(|(at, card)| repeat_n(at, card.taken as usize));
+        let mut reusable = left_by_init.collect_vec();
+        let all = reusable.iter().chain(plan.iter().flatten()).copied().sorted().dedup().collect_vec();
+        let mut ratings = Vec::new();
+        for (container, new) in self.containers.iter().zip(plan).filter(|_| !self.links_whole_pod) {
+            reusable.extend(new);
+            reusable.sort_unstable();
+            let units = reusable.len().min(container.units as usize);
+            let cards = reusable[..units].iter().copied().dedup().collect_vec();
+            ratings.extend((cards.len() > 1).then(|| rate(graph, &cards)));
+            reusable.drain(..if container.is_init { 0 } else { units });
+        }
+        ratings.sort_unstable();
+        if ratings.is_empty() { vec![rate(graph, &all)] } else { ratings }
     }
 
     /// Says whether `plan` would find cards, without choosing the best. A search takes from `steps_left`.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     model::{Graph, Policy},
-    testing::{graph_of, random_topology},
+    testing::{graph_of, random_node, topology_of},
 };
 
 /// Cards 0 and 1 have 4 lanes, and 2 and 3 have 24. Each has four units.
@@ -45,11 +45,41 @@ fn memory_goes_to_the_fullest_or_emptiest_card_that_fits_or_nowhere() {
 }
 
 #[test]
+fn a_share_goes_to_a_degraded_card_only_if_the_sound_ones_would_not_do() {
+    let mut topology = topology_of(3, |_, _| 1);
+    topology.devices[0].degraded = true;
+    let taken = |policy, free: [u32; 3], need| {
+        let mut cards = free.map(|free| UnitCounts { free, used: 4 - free, taken: 0 });
+        take(&Graph::new(&topology), policy, &mut cards, need, false);
+        assert_eq!(cards.map(|card| card.free + card.taken), free);
+        cards.map(|card| card.taken)
+    };
+    assert_eq!(taken(Policy::Spread, [4, 1, 2], 1), [0, 0, 1]);
+    assert_eq!(taken(Policy::Spread, [4, 1, 2], 2), [0, 1, 1]);
+    assert_eq!(taken(Policy::Spread, [4, 0, 2], 2), [1, 0, 1]);
+    assert_eq!(taken(Policy::Pack, [2, 4, 3], 2), [0, 0, 2]);
+    assert_eq!(taken(Policy::FullestCard, [2, 4, 1], 2), [0, 2, 0]);
+    assert_eq!(taken(Policy::EmptiestCard, [4, 3, 1], 2), [0, 2, 0]);
+    assert_eq!(taken(Policy::EmptiestCard, [4, 1, 1], 2), [2, 0, 0]);
+}
+
+#[test]
+fn partitions_without_links_come_from_two_sound_cards_before_one_degraded_card() {
+    let mut topology = topology_of(4, |_, _| 0);
+    for (device, card) in topology.devices.iter_mut().zip(["a", "a", "b", "c"]) {
+        (device.partition_of, device.degraded) = (Some(card.into()), card == "a");
+    }
+    let mut cards = [UnitCounts { free: 1, ..UnitCounts::default() }; 4];
+    take(&Graph::new(&topology), Policy::Spread, &mut cards, 2, false);
+    assert_eq!(taken_cards(&cards), [2, 3]);
+}
+
+#[test]
 fn no_policy_takes_what_is_not_there_or_less_than_it_could() {
     let mut rng = fastrand::Rng::with_seed(9);
     for _ in 0..3000 {
         let size = rng.usize(..7);
-        let graph = Graph::new(&random_topology(&mut rng, size));
+        let graph = Graph::new(&random_node(&mut rng, size));
         let counts = |_| UnitCounts { free: rng.u32(..5), used: rng.u32(..3), taken: rng.u32(..8) / 7 };
         let before = (0..size).map(counts).collect_vec();
         let need = rng.u32(..9);
@@ -170,6 +200,20 @@ fn a_pods_containers_get_linked_cards_whenever_brute_force_finds_them() {
         planned += 1;
     }
     assert!(planned > 2000, "{planned}");
+}
+
+#[test]
+fn each_container_gets_a_wide_set_though_a_narrow_one_would_connect_the_whole_pod() {
+    let graph = graph_of(8, |a, b| if a >= 4 { 4 } else { 24 * u32::from(a / 2 == b / 2) });
+    let counts = [UnitCounts { free: 1, ..UnitCounts::default() }; 8];
+    let plan = |units, links_whole_pod| {
+        let containers = vec![ContainerRequest { units, is_init: false }; 4 / units as usize];
+        let request = ResourceRequest { containers, links_each_container: false, links_whole_pod };
+        let plan = request.plan(&graph, Policy::Spread, &counts).unwrap();
+        (plan.concat(), request.rate(&graph, &counts, &plan)[0].width)
+    };
+    assert_eq!(plan(2, false), (vec![0, 1, 2, 3], 24));
+    assert_eq!([plan(2, true), plan(1, false)], [(); 2].map(|()| (vec![4, 5, 6, 7], 12)));
 }
 
 #[test]
