@@ -28,6 +28,12 @@ fn main() {
     );
     measure("16, switch", 16, |_, _| 6);
     measure("16, switch, one link down", 16, |a, b| if (a, b) == (0, 1) { 0 } else { 6 });
+    measure("16, pairs", 16, |a, b| 12 * u32::from(a / 2 == b / 2));
+    measure("16, two meshes, one link", 16, |a, b| {
+        4 * u32::from(a / 8 == b / 8) + u32::from((a, b) == (7, 8))
+    });
+    measure("16, two meshes, thin links", 16, |a, b| if a / 8 == b / 8 { 16 } else { 1 });
+    measure("16, random", 16, |_, _| rng.u32(..4));
     measure("64, torus", 64, torus(8));
     measure("64, 8 x 8 partitions", 64, |a, b| if a / 8 == b / 8 { 8 } else { 1 });
     measure("64, switch, one link down", 64, |a, b| if (a, b) == (0, 1) { 0 } else { 6 });

@@ -79,6 +79,36 @@ fn wait_until_free(free: &[String]) {
     wait_for(|| devices(&slice()), is_current);
 }
 
+cluster_test!(a_claim_can_wait_for_a_width_on_a_node_whose_cards_have_every_attribute);
+fn a_claim_can_wait_for_a_width_on_a_node_whose_cards_have_every_attribute() {
+    // Sixteen cards are in a ring, and the last four also in a mesh.
+    let card = |at: usize| json!({"id": format!("gpu{at}"), "model": "M", "pci": format!("0:{at:x}:0.0"), "numa": 0, "pcie": ["pci0000:00"], "memory_mib": 1024});
+    let link = |a: usize, b: usize| {
+        let lanes = if a >= 12 { 8 } else { 10 * u32::from(b - a == 1 || b - a == 15) };
+        json!({"a": format!("gpu{a}"), "b": format!("gpu{b}"), "lanes": lanes})
+    };
+    let links: Value = (0..16).flat_map(|b| (0..b).map(move |a| link(a, b))).collect();
+    write(
+        scratch("accel"),
+        json!({"version": 1, "devices": (0..16).map(card).collect::<Value>(), "links": links}).to_string(),
+    );
+    create([class_of("linkmap", ACCEL)]);
+    sh("kubectl apply -f deploy/examples/dra-lanes.yaml");
+    let _plugin = start(&[&rule("accel", "api: dra")]);
+    let listed = wait_for(|| devices(&slice()), |devices| devices.len() == 16);
+    let counts = listed.iter().map(|device| device["attributes"].as_object().unwrap().len());
+    assert_eq!(counts.max(), Some(31), "the API server takes no more beside the memory");
+
+    create([pod_from_template("first", "wide-4")]);
+    assert_eq!(cards_of("first"), "gpu12,gpu13,gpu14,gpu15");
+    create([pod_from_template("second", "wide-4")]);
+    wait_until_unschedulable("second");
+    let widths = devices(&slice())
+        .into_iter()
+        .filter_map(|device| attribute(&device, "lanes4").zip(attribute(&device, "width4")));
+    assert!(widths.collect::<Vec<_>>().contains(&("30".into(), "10".into())));
+}
+
 cluster_test!(each_claim_gets_the_pickers_set_or_waits_for_it);
 fn each_claim_gets_the_pickers_set_or_waits_for_it() {
     let _plugin = start_with_pairs();

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    model::{Device, Graph, PartKind, Policy, Resource, Sharing},
+    model::{Degradation, Device, Graph, PartKind, Policy, Resource, Sharing},
     pick::{
         groups::Grouping,
         share::{self, UnitCounts},
@@ -18,6 +18,10 @@ use super::offer::{DeviceState, Offer, OfferedDevice, OfferedResource};
 const MAX_DEVICES: usize = 128;
 /// From Kubernetes 1.35, a slice with any taint may have only this many devices.
 const MAX_DEVICES_WITH_TAINTS: usize = 64;
+/// A device may have this many attributes and capacities together.
+const MAX_ATTRIBUTES: usize = 32;
+/// One that is in a group of every size can have three too many. It then goes without the widths of these sizes.
+const RARE_SIZES: [usize; 3] = [7, 5, 3];
 const MAX_STRING_BYTES: usize = 64;
 /// A quantity is at most 2^63 - 1 bytes.
 const MAX_MIB: u64 = i64::MAX as u64 >> 20;
@@ -120,13 +124,18 @@ fn whole_devices(
     for group in groups {
         *last_group += 1;
         let size = group.devices.len();
-        let lanes = (size > 1).then(|| (format!("lanes{size}"), Attribute::Int(group.rating.lanes as i64)));
+        let figures = [("lanes", group.rating.lanes), ("width", group.rating.width)];
+        let figures = figures.map(|(name, value)| (format!("{name}{size}"), Attribute::Int(value as i64)));
         for card in &group.devices {
             described.entry(*card).and_modify(|device| {
                 device.attributes.insert(format!("{GROUP}{size}"), Attribute::Int(*last_group));
-                device.attributes.extend(lanes.clone());
+                device.attributes.extend(figures.iter().filter(|_| size > 1).cloned());
             });
         }
+    }
+    for SliceDevice { attributes, capacity, .. } in described.values_mut() {
+        let excess = (attributes.len() + capacity.len()).saturating_sub(MAX_ATTRIBUTES);
+        RARE_SIZES.iter().take(excess).for_each(|size| drop(attributes.remove(&format!("width{size}"))));
     }
     order.iter().filter_map(|card| described.remove(card)).collect()
 }
@@ -156,7 +165,12 @@ fn shared_devices(
     features: Features,
 ) -> Vec<SliceDevice> {
     let packs = features.can_pack && offered.resource.allocation.policy() == Policy::FullestCard;
-    free.sort_by_key(|device| i64::from(offered.free_units(device)) * if packs { 1 } else { -1 });
+    free.sort_by_key(|device| {
+        let is_degraded = offered.resource.devices[device.card].info.degradation() == Degradation::Card;
+        let room = i64::from(offered.free_units(device)) * if packs { 1 } else { -1 };
+        // The scheduler of 1.34 needs the emptiest card first, even if that is degraded.
+        (is_degraded && features.can_pack, room, is_degraded)
+    });
     free.into_iter().map(|device| describe(offered, device)).collect()
 }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use linkmap::model::Link;
+use linkmap::{model::Link, pick::rate};
 use linkmap_k8s::resource_claim::{AllocatedDevice, ResourceClaim};
 
 use super::*;
@@ -63,15 +63,37 @@ fn a_group_number_stands_for_one_linked_set_of_free_whole_cards_of_one_resource(
             let graph = Graph::new(&topology);
             assert!(cards.len() == size && graph.is_connected(&cards), "seed {seed}");
             let lanes = (size > 1).then(|| Attribute::Int(graph.lanes_within(&cards) as i64));
+            let width = (size > 1).then(|| Attribute::Int(rate(&graph, &cards).width as i64));
             for (member_size, device) in group {
                 assert!(
                     member_size == size && device.taints.is_empty() && !held.contains(&device.name),
                     "seed {seed}"
                 );
                 assert_eq!(device.attributes.get(&format!("lanes{size}")), lanes.as_ref(), "seed {seed}");
+                assert_eq!(device.attributes.get(&format!("width{size}")), width.as_ref(), "seed {seed}");
             }
         }
     }
+}
+
+#[test]
+fn a_degraded_card_is_the_last_to_be_shared_unless_the_scheduler_needs_it_first() {
+    let mut shared = resource("x", "share: {memory: 1Gi}", 3);
+    for (device, gib) in shared.devices.iter_mut().zip([8, 8, 4]) {
+        device.info.memory_mib = Some(gib << 10);
+    }
+    let order = |degraded: &[usize], can_pack| {
+        let mut shared = shared.clone();
+        degraded.iter().for_each(|&at| shared.devices[at].info.degraded = true);
+        slice(vec![shared], &[], Features { can_pack, ..ALL_FEATURES })
+            .iter()
+            .map(|device| &device.name)
+            .join(" ")
+    };
+    assert_eq!(
+        [order(&[2], true), order(&[0], false), order(&[0, 1], false)],
+        ["x0 x1 x2", "x1 x0 x2", "x0 x1 x2"]
+    );
 }
 
 #[test]
@@ -91,7 +113,12 @@ fn a_slice_stays_within_the_api_servers_limits() {
         (info.model, info.pci) = (Some(format!("x{}", "é".repeat(40))), "0:1:0.0".parse().ok());
         (info.numa, info.pcie, info.memory_mib) = (Some(0), vec!["pci0000:00".into()], Some(1));
     }
-    let fullest = slice(vec![switch], &[], ALL_FEATURES).swap_remove(0);
-    assert_eq!(fullest.attributes.len() + fullest.capacity.len(), 27, "the limit is 32");
+    let fullest = slice(vec![switch.clone()], &[], ALL_FEATURES).swap_remove(0);
+    let widths = |device: &SliceDevice| {
+        device.attributes.keys().filter_map(|name| name.strip_prefix("width")).join(" ")
+    };
+    assert_eq!((fullest.attributes.len() + fullest.capacity.len(), &*widths(&fullest)), (32, "16 2 4 6 8"));
+    switch.devices.truncate(15);
+    assert_eq!(widths(&slice(vec![switch], &[], ALL_FEATURES)[0]), "2 3 4 5 6 7 8");
     assert_eq!(fullest.attributes["model"], Attribute::String(format!("x{}", "é".repeat(31))));
 }
