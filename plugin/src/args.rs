@@ -144,7 +144,7 @@ pub struct Pick {
     /// Devices that the set must include
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     pub must: Vec<String>,
-    /// Choose as `links: require` does
+    /// Choose as `links: require` does, and say if that would refuse the pod
     #[arg(long)]
     pub require_links: bool,
     /// Print JSON instead of text

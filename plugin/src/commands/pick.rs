@@ -8,13 +8,15 @@ use linkmap::{
     input::file::InputFile,
     model::{Graph, MAX_DEVICES, Policy, Topology, topology::file::TopologyFile},
     pick::{
-        Request, mesh, pick,
+        Rating, mesh, rate, rate_idle,
         share::{self, UnitCounts},
     },
 };
 
 use super::dry_run::node_status;
 use crate::args::{Args, Pick};
+
+const REFUSAL: &str = "refused:    under `links: require`, the plugin would fail this pod, since links do not connect its devices\n";
 
 /// The devices to pick from.
 struct Devices {
@@ -99,23 +101,35 @@ pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
     let picked = share::taken_cards(&counts);
     let rest = counts.iter().positions(|card| card.free > 0).collect_vec();
     let offered = devices.offered().collect_vec();
-    let on_idle_node = Request { free: &offered, must_include: &[], size: picked.len(), require_links };
     let ids = |set: &[usize]| set.iter().map(|&at| topology.devices[at].id.as_str()).collect_vec();
-    let lanes = graph.lanes_within(&picked);
+    let Rating { width, lanes, .. } = rate(&graph, &picked);
+    let Rating { width: best_width, lanes: best_lanes, .. } =
+        rate_idle(&graph, &offered, picked.len(), require_links);
     let connected = graph.is_connected(&picked);
-    let best = graph.lanes_within(&pick(&graph, on_idle_node));
+    let refused = require_links && !connected;
     let rest_lanes = graph.lanes_within(&rest);
     let rest_mesh = mesh::largest(&graph, &rest).size;
     linkmap_daemon::process::print(&if args.json {
         let free = serde_json::json!({"devices": ids(&rest), "lanes": rest_lanes, "mesh_size": rest_mesh});
-        let all = serde_json::json!({"devices": ids(&picked), "lanes": lanes, "best_lanes": best, "connected": connected, "free": free});
+        let all = serde_json::json!({
+            "devices": ids(&picked),
+            "width": width,
+            "best_width": best_width,
+            "lanes": lanes,
+            "best_lanes": best_lanes,
+            "connected": connected,
+            "refused": refused,
+            "free": free,
+        });
         format!("{all:#}\n")
     } else {
         format!(
-            "pick:       {}\nlanes:      {lanes} ({best} on an idle node)\nconnected:  {}\n\
+            "pick:       {}\nlanes:      {lanes} ({best_lanes} on an idle node)\n\
+             width:      {width} ({best_width} on an idle node)\nconnected:  {}\n{}\
              stays free: {} (lanes: {rest_lanes}, mesh size: {rest_mesh})\n",
             ids(&picked).join(","),
             if connected { "yes" } else { "no" },
+            if refused { REFUSAL } else { "" },
             if rest.is_empty() { "nothing".into() } else { ids(&rest).join(",") },
         )
     })

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use linkmap::{
     model::{Device, Graph, MAX_DEVICES, Resource, Sharing},
-    pick::{Request, pick, share::UnitCounts},
+    pick::{Rating, rate, rate_idle, share::UnitCounts},
 };
 
 /// Every rating that [`Grant::quality`] gives.
@@ -26,9 +26,9 @@ pub struct Grant<'a> {
     given: Vec<(usize, u32)>,
     choice: Choice,
     pub is_connected: bool,
-    lanes: u64,
-    /// Counts the lanes of the pick of that size on this node, were it idle.
-    best_lanes: u64,
+    rating: Rating,
+    /// Rates the pick of that size on this node, were it idle.
+    best: Rating,
 }
 
 impl<'a> Grant<'a> {
@@ -49,30 +49,38 @@ impl<'a> Grant<'a> {
         });
         let devices = given.iter().map(|(at, _)| *at).collect_vec();
         let idle = resource.devices.iter().positions(|device| device.is_available()).collect_vec();
-        let require_links = choice.requires_links;
-        let request = Request { free: &idle, must_include: &[], size: devices.len(), require_links };
-        let best_lanes = if devices.len() > 1 { graph.lanes_within(&pick(graph, request)) } else { 0 };
-        let lanes = graph.lanes_within(&devices);
-        Self { resource, given, choice, is_connected: graph.is_connected(&devices), lanes, best_lanes }
+        let best = match devices.len() {
+            0 | 1 => Rating::default(),
+            size => rate_idle(graph, &idle, size, choice.requires_links),
+        };
+        let rating = rate(graph, &devices);
+        Self { resource, given, choice, is_connected: graph.is_connected(&devices), rating, best }
     }
 
-    /// Rates the links, if it has several cards. They are `full` if an idle node could give no more lanes, and `none`
+    /// Rates the links, if it has several cards. They are `full` if an idle node could give no wider set, and `none`
     /// if they do not connect the cards.
     pub fn quality(&self) -> Option<&'static str> {
         (self.given.len() > 1 && self.resource.source.has_cards).then_some(match self.is_connected {
             false => "none",
-            true if self.lanes < self.best_lanes => "reduced",
+            true if self.rating.bandwidth() < self.best.bandwidth() => "reduced",
             true => "full",
         })
     }
 
     /// Words the end of the log line that names the devices, with the flags that make `pick` choose again.
     pub fn explain(&self) -> String {
-        let Self { resource, given, choice: Choice { units, requires_links, is_steered }, .. } = self;
+        let Self {
+            resource, given, rating, best, choice: Choice { units, requires_links, is_steered }, ..
+        } = self;
         let links =
             if self.is_connected || resource.links.is_empty() { "" } else { ", which links do not connect" };
-        let lanes =
-            format!("{links}, with {} ({} on an idle node)", count_lanes(self.lanes), self.best_lanes);
+        let lanes = format!(
+            "{links}, with {} ({} on an idle node) and width {} ({} on an idle node)",
+            count_lanes(rating.lanes),
+            best.lanes,
+            rating.width,
+            best.width
+        );
         let start = if resource.source.has_cards { lanes } else { String::new() };
         let free = units.iter().filter(|counts| counts.free + counts.taken > 0).count();
         if free > MAX_DEVICES {

@@ -39,13 +39,24 @@ fn pick_explains_its_choice() {
         command.args(["pick", "--from"]).arg(testdata("topologies/bridged-pairs.json")).args(args.split(' '));
         command
     };
-    let text = "pick:       gpu0,gpu1\nlanes:      4 (24 on an idle node)\nconnected:  yes\nstays free: gpu3 (lanes: 0, mesh size: 1)\n";
+    let text = "pick:       gpu0,gpu1\nlanes:      4 (24 on an idle node)\nwidth:      4 (24 on an idle node)\n\
+                connected:  yes\nstays free: gpu3 (lanes: 0, mesh size: 1)\n";
     assert_eq!(succeeds(&mut pick("--size 2 --free gpu3,gpu1,gpu0")), text);
     let picked: Value = serde_json::from_str(&succeeds(&mut pick("--size 3 --must gpu1 --json"))).unwrap();
     assert_eq!(
         [&picked["devices"], &picked["lanes"], &picked["connected"]],
         [&json!(["gpu1", "gpu2", "gpu3"]), &json!(24), &json!(false)]
     );
+    let unlinked = |flag: &str| succeeds(&mut pick(&format!("--size 2 --free gpu1,gpu2 {flag}")));
+    assert_contains(unlinked("--require-links"), "connected:  no\nrefused:    under `links: require`");
+    assert!(!succeeds(&mut pick("--size 2 --require-links")).contains("refused"));
+    for (flags, refused) in [("--json", false), ("--json --require-links", true)] {
+        let picked: Value = serde_json::from_str(&unlinked(flags)).unwrap();
+        assert_eq!(
+            json!(["width", "best_width", "refused"].map(|key| &picked[key])),
+            json!([0, 24, refused])
+        );
+    }
     assert_contains(fails(&mut pick("--size 1 -from=other")), "--from is given twice");
     assert_contains(fails(&mut pick("--size 5")), "only 4 are free");
     assert_contains(fails(&mut pick("--size 1 --free gpu9")), "no device \"gpu9\"");

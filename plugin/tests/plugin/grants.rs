@@ -28,7 +28,8 @@ fn each_pick_of_several_cards_is_rated_against_an_idle_node() {
     assert_eq!(
         admit(&rig, &plugin, ACCEL, "gpu3 gpu0 gpu1", 2),
         format!(
-            "2 of {ACCEL}, on gpu0,gpu1, with 4 lanes (24 on an idle node); to replay it: pick --resource {ACCEL} --size 2 --free gpu0,gpu1,gpu3"
+            "2 of {ACCEL}, on gpu0,gpu1, with 4 lanes (24 on an idle node) and width 4 (24 on an idle node); \
+             to replay it: pick --resource {ACCEL} --size 2 --free gpu0,gpu1,gpu3"
         )
     );
     assert_contains(
@@ -69,6 +70,7 @@ fn the_logged_flags_replay_any_pick_under_the_plugins_own_ids() {
         let replayed = rig.run(line.split_once("to replay it: ").unwrap().1);
         let words: Vec<_> = replayed.split_whitespace().collect();
         assert_contains(&line, &format!("on {}, ", words[1]));
+        assert_contains(&line, &format!("width {} {} on an idle node", words[10], words[11]));
         assert_contains(&line, &format!("with {} lanes {} on an idle node", words[3], words[4]));
     }
     assert_contains(fails(rig.bare().args(["pick", "--size=1"])), "gpu.intel.com/i915, example.com/accel");

@@ -31,6 +31,7 @@ mod test_release;
 mod time_shares;
 mod vendors;
 mod verify;
+mod width;
 
 use std::{path::PathBuf, process::Command};
 

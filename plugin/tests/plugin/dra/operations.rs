@@ -72,7 +72,7 @@ fn a_claims_cards_are_explained_and_its_pod_is_told_of_their_faults() {
         driver.kubelet.prepare(name).unwrap();
     }
     driver.process.wait_for_log(&format!(
-        "gpu1,gpu2 of {ACCEL}, which links do not connect, with 0 lanes (24 on an idle node); \
+        "gpu1,gpu2 of {ACCEL}, which links do not connect, with 0 lanes (24 on an idle node) and width 0 (24 on an idle node); \
          to replay it: pick --resource {ACCEL} --size 2 --free gpu0,gpu1,gpu2\n"
     ));
     assert_contains(
