@@ -142,10 +142,10 @@ impl Resource {
         Some(self.allocation.memory()?.unit.get())
     }
 
-    /// Says whether any two of its cards are linked. The tiles of one card always are.
-    pub fn has_linked_cards(&self) -> bool {
+    /// Says whether any of these links joins two of its cards. The tiles of one card are always linked.
+    pub fn has_linked_cards(&self, links: &[Link]) -> bool {
         let device = |id: &String| self.devices.iter().find(|device| device.info.id == *id);
-        let links = self.links.iter().filter(|link| link.lanes > 0);
+        let links = links.iter().filter(|link| link.lanes > 0);
         let mut ends = links.filter_map(|link| device(&link.a).zip(device(&link.b)));
         ends.any(|(a, b)| a.physical.card != b.physical.card)
     }

@@ -60,6 +60,27 @@ fn unlinked_cards_a_failed_card_and_a_narrowed_link_are_each_told_once() {
 }
 
 #[test]
+fn unlinked_cards_are_told_only_where_the_node_has_better_or_has_lost_links() {
+    let pairs = "ok 1\nok 0\nok 3\nok 2\nok 5\nok 4\nok 7\nok 6";
+    let (rig, api, driver) = (Rig::new(), ApiServer::start(), Driver::with("nvml", "", pairs));
+    ["best", "split"].iter().for_each(|name| add_pod(&api, name));
+    rig.checkpoint(&[
+        ["best", "main", "nvidia.com/gpu", "GPU-0::0 GPU-1::0 GPU-2::0 GPU-3::0"],
+        ["split", "main", "nvidia.com/gpu", "GPU-3::1 GPU-4::0 GPU-5::0 GPU-6::0"],
+    ]);
+    let mut command = rig.command("source: nvidia, share: {replicas: 2}");
+    let _plugin =
+        Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()));
+    let told = |count| {
+        wait_for_events(&api, count).iter().map(|event| event.split(' ').take(3).join(" ")).collect_vec()
+    };
+    assert_eq!(told(1), ["Pod split UnlinkedCards"]);
+
+    driver.set(&pairs.replacen("ok 1\nok 0", "ok -\nok -", 1));
+    assert_eq!(told(3), ["Pod split UnlinkedCards", "Node n LinkNarrowed", "Pod best UnlinkedCards"]);
+}
+
+#[test]
 fn a_lost_card_narrows_no_link_and_a_withheld_one_has_not_failed() {
     let (rig, api, driver) =
         (Rig::new(), ApiServer::start(), Driver::with("nvml", "", "ok 1\nok 0\nok 3 3\nok 2 2"));

@@ -1,7 +1,10 @@
 //! Finds the problems that are worth an Event, as they stand now. No I/O.
 
 use itertools::Itertools;
-use linkmap::model::{DeviceInfo, Graph, Resource, Topology};
+use linkmap::{
+    model::{Degradation, DeviceInfo, Graph, Resource, Topology},
+    pick::{rate, rate_idle},
+};
 use linkmap_k8s::pod::Pod;
 
 use crate::{
@@ -53,17 +56,18 @@ fn failed((Usage { held, .. }, pod): &(Usage, &Pod)) -> Option<Problem> {
     Some(Problem::of_pod(pod, "CardFailed", message))
 }
 
-/// Returns the problem of one container's cards of one resource, if links do not connect them.
+/// Returns the problem of one container's cards of one resource, if links do not connect them and the node has,
+/// or had, better to give.
 fn unlinked(usage: &[&(Usage, &Pod)]) -> Option<Problem> {
     let (Usage { held: Holding { resource, .. }, container, .. }, pod) = usage.first()?;
     let cards =
         usage.iter().map(|(usage, _)| usage.held.key.device.card).sorted_unstable().dedup().collect_vec();
-    // A node without links has nothing better to give, and a failed card has an Event of its own.
-    if cards.len() < 2
-        || !resource.has_linked_cards()
-        || cards.iter().any(|&at| resource.devices[at].has_failed())
-        || Graph::new(&resource.topology()).is_connected(&cards)
-    {
+    // A failed card has an Event of its own.
+    if cards.len() < 2 || cards.iter().any(|&at| resource.devices[at].has_failed()) {
+        return None;
+    }
+    let graph = Graph::new(&resource.topology());
+    if graph.is_connected(&cards) || !could_be_better_linked(resource, &graph, &cards) {
         return None;
     }
     let ids = cards.iter().map(|&at| &resource.devices[at].info.id).join(",");
@@ -73,6 +77,22 @@ fn unlinked(usage: &[&(Usage, &Pod)]) -> Option<Problem> {
         resource.name
     );
     Some(Problem::of_pod(pod, "UnlinkedCards", message))
+}
+
+/// Says whether the node could give this many cards with more links, were it idle and had it lost none.
+fn could_be_better_linked(resource: &Resource, graph: &Graph, cards: &[usize]) -> bool {
+    // A port that was dead from the start has left no link to miss.
+    if cards.iter().any(|&at| graph.degradation(at) == Degradation::Links) {
+        return true;
+    }
+    let links = resource.widest_links.as_ref().unwrap_or(&resource.links);
+    if !resource.has_linked_cards(links) {
+        return false;
+    }
+    let mut at_best = Topology { links: links.clone(), ..resource.topology() };
+    at_best.devices.iter_mut().for_each(|device| device.set_degradation(Degradation::None));
+    let best = rate_idle(&Graph::new(&at_best), &(0..graph.size()).collect_vec(), cards.len(), false);
+    best.width > 0 || best.lanes > rate(graph, cards).lanes
 }
 
 /// Returns a problem if any of the resource's links is narrower than its source's history has it.
