@@ -6,6 +6,7 @@ mod candidate;
 mod exact;
 pub mod groups;
 pub mod mesh;
+pub mod numbering;
 mod objective;
 mod partitions;
 mod rating;

@@ -6,6 +6,7 @@ pub mod cdi;
 mod combine;
 pub mod gemini;
 pub mod hami;
+mod order;
 mod share;
 mod split;
 pub mod vcuda;
@@ -22,6 +23,7 @@ use tokio::{sync::watch, task::spawn_blocking};
 use self::share::MemoryShare;
 pub use self::{
     combine::{check_separable, combine},
+    order::{has_order, override_order, remove_order},
     share::{ContainerIdentity, is_uid},
 };
 use crate::pods::Pods;

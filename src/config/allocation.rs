@@ -1,4 +1,5 @@
-//! Reads how a resource's devices are handed out: the keys `api`, `share`, `links`, `assigned-by` and `numa-hints`.
+//! Reads how a resource's devices are handed out: the keys `api`, `share`, `links`, `order`, `assigned-by`
+//! and `numa-hints`.
 
 use std::num::NonZeroU32;
 
@@ -24,6 +25,13 @@ enum LinksKey {
     Require,
 }
 
+#[derive(PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OrderKey {
+    Pci,
+    Links,
+}
+
 pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> AllocationSettings {
     let requires_links = keys.or_default::<LinksKey>("links") == LinksKey::Require;
     let assigned_by: Option<String> = keys.optional("assigned-by");
@@ -31,11 +39,16 @@ pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> AllocationSettings {
     keys.check(is_prefix, "assigned-by", "`assigned-by` must be an annotation prefix, such as linkmap");
     let api = keys.optional("api").unwrap_or_default();
     let sharing = read_sharing(keys, source, api, assigned_by.as_deref());
+    let orders_by_links = source.order.is_some() && keys.optional("order") == Some(OrderKey::Links);
+    let message =
+        "`order: links` does not go with `share.memory`, whose variables list the cards in PCI order";
+    keys.check(!orders_by_links || !matches!(sharing, Sharing::Memory(_)), "order", message);
     let numa_hints = keys.optional("numa-hints");
     let settings = AllocationSettings {
         api,
         sharing,
         requires_links,
+        orders_by_links,
         assigned_by,
         numa_hints,
         refuses_several_units: false,

@@ -15,6 +15,7 @@ pub struct AllocationSettings {
     pub(crate) api: AllocationApi,
     pub(crate) sharing: Sharing,
     pub(crate) requires_links: bool,
+    pub(crate) orders_by_links: bool,
     pub(crate) assigned_by: Option<String>,
     pub(crate) numa_hints: Option<bool>,
     pub(crate) refuses_several_units: bool,
@@ -117,6 +118,11 @@ impl AllocationSettings {
     /// Says whether a set of devices that links do not connect is refused.
     pub fn requires_links(&self) -> bool {
         self.requires_links
+    }
+
+    /// Says whether a container's cards are numbered so that neighbours are the widest pairs.
+    pub fn orders_by_links(&self) -> bool {
+        self.orders_by_links
     }
 
     /// Says whether a container that asks for more than one unit is refused.

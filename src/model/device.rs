@@ -27,7 +27,7 @@ pub struct Device {
     pub is_cordoned: bool,
     /// The memory of its whole card, if it is a partition.
     pub card_memory_mib: Option<u64>,
-    /// The number by which Cambricon's runtime knows the card, for `limit: split`.
+    /// The number by which the vendor's runtime knows or sorts the card, for `limit: split` and `order: links`.
     pub slot: Option<u32>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
     pub functions: Vec<Device>,

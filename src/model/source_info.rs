@@ -22,6 +22,17 @@ pub struct SourceInfo {
     pub partitions: Option<PartitionStrategy>,
     /// Lists the values of `share.limit` that work with its devices, beside `none`.
     pub limits: &'static [LimitName],
+    /// Says how a container is told the order of its cards, if the source takes the key `order`.
+    pub order: Option<OrderVariables>,
+}
+
+/// Names the variables by which a vendor's library numbers a container's cards.
+#[derive(Debug, PartialEq, Eq)]
+pub struct OrderVariables {
+    /// Names the one that lists the library's indices of the cards. It also hides any card that it does not list.
+    pub list: &'static str,
+    /// Lists others with their values, which make those indices predictable.
+    pub fixed: &'static [(&'static str, &'static str)],
 }
 
 /// Says how a rule offers a card that is set up for partitions.

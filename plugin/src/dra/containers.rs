@@ -21,7 +21,7 @@ use crate::{
     holders::{PreparedClaim, Snapshot},
     prepare::{
         cdi::{self, Spec},
-        combine,
+        combine, remove_order,
     },
 };
 
@@ -74,7 +74,7 @@ pub fn fit(uid: &str, now: &Snapshot, host: &Host) -> Result<Fitted> {
         devices.iter().filter(is_used).copied().collect_vec()
     };
     let requests = claims.iter().flat_map(|prepared| requests_with_spec(prepared)).collect_vec();
-    let alone: Vec<_> =
+    let mut alone: Vec<_> =
         requests.iter().map(|&request| edits(&devices_of(&[request]), &[], host)).try_collect()?;
 
     let mut wanted = Vec::new();
@@ -89,12 +89,26 @@ pub fn fit(uid: &str, now: &Snapshot, host: &Host) -> Result<Fitted> {
                 .map_err(|error| format!("{error:#}")),
         });
     }
-    let (divided, unserved) = divide::divide(&alone, &wanted);
+    let (mut divided, mut unserved) = divide::divide(&alone, &wanted);
+    let resources = devices.iter().map(|given| &given.resource.resource);
+    let ordered = resources.filter(|resource| resource.allocation.orders_by_links());
+    let orders = ordered.filter_map(|resource| resource.source.order.as_ref()).collect_vec();
+    // A better order of cards is no reason to refuse a container. One that the device plugin API has set must still be overridden.
+    if !unserved.is_empty() && !orders.is_empty() {
+        for variables in &orders {
+            let optional = wanted.iter_mut().filter(|wanted| !wanted.given.env.contains_key(variables.list));
+            let all = optional.flat_map(|wanted| &mut wanted.edits).chain(&mut alone);
+            all.for_each(|edits| remove_order(variables, edits));
+        }
+        (divided, unserved) = divide::divide(&alone, &wanted);
+    }
 
     let mut fitted = Fitted::default();
     for prepared in claims {
         let positions = || requests.iter().positions(|(uid, _)| *uid == prepared.claim.uid);
-        let is_combined = positions().any(|at| divided[at].as_ref() != Some(&alone[at]));
+        // A claim's own spec can have an order that `alone` lacks, also because links have changed since.
+        let is_combined =
+            !orders.is_empty() || positions().any(|at| divided[at].as_ref() != Some(&alone[at]));
         if is_combined || prepared.is_combined {
             let of_requests = positions().filter_map(|at| Some((requests[at].1, divided[at].as_ref()?)));
             let spec = spec(prepared, &of_requests.collect_vec(), host);

@@ -11,7 +11,7 @@ use super::admit::AdmittedDevice;
 use crate::{
     hash,
     holders::{KubeletDevice, PreparedClaim},
-    prepare::{ContainerIdentity, add_limit, combine, release_containers},
+    prepare::{ContainerIdentity, add_limit, combine, has_order, override_order, release_containers},
 };
 
 /// No request can have this name. The kubelet gives such a device only to a container that names no request.
@@ -73,7 +73,19 @@ pub fn edits(devices: &[AdmittedDevice], beside: &[Selection], host: &Host) -> R
         devices.iter().sorted_by_key(|given| (given.resource_name(), given.device.card, &given.device.name));
     let sorted = by_card.collect_vec();
     let by_resource = || sorted.chunk_by(|a, b| a.resource_name() == b.resource_name());
-    let mut edits = combine(&beside.iter().cloned().chain(by_resource().map(selection)).collect_vec())?;
+    let all = beside.iter().cloned().chain(by_resource().map(selection)).collect_vec();
+    let mut edits = combine(&all)?;
+    let by_request = sorted
+        .iter()
+        .copied()
+        .into_group_map_by(|given| (given.claim, &given.allocated.request, given.resource_name()));
+    // What the device plugin API has set went by the links of that time, so any order is possible there.
+    let may_have_order =
+        |part: &&Selection| part.resource.allocation.orders_by_links() && part.devices.len() > 2;
+    let requests = by_request.values().map(|given| selection(given)).filter(has_order);
+    for part in requests.chain(beside.iter().filter(may_have_order).cloned()) {
+        override_order(&part, &all, &mut edits);
+    }
     for shares in by_resource().filter(|given| given[0].resource.resource.allocation.limit().is_some()) {
         let requests =
             shares.iter().map(|share| (share.claim, &share.allocated.request)).sorted().dedup().collect_vec();

@@ -6,6 +6,8 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::model::{ContainerEdits, Selection};
 
+use super::order;
+
 /// Returns the edits that give a container exactly these devices, without those of a sharing runtime.
 pub fn combine(all: &[Selection]) -> Result<ContainerEdits> {
     check_limits(all)?;
@@ -24,6 +26,7 @@ pub fn combine(all: &[Selection]) -> Result<ContainerEdits> {
             edits.merge(&device.edits);
         }
         resource.conventions.edit_container(all, at, &mut edits);
+        order::add(selection, all, &mut edits);
         if let Some(mib) = selection.memory_mib() {
             edits.set_env(&format!("{}_MIB", resource.variable()), mib.iter().join(","));
         }

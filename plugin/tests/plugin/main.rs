@@ -19,6 +19,7 @@ mod intel;
 mod kubelet;
 mod mig;
 mod nvidia_config;
+mod order;
 mod pod_resources;
 mod protocol;
 mod provisioning;

@@ -38,7 +38,12 @@ impl Vendor for Settings {
         let id = card.info.pci.map_or_else(|| CardId::Uuid(card.info.id.clone()), CardId::Pci);
         // Computing does not need the primary node, and a Kubernetes node that is itself a container often has none.
         let required_nodes = paths.first().cloned().into_iter().chain([KFD.into()]).collect();
-        Device { required_nodes, ..Device::new(card.info.clone(), id, host.existing_nodes(paths)) }
+        // ROCm counts a container's cards as the driver found them, which is also how render nodes are numbered.
+        Device {
+            required_nodes,
+            slot: card.node_number,
+            ..Device::new(card.info.clone(), id, host.existing_nodes(paths))
+        }
     }
 
     fn mixed_name(&self, card: &DriverCard, _: Option<&KnownPartition>) -> Option<String> {

@@ -18,7 +18,7 @@ use itertools::Itertools;
 use self::kfd::Kfd;
 use crate::{
     history::Port,
-    model::{Address, MAX_DEVICES},
+    model::{Address, MAX_DEVICES, OrderVariables},
     source::{
         prelude::*,
         tracker::{CardTracker, HealthPolicy, RawScan, SilentCard, resources},
@@ -42,6 +42,7 @@ impl Source for Settings {
         has_sriov: false,
         partitions: Some(PartitionStrategy::Single),
         limits: &[],
+        order: Some(OrderVariables { list: "ROCR_VISIBLE_DEVICES", fixed: &[] }),
     };
 
     fn read(_: &mut Keys, _: &CommonSettings) -> Option<Self> {

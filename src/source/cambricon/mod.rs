@@ -45,6 +45,7 @@ impl Source for Settings {
         has_sriov: true,
         partitions: None,
         limits: &[LimitName::Split],
+        order: None,
     };
 
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {

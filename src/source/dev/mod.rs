@@ -43,6 +43,7 @@ impl Source for Settings {
         has_sriov: false,
         partitions: None,
         limits: &[LimitName::Hami, LimitName::Split, LimitName::Vcuda, LimitName::Gemini],
+        order: None,
     };
 
     fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self> {

@@ -54,6 +54,7 @@ impl Source for Settings {
         has_sriov: true,
         partitions: None,
         limits: &[],
+        order: None,
     };
 
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {

@@ -18,9 +18,12 @@ use serde::Deserialize;
 
 pub use self::checks::DISPLAY_CARDS;
 use self::{discovery::Discovery, plugin_config::Extras};
-use crate::source::{
-    prelude::*,
-    tracker::{CardTracker, DriverCard, DriverScan, HealthPolicy, resources},
+use crate::{
+    model::OrderVariables,
+    source::{
+        prelude::*,
+        tracker::{CardTracker, DriverCard, DriverScan, HealthPolicy, resources},
+    },
 };
 
 /// The device nodes that all of NVIDIA's cards share.
@@ -54,6 +57,10 @@ impl Source for Settings {
         has_sriov: false,
         partitions: Some(PartitionStrategy::Skip),
         limits: &[LimitName::Hami, LimitName::Vcuda, LimitName::Gemini],
+        order: Some(OrderVariables {
+            list: "CUDA_VISIBLE_DEVICES",
+            fixed: &[("CUDA_DEVICE_ORDER", "PCI_BUS_ID")],
+        }),
     };
 
     fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {

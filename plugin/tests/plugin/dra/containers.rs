@@ -3,6 +3,7 @@
 use linkmap_tests::{intel::Gpu, vendor::Driver as FakeDriver};
 
 use super::*;
+use crate::order::{CROSSED_BRIDGES, UNCROSSED, order_in};
 
 impl Node {
     /// Allocates each claim its devices, and binds the pod `p`. Each of its containers names some of the claims.
@@ -58,6 +59,56 @@ fn nvidias_variable_lists_the_cards_of_all_claims() {
     let driver = node.start_with(node.command("source: nvidia, api: dra").envs(cards.env()));
     node.allocate_to_containers(&[("a", "GPU-2"), ("b", "GPU-0")], &["a b"]);
     assert_eq!(node.variables_of_both(&driver), "NVIDIA_VISIBLE_DEVICES=GPU-0,GPU-2");
+}
+
+#[test]
+fn the_order_of_cards_covers_all_that_a_container_has_and_hides_none() {
+    let start_with_nodes = |rules: &str, nodes| {
+        let (node, cards) = (Node::new(), FakeDriver::with("nvml", "", CROSSED_BRIDGES));
+        node.rig.touch(nodes);
+        let driver = node.start_with(node.command(rules).envs(cards.env()));
+        (node, cards, driver)
+    };
+    let start = |rules: &str| start_with_nodes(rules, "/dev/nvidiactl");
+    let rule = "source: nvidia, api: dra, cdi-kind: a.b/c, order: links";
+
+    let (node, _cards, driver) = start("source: nvidia, api: dra, order: links");
+    node.allocate_to_containers(&[("a", "GPU-0 GPU-1"), ("b", "GPU-2 GPU-3")], &["a b"]);
+    assert_contains(node.variables_of_both(&driver), UNCROSSED);
+
+    // No spec can order these: the first two claims have no edits to add to, and the others have two containers.
+    for (a, b, containers) in
+        [("GPU-0 GPU-1", "GPU-2 GPU-3", &["a b"][..]), ("GPU-0 GPU-1 GPU-2 GPU-3", "GPU-4", &["a", "a b"])]
+    {
+        let (node, _cards, driver) = start_with_nodes(rule, "");
+        node.allocate_to_containers(&[("a", a), ("b", b)], containers);
+        assert!(!node.variables_of_both(&driver).contains("CUDA_"));
+    }
+
+    // The first request has an order of its own, and the whole claim needs none.
+    let (node, _cards, driver) = start(rule);
+    let results = [("x", "GPU-2"), ("x", "GPU-4"), ("x", "GPU-5"), ("y", "GPU-0")]
+        .map(|(request, id)| node.result(request, id));
+    node.allocate_results("a", json!(results));
+    let devices = driver.kubelet.prepare("a").unwrap();
+    let of_request = devices.iter().filter(|device| device.request_names == ["x"]);
+    assert_contains(order_in(node.grant("a", of_request)), "CUDA_VISIBLE_DEVICES=1,2,0");
+    assert_eq!(order_in(node.grant("a", &devices)), UNCROSSED.replace("0,2,1,3", "0,1,2,3"));
+
+    let (node, cards, driver) = start(&format!(
+        "{rule}, only: [5], name: a.b/other}}, {{source: nvidia, cdi-kind: a.b/c, order: links, except: [5]"
+    ));
+    let four = "GPU-0 GPU-1 GPU-2 GPU-3";
+    assert_eq!(order_in(node.rig.kubelet.grant("nvidia.com/gpu", four)), UNCROSSED);
+    node.rig.checkpoint(&[["p", "c0", "nvidia.com/gpu", four]]);
+    // The container keeps its variable, though the links that called for it have gone.
+    cards.set("ok - -\nok - -\nok - -\nok - -\nok 5 5\nok 4 4");
+    wait_until(|| node.rig.cards()[0]["links"] == json!([]));
+    node.allocate_to_containers(&[("a", "GPU-5")], &["a"]);
+    assert_eq!(
+        order_in(node.grant("a", &driver.kubelet.prepare("a").unwrap())),
+        UNCROSSED.replace("0,2,1,3", "0,1,2,3,4")
+    );
 }
 
 #[test]
