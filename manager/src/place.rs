@@ -3,6 +3,7 @@
 mod choice;
 mod demand;
 mod nominated;
+mod score;
 
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
@@ -16,8 +17,8 @@ use linkmap_k8s::{
 
 use self::choice::{Choice, ChoiceInputs, choose_by_time};
 pub use self::{
-    choice::{Score, normalize_scores},
     demand::{Demand, Demands},
+    score::{Score, normalize_scores},
 };
 use crate::ledger::{CardUse, Charge, Node, Usage};
 

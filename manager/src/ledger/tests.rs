@@ -1,3 +1,5 @@
+mod scoring;
+
 use std::time::{Duration, SystemTime};
 
 use linkmap_k8s::{annotations::LINKMAP, pod::Container};
@@ -156,17 +158,6 @@ fn a_pod_with_no_or_nonsense_cards_still_counts_and_an_ended_one_does_not() {
 
     let greedy = ledger_with([("n", pairs(4))], vec![bound(pod("p", GPU, 1), "n", "a,b,c,d")]);
     assert_eq!(place(&greedy, &pod("q", GPU, 3)), "b,c,d");
-}
-
-#[test]
-fn singles_go_where_they_break_no_pair_and_shares_where_it_is_fullest() {
-    let pods = vec![bound(pod("p", GPU, 1), "split", "a"), bound(pod("q", MEMORY, 6), "used", "a")];
-    let ledger = ledger_with(
-        [("whole", pairs(4)), ("split", pairs(4)), ("empty", memory()), ("used", memory())],
-        pods,
-    );
-    assert_eq!(scores(&ledger, &pod("r", GPU, 1), ["whole", "split"]), [0, 10]);
-    assert_eq!(scores(&ledger, &pod("r", MEMORY, 2), ["empty", "used"]), [2, 10]);
 }
 
 #[test]
