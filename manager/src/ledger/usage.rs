@@ -26,6 +26,8 @@ pub struct NodeResource {
     pub graph: Graph,
     /// Is equal for nodes that are wired alike.
     pub graph_hash: u64,
+    /// Repeats each card's units. Every request reads those of every node, and in `spec` they lie far apart.
+    units: Vec<u32>,
 }
 
 /// Sums up what pods have of one card. That can be more than it has.
@@ -111,14 +113,15 @@ impl Usage {
 impl NodeResource {
     pub(super) fn new((spec, graph): (AnnotatedResource, Graph)) -> Self {
         let graph_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&graph);
-        Self { spec: AnnotatedResource { links: Vec::new(), ..spec }, graph, graph_hash }
+        let units = spec.devices.iter().map(|card| card.units).collect();
+        Self { spec: AnnotatedResource { links: Vec::new(), ..spec }, graph, graph_hash, units }
     }
 
     /// Counts the free and the used units of each card.
     pub fn counts(&self, uses: impl IntoIterator<Item = CardUse>) -> impl Iterator<Item = UnitCounts> {
-        self.spec.devices.iter().zip(uses).map(|(card, CardUse { units, .. })| {
-            let used = units.min(card.units.into()) as u32;
-            UnitCounts { free: card.units - used, used, taken: 0 }
+        self.units.iter().zip(uses).map(|(&all, CardUse { units, .. })| {
+            let used = units.min(all.into()) as u32;
+            UnitCounts { free: all - used, used, taken: 0 }
         })
     }
 }
