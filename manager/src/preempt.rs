@@ -6,6 +6,7 @@ mod search;
 use std::collections::{BTreeMap, HashMap};
 
 use itertools::Itertools;
+use linkmap::pick::Rating;
 
 use crate::{
     kubeshare_clients::KubeshareClients,
@@ -57,13 +58,16 @@ impl Preemption<'_> {
         {
             return BTreeMap::new();
         }
-        let mut chosen = BTreeMap::new();
+        let (mut chosen, mut ratings) = (BTreeMap::new(), HashMap::new());
         let mut steps = 0;
         let nominated_first =
             proposed.into_iter().sorted_by_key(|(node, _)| Some(node.as_str()) != nominated);
         for (node, proposed) in nominated_first {
-            if steps < STEPS_PER_REQUEST || chosen.is_empty() {
-                chosen.extend(self.correct(&node, proposed, &mut steps).map(|victims| (node, victims)));
+            if (steps < STEPS_PER_REQUEST || chosen.is_empty())
+                && let Some((victims, rating)) = self.correct(&node, proposed, &mut steps)
+            {
+                ratings.insert(node.clone(), rating);
+                chosen.insert(node, victims);
             }
         }
         // While the pod's earlier victims end, the scheduler must not start on another node.
@@ -73,22 +77,39 @@ impl Preemption<'_> {
         chosen.retain(|node, victims| {
             !victims.uids.is_empty() && (!is_cleared || Some(node.as_str()) == nominated)
         });
+        self.keep_best_rated(&mut chosen, &ratings);
         chosen
     }
 
-    /// Returns the victims for one node, or nothing if none help.
-    fn correct(&mut self, node: &str, proposed: Victims, steps: &mut usize) -> Option<Victims> {
+    /// Drops each node where victims of the same cost free worse cards than on another. The scheduler goes by cost alone.
+    fn keep_best_rated(&self, chosen: &mut VictimsByNode, ratings: &HashMap<String, Option<Rating>>) {
+        let cost = |Victims { uids, violations }: &Victims| {
+            let pods = uids.iter().map(|uid| self.ledger.pod(uid).filter(|pod| !pod.is_terminating));
+            (*violations, pods.map(|pod| Some(pod?.scheduling.priority)).sorted().collect_vec())
+        };
+        let rated = chosen.iter().map(|(node, victims)| (cost(victims), ratings[node]));
+        let best = rated.into_grouping_map().max();
+        chosen.retain(|node, victims| ratings[node] == best[&cost(victims)]);
+    }
+
+    /// Returns the victims for one node, or nothing if none help. It also rates the cards that they free, if any.
+    fn correct(
+        &mut self,
+        node: &str,
+        proposed: Victims,
+        steps: &mut usize,
+    ) -> Option<(Victims, Option<Rating>)> {
         let demands = self.clients.demands(self.ledger, node, self.request).ok()?;
-        let Some(node) = demands.node else { return Some(proposed) };
-        let mut uids = node::choose_victims(self.placer, node, &demands, &proposed.uids, steps)?;
+        let Some(node) = demands.node else { return Some((proposed, None)) };
+        let (mut uids, rating) = node::choose_victims(self.placer, node, &demands, &proposed.uids, steps)?;
         // The pod has its cards and its requests as things are, so the scheduler's reason is one that we cannot see.
         if uids.is_empty() && demands.pod.scheduling.has_claims {
-            return Some(proposed);
+            return Some((proposed, Some(rating)));
         }
         uids.sort_by_key(|uid| self.ledger.pod(uid).map(|pod| rank(pod)).ok_or(()));
         let violations =
             if self.ledger.budgets.are_known() { self.count_violations(&uids) } else { proposed.violations };
-        Some(Victims { uids, violations })
+        Some((Victims { uids, violations }, Some(rating)))
     }
 
     /// Counts the victims that exceed a budget.

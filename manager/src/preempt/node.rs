@@ -1,9 +1,9 @@
 //! Chooses the victims on one node.
 
-use std::{iter::once, sync::Arc};
+use std::{cmp::Reverse, iter::once, sync::Arc};
 
 use itertools::Itertools;
-use linkmap::pick::share::pod::MAX_STEPS;
+use linkmap::pick::{Rating, share::pod::MAX_STEPS};
 use linkmap_k8s::pod::Pod;
 
 use super::search::{Candidate, Search, Shortage, Trial};
@@ -20,6 +20,7 @@ type Holder = (Arc<Pod>, Vec<Charge>);
 
 /// A node's usage while evictions are tried out.
 struct NodeTrial<'a> {
+    placer: &'a mut Placer,
     demands: &'a Demands<'a>,
     /// Lists the holders that may be evicted or spared, the most important first.
     candidates: &'a [&'a Holder],
@@ -28,15 +29,15 @@ struct NodeTrial<'a> {
     later: Usage,
 }
 
-/// Returns the UIDs of the cheapest victims after which the pod fits, given those that the scheduler has
-/// `proposed`. It returns nothing if no victims help. It adds its work to `steps`.
+/// Returns the UIDs of the cheapest victims after which the pod fits, given those that the scheduler has `proposed`,
+/// and rates the cards that it then gets. It returns nothing if no victims help. It adds its work to `steps`.
 pub fn choose_victims(
     placer: &mut Placer,
     node: &Node,
     demands: &Demands,
     proposed: &[String],
     steps: &mut usize,
-) -> Option<Vec<String>> {
+) -> Option<(Vec<String>, Rating)> {
     let pod = demands.pod;
     let tally = node.tally_without(pod);
     let priority = pod.scheduling.priority;
@@ -65,7 +66,7 @@ pub fn choose_victims(
 
     let usages = placer.usages_beside(demands, &nominated, &tally);
     let cheapest_beside = |later| {
-        let mut trial = NodeTrial { demands, candidates: &holders, now: tally.usage.clone(), later };
+        let mut trial = NodeTrial { placer, demands, candidates: &holders, now: tally.usage.clone(), later };
         gone.iter().for_each(|holder| trial.set_holder_evicted(holder, true));
         let of_cards = |demand: &Demand| {
             demand.card_sets().iter().map(|cards| trial.shortages_on(demand, cards)).collect_vec()
@@ -82,11 +83,13 @@ pub fn choose_victims(
         if !of_requests.iter().all(|shortage| shortage.is_ended_by(&found.1)) {
             found = search(&of_requests)?;
         }
-        found.1.iter().for_each(|&victim| trial.set_evicted(victim, true));
-        placer.choose(demands, &trial.now.max(&trial.later)).is_ok().then_some(found)
+        // Without a rating, the pod would not be placed after all.
+        let ((_, Reverse(rating)), _) = found;
+        Some((found, rating?))
     };
-    let (_, victims) = usages.into_iter().filter_map(cheapest_beside).min()?;
-    Some(kept.into_iter().chain(victims.iter().map(|&victim| &holders[victim].0.uid)).cloned().collect())
+    let ((_, victims), rating) = usages.into_iter().filter_map(cheapest_beside).min()?;
+    let uids = kept.into_iter().chain(victims.iter().map(|&victim| &holders[victim].0.uid));
+    Some((uids.cloned().collect(), rating))
 }
 
 /// Says whether the scheduler may have chosen this `victim` for more than the resources that it frees.
@@ -189,5 +192,15 @@ impl Trial for NodeTrial<'_> {
         let fits = self.demands.all.iter().all(|demand| demand.fits(self.uses(demand), &mut steps_left));
         *steps += MAX_STEPS - steps_left;
         fits
+    }
+
+    fn rate(&mut self, steps: &mut usize) -> Option<Rating> {
+        // A pick's work doubles with each free card, up to a limit. The steps must not depend on what is cached.
+        for demand in self.demands.all.iter().filter(|demand| !demand.offered.spec.policy.is_one_card()) {
+            let free = demand.offered.counts(self.uses(demand)).filter(|card| card.free > 0).count();
+            *steps += 1 << free.clamp(6, 16) >> 6;
+        }
+        let placement = self.placer.choose(self.demands, &self.now.clone().max(&self.later)).ok()?;
+        Some(placement.score()?.rating)
     }
 }

@@ -2,11 +2,16 @@
 //!
 //! For each way to make room, such as each card, it first does as the scheduler does: it evicts every candidate,
 //! and spares each that it can, the most important first. Where a lower bound on the cost shows that a cheaper
-//! set may exist, a branch and bound search follows.
+//! set may exist, a branch and bound search follows. A second one looks for better cards at the same cost.
 
-use std::{cmp::Reverse, iter::repeat_n, ops::Range};
+use std::{
+    cmp::{Ordering, Reverse},
+    iter::repeat_n,
+    ops::Range,
+};
 
 use itertools::Itertools;
+use linkmap::pick::Rating;
 
 /// After this many steps on one node, the search settles for the best set that it has.
 const MAX_STEPS: usize = 10_000;
@@ -34,6 +39,9 @@ pub trait Trial {
     /// Says whether the pod has its cards now. A further eviction must never make that false. It adds
     /// any search of its own to `steps`.
     fn fits(&mut self, steps: &mut usize) -> bool;
+
+    /// Rates the cards that the pod would get now. A further eviction is taken never to lower that.
+    fn rate(&mut self, steps: &mut usize) -> Option<Rating>;
 }
 
 /// Rates a set of victims. Less is cheaper.
@@ -45,14 +53,21 @@ pub struct Cost {
     priorities: Vec<Option<i32>>,
 }
 
+/// Ranks a set of victims by its cost, and then by the cards that it frees. Less is better.
+pub type Rank = (Cost, Reverse<Option<Rating>>);
+
 /// The cheapest victims so far.
 pub struct Search<'a, T> {
     candidates: &'a [Candidate],
     /// Counts the evictions that each budget still allows. It is negative for a broken one.
     allowed: Vec<i64>,
     trial: &'a mut T,
-    /// Among equally cheap sets, the one that spares the earliest candidate wins.
-    best: Option<(Cost, Reverse<Vec<usize>>)>,
+    /// Among sets of equal rank, the one that spares the earliest candidate wins.
+    best: Option<(Rank, Reverse<Vec<usize>>)>,
+    /// Is false until the lowest cost is known, so that no steps go on cards before that.
+    rates_cards: bool,
+    /// The rank of the victims that were found before that. No others of their cost win a tie with them.
+    to_beat: Option<Rank>,
     /// Counts the work done.
     steps: &'a mut usize,
 }
@@ -68,7 +83,7 @@ struct Run<'a> {
     /// A copy of `useful` for each shortage, with each level sorted by who frees the most.
     most_first: Vec<Vec<usize>>,
     evicted: Vec<usize>,
-    /// Is true once this run has found a set as cheap as the best. Later ones lose a tie with it.
+    /// Is true once this run has found a set as good as the best. Later ones lose a tie with it.
     has_matched_best: bool,
     last_step: usize,
 }
@@ -102,50 +117,74 @@ impl<'a, T: Trial> Search<'a, T> {
         trial: &'a mut T,
         steps: &'a mut usize,
     ) -> Self {
-        Self { candidates, allowed, trial, best: None, steps }
+        Self { candidates, allowed, trial, best: None, rates_cards: false, to_beat: None, steps }
     }
 
-    /// Returns the cheapest victims that end the `common` shortages and those of one of the `ways`, and after
+    /// Returns the best ranked victims that end the `common` shortages and those of one of the `ways`, and after
     /// which the pod fits. They never cost more than the `proposed` ones, if those would do.
     pub fn run(
         mut self,
         ways: &[Vec<&Shortage>],
         common: &[Shortage],
         proposed: &[usize],
-    ) -> Option<(Cost, Vec<usize>)> {
+    ) -> Option<(Rank, Vec<usize>)> {
         let common = common.iter().collect_vec();
-        let mut open = Vec::new();
+        let (mut open, mut others) = (Vec::new(), Vec::new());
         self.spare_in_turn(proposed, &common);
         for way in ways {
             let run = Run::new(self.candidates, [&way[..], &common].concat());
             let Some(least) = self.least_cost(&run, 0) else { continue };
-            if self.best.as_ref().is_none_or(|best| least <= best.0) {
-                let found = self.spare_in_turn(&run.useful, &run.shortages);
-                open.extend(found.filter(|found| *found > least).map(|found| (found, run)));
+            if self.best.as_ref().is_none_or(|((cost, _), _)| least <= *cost) {
+                match self.spare_in_turn(&run.useful, &run.shortages) {
+                    Some(found) if found > least => open.push((found, run)),
+                    Some(_) => others.push(run),
+                    None => {}
+                }
             }
         }
-
         open.sort_by(|(a, _), (b, _)| a.cmp(b));
+        let mut runs = open.into_iter().map(|(_, run)| run).collect_vec();
+        self.branch(&mut runs);
+
+        self.rates_cards = true;
+        self.trim_best(&common);
+        let (cheapest, _) = self.best.clone()?;
+        self.set_evicted(0..self.candidates.len(), true);
+        let has_better_cards = self.rating() < cheapest.1;
+        self.set_evicted(0..self.candidates.len(), false);
+        if has_better_cards {
+            runs.extend(others);
+            runs.iter_mut().for_each(|run| run.has_matched_best = false);
+            self.to_beat = Some(cheapest);
+            self.branch(&mut runs);
+            self.trim_best(&common);
+        }
+        self.best.map(|(rank, Reverse(victims))| (rank, victims))
+    }
+
+    /// Searches each way to make room for better victims, with its part of the steps.
+    fn branch(&mut self, runs: &mut [Run]) {
         let last_step = *self.steps + MAX_STEPS;
-        for (left, (_, run)) in (1..=open.len()).rev().zip(&mut open) {
+        for (left, run) in (1..=runs.len()).rev().zip(runs) {
             run.last_step = *self.steps + last_step.saturating_sub(*self.steps) / left;
+            self.set_evicted(run.useful.iter().copied(), true);
             if self.may_improve(run, 0) {
-                run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
                 self.decide(run, 0);
-                run.useful.iter().for_each(|&candidate| self.trial.set_evicted(candidate, false));
             }
+            self.set_evicted(run.useful.iter().copied(), false);
         }
-        // A search that was cut short can leave a victim that only its own way needs.
-        if !open.is_empty() {
-            let (_, Reverse(victims)) = self.best.take()?;
-            self.spare_in_turn(&victims, &common);
+    }
+
+    /// Ranks the best victims anew. A search that was cut short can have left one that only its own way needs.
+    fn trim_best(&mut self, common: &[&Shortage]) {
+        if let Some((_, Reverse(victims))) = self.best.take() {
+            self.spare_in_turn(&victims, common);
         }
-        self.best.map(|(cost, Reverse(victims))| (cost, victims))
     }
 
     /// Evicts `all`, and spares each that can stay. It returns the cost of the rest, unless all do not suffice.
     fn spare_in_turn(&mut self, all: &[usize], shortages: &[&Shortage]) -> Option<Cost> {
-        all.iter().for_each(|&candidate| self.trial.set_evicted(candidate, true));
+        self.set_evicted(all.iter().copied(), true);
         let suffice = self.fits(shortages, all, &[]);
         let mut victims = Vec::new();
         for (at, &candidate) in all.iter().enumerate() {
@@ -155,19 +194,19 @@ impl<'a, T: Trial> Search<'a, T> {
                 victims.push(candidate);
             }
         }
-        victims.iter().for_each(|&victim| self.trial.set_evicted(victim, false));
 
         victims.iter().for_each(|&victim| self.charge_budgets(victim, 1));
-        let cost = suffice.then(|| self.offer(&victims));
+        let cost = suffice.then(|| self.offer(&victims).0);
         victims.iter().for_each(|&victim| self.charge_budgets(victim, -1));
+        self.set_evicted(victims.iter().copied(), false);
         cost
     }
 
     /// Decides on the useful candidates from position `next` on, given that the pod fits if all of them go.
     fn decide(&mut self, run: &mut Run, next: usize) {
         let Some(&candidate) = run.useful.get(next) else {
-            let cost = self.offer(&run.evicted);
-            run.has_matched_best |= self.best.as_ref().is_some_and(|best| best.0 == cost);
+            let rank = self.offer(&run.evicted);
+            run.has_matched_best |= self.best.as_ref().is_some_and(|best| best.0 == rank);
             return;
         };
         self.trial.set_evicted(candidate, false);
@@ -186,6 +225,10 @@ impl<'a, T: Trial> Search<'a, T> {
         run.evicted.pop();
     }
 
+    fn set_evicted(&mut self, candidates: impl Iterator<Item = usize>, is_evicted: bool) {
+        candidates.for_each(|candidate| self.trial.set_evicted(candidate, is_evicted));
+    }
+
     fn charge_budgets(&mut self, candidate: usize, evictions: i64) {
         self.candidates[candidate].budgets.iter().for_each(|&budget| self.allowed[budget] -= evictions);
     }
@@ -197,14 +240,18 @@ impl<'a, T: Trial> Search<'a, T> {
             && self.trial.fits(self.steps)
     }
 
-    /// Keeps these victims if they are the best so far, and returns their cost.
-    fn offer(&mut self, victims: &[usize]) -> Cost {
-        let cost = self.cost_of(victims);
-        let offered = (cost.clone(), Reverse(victims.to_vec()));
+    /// Keeps these victims, which are off the node, if they are the best so far. It returns their rank.
+    fn offer(&mut self, victims: &[usize]) -> Rank {
+        let rank = (self.cost_of(victims), self.rating());
+        let offered = (rank.clone(), Reverse(victims.to_vec()));
         if self.best.as_ref().is_none_or(|best| offered < *best) {
             self.best = Some(offered);
         }
-        cost
+        rank
+    }
+
+    fn rating(&mut self) -> Reverse<Option<Rating>> {
+        Reverse(self.rates_cards.then(|| self.trial.rate(self.steps)).flatten())
     }
 
     fn cost_of(&self, evicted: &[usize]) -> Cost {
@@ -217,11 +264,19 @@ impl<'a, T: Trial> Search<'a, T> {
     /// Says whether the choices that are left from position `next` on could beat the best set, with steps to spare.
     fn may_improve(&mut self, run: &Run, next: usize) -> bool {
         *self.steps += run.useful.len() * run.shortages.len() / 32;
-        let Some((best, _)) = self.best.as_ref().filter(|_| *self.steps < run.last_step) else {
+        let Some(((cost, rating), _)) = self.best.as_ref().filter(|_| *self.steps < run.last_step) else {
             return false;
         };
-        let least = self.least_cost(run, next);
-        least.is_some_and(|least| least < *best || least == *best && !run.has_matched_best)
+        let best = *rating;
+        // The undecided candidates are off the node, so none of the choices can free better cards than it has now.
+        let order = self.least_cost(run, next).map(|least| least.cmp(cost));
+        match order.map(|order| order.then_with(|| self.rating().cmp(&best))) {
+            Some(Ordering::Less) => true,
+            Some(Ordering::Equal) => {
+                !run.has_matched_best && self.best.as_ref().map(|best| &best.0) != self.to_beat.as_ref()
+            }
+            Some(Ordering::Greater) | None => false,
+        }
     }
 
     /// Returns a cost that the choices from position `next` on cannot beat, unless none of them would do.

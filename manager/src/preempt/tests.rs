@@ -127,6 +127,24 @@ fn victims_come_from_one_card_and_a_node_where_none_help_is_dropped() {
 }
 
 #[test]
+fn at_the_same_cost_victims_free_the_widest_cards_of_any_node_but_never_at_a_higher_one() {
+    let wide_and_narrow = pairs(4).replace("[0,1,4]", "[0,1,24]");
+    let nodes =
+        [("n", wide_and_narrow), ("m", pairs(16))].map(|(name, text)| node(name, &text, json!({GPU: 4})));
+    let names = itertools::iproduct!(["n", "m"], ["a", "b", "c", "d"]);
+    let pods = names.map(|(node, card)| on(node, card, pod(&format!("{node}{card}"), 0, json!({GPU: 1}))));
+    let mut cluster = Cluster::new(&nodes, &pods.collect_vec());
+    let pair = pod("urgent", 10, json!({GPU: 2}));
+    assert_eq!(cluster.preempt(&pair, "n:nb,nd m:mb,md"), "n:na,nb");
+
+    cluster.edit("na", |pod| pod.scheduling.priority = 1);
+    assert_eq!(cluster.preempt(&pair, "n:nb,nd"), "n:nc,nd");
+    assert_eq!(cluster.preempt(&pair, "n:nb,nd m:mb,md"), "m:mc,md");
+    ["mb", "mc"].into_iter().for_each(|uid| cluster.edit(uid, |pod| pod.scheduling.priority = 1));
+    assert_eq!(cluster.preempt(&pair, "n:nb,nd m:ma,md"), "n:nc,nd");
+}
+
+#[test]
 fn victims_free_linked_cards_if_the_pod_needs_those() {
     let pods = [("a", 3), ("b", 1), ("c", 4), ("d", 2)]
         .map(|(card, priority)| on("n", card, pod(card, priority, json!({GPU: 1}))));

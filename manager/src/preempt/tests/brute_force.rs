@@ -1,6 +1,12 @@
-//! Compares the victims on random nodes with the cheapest of all sets of pods.
+//! Compares the victims on random nodes with the cheapest of all sets of pods, and with the best cards that those free.
+
+use std::cmp::Reverse;
 
 use fastrand::Rng;
+use linkmap::{
+    model::{DeviceInfo, Graph, Link, Topology},
+    pick::{Request, pick, rate},
+};
 
 use super::*;
 
@@ -60,8 +66,11 @@ impl Case {
         let cards = rng.usize(3..9);
         let memory_cards = rng.usize(1..4);
         let (has_memory, has_cards, has_time) = (kind <= 2, kind >= 2, kind == 0);
-        let links =
-            (0..cards).tuple_combinations().filter(|_| rng.u8(..5) < 2).map(|(a, b)| (a, b, 1)).collect();
+        let links = (0..cards)
+            .tuple_combinations()
+            .filter(|_| rng.u8(..5) < 2)
+            .map(|(a, b)| (a, b, 1 + (a * b) as u32 % 3))
+            .collect();
         let replicas = rng.choice([1, 1, 2]).unwrap();
         let mut units = (0..cards * replicas).map(|unit| unit % cards).collect_vec();
         rng.shuffle(&mut units);
@@ -173,6 +182,17 @@ impl Case {
         (self.budgets.iter().filter(is_broken).count(), priorities.sorted().rev().collect())
     }
 
+    /// Rates the cards that the pod gets once these victims have gone, if it asks for several whole ones.
+    fn rating(&self, victims: &[&Model]) -> Option<Rating> {
+        let size = Some(self.urgent.cards.len()).filter(|&size| size > 1 && self.replicas == 1)?;
+        let devices = (0..self.cards).map(|card| DeviceInfo::new(card.to_string())).collect();
+        let links = self.links.iter().map(|&(a, b, lanes)| Link::new(a.to_string(), b.to_string(), lanes));
+        let graph = &Graph::new(&Topology { devices, links: links.collect(), degraded: false });
+        let is_free = |card: &usize| self.staying(victims).all(|pod| !pod.cards.contains(card));
+        let free = (0..self.cards).filter(is_free).collect_vec();
+        Some(rate(graph, &pick(graph, Request { free: &free, size, ..Request::default() })))
+    }
+
     fn cluster(&self) -> Cluster {
         let cards = |prefix: &str, count, units: usize| {
             (0..count).map(|card| json!({"id": format!("{prefix}{card}"), "units": units})).collect_vec()
@@ -228,16 +248,20 @@ fn the_victims_are_the_cheapest_that_brute_force_finds_and_stay_the_same() {
             case.staying(&kept).filter(|pod| pod.holds_a_device() && pod.priority < case.urgent.priority);
         let all = optional.collect_vec().into_iter().powerset().map(|added| [&kept[..], &added].concat());
         let helps = |victims: &[&Model]| case.totals_fit(victims) && case.cards_fit(victims);
-        let least = all.filter(|victims| helps(victims)).map(|victims| case.cost(&victims)).min();
+        let least = all
+            .filter(|victims| helps(victims))
+            .map(|victims| (case.cost(&victims), Reverse(case.rating(&victims))))
+            .min();
 
         let mut cluster = case.cluster();
         let victims = case.ask(&cluster, &proposed);
-        let Some(least) = least else {
+        let Some((least, Reverse(best_cards))) = least else {
             assert!(victims.is_empty(), "{case:#?} {victims:?}");
             dropped += 1;
             continue;
         };
         assert_eq!(case.cost(&victims), least, "{case:#?} {proposed:?} {victims:?}");
+        assert_eq!(case.rating(&victims), best_cards, "{case:#?} {proposed:?} {victims:?}");
         assert!(
             helps(&victims) && kept.iter().all(|pod| victims.iter().any(|victim| victim.name == pod.name))
         );
