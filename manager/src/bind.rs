@@ -62,6 +62,7 @@ pub async fn run(state: &State, request: &ExtenderBindingArgs) -> Result<()> {
     let mut binder =
         Binder { state, request, api: Api::pods_in(&state.client, &request.pod_namespace), written: None };
     let result = binder.keep_trying().await;
+    state.expected_binds.remove(&request.pod_uid);
     if result.is_err() {
         binder.withdraw().await;
     }
@@ -104,6 +105,7 @@ impl Binder<'_> {
                 Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => last_error = error,
                 Err(error) => return Err(error),
             }
+            self.state.expected_binds.add(pod_uid);
             // Two managers that both gave way must not meet again.
             sleep(Duration::from_millis(fastrand::u64(..50))).await;
         }
@@ -169,6 +171,7 @@ impl Binder<'_> {
         let mut reserved = pod.clone();
         reserved.annotate(reservation.clone());
         self.state.update(|ledger| ledger.reserve(Arc::new(reserved)));
+        self.state.expected_binds.remove(&pod.uid);
         Ok(Some(reservation))
     }
 

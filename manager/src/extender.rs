@@ -108,6 +108,7 @@ impl<'a> Candidates<'a> {
         Ok(Self { pod: pod.into(), names: node_names.map_or_else(|| named.collect(), Ok)?, objects })
     }
 
+    /// Places the pod on each node. If it gets cards on any, its bind is expected.
     fn evaluate(&self, state: &State) -> Vec<Result<Option<Score>, Rejection>> {
         let ledger = state.ledger.borrow();
         let mut placer = state.placer();
@@ -117,7 +118,12 @@ impl<'a> Candidates<'a> {
             let request = request.as_ref().map_err(|reason| Rejection::Unresolvable(reason.clone()))?;
             Ok(placer.place(&clients.demands(&ledger, node, request)?)?.score())
         };
-        self.names.iter().map(evaluate).collect()
+        let results = self.names.iter().map(evaluate).collect_vec();
+        match results.iter().any(|result| matches!(result, Ok(Some(_)))) {
+            true => state.expected_binds.add(&self.pod.uid),
+            false => state.expected_binds.remove(&self.pod.uid),
+        }
+        results
     }
 }
 
@@ -154,6 +160,9 @@ async fn filter(state: StateParam, body: Bytes) -> Reply {
 
 async fn prioritize(state: StateParam, body: Bytes) -> Reply {
     let candidates = Candidates::parse(&body)?;
+    if candidates.pod.resources().into_iter().any(|name| state.ledger.borrow().is_published(name)) {
+        state.expected_binds.wait_for_earlier(&candidates.pod.uid).await;
+    }
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
     let scores = candidates.evaluate(&state).into_iter().map(|result| result.ok().flatten()).collect_vec();
     let scored = candidates.names.into_iter().zip(place::normalize_scores(&scores));

@@ -2,6 +2,7 @@
 //! crate is internal, and promises no API.
 
 mod bind;
+mod expected_binds;
 pub mod extender;
 mod kubeshare;
 mod kubeshare_clients;

@@ -11,8 +11,8 @@ use prometheus_client::{
 use tokio::sync::watch;
 
 use crate::{
-    kubeshare_clients::KubeshareClients, ledger::Ledger, nominations::Nominations, place::Placer,
-    waiting::WaitingPods,
+    expected_binds::ExpectedBinds, kubeshare_clients::KubeshareClients, ledger::Ledger,
+    nominations::Nominations, place::Placer, waiting::WaitingPods,
 };
 
 /// The ledger, and the caches and connections that placing a pod depends on.
@@ -21,6 +21,7 @@ use crate::{
 pub struct State {
     pub(crate) client: Client,
     pub(crate) ledger: watch::Sender<Ledger>,
+    pub(crate) expected_binds: ExpectedBinds,
     pub(crate) binds: Counter,
     pub(crate) bind_failures: Counter,
     placer: Mutex<Placer>,
@@ -34,6 +35,7 @@ impl State {
         Self {
             client,
             ledger: watch::Sender::default(),
+            expected_binds: ExpectedBinds::default(),
             binds: Counter::default(),
             bind_failures: Counter::default(),
             placer: Mutex::default(),

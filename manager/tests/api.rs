@@ -99,6 +99,30 @@ fn a_pod_is_bound_only_once_the_watch_has_shown_its_reservation_and_in_that_very
 }
 
 #[test]
+fn a_pod_is_scored_only_once_the_one_before_it_has_reserved_its_cards() {
+    let api = cluster(&[("p", 2), ("q", 2)]);
+    let annotation = api.get("nodes/n")["metadata"]["annotations"]["linkmap/topology"]
+        .as_str()
+        .unwrap()
+        .replace("24", "16");
+    api.apply("nodes/m", json!({"metadata": {"annotations": {"linkmap/topology": annotation}}}));
+    let manager = Manager::start(&api);
+    let scores = |name: &str| {
+        let args = json!({"Pod": api.get(&format!("pods/{name}")), "NodeNames": ["n", "m"]});
+        let reply = manager.post("/prioritize", args);
+        [0, 1].map(|node| reply[node]["Score"].as_u64().unwrap())
+    };
+    assert_eq!(scores("p"), [10, 6]);
+    thread::scope(|scope| {
+        let later = scope.spawn(|| scores("q"));
+        // This lets the later pod's call come first.
+        thread::sleep(Duration::from_millis(100));
+        assert_eq!(manager.bind("p"), "");
+        assert_eq!(later.join().unwrap(), [2, 10]);
+    });
+}
+
+#[test]
 fn two_managers_that_reserve_the_same_cards_do_not_both_bind_them() {
     let api = cluster(&[("p", 2), ("q", 2)]);
     let managers = [Manager::start(&api), Manager::start(&api)];

@@ -9,7 +9,9 @@ use linkmap_tests::{
     cluster::*,
     http::request,
     process::{Process, Signal},
-    read, sample_sets, wait_for, wait_for_text, wait_until, write,
+    read, sample_sets,
+    scheduler_rate::delete_pods,
+    wait_for, wait_for_text, wait_until, write,
 };
 use serde_json::{Value, json};
 
@@ -93,6 +95,35 @@ fn what_fits_no_card_or_no_linked_set_waits_until_it_does() {
     stays_pending("linked", "links connect no 2 of the free example.com/accel");
     sh("kubectl delete pod splitter");
     assert_eq!(Pod::wait_for("linked", "Running").env("main")["LINKMAP_EXAMPLE_COM_ACCEL"], "gpu0,gpu1");
+}
+
+cluster_test!(in_a_burst_no_pod_gets_a_narrow_pair_while_a_wider_one_is_free, ControlPlane);
+fn in_a_burst_no_pod_gets_a_narrow_pair_while_a_wider_one_is_free() {
+    let pairs = json!([[0, 1, 24], [2, 3, 4]]);
+    let mesh: Value = (0..4).flat_map(|b| (0..b).map(move |a| json!([a, b, 16]))).collect();
+    let node = |(name, links): (&str, &Value)| {
+        let cards: Value = (0..4).map(|card| json!({"id": format!("gpu{card}"), "units": 1})).collect();
+        let offer = json!({"version": 1, "expires": "2999-01-01T00:00:00Z", "resources": [{"name": ACCEL, "policy": "spread", "cards": cards, "links": links}]});
+        annotated(fake_node(name, ACCEL, 4), json!({"linkmap/topology": offer.to_string()}))
+    };
+    create([("pairs0", &pairs), ("pairs1", &pairs), ("mesh0", &mesh), ("mesh1", &mesh)].map(node));
+    let _manager = manager(&[]);
+    configure_scheduler(
+        json!({"extenders": extenders(true), "clientConnection": {"qps": 1000, "burst": 1000}}),
+    );
+
+    for round in 0..quick_or_full(6, 30) {
+        // The pods pile up while the scheduler is stopped, and then come one right after another.
+        let size = [4, 6][round % 2];
+        sh("kill -STOP $(<$TESTBED_STATE/kube-scheduler.pid)");
+        create((0..size).map(|number| pod(&format!("p{round}-{number}"), ACCEL, 2)));
+        sh("kill -CONT $(<$TESTBED_STATE/kube-scheduler.pid)");
+        let pods = wait_for(Pod::all, |pods| pods.iter().all(|pod| !pod.node().is_empty()));
+        let on_pairs = pods.iter().filter(|pod| pod.node().starts_with("pairs"));
+        let cards: Vec<_> = on_pairs.map(|pod| pod.annotation("linkmap/gpu-uuid")).collect();
+        assert_eq!(cards, ["gpu0,gpu1"; 2], "{pods:?}");
+        delete_pods();
+    }
 }
 
 cluster_test!(a_burst_of_mixed_shares_survives_a_killed_manager);
