@@ -1,7 +1,8 @@
-//! Simulates a mixed fleet from seeds, and reports the share of the best possible lanes that jobs of several
-//! cards get and how many of them wait, by who does the choosing. `LINKMAP_PLOT` names a file for the chart.
+//! Simulates fleets from seeds, and reports how well linked the cards of jobs are and how many jobs wait, by who does
+//! the choosing. `LINKMAP_PLOT` names a file for the chart.
 
 mod dra;
+mod fleets;
 mod plot;
 
 use std::{collections::HashMap, time::SystemTime};
@@ -10,7 +11,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 use linkmap::{
     model::Graph,
-    pick::{Request, mesh, pick},
+    pick::{Request, mesh, pick, rate, rate_idle},
 };
 use linkmap_k8s::{
     node_annotation,
@@ -22,10 +23,12 @@ use linkmap_manager::{
     place::{self, Demands, Placer},
     pod_request::PodRequest,
 };
-use serde_json::json;
 use tokio::time::Instant;
 
-use self::dra::DraNode;
+use self::{
+    dra::DraNode,
+    fleets::{FLEETS, Fleet},
+};
 
 const GPU: &str = "example.com/gpu";
 const CARDS: usize = 8;
@@ -58,76 +61,63 @@ const CHOOSERS: [(Chooser, &str); 7] = [
     (Chooser::Manager, "the manager"),
 ];
 
-/// Two percentages over the jobs of several cards.
+/// Three percentages over the jobs of several cards.
 #[derive(Clone, Copy)]
 struct Outcome {
-    lanes: f64,
+    /// The mean share of the greatest width that an idle node of the fleet has for the job.
+    width: f64,
+    /// Counts the jobs whose cards links do not connect.
+    unconnected: f64,
     /// Counts the jobs that no node could take when they came, though the fleet was below its load.
     waited: f64,
 }
 
 fn main() {
-    println!("{:<24}{}", "cards in use", LOADS.map(|load| format!("{load:>35}%")).concat());
-    let mut bars = Vec::new();
-    for (chooser, name) in CHOOSERS {
-        print!("{name:<24}");
-        for load in LOADS {
-            let runs = (0..SEEDS).map(|seed| simulate(chooser, load, seed)).collect_vec();
-            let summary = |figure: fn(&Outcome) -> f64| {
-                let mean = runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
-                (mean, runs.iter().map(|run| (figure(run) - mean).abs()).fold(0.0, f64::max))
-            };
-            let ((lanes, lanes_spread), (waited, waited_spread)) =
-                (summary(|run| run.lanes), summary(|run| run.waited));
-            print!(
-                "{:>36}",
-                format!("{lanes:.1} ±{lanes_spread:.1}, {waited:.1} ±{waited_spread:.1} waited")
-            );
-            bars.extend((load == PLOTTED_LOAD).then_some((name, Outcome { lanes, waited })));
+    println!("Each cell has the percentages of width, of unconnected jobs and of jobs that waited.");
+    let mut panels = Vec::new();
+    for fleet in &FLEETS {
+        println!("\n{:<24}{}", fleet.name, LOADS.map(|load| format!("{load:>26}% in use")).concat());
+        let mut rows = Vec::new();
+        for (chooser, name) in CHOOSERS {
+            print!("{name:<24}");
+            for load in LOADS {
+                let runs = (0..SEEDS).map(|seed| simulate(fleet, chooser, load, seed)).collect_vec();
+                let mean = |figure: fn(&Outcome) -> f64| {
+                    let mean = runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
+                    let spread = runs.iter().map(|run| (figure(run) - mean).abs()).fold(0.0, f64::max);
+                    print!(" {mean:>5.1} ±{spread:.1}");
+                    mean
+                };
+                print!(" ");
+                let (width, unconnected) = (mean(|run| run.width), mean(|run| run.unconnected));
+                let outcome = Outcome { width, unconnected, waited: mean(|run| run.waited) };
+                rows.extend((load == PLOTTED_LOAD).then_some((name, outcome)));
+            }
+            println!();
         }
-        println!();
+        panels.push((fleet.name, rows));
     }
     if let Some(path) = std::env::var_os("LINKMAP_PLOT") {
-        std::fs::write(path, plot::plot(&bars)).unwrap();
+        std::fs::write(path, plot::plot(&panels)).unwrap();
     }
 }
 
-/// Returns the annotation of a node of eight Max 1100: four in ten nodes have bridged pairs, four have two
-/// meshes of four, one has those meshes with a dead link each, and one has no bridges.
-fn annotation(node: usize) -> String {
-    let lanes = |a: usize, b: usize| match node % 10 {
-        0..4 => 24 * u32::from(a / 2 == b / 2),
-        4..8 => 8 * u32::from(a / 4 == b / 4),
-        8 => 8 * u32::from(a / 4 == b / 4 && (a % 4, b % 4) != (0, 1)),
-        _ => 0,
-    };
-    let links = (0..CARDS)
-        .tuple_combinations()
-        .map(|(a, b)| (a, b, lanes(a, b)))
-        .filter(|link| link.2 > 0)
-        .collect_vec();
-    let cards =
-        (0..CARDS).map(|card| json!({"id": card.to_string(), "numa": card / 4, "units": 1})).collect_vec();
-    json!({"version": 1, "resources": [{"name": GPU, "policy": "spread", "cards": cards, "links": links}]})
-        .to_string()
-}
-
-fn simulate(chooser: Chooser, load: usize, seed: u64) -> Outcome {
+fn simulate(fleet: &Fleet, chooser: Chooser, load: usize, seed: u64) -> Outcome {
     let graphs: Vec<Graph> = (0..NODES)
-        .map(|node| node_annotation::decode(&annotation(node)).unwrap().resources.remove(0).1)
+        .map(|node| node_annotation::decode(&fleet.annotation(node)).unwrap().resources.remove(0).1)
         .collect();
     let all = (0..CARDS).collect_vec();
     let best_of =
         |graph: &Graph, free: &[usize], size| pick(graph, Request { free, size, ..Request::default() });
     let best = SIZES.map(|size| {
-        (size, graphs.iter().map(|graph| graph.lanes_within(&best_of(graph, &all, size))).max().unwrap())
+        (size, graphs.iter().map(|graph| rate_idle(graph, &all, size, false).width).max().unwrap())
     });
     let best = HashMap::from(best);
 
     let (mut ledger, mut placer) = (Ledger::default(), Placer::default());
     let nodes = (0..NODES).map(|node| WatchedNode {
         name: node.to_string(),
-        annotation: Some(annotation(node)),
+        annotation: Some(fleet.annotation(node)),
         ..WatchedNode::default()
     });
     ledger.apply_nodes(WatchEvent::Listed(nodes.collect()), Instant::now(), SystemTime::now());
@@ -209,7 +199,7 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> Outcome {
         };
 
         if size > 1 && job >= WARM_UP {
-            shares.push(graphs[node].lanes_within(&cards) as f64 / best[&size] as f64);
+            shares.push(rate(&graphs[node], &cards).width as f64 / best[&size] as f64);
             waited += usize::from(has_waited);
         }
         free[node].retain(|card| !cards.contains(card));
@@ -222,5 +212,10 @@ fn simulate(chooser: Chooser, load: usize, seed: u64) -> Outcome {
         running.push((node, cards, pod));
     }
     let percent = |sum: f64| 100.0 * sum / shares.len() as f64;
-    Outcome { lanes: percent(shares.iter().sum()), waited: percent(waited as f64) }
+    let unconnected = shares.iter().filter(|&&share| share == 0.0).count();
+    Outcome {
+        width: percent(shares.iter().sum()),
+        unconnected: percent(unconnected as f64),
+        waited: percent(waited as f64),
+    }
 }
