@@ -15,8 +15,9 @@ const LINKED: u32 = u32::MAX;
 pub struct Rating {
     /// Counts the partitions that are on the card of an earlier one, if partitions are linked. The fewest cards then win.
     on_same_card: u32,
-    /// Repeats the lanes for an even number of tiles, which Intel's library reduces card by card.
-    tile_lanes: Option<u64>,
+    /// Stands for the set's bandwidth. It repeats the width, but the lanes for an even number of tiles, which Intel's
+    /// library reduces card by card.
+    bandwidth: u64,
     /// Counts the fewest lanes whose loss would split the set. It is 0 for one device, or if links do not connect it.
     pub width: u64,
     degraded: Reverse<u32>,
@@ -36,11 +37,11 @@ pub fn rate(graph: &Graph, set: &[usize]) -> Rating {
     let weakest_hop = weakest_hop(graph, linked);
     let is_connected = weakest_hop == LINKED;
     let has_two_links = |&a: &usize| linked.iter().filter(|&&b| graph.lanes(a, b) > 0).nth(1).is_some();
+    let width = if is_connected { width::of_connected(graph, linked) } else { 0 };
     Rating {
-        width: if is_connected { width::of_connected(graph, linked) } else { 0 },
         has_no_loose_end: is_connected && linked.iter().all(has_two_links),
         weakest_hop,
-        ..Rating::at_best(graph, set, graph.lanes_within(set), 0)
+        ..Rating::at_best(graph, set, graph.lanes_within(set), width)
     }
 }
 
@@ -55,7 +56,7 @@ impl Rating {
         };
         Self {
             on_same_card: (set.len() - cards) as u32,
-            tile_lanes: ranks_by_lanes(graph, set.len()).then_some(lanes),
+            bandwidth: if ranks_by_lanes(graph, set.len()) { lanes } else { width },
             width,
             degraded: Reverse(if graph.has_degraded() { count_degraded(graph, set) } else { 0 }),
             has_no_loose_end: width > 0 && set.len() > 2,
@@ -66,7 +67,7 @@ impl Rating {
 
     /// Returns the figure that stands for the set's bandwidth: its width, or for an even number of tiles its lanes.
     pub fn bandwidth(&self) -> u64 {
-        self.tile_lanes.unwrap_or(self.width)
+        self.bandwidth
     }
 
     /// Counts the cards whose faults matter to the job.

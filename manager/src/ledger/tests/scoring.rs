@@ -1,5 +1,7 @@
 //! Checks how nodes are ranked.
 
+use serde_json::Value;
+
 use super::*;
 
 #[test]
@@ -40,6 +42,24 @@ fn nodes_are_ranked_by_width_with_the_lanes_to_a_switch_counted_once() {
     assert_eq!(scores(&ledger, &four, ["pairs", "none"]), [10, 9]);
     let far_apart = ledger_with([("wide", pairs(24)), ("thin", pairs(1))], Vec::new());
     assert_eq!(scores(&far_apart, &two, ["wide", "thin"]), [10, 1]);
+}
+
+/// Describes a node whose devices a to d are parts of these `cards`, by that `key`. Those of one card have 16 lanes.
+fn parts(key: &str, cards: [&str; 4], lanes: u32) -> String {
+    let mut node: Value = serde_json::from_str(&pairs(0)).unwrap();
+    let link = |a: usize, b: usize| json!([a, b, if cards[a] == cards[b] { 16 } else { lanes }]);
+    node["resources"][0]["links"] = (0..4).flat_map(|b| (0..b).map(move |a| link(a, b))).collect();
+    (0..4).for_each(|at| node["resources"][0]["cards"][at][key] = cards[at].into());
+    node.to_string()
+}
+
+#[test]
+fn tiles_are_not_ahead_of_wider_cards_of_the_same_resource() {
+    let unlinked = parts("tile_of", ["w", "x", "y", "z"], 0);
+    let whole = parts("tile_of", ["x", "x", "y", "y"], 0);
+    let ledger = ledger_with([("unlinked", unlinked), ("whole", whole), ("cards", pairs(24))], Vec::new());
+    assert_eq!(scores(&ledger, &pod("p", GPU, 2), ["unlinked", "cards"]), [0, 10]);
+    assert_eq!(scores(&ledger, &pod("p", GPU, 2), ["whole", "cards"]), [6, 10]);
 }
 
 #[test]
