@@ -17,7 +17,7 @@ pub struct Rating {
     on_same_card: u32,
     /// Stands for the set's bandwidth. It repeats the width, but the lanes for an even number of tiles, which Intel's
     /// library reduces card by card.
-    bandwidth: u64,
+    pub(super) bandwidth: u64,
     /// Counts the fewest lanes whose loss would split the set. It is 0 for one device, or if links do not connect it.
     pub width: u64,
     degraded: Reverse<u32>,
@@ -65,9 +65,12 @@ impl Rating {
         }
     }
 
-    /// Returns the figure that stands for the set's bandwidth: its width, or for an even number of tiles its lanes.
-    pub fn bandwidth(&self) -> u64 {
-        self.bandwidth
+    /// Says how much of the `best` set's bandwidth this one has, in percent. It is 100 if the best has no links to use.
+    pub fn percent_of(&self, best: &Self) -> u64 {
+        // Scattering partitions over a mesh adds width, but moves their traffic off the card, which the lanes show.
+        let is_on_as_many_cards = self.on_same_card == best.on_same_card;
+        let figure = |rating: &Self| if is_on_as_many_cards { rating.bandwidth } else { rating.lanes };
+        (100 * figure(self)).checked_div(figure(best)).unwrap_or(100)
     }
 
     /// Counts the cards whose faults matter to the job.

@@ -67,7 +67,7 @@ fn score_ratings(by_rating: &mut BTreeMap<Reverse<Rating>, u64>) {
     let Some(&Reverse(best)) = by_rating.keys().next() else { return };
     let mut better: Option<(Rating, u64)> = None;
     for (&Reverse(rating), score) in by_rating {
-        let share = (TOP_SCORE * rating.bandwidth()).checked_div(best.bandwidth()).unwrap_or(TOP_SCORE);
+        let share = TOP_SCORE * rating.percent_of(&best) / 100;
         let ceiling = better.map_or(TOP_SCORE, |(better, score)| {
             score.saturating_sub(if rating.degraded_cards() > better.degraded_cards() {
                 DEGRADED_GAP

@@ -57,12 +57,12 @@ impl<'a> Grant<'a> {
         Self { resource, given, choice, is_connected: graph.is_connected(&devices), rating, best }
     }
 
-    /// Rates the links, if it has several cards. They are `full` if an idle node could give no wider set, and `none`
+    /// Rates the links, if it has several cards. They are `full` if an idle node could give no better ones, and `none`
     /// if they do not connect the cards.
     pub fn quality(&self) -> Option<&'static str> {
         (self.given.len() > 1 && self.resource.source.has_cards).then_some(match self.is_connected {
             false => "none",
-            true if self.rating.bandwidth() < self.best.bandwidth() => "reduced",
+            true if self.rating.percent_of(&self.best) < 100 => "reduced",
             true => "full",
         })
     }

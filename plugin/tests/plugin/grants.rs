@@ -1,6 +1,8 @@
 //! Checks the log line and the metric that explain each allocation.
 
+use itertools::Itertools;
 use linkmap_tests::{
+    amd::Machine,
     assert_contains,
     http::{free_address, get},
     intel::four_max_1100,
@@ -51,6 +53,20 @@ fn each_pick_of_several_cards_is_rated_against_an_idle_node() {
             "linkmap_multi_card_allocations_total{{resource=\"{ACCEL}\",links=\"{links}\"}} {count}\n"
         );
         assert_contains(get(&address, "/metrics").1, &series);
+    }
+}
+
+#[test]
+fn partitions_on_more_cards_than_an_idle_node_needs_count_as_reduced() {
+    const GPU: &str = "amd.com/gpu";
+    let (rig, address) = (Rig::new(), free_address());
+    Machine::mi300x(&rig.root(), &["QPX"; 3]);
+    let plugin = Process::start(rig.command("source: amd").args(["--listen", &address]));
+    let listed = rig.kubelet.wait_for_list(GPU).devices;
+    let half_of_each = listed.iter().step_by(2).map(|device| &device.id).join(" ");
+    for (free, width, links) in [("", 1, "full"), (&half_of_each, 2, "reduced")] {
+        assert_contains(admit(&rig, &plugin, GPU, free, 6), &format!("width {width} (1 on an idle node)"));
+        assert_contains(get(&address, "/metrics").1, &format!("links=\"{links}\"}} 1\n"));
     }
 }
 

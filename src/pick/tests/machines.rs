@@ -42,8 +42,8 @@ fn churn_score(graph: &Graph, trace: &str, choose: impl Fn(&[usize], usize) -> V
         };
         let size = size.parse().unwrap();
         let picked = choose(&free, size);
-        let ideal = *best.entry(size).or_insert_with(|| rate(graph, &pick_from_all(graph, size)).bandwidth());
-        shares.extend((ideal > 0).then(|| rate(graph, &picked).bandwidth() as f64 / ideal as f64));
+        let ideal = *best.entry(size).or_insert_with(|| rate(graph, &pick_from_all(graph, size)).bandwidth);
+        shares.extend((ideal > 0).then(|| rate(graph, &picked).bandwidth as f64 / ideal as f64));
         free.retain(|device| !picked.contains(device));
         jobs.insert(job, picked);
     }

@@ -63,6 +63,14 @@ fn tiles_are_not_ahead_of_wider_cards_of_the_same_resource() {
 }
 
 #[test]
+fn scattered_partitions_are_far_behind_although_more_cards_are_wider() {
+    let [two, four] =
+        [["x", "x", "y", "y"], ["w", "x", "y", "z"]].map(|cards| parts("partition_of", cards, 1));
+    let ledger = ledger_with([("two", two), ("four", four)], Vec::new());
+    assert_eq!(scores(&ledger, &pod("p", GPU, 4), ["two", "four"]), [10, 1]);
+}
+
+#[test]
 fn a_node_with_sound_cards_is_ahead_of_an_equally_wide_one_without() {
     const ERRORS: &str = r#""degraded":true"#;
     let ledger = ledger_with(
