@@ -2,6 +2,7 @@
 
 pub mod facts;
 pub mod file;
+pub mod free;
 mod writers;
 
 use std::fmt;

@@ -17,7 +17,7 @@ use itertools::Itertools;
 
 pub use self::{
     bridge::bridge,
-    rating::{Rating, rate},
+    rating::{Rating, lanes_lost, rate},
 };
 use self::{candidate::Candidate, objective::Best, rating::is_degraded};
 use crate::model::{Degradation, Graph};

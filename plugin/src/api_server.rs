@@ -16,8 +16,7 @@ use crate::{
     pods::{Pods, WatchState},
 };
 
-const WITHOUT_WATCH: &str =
-    "the device plugin API is still served, but free-mesh-size expires and no scheduler's choice is followed";
+const WITHOUT_WATCH: &str = "the device plugin API is still served, but the labels of free cards expire and no scheduler's choice is followed";
 
 const LIST_DEADLINE: Duration = Duration::from_secs(5);
 

@@ -36,13 +36,13 @@ pub struct Args {
     /// NFD's directory, whose .linkmap/ holds the sidecar's snapshots and what must outlive a restart
     #[arg(long, value_name = "DIR", default_value = linkmap::labels::file::FEATURES_DIR, global = true)]
     pub features_dir: PathBuf,
-    /// Watch the pods of the node NODE_NAME, publish free-mesh-size, and send Events
+    /// Watch the pods of the node NODE_NAME, publish the labels of free cards, and send Events
     #[arg(long)]
     pub watch_pods: bool,
-    /// The longest that free-mesh-size outlives the pod watch
+    /// The longest that the labels of free cards outlive the pod watch
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u64).range(4..=86_400))]
     pub expiry: u64,
-    /// Write free-mesh-size to a file named after this node group, so that other groups' plugins can share the node
+    /// Write the labels to a file named after this node group, so that other groups' plugins can share the node
     #[arg(long, value_name = "NAME", value_parser = group_name)]
     pub node_group: Option<String>,
     /// The kubelet's PodResources socket [default: in pod-resources, beside the plugin directory]

@@ -35,6 +35,8 @@ pub struct Inventory {
     pub outages: BTreeMap<&'static str, Option<String>>,
     /// Names the sources whose drivers have yet to say where some ports lead.
     pub unknown_links: Vec<&'static str>,
+    /// Names the source of each rule.
+    pub sources: Vec<&'static str>,
     /// Names the rights without which some devices cannot be listed.
     pub missing_rights: Vec<String>,
     /// Counts the bad files, clashes, overflows and missing rights that are being worked around.

@@ -87,7 +87,7 @@ pub async fn run(args: &Args) -> Result<()> {
         metrics: metrics.clone(),
         relist: Default::default(),
     };
-    let label_file = args.features_dir.join(labels::file_name(args.node_group.as_deref()));
+    let expiry = Duration::from_secs(args.expiry);
     let status = Status { holders: holders.subscribe(), dra_problem, kubelet_calls, metrics };
     let health = linkmap_daemon::status::serve(args.common.listen, Arc::new(status)).await?;
     let ended = tokio::select! {
@@ -102,7 +102,7 @@ pub async fn run(args: &Args) -> Result<()> {
         Err(error) = dra.run() => Err(error),
         never = directory::watch(&args.plugin_dir, directory_sender) => match never {},
         never = sweep::run(&holders, clock) => match never {},
-        never = labels::publish(holders.subscribe(), label_file, Duration::from_secs(args.expiry)) => match never {},
+        never = labels::publish(holders.subscribe(), &args.features_dir, args.node_group.as_deref(), expiry) => match never {},
         never = node_status::socket::serve(&args.features_dir, &holders) => match never {},
         never = events::run(&api, holders.subscribe()) => match never {},
         never = node_annotation::run(&api, inventory.clone(), &registered) => match never {},

@@ -223,6 +223,7 @@ impl Supervisor {
                 .filter(has_unknown_links)
                 .map(|state| state.rule.common.source.name)
                 .collect(),
+            sources: states.iter().map(|state| state.rule.common.source.name).collect(),
             missing_rights: plan.missing_rights.clone(),
             errors: plan.errors.len()
                 + plan.faults.len()

@@ -12,7 +12,7 @@ pub struct SourceInfo {
     pub works_without_keys: bool,
     /// Is true if the plugin serves it when there is no config.
     pub is_default: bool,
-    /// Is true if its devices are cards, to which `model` and `free-mesh-size` apply.
+    /// Is true if its devices are cards, to which `model` and the labels of free cards apply.
     pub has_cards: bool,
     /// Is true if it takes `unit: tile`.
     pub has_tiles: bool,

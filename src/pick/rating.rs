@@ -45,6 +45,12 @@ pub fn rate(graph: &Graph, set: &[usize]) -> Rating {
     }
 }
 
+/// Counts the lanes that the other `free` devices lose when this one is taken. Those to a switch count once.
+pub fn lanes_lost(graph: &Graph, device: usize, free: &[usize]) -> u64 {
+    let lanes = free.iter().map(|&other| u64::from(graph.lanes(device, other)));
+    if graph.is_switched(device) { lanes.max().unwrap_or(0) } else { lanes.sum() }
+}
+
 impl Rating {
     /// Returns a rating that the set cannot beat, given its `lanes` and a `width` that it cannot exceed. It is
     /// much quicker than [`rate`].

@@ -30,7 +30,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
         format!(
             "resources[{index}]: `links: require` fails a pod when no linked cards are free, and its controller makes a new one at once, \
              about ten a second. To wait instead, use the manager (`assigned-by: linkmap`); to run on lesser links, \
-             use `links: prefer` with a preferred affinity for free-mesh-size"
+             use `links: prefer` with the chart value ranking.enabled"
         )
     }));
 

@@ -113,13 +113,11 @@ impl Snapshot {
         others.map(|(_, holder)| holder).filter(|holder| holder.is_live())
     }
 
-    /// Lists the cards of which a pod has anything, or which the scheduler has allocated to one.
-    pub fn taken_cards(&self) -> HashSet<PhysicalId> {
+    /// Lists the cards, tiles and partitions of which a pod has anything, or which the scheduler has allocated to one.
+    pub fn taken(&self) -> HashSet<&PhysicalId> {
         let held = self.holdings().filter(|held| held.holder.is_live()).map(|held| held.card());
-        let mut taken: HashSet<_> = held.map(|card| card.physical.whole()).collect();
         let allocated = self.inventory().resources.iter().flat_map(|resource| self.allocated_cards(resource));
-        taken.extend(allocated.map(|card| card.physical.whole()));
-        taken
+        held.chain(allocated).map(|card| &card.physical).collect()
     }
 
     /// Returns the ids of the cards that pods hold or are allocated as this resource, which need not be offered yet.

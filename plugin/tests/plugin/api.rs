@@ -256,6 +256,7 @@ fn plugins_that_share_a_label_file_each_write_the_labels_of_all() {
         let sizes = || {
             let text = linkmap_tests::read(rig.path("features/linkmap-plugin.txt"));
             text.lines()
+                .filter(|line| line.contains("free-mesh-size"))
                 .filter_map(|line| Some(line.split_once('/')?.1.to_owned()))
                 .collect::<Vec<_>>()
                 .join(" ")

@@ -71,7 +71,7 @@ fn find_a_holder_cordon_its_card_upgrade_uncordon_and_hear_of_a_failed_link() {
 
     let other_labels = || {
         let mut labels = real_node()["metadata"]["labels"].take();
-        labels[format!("{FACTS}/intel.free-mesh-size")] = Value::Null;
+        labels.as_object_mut().unwrap().retain(|key, _| !key.contains(".free-"));
         labels
     };
     nfd.wait_for_fact("intel.count", Some("4"));
