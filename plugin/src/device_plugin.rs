@@ -47,7 +47,7 @@ async fn keep_endpoints(kubelet: Arc<Kubelet>, allocator: Arc<Allocator>) -> Res
     loop {
         let now = snapshots.borrow_and_update().clone();
         kubelet.readmission.update(&now);
-        let mut tables = now.served.tables.clone();
+        let mut tables: Vec<_> = now.served.own_tables().cloned().collect();
         for name in spared.borrow_and_update().keys() {
             let resource = now.inventory().unoffered.iter().find(|resource| resource.name == *name);
             tables.extend(resource.map(|resource| Arc::new(UnitTable::new(resource.clone()))));

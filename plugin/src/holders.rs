@@ -8,6 +8,7 @@ pub mod checkpoint;
 mod claims;
 mod containers;
 mod device_nodes;
+mod followed;
 mod holder;
 pub mod holdings;
 mod liveness;
@@ -172,6 +173,7 @@ impl Holders {
         containers.refresh(&next.liveness, &self.host);
         let unrecorded = other_plugins::unrecorded(&known, &containers.recorded, &next.liveness);
         next.warnings.extend(other_plugins::warnings(&next.served, &unrecorded, &next.liveness.pods));
+        next.warnings.extend(next.followed_warnings());
 
         let holders = containers
             .all()

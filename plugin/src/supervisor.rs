@@ -206,7 +206,8 @@ impl Supervisor {
         }
         let allocations = || states.iter().map(|state| &state.rule.common.allocation);
         let uses_dra = allocations().any(|allocation| allocation.is_dra());
-        let is_assigned = allocations().any(|allocation| allocation.assigned_by().is_some());
+        let follows_others =
+            allocations().any(|allocation| allocation.assigned_by().is_some() || allocation.is_followed());
         let has_unknown_links = |state: &&RuleState| {
             state.scans.last_good.as_ref().is_some_and(|scan| scan.possible_links.is_some())
         };
@@ -215,7 +216,7 @@ impl Supervisor {
             resources,
             is_complete: is_scanned && plan.pending.is_empty(),
             is_default_config: kind == ConfigKind::Default,
-            needs_pods: self.watch_pods || uses_dra || is_assigned,
+            needs_pods: self.watch_pods || uses_dra || follows_others,
             uses_dra,
             outages,
             unknown_links: states
@@ -238,7 +239,9 @@ fn unoffered(states: &[RuleState], offered: &[Arc<Resource>]) -> Vec<Arc<Resourc
     let offered = offered.iter().filter(|resource| !resource.allocation.is_dra());
     let mut names: HashSet<_> = offered.map(|resource| resource.name.as_str()).collect();
     let mut all = Vec::new();
-    for RuleState { rule, scans, .. } in states {
+    for RuleState { rule, scans, .. } in
+        states.iter().filter(|state| !state.rule.common.allocation.is_followed())
+    {
         let found =
             scans.last_good.iter().flat_map(|scan| &scan.resources).map(|resource| resource.name.as_str());
         let new =

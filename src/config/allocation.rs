@@ -55,8 +55,28 @@ pub(super) fn read(keys: &mut Keys, source: &SourceInfo) -> AllocationSettings {
     };
     if settings.is_dra() {
         refuse_device_plugin_keys(&settings, keys);
+    } else if settings.is_followed() {
+        refuse_keys_that_act(&settings, keys);
     }
     settings
+}
+
+/// Records an error for each setting that would change what a pod gets, or the hardware.
+fn refuse_keys_that_act(settings: &AllocationSettings, keys: &mut Keys) {
+    for (is_set, key) in [
+        (settings.requires_links, "links"),
+        (settings.orders_by_links, "order"),
+        (settings.assigned_by.is_some(), "assigned-by"),
+        (settings.numa_hints.is_some(), "numa-hints"),
+        (settings.functions().is_some(), "share.sriov"),
+        (settings.limit().is_some(), "share.limit"),
+    ] {
+        keys.check(
+            !is_set,
+            key,
+            &format!("this `{key}` does not go with `api: none`, which hands out nothing"),
+        );
+    }
 }
 
 /// Records an error for each setting that only the device plugin API has, and names what DRA has in its place.

@@ -28,6 +28,8 @@ pub(crate) enum AllocationApi {
     #[default]
     DevicePlugin,
     Dra,
+    /// Another device plugin offers it.
+    None,
 }
 
 /// Says what one unit of a resource is.
@@ -109,6 +111,11 @@ impl AllocationSettings {
     /// Says whether the devices are offered through Dynamic Resource Allocation, and not the device plugin API.
     pub fn is_dra(&self) -> bool {
         self.api == AllocationApi::Dra
+    }
+
+    /// Says whether another device plugin hands out the devices, so that linkmap only follows who holds them.
+    pub fn is_followed(&self) -> bool {
+        self.api == AllocationApi::None
     }
 
     pub fn sharing(&self) -> Sharing {

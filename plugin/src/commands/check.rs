@@ -5,7 +5,7 @@ mod slice;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
-    model::{Device, Graph, Limit, Policy, Resource, Sharing},
+    model::{AllocationSettings, Device, Graph, Limit, Policy, Resource, Sharing},
     source::Rule,
 };
 use linkmap_daemon::process::print;
@@ -83,6 +83,11 @@ fn nodes(device: &Device) -> Vec<&str> {
     [device].into_iter().chain(&device.functions).flat_map(|device| device.edits.host_nodes()).collect()
 }
 
+/// Returns the rule's `api`, unless that is the default.
+fn other_api(allocation: &AllocationSettings) -> Option<&'static str> {
+    allocation.is_dra().then_some("dra").or(allocation.is_followed().then_some("none"))
+}
+
 fn sharing(resource: &Resource) -> String {
     let policy = format!("{:?}", resource.allocation.policy()).to_lowercase();
     match resource.allocation.sharing() {
@@ -127,8 +132,8 @@ fn to_json(listings: &[Listing], dra: Option<&Offer>, plan: &Plan) -> Value {
             "links": listing.links,
             "devices": listing.devices.iter().map(device).collect_vec(),
         });
-        if allocation.is_dra() {
-            described["api"] = "dra".into();
+        if let Some(api) = other_api(allocation) {
+            described["api"] = api.into();
         }
         described
     };
@@ -147,7 +152,7 @@ fn to_text(listings: &[Listing], dra: Option<&Offer>, plan: &Plan) -> String {
         let scheduler =
             allocation.assigned_by().map(|prefix| format!("; assigned by {prefix}")).unwrap_or_default();
         let ids: usize = devices.iter().map(|(_, ids)| ids.len()).sum();
-        let api = if allocation.is_dra() { "; api: dra" } else { "" };
+        let api = other_api(allocation).map(|api| format!("; api: {api}")).unwrap_or_default();
         let facts = format!("source {}; {}; ids: {ids}; links: {links}", source.name, sharing(resource));
         lines.push(format!("{name} ({facts}{scheduler}{api})"));
         for (device, ids) in devices {

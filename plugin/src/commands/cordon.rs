@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     model::{Access, Address},
@@ -34,6 +34,12 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
     let status = node_status(args).await?;
     let found = find(&status, id)?;
     ensure!(!found.is_empty(), unknown(&status, id, &[]));
+    if let Some((_, CardStatus { id, resource, .. })) = found.iter().find(|(_, card)| card.followed) {
+        bail!(
+            "cannot cordon {id}: under `api: none` another plugin hands out {resource}, and knows nothing of cordons; \
+             use `kubectl cordon` on the node"
+        );
+    }
     let store = open(args);
     let mut cordons = store.lock();
     for (target, card) in &found {

@@ -103,7 +103,8 @@ fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
     for cards in status.cards.chunk_by(|a, b| a.resource == b.resource) {
         let unit =
             cards[0].shares.unit_mib.map(|mib| format!(" (in units of {mib} MiB)")).unwrap_or_default();
-        lines.push(format!("{}{unit}", cards[0].resource));
+        let followed = if cards[0].followed { " (handed out by another plugin)" } else { "" };
+        lines.push(format!("{}{unit}{followed}", cards[0].resource));
         for card in cards {
             lines.push(format!("  {}", summary(card, cards)));
             let health = if card.health == Health::Healthy { "fault" } else { "reason" };

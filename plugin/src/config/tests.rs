@@ -57,7 +57,10 @@ fn a_mistake_is_refused_with_its_place_and_cause() {
         ("{source: intel, share: {replicas: 2, policy: !tight }}", &["tight", "line 2"]),
         ("{source: intel, model: !Flex }", &["`model`", "expected a string", "line 2"]),
         ("{source: intel, share.replicas: 2}", &["unknown key", "replicas"]),
-        ("{source: intel, api: cdi}", &["`device-plugin` or `dra`", "line 2"]),
+        ("{source: intel, api: cdi}", &["`device-plugin`, `dra`, `none`", "line 2"]),
+        ("{source: intel, api: none, share: {sriov: 2}}", &["`share.sriov` does not go with `api: none`"]),
+        ("{source: intel, api: none, monitoring: split}", &["let Intel's plugin offer"]),
+        ("{source: amd, api: none, links: require, assigned-by: a}", &["`links` does", "`assigned-by` does"]),
         ("{source: intel, api: dra, links: require}", &["matchAttribute: linkmap/group4", "line 2"]),
         (
             "{source: intel, api: dra, assigned-by: linkmap}",

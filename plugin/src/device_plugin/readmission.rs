@@ -196,7 +196,8 @@ fn held_ids(now: &Snapshot) -> Spared {
     };
     let mut held = Spared::new();
     for entry in now.checkpoint.iter().flat_map(|checkpoint| &checkpoint.entries) {
-        let is_ours = now.served.table(&entry.resource).is_some() || was_served(&entry.resource);
+        let is_ours = now.served.own_tables().any(|table| table.name() == entry.resource)
+            || was_served(&entry.resource);
         if is_ours && now.liveness.of(&entry.pod).may_be_alive() {
             held.entry(entry.resource.clone()).or_default().extend(entry.ids.iter().cloned());
         }

@@ -1,6 +1,6 @@
 //! Keeps the holders of the device plugin API in step with the plugin's allocations and the kubelet's checkpoint.
 
-mod adopt;
+pub mod adopt;
 pub mod other_plugins;
 pub mod stored;
 

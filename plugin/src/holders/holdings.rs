@@ -32,7 +32,8 @@ pub struct Holding<'a> {
 pub struct HoldingKey {
     pub holder: usize,
     pub device: DeviceIndex,
-    /// Is true unless the kubelet, or under DRA the scheduler, counts the holder against this device.
+    /// Is true unless the kubelet, or under DRA the scheduler, counts the holder against this device, or
+    /// another plugin hands it out.
     pub is_conflict: bool,
 }
 
@@ -180,7 +181,9 @@ pub fn find<'a>(resources: &'a [Arc<Resource>], holders: &'a [Holder]) -> Vec<Ho
             )
             .chain(overlapping);
         all.extend(devices.unique_by(|located| located.index).map(|&Located { index, resource, device }| {
-            let is_conflict = !device.is_gone && counted.is_none_or(|counted| counted.index != index);
+            let is_conflict = !device.is_gone
+                && !resource.allocation.is_followed()
+                && counted.is_none_or(|counted| counted.index != index);
             Holding { holder, resource, device, key: HoldingKey { holder: at, device: index, is_conflict } }
         }));
     }

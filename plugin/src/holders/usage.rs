@@ -50,14 +50,15 @@ impl Snapshot {
     }
 
     /// Lists the ids that the checkpoint gives a container of a device.
-    fn ids_of(&self, Holding { holder, resource, key, .. }: Holding) -> Vec<(String, u32)> {
+    fn ids_of(&self, Holding { holder, resource, device, key }: Holding) -> Vec<(String, u32)> {
         let entries = self.checkpoint.iter().flat_map(|checkpoint| checkpoint.entries_of(&resource.name));
         let ids = entries.filter(|entry| entry.is_of(holder)).flat_map(|entry| &entry.ids);
         let units = ids.filter_map(|id| self.served.table(&resource.name)?.unit(id));
-        units
-            .filter(|unit| (unit.device, unit.part) == (key.device.card, key.device.part))
-            .map(|unit| (unit.id.clone(), 1))
-            .collect()
+        let units = units.filter(|unit| (unit.device, unit.part) == (key.device.card, key.device.part));
+        let shares = units.map(|unit| (unit.id.clone(), 1)).collect_vec();
+        // The other plugin may share a device in a way that the rule does not state.
+        let is_unstated = shares.is_empty() && resource.allocation.is_followed();
+        if is_unstated { vec![(device.info.id.clone(), resource.shares_of(device))] } else { shares }
     }
 
     fn usage_of_claim<'a>(&'a self, prepared: &'a PreparedClaim, usage: Usage<'a>) -> Vec<Usage<'a>> {

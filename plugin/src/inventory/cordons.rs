@@ -137,6 +137,12 @@ pub fn warnings(resources: &[Arc<Resource>], store: &Store<CordonRecord>) -> Vec
             && !devices().any(|device| device.is_cordoned && cordon.target.covers(&device.into()))
     });
     let missed = missed.map(|(name, record)| {
+        let mut followed = resources.iter().filter(|resource| resource.allocation.is_followed());
+        let covers = |device: &Device| record.cordon.target.covers(&device.into());
+        if let Some(resource) = followed.find(|resource| resource.devices.iter().any(covers)) {
+            let (id, name) = (&record.cordon.id, &resource.name);
+            return format!("the cordon of {id} has no effect, since another plugin hands out {name}");
+        }
         format!(
             "{} is offered, since the cordon in {} is for other hardware that had this id",
             record.cordon.id,
@@ -146,7 +152,8 @@ pub fn warnings(resources: &[Arc<Resource>], store: &Store<CordonRecord>) -> Vec
     contents.warnings().into_iter().chain(missed).collect()
 }
 
-/// Marks the devices that are cordoned, and copies only their resources. Intel's monitoring resource is never cordoned.
+/// Marks the devices that are cordoned, and copies only their resources. Intel's monitoring resource is never cordoned,
+/// nor is one that another plugin hands out.
 pub fn apply<'a>(
     resources: impl Iterator<Item = &'a Arc<Resource>>,
     cordons: &Contents<CordonRecord>,
@@ -156,8 +163,11 @@ pub fn apply<'a>(
         let identity = DeviceIdentity::from(device);
         cordons.records.values().any(|record| record.cordon.target.covers(&identity))
     };
-    let may_have_cordons =
-        |resource: &Resource| !cordons.records.is_empty() && resource.kind != ResourceKind::Monitoring;
+    let may_have_cordons = |resource: &Resource| {
+        !cordons.records.is_empty()
+            && resource.kind != ResourceKind::Monitoring
+            && !resource.allocation.is_followed()
+    };
     for resource in resources.iter_mut().filter(|resource| may_have_cordons(resource)) {
         for at in resource.devices.iter().positions(is_cordoned).collect_vec() {
             Arc::make_mut(resource).devices[at].is_cordoned = true;

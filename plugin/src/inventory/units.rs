@@ -13,7 +13,7 @@ use super::Inventory;
 #[derive(Default, PartialEq, Eq)]
 pub struct Served {
     pub inventory: Arc<Inventory>,
-    /// Has a table for each resource of the device plugin API.
+    /// Has a table for each resource of the device plugin API, also for those that it only follows.
     pub tables: Vec<Arc<UnitTable>>,
     /// Lists the tables' resources, and then those of DRA.
     pub resources: Vec<Arc<Resource>>,
@@ -54,6 +54,11 @@ impl Served {
             inventory.device_plugin_resources().map(table).filter(|table| is_served(table)).collect_vec();
         let resources = tables.iter().map(|table| &table.resource).chain(inventory.dra_resources());
         Self { resources: resources.cloned().collect(), tables, inventory }
+    }
+
+    /// Lists the tables of the resources that this plugin registers with the kubelet.
+    pub fn own_tables(&self) -> impl Iterator<Item = &Arc<UnitTable>> {
+        self.tables.iter().filter(|table| !table.resource.allocation.is_followed())
     }
 
     pub fn table(&self, name: &str) -> Option<&Arc<UnitTable>> {

@@ -56,6 +56,9 @@ pub struct CardStatus {
     #[serde(default, skip_serializing_if = "Not::not")]
     pub link_fault_only: bool,
     pub cordoned: bool,
+    /// Is true if another plugin hands it out, under `api: none`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub followed: bool,
     pub links: Vec<LinkStatus>,
     /// Is true if its links go through a switch.
     #[serde(default, skip_serializing_if = "Not::not")]
@@ -122,9 +125,15 @@ impl NodeStatus {
             resources.filter(|(_, resource)| resource.kind != ResourceKind::Monitoring)
         {
             let mut links = links_by_card(resource);
+            let has_unknown_holder = now.unknown_id(resource).is_some();
             cards.extend(resource.devices.iter().enumerate().map(|(at, card)| {
                 let usage = by_card.remove(&(position, at)).unwrap_or_default();
-                CardStatus::new(resource, card, links.remove(&card.info.id).unwrap_or_default(), &usage)
+                let mut status =
+                    CardStatus::new(resource, card, links.remove(&card.info.id).unwrap_or_default(), &usage);
+                if has_unknown_holder || now.is_left_out_by_other_plugin(resource, card) {
+                    status.shares.free = 0;
+                }
+                status
             }));
         }
 
@@ -265,6 +274,7 @@ impl CardStatus {
             reason: reason.or_else(|| functions().filter(|info| !info.healthy).find_map(fault)),
             link_fault_only: card.info.degradation() == Degradation::Links,
             cordoned: card.is_cordoned,
+            followed: resource.allocation.is_followed(),
             links,
             switched,
             shares,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use linkmap::model::Device;
+use linkmap::model::{Device, Resource};
 use linkmap_daemon::status::Monitored;
 use prometheus_client::{
     metrics::{
@@ -35,8 +35,7 @@ impl Monitored for Status {
         let served = self.holders.borrow().served.clone();
         let Served { inventory, resources, .. } = &*served;
         let down = outages(inventory).join("; ");
-        let names = resources.iter().map(|resource| &resource.name);
-        let waiting = names.filter(|name| !self.metrics.is_registered(name)).join(", ");
+        let waiting = to_register(resources).filter(|name| !self.metrics.is_registered(name)).join(", ");
         if !down.is_empty() {
             Err(format!("a source's driver does not answer: {down}"))
         } else if !inventory.missing_rights.is_empty() {
@@ -73,7 +72,7 @@ impl Monitored for Status {
         }
         registry.register("source_up", "1 while the source's driver answers", source_up);
         registry.register("devices", "Cards, their parts, or nodes, by health", devices);
-        self.metrics.register(registry, resources.iter().map(|resource| resource.name.as_str()));
+        self.metrics.register(registry, to_register(resources));
         let errors = ConstGauge::new(inventory.errors as i64);
         registry.register(
             "config_faults",
@@ -87,6 +86,14 @@ impl Monitored for Status {
             registry.register("card_holder", "1 for each pod that holds a card, or some of it", holders);
         }
     }
+}
+
+/// Names the resources that the kubelet should have from this plugin.
+fn to_register(resources: &[Arc<Resource>]) -> impl Iterator<Item = &str> {
+    resources
+        .iter()
+        .filter(|resource| !resource.allocation.is_followed())
+        .map(|resource| resource.name.as_str())
 }
 
 /// Names a device's state. A cordon is no fault, and hides none.

@@ -113,7 +113,7 @@ fn withhold(resources: &mut [Arc<Resource>], holders: &[Holder]) -> Vec<String> 
 /// That also frees it when the holder ends, which the plugin cannot always see.
 fn keep_held_ids(resources: &mut [Arc<Resource>], holders: &[Holder]) {
     let mut held = holdings::find(resources, holders);
-    held.retain(|held| !held.device.is_gone);
+    held.retain(|held| !held.device.is_gone && !held.resource.allocation.is_followed());
     let is_named = |held: &&Holding| {
         held.holder.resource == held.resource.name && held.holder.device == held.device.info.id
     };

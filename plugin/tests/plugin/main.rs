@@ -11,6 +11,7 @@ mod dev;
 mod dra;
 mod dra_kubelet;
 mod events;
+mod followed;
 mod free_labels;
 mod grants;
 mod groups;

@@ -57,8 +57,10 @@ impl Source for Settings {
         order: None,
     };
 
-    fn read(keys: &mut Keys, _: &CommonSettings) -> Option<Self> {
+    fn read(keys: &mut Keys, rule: &CommonSettings) -> Option<Self> {
         let monitoring = keys.optional("monitoring").unwrap_or_default();
+        let message = "`monitoring` does not go with `api: none`; let Intel's plugin offer that resource";
+        keys.check(monitoring == Monitoring::Off || !rule.allocation.is_followed(), "monitoring", message);
         Some(Self { monitoring, by_path: keys.optional("by-path").unwrap_or_default() })
     }
 

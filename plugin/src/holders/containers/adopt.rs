@@ -187,7 +187,7 @@ fn is_common(resource: &Resource, path: &str) -> bool {
 
 /// Says whether the container may have been given this device. The id `cam-2` looks like a share of `cam`, and
 /// only the paths show that it is another device. A vendor's ids need no such check.
-fn may_have_got(entry: &Entry, device: &Device) -> bool {
+pub fn may_have_got(entry: &Entry, device: &Device) -> bool {
     matches!(device.physical.card, CardId::Uuid(_) | CardId::Pci(_))
         || entry.nodes.is_empty()
         || device.nodes.is_empty()

@@ -13,9 +13,15 @@ const MESH_SIZE: &str = "free-mesh-size";
 /// Makes the labels for the file of `node_group`, from the resources of `all` plugins on the node.
 /// Those that depend on the links stay open for the sources with `unknown_links`.
 pub fn labels(all: &[FreeResource], node_group: Option<&str>, unknown_links: &[&str]) -> Labels {
-    let in_file = || all.iter().filter(|resource| resource.node_group.as_deref() == node_group);
+    let is_withdrawn = |source: &str| all.iter().any(|one| one.source == source && one.has_unknown_holder);
+    let in_file =
+        || all.iter().filter(|one| one.node_group.as_deref() == node_group && !is_withdrawn(&one.source));
     let mut known = Vec::new();
-    let mut unknown = unknown_links.iter().map(|&source| source.to_owned()).collect_vec();
+    let mut unknown = unknown_links
+        .iter()
+        .filter(|source| !is_withdrawn(source))
+        .map(|&source| source.to_owned())
+        .collect_vec();
     for source in in_file().map(|resource| &resource.source).sorted().dedup() {
         let resources = all.iter().filter(|resource| resource.source == *source).collect_vec();
         let mesh_size = resources.iter().map(|resource| resource.mesh_size).max().unwrap_or(0);

@@ -29,6 +29,8 @@ pub struct FreeResource {
     pub may_have_siblings: bool,
     /// Lists its cards, each with whether no part of it is held, cordoned or unhealthy.
     pub cards: Vec<(PhysicalId, bool)>,
+    /// Is true if a pod holds an id that may be of any of them.
+    pub has_unknown_holder: bool,
     pub mesh_size: usize,
     pub picks: FreePicks,
 }
@@ -73,6 +75,7 @@ pub async fn describe(
         device.is_available()
             && resource.handed_out(device).iter().any(has_units)
             && !taken.contains(&device.physical)
+            && !now.is_left_out_by_other_plugin(resource, device)
     };
     // The partitions of one card can be in several resources.
     let devices = resources.iter().flat_map(|resource| &resource.devices);
@@ -98,6 +101,7 @@ pub async fn describe(
                 && devices.iter().any(|device| device.physical == device.physical.whole()),
             may_have_siblings: node_group.is_some() || rules.count() > 1,
             cards: cards.map(|card| (card.clone(), free_cards.contains(&card))).collect(),
+            has_unknown_holder: now.unknown_id(resource).is_some(),
             mesh_size: mesh_size(resource, &on_free_cards),
             picks: cache.get(resource, free).await?,
         });
