@@ -165,7 +165,7 @@ async fn prioritize(state: StateParam, body: Bytes) -> Reply {
     }
     state.ready().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason))?;
     let scores = candidates.evaluate(&state).into_iter().map(|result| result.ok().flatten()).collect_vec();
-    let scored = candidates.names.into_iter().zip(place::normalize_scores(&scores));
+    let scored = candidates.names.into_iter().zip(place::normalize_scores(&scores, state.packs));
     Ok(Json(scored.map(|(host, score)| HostPriority { host, score }).collect_vec()).into_response())
 }
 

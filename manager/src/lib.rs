@@ -54,6 +54,9 @@ struct Args {
     /// The namespace of the pods that may speak that protocol
     #[arg(long, value_name = "NAME", default_value = "kube-system", value_parser = namespace)]
     namespace: String,
+    /// Do not prefer the fullest of nodes that would give a pod equal links
+    #[arg(long)]
+    no_pack: bool,
     #[command(flatten)]
     common: Common,
 }
@@ -77,7 +80,8 @@ pub fn main() -> ExitCode {
 
 async fn run(args: &Args) -> Result<()> {
     let client = linkmap_k8s::client::connect().await?;
-    let state = Arc::new(State::new(client.clone(), args.kubeshare_listen.is_some()));
+    let state =
+        Arc::new(State::new(client.clone(), args.kubeshare_listen.is_some()).with_packing(!args.no_pack));
     let health = status::serve(args.common.listen, state.clone()).await?;
     let extender = axum::serve(status::bind(args.extender_listen).await?, extender::router(state.clone()));
     let kubeshare_listener = match args.kubeshare_listen {

@@ -24,6 +24,8 @@ pub struct State {
     pub(crate) expected_binds: ExpectedBinds,
     pub(crate) binds: Counter,
     pub(crate) bind_failures: Counter,
+    /// Is true if small jobs go to the fullest of equal nodes.
+    pub(crate) packs: bool,
     placer: Mutex<Placer>,
     clients: Mutex<KubeshareClients>,
     waiting: Mutex<WaitingPods>,
@@ -38,11 +40,16 @@ impl State {
             expected_binds: ExpectedBinds::default(),
             binds: Counter::default(),
             bind_failures: Counter::default(),
+            packs: true,
             placer: Mutex::default(),
             waiting: Mutex::default(),
             nominations: Mutex::default(),
             clients: Mutex::new(KubeshareClients::new(serves_time_shares)),
         }
+    }
+
+    pub(crate) fn with_packing(self, packs: bool) -> Self {
+        Self { packs, ..self }
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {

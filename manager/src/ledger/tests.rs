@@ -107,7 +107,10 @@ pub fn place(ledger: &Ledger, pod: &Pod) -> String {
 }
 
 fn scores(ledger: &Ledger, pod: &Pod, nodes: [&str; 2]) -> Vec<u64> {
-    place::normalize_scores(&nodes.map(|node| place_on(ledger, node, pod, |placed| placed.score()).unwrap()))
+    place::normalize_scores(
+        &nodes.map(|node| place_on(ledger, node, pod, |placed| placed.score()).unwrap()),
+        true,
+    )
 }
 
 fn reserve(ledger: &Ledger, mut pod: Pod, time: u128) -> Option<Pod> {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use linkmap::{
     model::{Degradation, Graph, Policy},
     pick::{
-        rate,
+        lanes_lost, rate,
         share::{self, UnitCounts, pod::ResourceRequest},
     },
 };
@@ -57,12 +57,14 @@ impl ChoiceInputs {
                 Fit::Fullness(thousandths(used + size, used + free))
             }
             [card] => {
-                let others = self.counts.iter().positions(|card| card.free > 0);
-                Fit::LanesLost(others.map(|other| u64::from(graph.lanes(card, other))).sum())
+                let others = self.counts.iter().positions(|card| card.free > 0).collect_vec();
+                Fit::LanesLost(lanes_lost(graph, card, &others))
             }
             _ => Fit::Links,
         };
-        Some(Choice { cards, score: Score { fit, rating } })
+        let is_whole = self.counts.iter().all(|card| card.free + card.used <= 1);
+        let free = is_whole.then(|| self.counts.iter().map(|card| card.free).sum());
+        Some(Choice { cards, score: Score { fit, rating, free } })
     }
 }
 
@@ -77,7 +79,10 @@ pub fn choose_by_time(demand: &Demand, time: &TimeDemand, uses: &[CardUse]) -> R
         open.iter().filter_map(|&card| Some((time.left_over(uses[card])?, counts[card].free, card)));
     let fitting =
         fitting.min_set_by_key(|&(.., card)| graph.degradation(card) == Degradation::Card).into_iter();
-    let on = |card, fit| Choice { cards: vec![card], score: Score { fit, rating: rate(graph, &[card]) } };
+    let on = |card, fit| Choice {
+        cards: vec![card],
+        score: Score { fit, rating: rate(graph, &[card]), free: None },
+    };
     let spreads = demand.offered.spec.policy == Policy::EmptiestCard;
     match if spreads { fitting.min_by_key(|&(left, free, _)| Reverse((free, left))) } else { fitting.min() } {
         Some((_, free, card)) if spreads => Ok(on(card, Fit::Room(free.into()))),

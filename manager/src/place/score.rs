@@ -13,6 +13,8 @@ const DEGRADED_GAP: u64 = 3;
 pub struct Score {
     pub fit: Fit,
     pub rating: Rating,
+    /// Counts the node's free devices, if the pod takes whole ones. Of otherwise equal nodes, the fullest is best.
+    pub free: Option<u32>,
 }
 
 /// Says what ranks a choice, beside its degraded cards.
@@ -28,11 +30,18 @@ pub enum Fit {
     Links,
 }
 
-/// Turns the nodes' scores into the scheduler's 0 to 10, against the best of these nodes.
-pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
+/// Turns the nodes' scores into the scheduler's 0 to 10, against the best of these nodes. If it `packs`, the
+/// fullest of equal nodes are a point ahead of the others, so that whole nodes stay free.
+pub fn normalize_scores(scores: &[Option<Score>], packs: bool) -> Vec<u64> {
     let mut by_rating = BTreeMap::new();
     let (mut most_lost, mut fullest, mut most_room, mut has_degraded_card) = (1, 1, 1, false);
-    for Score { fit, rating } in scores.iter().flatten() {
+    // This has the fewest and the most free devices among equal nodes.
+    let mut free_range = BTreeMap::new();
+    for Score { fit, rating, free } in scores.iter().flatten() {
+        if let Some(free) = free.filter(|_| packs) {
+            let (fewest, most) = free_range.entry((*fit, *rating)).or_insert((free, free));
+            (*fewest, *most) = (free.min(*fewest), free.max(*most));
+        }
         has_degraded_card |= rating.degraded_cards() > 0;
         match *fit {
             Fit::LanesLost(lanes) => most_lost = lanes.max(most_lost),
@@ -43,7 +52,7 @@ pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
     }
     score_ratings(&mut by_rating);
 
-    let score = |Score { fit, rating }: Score| {
+    let score = |Score { fit, rating, .. }: Score| {
         let (value, most) = match fit {
             Fit::Links => return by_rating[&Reverse(rating)],
             Fit::LanesLost(lanes) => (most_lost - lanes, most_lost),
@@ -58,7 +67,11 @@ pub fn normalize_scores(scores: &[Option<Score>]) -> Vec<u64> {
         };
         low + (high - low) * value / most
     };
-    scores.iter().map(|node| node.map_or(0, score)).collect()
+    let packed = |node: Score| match (node.free, free_range.get(&(node.fit, node.rating))) {
+        (Some(free), Some(&(fewest, most))) if fewest < most => score(node).max(1) - u64::from(free > fewest),
+        _ => score(node),
+    };
+    scores.iter().map(|node| node.map_or(0, packed)).collect()
 }
 
 /// Scores each rating by its share of the best one's width, and at least a point below the next better one.

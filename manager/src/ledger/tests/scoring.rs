@@ -98,3 +98,21 @@ fn a_node_with_sound_cards_is_ahead_of_an_equally_wide_one_without() {
     let share = pod("q", MEMORY, 1);
     assert_eq!([place(&shares, &share), place(&shares, &timed(share, "0.5", "1"))], ["b", "b:50051"]);
 }
+
+#[test]
+fn a_small_job_goes_to_the_fullest_of_equal_nodes_and_never_to_a_narrower_one() {
+    let switch = |lanes| mesh(lanes, "abcd", r#""switched":true"#);
+    let ledger = ledger_with(
+        [("idle", switch(18)), ("used", switch(18)), ("narrow", switch(12))],
+        vec![bound(pod("p", GPU, 1), "used", "a"), bound(pod("q", GPU, 2), "narrow", "a,b")],
+    );
+    let [one, two] = [1, 2].map(|size| pod("r", GPU, size));
+    assert_eq!(scores(&ledger, &two, ["idle", "used", "narrow"]), [9, 10, 6]);
+    assert_eq!(scores(&ledger, &two, ["idle", "narrow"]), [10, 6]);
+    assert_eq!(scores(&ledger, &one, ["idle", "used"]), [0, 1]);
+    let unpacked = |pod| {
+        let on = |node| place_on(&ledger, node, pod, |placed| placed.score()).unwrap();
+        place::normalize_scores(&["idle", "used"].map(on), false)
+    };
+    assert_eq!([unpacked(&one), unpacked(&two)], [[0, 0], [10, 10]]);
+}
