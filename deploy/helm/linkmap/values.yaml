@@ -20,6 +20,17 @@ nvidia: null
 # Topology files by name, for rules with `source: file`.
 files: {}
 
+# Send every pod that asks for whole cards to the node with the best free links (docs/scheduling.md).
+ranking:
+  # Needs Kubernetes 1.36, or from 1.34 the feature gate MutatingAdmissionPolicy. Implies plugin.watchPods.
+  enabled: false
+  # Among about equal nodes, prefer the fullest, so that whole nodes stay free. The manager follows this too.
+  pack: true
+  # Turn off the scheduler's default spreading for ranked pods. It can outweigh the links for a Deployment's pods.
+  overrideSpreading: false
+  # Limits the ranking, and manager.adoptPods, to these namespaces. A pod opts out of both with the label linkmap/ranking: "off".
+  namespaceSelector: {}
+
 dra:
   # A rule with `api: dra` brings the DeviceClass linkmap, for whole cards of any vendor. Each entry here adds a class
   # for one resource, as in {name: tile, resource: gpu.intel.com/tile}. With `extendedResourceName`, pods that ask for
@@ -73,7 +84,7 @@ host:
 
 plugin:
   enabled: true
-  # Publish free-mesh-size, name each card's holders, and send Events. Adds the rights to list and watch pods, and to create Events.
+  # Publish the labels of free cards, name each card's holders, and send Events. Adds the rights to list and watch pods, and to create Events.
   watchPods: false
   # Where a rule has `assigned-by` or `api: dra`, confine what the plugin may write. Needs Kubernetes 1.30.
   admissionPolicy: true
@@ -108,6 +119,9 @@ sidecar:
 
 manager:
   enabled: false
+  # Give the manager every new pod that asks for a resource with `assigned-by: linkmap`, unless the pod names another
+  # scheduler. Needs the same of the cluster as ranking.enabled.
+  adoptPods: false
   # With more than one, another takes over when a pod fails or is upgraded. Time shares allow only one.
   replicas: 1
   # Serve KubeShare's protocol. A rule with `limit: gemini` implies it.

@@ -25,12 +25,18 @@ always:
       # Otherwise glibc keeps each rule's freed memory apart, and a reload on a large /dev passes the limit.
       MALLOC_ARENA_MAX: {value: "1"}
     mounts:
-      /var/lib/kubelet/device-plugins: {name: plugins, path: {{ quote .host.pluginDir }}, mustExist: true, writable: true}
+      /var/lib/kubelet/device-plugins: {name: plugins, path: {{ quote .host.pluginDir }}, mustExist: true}
       /host/sys: {{ $sys }}
       /host/dev: {name: dev, path: {{ print .host.root "/dev" | clean | quote }}, mustExist: true}
   sidecar:
     mounts:
       {{ $features }}: {writable: true}
+
+# Under `api: none`, the plugin only reads the kubelet's checkpoint.
+hands-out:
+  plugin:
+    mounts:
+      /var/lib/kubelet/device-plugins: {writable: true}
 
 source/intel:
   sidecar:

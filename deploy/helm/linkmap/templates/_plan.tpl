@@ -49,7 +49,8 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   placement           its nodeSelector, affinity, tolerations and runtimeClassName
   sidecars            for each source that has a sidecar, its rules
   prefixes            each `assigned-by` of its rules
-  api                 whether its plugin has API access
+  api, watchPods      whether its plugin has API access, and whether the values ask for the pod watch
+  follows, handsOut   whether it has a rule with `api: none`, and one without
   dra, kubeGpu, timeShares  whether its plugin serves DRA, stands in for kube-gpu's, or takes time shares
   intelMonitoring     whether its plugin offers Intel's monitoring resource
   drainsDra           whether it serves DRA only for the claims that earlier rules have left
@@ -60,7 +61,8 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
 {{- $entry := last . }}
 {{- $where := ternary (printf "nodeGroups: %v: sources" $entry.name) "sources" (hasKey $entry "name") }}
 {{- $group := dict "name" ($entry.name | default "") "rules" (deepCopy ($entry.sources | default list)) "files" (deepCopy ($values.files | default dict))
-      "config" ($entry.config | default "") "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false }}
+      "config" ($entry.config | default "") "placement" dict "sidecars" dict "prefixes" list "dra" false "kubeGpu" false
+      "follows" false "handsOut" false }}
 {{- /* Time shares are of cards that are shared by memory, so a node group without those does not get their rights. */}}
 {{- $timeShares := and $values.manager.enabled $values.manager.timeShares }}
 {{- $_ := set $group "timeShares" (and $timeShares (not $group.name)) }}
@@ -86,13 +88,15 @@ Takes (list $ ENTRIES ENTRY), for an entry of `nodeGroups`, and gives as JSON:
   {{- end }}
   {{- if $prefix }}{{ $_ := set $group "prefixes" (append $group.prefixes $prefix | uniq) }}{{ end }}
   {{- if eq (.api | default "") "dra" }}{{ $_ := set $group "dra" true }}{{ end }}
+  {{- $_ := set $group (ternary "follows" "handsOut" (eq (.api | default "") "none")) true }}
   {{- if and (eq $prefix "doslab.io") (eq $limit "vcuda") }}{{ $_ := set $group "kubeGpu" true }}{{ end }}
   {{- if or (eq $limit "gemini") (and $timeShares $share.memory) }}{{ $_ := set $group "timeShares" true }}{{ end }}
 {{- end }}
 {{- if and (not $group.dra) (include "linkmap.hasEarlierClaims" (list $root (index . 1) $group)) }}
   {{- $_ := set (set $group "dra" true) "drainsDra" true }}
 {{- end }}
-{{- set $group "api" (or $values.plugin.watchPods $group.dra (not (empty $group.prefixes))) | toJson }}
+{{- $_ := set $group "watchPods" (or $values.plugin.watchPods ($values.ranking).enabled false) }}
+{{- set $group "api" (or $group.watchPods $group.follows $group.dra (not (empty $group.prefixes))) | toJson }}
 {{- end }}
 
 {{/*
@@ -116,6 +120,7 @@ needs the same mounts, rights and sidecar as the file. It fails if a rule for NV
     {{- end }}
   {{- end }}
 {{- end }}
+{{- if regexMatch `"name":"(nvidia.com/)?gpu"` (toJson $file.sharing) }}{{ $_ := set $rule "isTimeSliced" true }}{{ end }}
 {{- toJson $rule }}
 {{- end }}
 

@@ -23,6 +23,9 @@ extenders:
 {{- $name := include "linkmap.name" . }}
 {{- $scheduler := .Values.manager.scheduler }}
 {{- $replicas := .Values.manager.replicas | default 1 | int }}
+{{- if eq $scheduler.name "default-scheduler" }}
+{{- fail "manager.scheduler.name must not be default-scheduler, or two schedulers would place the same pods. To have the manager place unchanged pods, set manager.adoptPods" }}
+{{- end }}
 {{- if and $plan.timeShares (gt $replicas 1) }}
 {{- fail "manager.replicas must be 1 with time shares, since a node talks to one manager" }}
 {{- end }}
@@ -76,6 +79,9 @@ spec:
           args:
             - --listen=:8080
             - --log-format={{ .Values.logFormat }}
+            {{- if eq (toString (.Values.ranking).pack) "false" }}
+            - --no-pack
+            {{- end }}
             {{- if $plan.timeShares }}
             - --kubeshare-listen=:9797
             - --namespace={{ .Release.Namespace }}

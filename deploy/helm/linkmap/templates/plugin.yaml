@@ -1,6 +1,7 @@
 {{- range $group := (include "linkmap.plan" . | fromJson).groups }}
 {{- if $.Values.plugin.enabled }}
-{{- $entries := list (ternary "pod-watch" "no-pod-watch" $group.api) (ternary "time-shares" "" $group.timeShares) (ternary "api/dra" "" $group.dra) | compact }}
+{{- $entries := list (ternary "pod-watch" "no-pod-watch" $group.api) (ternary "time-shares" "" $group.timeShares) (ternary "api/dra" "" $group.dra)
+      (ternary "hands-out" "" $group.handsOut) | compact }}
 {{- $needs := include "linkmap.needsOf" (dict "root" $ "program" "plugin" "rules" $group.rules "serves" $group.rules "entries" $entries) | fromJson }}
 {{- $annotations := dict "checksum/config" (list $group.rules $group.config | toJson | sha256sum) }}
 ---
@@ -27,7 +28,7 @@
             {{- if $group.drainsDra }}
             - --registry-dir=/var/lib/kubelet/plugins_registry
             {{- end }}
-            {{- if $.Values.plugin.watchPods }}
+            {{- if $group.watchPods }}
             - --watch-pods
             {{- end }}
             {{- if $group.timeShares }}
