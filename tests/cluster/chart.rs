@@ -4,6 +4,7 @@ mod dra;
 mod fleet;
 mod image;
 mod intel;
+mod ranking;
 mod release;
 mod replicas;
 mod vendors;
@@ -19,6 +20,7 @@ use linkmap_tests::{
     http::{Exporter, Reply},
     nfd::StandInNfd,
     process::{fails, program},
+    ranking::GATE,
     repository,
     vendor::Driver,
     wait_for, write,
@@ -233,7 +235,7 @@ fn the_manager_runs_as_a_second_scheduler_and_the_policy_confines_the_plugin() {
     }
 }
 
-cluster_test!(the_defaults_are_tight_and_every_example_of_values_works, ControlPlane);
+cluster_test!(the_defaults_are_tight_and_every_example_of_values_works, ControlPlaneWith(GATE));
 fn the_defaults_are_tight_and_every_example_of_values_works() {
     let render = "helm template linkmap deploy/helm/linkmap";
     let default = sh(&format!("helm lint --strict deploy/helm/linkmap >&2; {render} --skip-tests"));
@@ -258,8 +260,9 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     let driver = Driver::with("nvml", "", "ok");
     driver.install("cndev", "");
     let env = driver.env().map(|(name, value)| format!("{name}={}", value.display())).join(" ");
+    let policies = "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
     for values in std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten() {
-        let render = format!("{render} -f {}", values.path().display());
+        let render = format!("{render} --api-versions {policies} -f {}", values.path().display());
         // A dry run makes no service account, so the server would refuse the pod of `helm test`.
         sh(&format!("{render} --skip-tests | kubectl create --dry-run=server -f-"));
         let configs = sh(&format!(

@@ -26,7 +26,7 @@ pub const FACTS: &str = "linkmap.feature.node.kubernetes.io";
 pub const EXTENDER: &str = "127.0.0.1:8888";
 
 /// The address of the testbed's `kubectl proxy`.
-const PROXY: &str = "127.0.0.1:8001";
+pub(crate) const PROXY: &str = "127.0.0.1:8001";
 
 /// What a test needs of the testbed.
 #[derive(Clone, Copy)]
@@ -35,6 +35,8 @@ pub enum Needs {
     NoCluster,
     /// The API server, the controllers and the scheduler, with no node.
     ControlPlane,
+    /// The same, with these feature gates.
+    ControlPlaneWith(&'static str),
     Node,
     /// A node, and these feature gates, as in `A=true,B=true`.
     Gates(&'static str),
@@ -55,6 +57,9 @@ pub fn in_testbed(needs: Needs, body: impl FnOnce()) {
     match needs {
         Needs::NoCluster => command.env("TESTBED_PARTS", "none"),
         Needs::ControlPlane => command.env("TESTBED_PARTS", "control-plane"),
+        Needs::ControlPlaneWith(gates) => {
+            command.env("TESTBED_PARTS", "control-plane").env("TESTBED_FEATURE_GATES", gates)
+        }
         Needs::Node => command.env("TESTBED_PARTS", "all"),
         Needs::Gates(gates) => command.env("TESTBED_PARTS", "all").env("TESTBED_FEATURE_GATES", gates),
     };
@@ -110,6 +115,14 @@ pub fn api_text(path: &str) -> String {
 #[track_caller]
 pub fn api(path: &str) -> Value {
     serde_json::from_str(&api_text(path)).unwrap()
+}
+
+/// Sends an object to a path of the API, and returns the answer.
+#[track_caller]
+pub fn call(method: &str, path: &str, object: &Value) -> Value {
+    let (status, body) = crate::http::request(PROXY, method, path, &object.to_string()).unwrap();
+    assert!((200..300).contains(&status), "{method} {path}: {body}");
+    serde_json::from_str(&body).unwrap()
 }
 
 /// Returns the Node of the real kubelet.

@@ -8,6 +8,7 @@ pub mod http;
 pub mod intel;
 pub mod nfd;
 pub mod process;
+pub mod ranking;
 pub mod scheduler_rate;
 pub mod usb;
 pub mod vendor;

@@ -1,20 +1,23 @@
 //! Simulates fleets from seeds, and reports how well linked the cards of jobs are and how many jobs wait, by who does
-//! the choosing. `LINKMAP_PLOT` names a file for the chart.
+//! the choosing. `LINKMAP_PLOT` names a file for the chart. With `LINKMAP_SCHEDULER=real`, the real scheduler takes
+//! the place of the model, which needs root.
 
 mod dra;
 mod fleets;
 mod plot;
+mod real;
+mod terms;
 
 use std::{collections::HashMap, time::SystemTime};
 
 use fastrand::Rng;
 use itertools::Itertools;
 use linkmap::{
+    labels::free::FreePicks,
     model::Graph,
     pick::{Request, mesh, pick, rate, rate_idle},
 };
 use linkmap_k8s::{
-    node_annotation,
     pod::{Container, Pod},
     watch::WatchEvent,
 };
@@ -28,6 +31,7 @@ use tokio::time::Instant;
 use self::{
     dra::DraNode,
     fleets::{FLEETS, Fleet},
+    terms::Terms,
 };
 
 const GPU: &str = "example.com/gpu";
@@ -45,16 +49,18 @@ enum Chooser {
     Counts,
     Plugin,
     Labels,
+    Ranking,
     DraCount,
     DraPrefer,
     DraRequire,
     Manager,
 }
 
-const CHOOSERS: [(Chooser, &str); 7] = [
+const CHOOSERS: [(Chooser, &str); 8] = [
     (Chooser::Counts, "counts alone"),
     (Chooser::Plugin, "the plugin"),
     (Chooser::Labels, "the plugin with labels"),
+    (Chooser::Ranking, "the plugin with ranking"),
     (Chooser::DraCount, "DRA, a bare count"),
     (Chooser::DraPrefer, "DRA, links preferred"),
     (Chooser::DraRequire, "DRA, links required"),
@@ -73,6 +79,9 @@ struct Outcome {
 }
 
 fn main() {
+    if std::env::var_os("LINKMAP_SCHEDULER").is_some_and(|which| which == "real") {
+        return real::main();
+    }
     println!("Each cell has the percentages of width, of unconnected jobs and of jobs that waited.");
     let mut panels = Vec::new();
     for fleet in &FLEETS {
@@ -102,10 +111,14 @@ fn main() {
     }
 }
 
+/// Returns the facts that the plugin would write for a node.
+fn facts(graph: &Graph, free: &[usize]) -> Vec<(String, u64)> {
+    FreePicks::new(graph, free, false).facts(free.len(), CARDS)
+}
+
 fn simulate(fleet: &Fleet, chooser: Chooser, load: usize, seed: u64) -> Outcome {
-    let graphs: Vec<Graph> = (0..NODES)
-        .map(|node| node_annotation::decode(&fleet.annotation(node)).unwrap().resources.remove(0).1)
-        .collect();
+    let graphs = fleet.graphs();
+    let (terms, mut ranks) = (Terms::of_chart(), HashMap::new());
     let all = (0..CARDS).collect_vec();
     let best_of =
         |graph: &Graph, free: &[usize], size| pick(graph, Request { free, size, ..Request::default() });
@@ -171,6 +184,13 @@ fn simulate(fleet: &Fleet, chooser: Chooser, load: usize, seed: u64) -> Outcome 
                     .map(|&node| 100 * has_mesh(node, &free[node]) + 50 * has_mesh(node, &all))
                     .collect()
             }
+            Chooser::Ranking => {
+                let rank = |&node: &usize| {
+                    let key = (node, size, free[node].iter().map(|card| 1 << card).sum::<u32>());
+                    *ranks.entry(key).or_insert_with(|| terms.score(size, &facts(&graphs[node], &free[node])))
+                };
+                open.iter().map(rank).collect()
+            }
             Chooser::Manager => {
                 let request = PodRequest::of(&pod).unwrap();
                 place::normalize_scores(
@@ -183,6 +203,7 @@ fn simulate(fleet: &Fleet, chooser: Chooser, load: usize, seed: u64) -> Outcome 
                                 .score()
                         })
                         .collect_vec(),
+                    true,
                 )
             }
         };
@@ -191,7 +212,9 @@ fn simulate(fleet: &Fleet, chooser: Chooser, load: usize, seed: u64) -> Outcome 
         chance.shuffle(&mut free[node]);
         let cards = match chooser {
             Chooser::Counts => free[node][..size].to_vec(),
-            Chooser::Plugin | Chooser::Labels | Chooser::Manager => best_of(&graphs[node], &free[node], size),
+            Chooser::Plugin | Chooser::Labels | Chooser::Ranking | Chooser::Manager => {
+                best_of(&graphs[node], &free[node], size)
+            }
             Chooser::DraCount => slices[node].any(size).unwrap(),
             Chooser::DraPrefer | Chooser::DraRequire => {
                 slices[node].linked(size).or(slices[node].any(size)).unwrap()

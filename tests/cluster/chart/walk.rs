@@ -42,6 +42,8 @@ const STAGES: &[&[Step]] = &[
         ("nvidia-mig", "", GPU, 1),
         ("nvidia-nvlink", "--set sidecar.vendorLabels=true", GPU, 1),
     ],
+    // This cluster serves no mutating policies.
+    &[("ranking", "--set ranking.enabled=false", GPU, 0)],
     &[("nvidia-labels", "", GPU, 0)],
     &[("hami", "", "nvidia.com/gpu-memory", 48)],
     &[("kube-gpu", "", "doslab.io/gpu-memory", 192)],

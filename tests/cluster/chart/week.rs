@@ -8,7 +8,7 @@ use linkmap_tests::{
     wait_for, write,
     xpum::Node,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{INSTALL, load_images, refusal, rolled_out};
 use crate::{ACCEL, I915, root_with_intel_cards};

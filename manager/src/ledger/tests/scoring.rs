@@ -107,7 +107,7 @@ fn a_small_job_goes_to_the_fullest_of_equal_nodes_and_never_to_a_narrower_one() 
         vec![bound(pod("p", GPU, 1), "used", "a"), bound(pod("q", GPU, 2), "narrow", "a,b")],
     );
     let [one, two] = [1, 2].map(|size| pod("r", GPU, size));
-    assert_eq!(scores(&ledger, &two, ["idle", "used", "narrow"]), [9, 10, 6]);
+    assert_eq!(scores(&ledger, &two, ["idle", "used"]), [9, 10]);
     assert_eq!(scores(&ledger, &two, ["idle", "narrow"]), [10, 6]);
     assert_eq!(scores(&ledger, &one, ["idle", "used"]), [0, 1]);
     let unpacked = |pod| {
