@@ -233,6 +233,9 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
         sh(&format!("{render} --kube-version 1.36")),
         "k8s.io/v1\nkind: MutatingAdmissionPolicy\n",
     );
+    let overridden =
+        "helm template a deploy/helm/linkmap -f deploy/values/ranking.yaml --set nvidia.version=v1";
+    assert_contains(refusal(overridden), "would override a rule with `api: none`");
     let renamed = format!("{render} --kube-version 1.36 --set manager.scheduler.name=default-scheduler");
     assert_contains(refusal(&renamed), "must not be default-scheduler");
 }

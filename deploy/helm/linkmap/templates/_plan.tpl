@@ -19,6 +19,9 @@ Works out from the values what the release runs, as JSON:
 {{- else if gt (len $configs) 1 }}
   {{- fail (print "give only one of " (join " and " $configs) ", or install a release for each") }}
 {{- else if $configs }}
+  {{- range $entries }}{{ range .sources }}{{ if eq (.api | default "") "none" }}
+    {{- fail (print (first $configs) ": this file would override a rule with `api: none`, and linkmap would take the other plugin's place. Remove one of the two") }}
+  {{- end }}{{ end }}{{ end }}
   {{- $config := get $values (first $configs) }}
   {{- $config = ternary $config (toPrettyJson $config) (kindIs "string" $config) }}
   {{- $keys := fromYaml $config }}
