@@ -106,7 +106,7 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
             {"source": "amd", "api": "dra"},
             {"source": "intel", "api": "dra"},
             {"source": "file", "file": "demo.json", "name": "a.b/wide", "only": [2, 3]},
-            {"source": "file", "file": "demo.json", "name": "a.b/rest", "only": [0, 1]},
+            {"source": "file", "file": "demo.json", "name": "a.b/rest", "only": [0, 1], "api": "dra"},
             {"source": "cambricon", "share": {"memory": "1Gi"}, "assigned-by": "linkmap"},
         ],
         "dra": {"classes": [{"name": "amd", "resource": "amd.com/gpu", "extendedResourceName": "amd.com/gpu"}]},
@@ -185,6 +185,7 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
         assert_eq!(first_label(&pod), label, "{pod}");
     }
     assert_contains(admitted(&claiming("linked-2")).to_string(), "intel.free-width-2");
+    assert_contains(admitted(&claiming("wide-2")).to_string(), "a.b_rest.free-width-2");
 
     let zone = json!({"matchExpressions": [{"key": "zone", "operator": "Exists"}]});
     let own = json!({"nodeAffinity": {

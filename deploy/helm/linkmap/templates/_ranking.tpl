@@ -22,10 +22,12 @@ Works out which pods the policies are for, as JSON:
 {{- $ranked := dict "prefixes" dict "claims" list "managed" list }}
 {{- $whole := list }}
 {{- $namesBySource := dict }}
+{{- $withoutDra := list }}
 {{- range $rules }}
   {{- $names := include "linkmap.resourcesOf" . | fromJsonArray }}
   {{- if and (ne .source "dev") (ne (.unit | default "") "tile") (not .share) (not .isTimeSliced) }}
     {{- $whole = append $whole . }}
+    {{- if ne (.api | default "") "dra" }}{{ $withoutDra = append $withoutDra .source }}{{ end }}
     {{- $_ := set $namesBySource .source (append (get $namesBySource .source | default list) $names | uniq) }}
   {{- end }}
   {{- if eq (get . "assigned-by") "linkmap" }}
@@ -42,12 +44,16 @@ Works out which pods the policies are for, as JSON:
     {{- /* A source's labels describe the best of its resources. A longer name would not fit in a label's key. */}}
     {{- $hasOwnLabels := and (gt (len (get $namesBySource $rule.source)) 1) (le (len $name) 47) }}
     {{- $prefix := ternary (replace "/" "_" $name) $rule.source $hasOwnLabels }}
-    {{- if ne ($rule.api | default "") "dra" }}{{ $_ := set $ranked.prefixes $name $prefix }}{{ end }}
+    {{- if eq ($rule.api | default "") "dra" }}
+      {{- /* A claim can have the cards of any of a source's resources, unless some are not DRA's. */}}
+      {{- $_ := set $ranked "claims" (append $ranked.claims (ternary $prefix $rule.source (has $rule.source $withoutDra)) | uniq) }}
+    {{- else }}
+      {{- $_ := set $ranked.prefixes $name $prefix }}
+    {{- end }}
     {{- range ($.Values.dra).classes }}
       {{- if and .extendedResourceName (eq .resource $name) }}{{ $_ := set $ranked.prefixes .extendedResourceName $prefix }}{{ end }}
     {{- end }}
   {{- end }}
-  {{- if eq (.api | default "") "dra" }}{{ $_ := set $ranked "claims" (append $ranked.claims .source | uniq) }}{{ end }}
 {{- end }}
 {{- toJson $ranked }}
 {{- end }}
