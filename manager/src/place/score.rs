@@ -31,7 +31,7 @@ pub enum Fit {
 }
 
 /// Turns the nodes' scores into the scheduler's 0 to 10, against the best of these nodes. If it `packs`, the
-/// fullest of equal nodes are a point ahead of the others, so that whole nodes stay free.
+/// fullest of the best nodes are a point ahead of the others, so that whole nodes stay free.
 pub fn normalize_scores(scores: &[Option<Score>], packs: bool) -> Vec<u64> {
     let mut by_rating = BTreeMap::new();
     let (mut most_lost, mut fullest, mut most_room, mut has_degraded_card) = (1, 1, 1, false);
@@ -67,8 +67,12 @@ pub fn normalize_scores(scores: &[Option<Score>], packs: bool) -> Vec<u64> {
         };
         low + (high - low) * value / most
     };
+    // Among the other nodes, a point less could lose the lead over worse links.
+    let top = scores.iter().flatten().map(|&node| score(node)).max();
     let packed = |node: Score| match (node.free, free_range.get(&(node.fit, node.rating))) {
-        (Some(free), Some(&(fewest, most))) if fewest < most => score(node).max(1) - u64::from(free > fewest),
+        (Some(free), Some(&(fewest, most))) if fewest < most && Some(score(node)) == top => {
+            score(node).max(1) - u64::from(free > fewest)
+        }
         _ => score(node),
     };
     scores.iter().map(|node| node.map_or(0, packed)).collect()

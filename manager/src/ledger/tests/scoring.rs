@@ -116,3 +116,12 @@ fn a_small_job_goes_to_the_fullest_of_equal_nodes_and_never_to_a_narrower_one() 
     };
     assert_eq!([unpacked(&one), unpacked(&two)], [[0, 0], [10, 10]]);
 }
+
+#[test]
+fn packing_keeps_connected_cards_ahead_of_unconnected_ones() {
+    let nodes = [("wide", pairs(24)), ("idle", pairs(1)), ("used", pairs(1)), ("none", pairs(0))];
+    let ledger = ledger_with(nodes, vec![bound(pod("p", GPU, 1), "used", "a")]);
+    let two = pod("q", GPU, 2);
+    let on = |node| place_on(&ledger, node, &two, |placed| placed.score()).unwrap();
+    assert_eq!(place::normalize_scores(&["wide", "idle", "used", "none"].map(on), true), [10, 1, 1, 0]);
+}
