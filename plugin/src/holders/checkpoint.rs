@@ -116,6 +116,11 @@ impl Checkpoint {
         self.entries.iter().filter(move |entry| entry.resource == resource)
     }
 
+    /// Says whether a plugin has served `resource`, though it may have no healthy id now.
+    pub fn is_registered(&self, resource: &str) -> bool {
+        self.registered.contains_key(resource)
+    }
+
     /// Lists the ids that the last plugin to serve `resource` offered.
     pub fn registered_ids(&self, resource: &str) -> impl Iterator<Item = &String> {
         self.registered.get(resource).into_iter().flatten().flatten()

@@ -24,21 +24,26 @@ impl Snapshot {
         })
     }
 
-    /// Says whether the other plugin offers devices of a followed resource, and this is not one of them.
-    ///
-    /// The kubelet lists only healthy ids, and none while that plugin restarts.
+    /// Says whether another plugin has registered a followed resource, and does not list this device as healthy.
     pub fn is_left_out_by_other_plugin(&self, resource: &Resource, device: &Device) -> bool {
-        let ids = || self.checkpoint.iter().flat_map(|checkpoint| checkpoint.registered_ids(&resource.name));
-        resource.allocation.is_followed()
-            && ids().next().is_some()
-            && !ids().any(|id| is_id_of(&device.info.id, id))
+        let checkpoint = self.checkpoint.as_ref().ok().filter(|_| resource.allocation.is_followed());
+        checkpoint.is_some_and(|checkpoint| {
+            checkpoint.is_registered(&resource.name)
+                && !checkpoint.registered_ids(&resource.name).any(|id| is_id_of(&device.info.id, id))
+        })
     }
 
-    /// Warns of each followed resource whose holders cannot be told.
+    /// Warns of each followed resource whose holders cannot be told, or of which no plugin offers anything.
     pub(super) fn followed_warnings(&self) -> Vec<String> {
         let warning = |resource: &Resource| {
             let Resource { name, source, .. } = resource;
-            let id = self.unknown_id(resource)?;
+            let checkpoint = self.checkpoint.as_ref().ok().filter(|_| resource.allocation.is_followed())?;
+            let Some(id) = self.unknown_id(resource) else {
+                let is_listed = |device| !self.is_left_out_by_other_plugin(resource, device);
+                return (!checkpoint.is_registered(name) || !resource.devices.iter().any(is_listed)).then(|| {
+                    format!("no plugin offers any of this rule's devices as {name}; check that it runs, and the rule's `name`")
+                });
+            };
             Some(format!(
                 "a pod holds the id {id:?} of {name}, which is none of this rule's devices, so the labels {}.free-* are withdrawn \
                  until it ends; give the rule the other plugin's cards and `partitions`",

@@ -89,6 +89,11 @@ fn an_unknown_id_withdraws_the_labels_and_a_card_that_is_not_offered_is_not_free
         "mesh-size=2 count=3 percent=75 lanes-lost=0 width-2=2 width-3=0 width-4=0",
     );
     assert_eq!(rig.cards()[0]["shares"]["free"], 0);
+    assert!(!rig.run("status").contains("no plugin offers"));
+    checkpoint["Data"]["RegisteredDevices"] = json!({GPU: []});
+    write(&path, checkpoint.to_string());
+    rig.expect_free(FILE, "nvidia", "mesh-size=0 count=0 percent=0 width-2=0 width-3=0 width-4=0");
+    assert_contains(rig.run("status"), "no plugin offers any of this rule's devices as nvidia.com/gpu");
 }
 
 #[test]
