@@ -5,7 +5,8 @@
 #
 # The scheduler scales the sums so that the best node has 200 points, and takes up to 88 from a node for the CPUs and
 # memory in use there. The weights were tuned against that in simulated fleets, under two conditions: they add up to
-# about 100, and for the widths that real machines have, an idle node beats a full one with half its width.
+# about 100, and among the widths 1, 2, 4, 6, 8, 12, 18 and 24, an idle node beats a full one with
+# half its width.
 links:
   - {weight: 8, all: [free-width-N Gt 0]}
   - {weight: 7, all: [free-width-N Gt 1]}
