@@ -5,8 +5,7 @@
 #
 # The scheduler scales the sums so that the best node has 200 points, and takes up to 88 from a node for the CPUs and
 # memory in use there. The weights were tuned against that in simulated fleets, under two conditions: they add up to
-# about 100, and among the widths 1, 2, 4, 6, 8, 12, 18 and 24, an idle node beats a full one with
-# half its width.
+# about 100, and among the widths 1, 2, 4, 6, 8, 12, 18 and 24, an idle node beats a full one with half its width.
 links:
   - {weight: 8, all: [free-width-N Gt 0]}
   - {weight: 7, all: [free-width-N Gt 1]}
@@ -17,7 +16,7 @@ links:
   - {weight: 11, all: [free-width-N Gt 17]}
   - {weight: 18, all: [free-width-N Gt 23]}
   - {weight: 8, all: [free-width-N Gt 35]}
-  # A job that gains nothing by it leaves a wide set of four, or any linked pair, to others.
+  # Of equally wide nodes, a pair prefers one without a wide set of four to break up, and a larger job one without a linked pair.
   - {max: 2, weight: 2, all: [free-width-4 Lt 17]}
   - {min: 3, weight: 2, all: [free-width-2 Lt 1]}
   # One card has no width, so it goes where it costs the fewest lanes.
