@@ -60,8 +60,8 @@ const STAGES: &[&[Step]] = &[
     &[("smarter", "", "smarter-devices/fuse", 1000)],
 ];
 
-/// The quick run's stages. They change every switch under a holder, the API, and the host's directories.
-const SHORT_STAGES: &[&[Step]] = &[STAGES[0].split_at(2).0, STAGES[1], STAGES[5]];
+/// The quick run's values files. Their steps change every switch under a holder, the API, and the host's directories.
+const QUICK_FILES: &[&str] = &["intel", "dra-intel", "hami"];
 
 /// Takes each step with `change`. Through a stage of several steps, a pod holds one of its devices.
 fn walk(stages: impl Iterator<Item = Vec<Step>>, mut change: impl FnMut(&Step)) {
@@ -120,14 +120,15 @@ fn under_restricted_the_pods_come_back_after_each_upgrade_and_rollback() {
     wait_for(|| sh("kubectl -n linkmap get events"), |events| events.contains("violates PodSecurity"));
     sh("kubectl apply -f deploy/namespace.yaml");
 
-    let stages = quick_or_full(SHORT_STAGES, STAGES);
+    let is_taken = |step: &Step| quick_or_full(QUICK_FILES.contains(&step.0), true);
+    let stages = STAGES.iter().map(|stage| stage.iter().copied().filter(is_taken));
     let mut revision = 1;
-    walk(stages.iter().map(|stage| stage.to_vec()), |(file, more, ..)| {
+    walk(stages.clone().map(Iterator::collect), |(file, more, ..)| {
         sh(&format!("set -f; {install} -f deploy/values/{file}.yaml {more}"));
         revision += 1;
     });
     revision += 1;
-    walk(stages.iter().rev().map(|stage| stage.iter().rev().copied().collect()), |_| {
+    walk(stages.rev().map(|stage| stage.rev().collect()), |_| {
         revision -= 1;
         sh(&format!("helm rollback linkmap {revision} -n linkmap --history-max 0"));
     });
