@@ -3,7 +3,9 @@
 use serde::Deserialize;
 
 use super::{allocation, card_filter::CardFilter, keys::Keys, pattern::Pattern, values::ResourceName};
-use crate::model::{AllocationSettings, Conventions, PartitionStrategy, Resource, ResourceKind, SourceInfo};
+use crate::model::{
+    AllocationSettings, Conventions, NamedBy, PartitionStrategy, Resource, ResourceKind, SourceInfo,
+};
 
 /// An attribute of a ResourceSlice has at most this many bytes.
 const MAX_DRA_NAME: usize = 64;
@@ -74,8 +76,10 @@ impl CommonSettings {
 
     /// Makes a resource with no devices yet, which is handed out as the rule says.
     pub fn resource(&self, name: String, conventions: &'static dyn Conventions) -> Resource {
+        let is_mixed = self.partitions == PartitionStrategy::Mixed;
         Resource {
             name,
+            named_by: if is_mixed { NamedBy::Partitioning } else { NamedBy::Rule },
             source: self.source,
             allocation: self.allocation.clone(),
             kind: ResourceKind::Exclusive,

@@ -16,6 +16,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Resource {
     pub name: String,
+    pub named_by: NamedBy,
     pub source: &'static SourceInfo,
     pub allocation: AllocationSettings,
     pub kind: ResourceKind,
@@ -26,6 +27,17 @@ pub struct Resource {
     /// What every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
     pub conventions: &'static dyn Conventions,
+}
+
+/// Says what decides the names of a rule's resources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NamedBy {
+    /// The rule's `name` does, or the source's default.
+    Rule,
+    /// Each card's driver does, as with Intel's `i915` and `xe`.
+    Driver,
+    /// The way in which each card is partitioned does, under `partitions: mixed`.
+    Partitioning,
 }
 
 /// Says how a resource stands to its hardware.

@@ -8,7 +8,8 @@ pub use crate::{
     host::{Host, PathWatch, list_directory, list_numbered, read_topology},
     model::{
         Access, CardId, ContainerEdits, Conventions, Device, DeviceInfo, LimitName, Link, LinkmapVariable,
-        NoVariable, Part, PartKind, PartitionStrategy, Resource, ResourceKind, Selection, SourceInfo,
+        NamedBy, NoVariable, Part, PartKind, PartitionStrategy, Resource, ResourceKind, Selection,
+        SourceInfo,
     },
     source::scan::{Scan, Scanner, Source},
 };

@@ -3,7 +3,14 @@
 use std::{os::unix::fs::MetadataExt, thread::sleep, time::Duration};
 
 use itertools::Itertools;
-use linkmap_tests::{api_server::ApiServer, process::Process, read, vendor::Driver, wait_for, wait_until};
+use linkmap_tests::{
+    api_server::ApiServer,
+    intel::{Gpu, four_max_1100},
+    process::Process,
+    read,
+    vendor::Driver,
+    wait_for, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::{ACCEL, Rig, add_pod, file_rule};
@@ -136,4 +143,59 @@ fn mig_instances_count_only_on_a_node_without_whole_cards() {
         let _plugin = Process::start(&mut command);
         rig.expect_free(FILE, "nvidia", labels);
     }
+}
+
+#[test]
+fn a_resource_of_partitions_alone_has_its_labels_unless_it_is_named_after_their_size() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let mig = "mig instances=7:1g.6gb,8:1g.6gb";
+    let driver = Driver::with("nvml", "", &format!("ok 1 1\nok 0 0\n{mig}\n{mig}"));
+    rig.checkpoint(&[]);
+    let start = |rules: &str| {
+        let mut command = rig.command(rules);
+        Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()))
+    };
+    let rules = |first: &str, second: &str| {
+        format!(
+            "source: nvidia, only: [2, 3], {first}}}, {{source: nvidia, only: [0, 1], name: a.b/c, {second}"
+        )
+    };
+    let of_partitions = "count=2 percent=100 lanes-lost=0 width-2=0 width-3=0 width-4=0";
+    let of_pair = "count=2 percent=100 lanes-lost=2 width-2=2";
+
+    let plugin = start(&rules("partitions: single", ""));
+    rig.expect_free(FILE, "nvidia.com_gpu", of_partitions);
+    rig.expect_free(FILE, "nvidia", &format!("mesh-size=2 {of_pair}"));
+    drop(plugin);
+
+    // Pods that ask for the partitions are ranked by the source's labels, and cannot have the pair.
+    let plugin = start(&rules("partitions: single", "share: {replicas: 2}"));
+    rig.expect_free(FILE, "nvidia", &format!("mesh-size=2 {of_partitions}"));
+    drop(plugin);
+
+    let _plugin = start(&rules("partitions: mixed", ""));
+    rig.expect_free(FILE, "a.b_c", of_pair);
+    rig.expect_free(FILE, "nvidia.com_mig-1g.6gb", "");
+}
+
+#[test]
+fn each_of_intels_drivers_has_labels_of_its_own_and_tiles_have_none() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let cards = four_max_1100().into_iter().chain([Gpu { driver: "xe", ..Gpu::new(12, 2) }]);
+    cards.for_each(|gpu| gpu.plug(&rig.root()));
+    crate::intel::snapshot(&rig, json!([{"a": "gpu0", "b": "gpu1", "lanes": 24}]));
+    rig.checkpoint(&[]);
+    let plugin = rig.start_watching(&api, "source: intel", &[]);
+    rig.expect_free(
+        FILE,
+        "gpu.intel.com_i915",
+        "count=4 percent=100 lanes-lost=0 width-2=24 width-3=0 width-4=0",
+    );
+    rig.expect_free(FILE, "gpu.intel.com_xe", "count=1 percent=100 lanes-lost=0");
+    drop(plugin);
+
+    let _plugin = rig.start_watching(&api, "source: intel, unit: tile, name: a.b/tile", &["--node-group=a"]);
+    let file = "features/linkmap-plugin_a.txt";
+    wait_until(|| read(rig.path(file)).contains("/intel.free-count=5"));
+    rig.expect_free(file, "a.b_tile", "");
 }

@@ -11,7 +11,7 @@ use crate::{Rig, check};
 
 const I915: &str = "gpu.intel.com/i915";
 
-fn snapshot(rig: &Rig, links: Value) {
+pub fn snapshot(rig: &Rig, links: Value) {
     let devices: Vec<_> = (0..4)
         .map(|card| json!({"id": format!("gpu{card}"), "pci": pci_address(card).to_uppercase()}))
         .collect();

@@ -101,7 +101,10 @@ impl Scanner for IntelScanner {
             device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));
-            let resource = resources.entry(name.clone()).or_insert_with(|| rule.resource(name, conventions));
+            let named_by = if rule.name.is_some() { NamedBy::Rule } else { NamedBy::Driver };
+            let resource = resources
+                .entry(name.clone())
+                .or_insert_with(|| Resource { named_by, ..rule.resource(name, conventions) });
             if rule.by_tile { resource.devices.extend(tiles(&device)) } else { resource.devices.push(device) }
         }
         for resource in resources.values_mut() {

@@ -109,7 +109,10 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
             {"source": "file", "file": "demo.json", "name": "a.b/rest", "only": [0, 1], "api": "dra"},
             {"source": "cambricon", "share": {"memory": "1Gi"}, "assigned-by": "linkmap"},
         ],
-        "dra": {"classes": [{"name": "amd", "resource": "amd.com/gpu", "extendedResourceName": "amd.com/gpu"}]},
+        "dra": {"classes": [
+            {"name": "amd", "resource": "amd.com/gpu", "extendedResourceName": "amd.com/gpu"},
+            {"name": "xe", "resource": "gpu.intel.com/xe", "extendedResourceName": "gpu.intel.com/xe"},
+        ]},
         "ranking": {"enabled": true, "namespaceSelector": {"matchExpressions": [{"key": "skip", "operator": "DoesNotExist"}]}},
         "manager": {"enabled": true, "adoptPods": true},
     });
@@ -163,6 +166,7 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
         (with(of(2), "spec", "affinity", json!({"nodeAffinity": {}})), "nvidia.free-width-2"),
         (pod("p", "a.b/wide", 2), "a.b_wide.free-width-2"),
         (pod("p", "amd.com/gpu", 2), "amd.free-width-2"),
+        (pod("p", "gpu.intel.com/xe", 2), "gpu.intel.com_xe.free-width-2"),
         (claiming("best-4"), "amd.free-width-4"),
         (of(0), ""),
         (limited("9E"), "nvidia.free-width-16"),
@@ -234,6 +238,9 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
         sh(&format!("{render} --kube-version 1.36")),
         "k8s.io/v1\nkind: MutatingAdmissionPolicy\n",
     );
+    let mixed = "helm template a deploy/helm/linkmap --kube-version 1.36 \
+                 --set 'ranking.enabled=true,sources[0].source=amd,sources[0].partitions=mixed'";
+    assert_contains(sh(mixed), r#""amd.com/spx_nps1":"amd.com_spx_nps1""#);
     let overridden =
         "helm template a deploy/helm/linkmap -f deploy/values/ranking.yaml --set nvidia.version=v1";
     assert_contains(refusal(overridden), "would override a rule with `api: none`");

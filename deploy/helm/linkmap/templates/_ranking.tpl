@@ -26,9 +26,11 @@ Works out which pods the policies are for, as JSON:
 {{- range $rules }}
   {{- $names := include "linkmap.resourcesOf" . | fromJsonArray }}
   {{- if and (ne .source "dev") (ne (.unit | default "") "tile") (not .share) (not .isTimeSliced) }}
-    {{- $whole = append $whole . }}
+    {{- $cards := $names }}
+    {{- if and (eq .source "amd") (eq (.partitions | default "") "mixed") }}{{ $cards = append $names "amd.com/spx_nps1" }}{{ end }}
+    {{- $whole = append $whole (dict "source" .source "api" .api "names" $cards) }}
     {{- if ne (.api | default "") "dra" }}{{ $withoutDra = append $withoutDra .source }}{{ end }}
-    {{- $_ := set $namesBySource .source (append (get $namesBySource .source | default list) $names | uniq) }}
+    {{- $_ := set $namesBySource .source (concat (get $namesBySource .source | default list) $cards | uniq) }}
   {{- end }}
   {{- if eq (get . "assigned-by") "linkmap" }}
     {{- range $names }}{{ $_ := set $ranked "managed" (append $ranked.managed (replace "." "[.]" .)) }}{{ end }}
@@ -38,9 +40,7 @@ Works out which pods the policies are for, as JSON:
   {{- end }}
 {{- end }}
 {{- range $rule := $whole }}
-  {{- $names := include "linkmap.resourcesOf" . | fromJsonArray }}
-  {{- if and (eq .source "amd") (eq (.partitions | default "") "mixed") }}{{ $names = append $names "amd.com/spx_nps1" }}{{ end }}
-  {{- range $name := $names }}
+  {{- range $name := .names }}
     {{- /* A source's labels describe the best of its resources. A longer name would not fit in a label's key. */}}
     {{- $hasOwnLabels := and (gt (len (get $namesBySource $rule.source)) 1) (le (len $name) 47) }}
     {{- $prefix := ternary (replace "/" "_" $name) $rule.source $hasOwnLabels }}

@@ -6,7 +6,7 @@ use linkmap::labels::{
     free::{self, FreePicks},
 };
 
-use super::resources::FreeResource;
+use super::resources::{FreeResource, Offer};
 
 const MESH_SIZE: &str = "free-mesh-size";
 
@@ -27,9 +27,10 @@ pub fn labels(all: &[FreeResource], node_group: Option<&str>, unknown_links: &[&
         let mesh_size = resources.iter().map(|resource| resource.mesh_size).max().unwrap_or(0);
         known.extend(facts::label(source, MESH_SIZE, mesh_size));
         // Pods are ranked by these labels when they ask for whole cards, so shares and parts must not raise them.
-        known.extend(of_resources(source, &resources.into_iter().max_set_by_key(|one| one.has_whole_cards)));
+        known.extend(of_resources(source, &resources.into_iter().max_set_by_key(|one| one.offer)));
     }
-    let with_own_labels = in_file().filter(|resource| resource.has_whole_cards && resource.may_have_siblings);
+    let with_own_labels =
+        in_file().filter(|resource| resource.offer != Offer::Unranked && resource.may_have_siblings);
     for (name, resources) in
         with_own_labels.into_group_map_by(|one| &one.name).into_iter().sorted_by_key(|one| one.0)
     {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     labels::free::FreePicks,
-    model::{Device, DeviceInfo, Graph, Link, PhysicalId, Resource, Sharing, Topology},
+    model::{Device, DeviceInfo, Graph, Link, NamedBy, PhysicalId, Resource, Sharing, Topology},
     pick::mesh,
 };
 use serde::{Deserialize, Serialize};
@@ -23,9 +23,8 @@ pub struct FreeResource {
     pub name: String,
     pub source: String,
     pub node_group: Option<String>,
-    /// Is true if a pod that asks for it can get whole cards, and no shares, tiles or partitions.
-    pub has_whole_cards: bool,
-    /// Is true if the chart may have given the source other resources, here or in another node group.
+    pub offer: Offer,
+    /// Is true if the source may have other resources, on this node or another.
     pub may_have_siblings: bool,
     /// Lists its cards, each with whether no part of it is held, cordoned or unhealthy.
     pub cards: Vec<(PhysicalId, bool)>,
@@ -33,6 +32,31 @@ pub struct FreeResource {
     pub has_unknown_holder: bool,
     pub mesh_size: usize,
     pub picks: FreePicks,
+}
+
+/// Says what a pod gets of a resource. A source's labels describe those of its resources that come last in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Offer {
+    /// It gets shares, tiles or one size of partition, and the policy does not rank it.
+    Unranked,
+    /// It gets partitions under a name that stands for whole cards on other nodes, so the policy ranks it.
+    Partitions,
+    WholeCards,
+}
+
+impl Offer {
+    fn of(resource: &Resource) -> Self {
+        let hardware = || resource.devices.iter().map(|device| &device.physical);
+        if resource.allocation.sharing() != Sharing::Whole || hardware().any(|id| id.tile().is_some()) {
+            Self::Unranked
+        } else if hardware().any(|id| *id == id.whole()) {
+            Self::WholeCards
+        } else if resource.named_by == NamedBy::Partitioning {
+            Self::Unranked
+        } else {
+            Self::Partitions
+        }
+    }
 }
 
 /// Keeps each resource's picks for as long as it has the same devices free. On a large node they take a while.
@@ -85,7 +109,7 @@ pub async fn describe(
 
     let mut all = Vec::new();
     for resource in resources {
-        let Resource { name, source, allocation, devices, .. } = &**resource;
+        let Resource { name, named_by, source, devices, .. } = &**resource;
         let free = devices.iter().positions(|device| is_free(resource, device)).collect_vec();
         let on_free_cards = free.iter().map(|&at| &devices[at]);
         let on_free_cards =
@@ -97,9 +121,8 @@ pub async fn describe(
             name: name.clone(),
             source: source.name.into(),
             node_group: node_group.map(Into::into),
-            has_whole_cards: allocation.sharing() == Sharing::Whole
-                && devices.iter().any(|device| device.physical == device.physical.whole()),
-            may_have_siblings: node_group.is_some() || rules.count() > 1,
+            offer: Offer::of(resource),
+            may_have_siblings: node_group.is_some() || rules.count() > 1 || *named_by != NamedBy::Rule,
             cards: cards.map(|card| (card.clone(), free_cards.contains(&card))).collect(),
             has_unknown_holder: now.unknown_id(resource).is_some(),
             mesh_size: mesh_size(resource, &on_free_cards),
