@@ -1,4 +1,4 @@
-//! Pods a second that the real scheduler places on fake nodes, with and without the ranking policy. The two take turns,
+//! Measures the real scheduler's rate and CPU time on fake nodes, with and without the ranking policy. The two take turns,
 //! and each figure is the mean of `LINKMAP_PAIRS` runs, by default 6. Needs root.
 
 use linkmap::{
@@ -7,7 +7,9 @@ use linkmap::{
 };
 use linkmap_tests::{
     cluster::*,
+    process::cpu_of,
     ranking::{GATE, apply_policy, job, labelled_node},
+    read,
     scheduler_rate::{delete_pods, measure, request_limits},
 };
 use serde_json::{Value, json};
@@ -21,7 +23,7 @@ fn main() {
         create((0..NODES).map(node));
         apply_policy();
         let mut runs = 0..;
-        for ((limit, connection), pairs) in request_limits().into_iter().zip([1, pairs]) {
+        for (limit, connection) in request_limits() {
             let mut run = |ranking: &str| {
                 let name = format!("run{}-", runs.next().unwrap());
                 let pod = |number| {
@@ -30,13 +32,20 @@ fn main() {
                     pod
                 };
                 delete_pods();
-                measure(&name, (0..PODS).map(pod).collect(), json!({"clientConnection": connection}))
+                let rate =
+                    measure(&name, (0..PODS).map(pod).collect(), json!({"clientConnection": connection}));
+                // Each run starts a new scheduler.
+                let cpu = cpu_of(read(scratch("kube-scheduler.pid")).trim().parse().unwrap());
+                [rate, 1000.0 * cpu.as_secs_f64() / PODS as f64]
             };
-            let rates: Vec<_> = (0..pairs).map(|_| ["off", "on"].map(&mut run)).collect();
-            let [alone, ranked] =
-                [0, 1].map(|side| rates.iter().map(|pair| pair[side]).sum::<f64>() / pairs as f64);
+            let all: Vec<_> = (0..pairs).map(|_| ["off", "on"].map(&mut run)).collect();
+            let mean = |side: usize| {
+                [0, 1].map(|at| all.iter().map(|pair| pair[side][at]).sum::<f64>() / pairs as f64)
+            };
+            let [[alone, alone_ms], [ranked, ranked_ms]] = [0, 1].map(mean);
             println!(
-                "scheduler with {limit}: {alone:.0} pods/s alone, {ranked:.0} with the policy ({:.0}%); all runs: {rates:.0?}",
+                "scheduler with {limit}: {alone:.0} pods/s alone, {ranked:.0} with the policy ({:.0}%); \
+                 its CPU for a pod: {alone_ms:.1} and {ranked_ms:.1} ms; all runs: {all:.1?}",
                 100.0 * ranked / alone
             );
         }

@@ -103,12 +103,17 @@ impl Process {
 
     /// Returns its time on a CPU, user and system, over all live threads.
     pub fn cpu(&self) -> Duration {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
-        let nanoseconds = |thread: std::fs::DirEntry| {
-            read(thread.path().join("schedstat")).split(' ').next()?.parse::<u64>().ok()
-        };
-        Duration::from_nanos(threads.flatten().filter_map(nanoseconds).sum())
+        cpu_of(self.child.id())
     }
+}
+
+/// Returns any process's time on a CPU, user and system, over all live threads.
+pub fn cpu_of(pid: u32) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let nanoseconds = |thread: std::fs::DirEntry| {
+        read(thread.path().join("schedstat")).split(' ').next()?.parse::<u64>().ok()
+    };
+    Duration::from_nanos(threads.flatten().filter_map(nanoseconds).sum())
 }
 
 impl Drop for Process {
