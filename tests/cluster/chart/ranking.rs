@@ -238,14 +238,55 @@ fn each_pod_is_counted_as_kubernetes_does_and_odd_ones_are_unchanged() {
         sh(&format!("{render} --kube-version 1.36")),
         "k8s.io/v1\nkind: MutatingAdmissionPolicy\n",
     );
-    let mixed = "helm template a deploy/helm/linkmap --kube-version 1.36 \
-                 --set 'ranking.enabled=true,sources[0].source=amd,sources[0].partitions=mixed'";
-    assert_contains(sh(mixed), r#""amd.com/spx_nps1":"amd.com_spx_nps1""#);
     let overridden =
         "helm template a deploy/helm/linkmap -f deploy/values/ranking.yaml --set nvidia.version=v1";
     assert_contains(refusal(overridden), "would override a rule with `api: none`");
     let renamed = format!("{render} --kube-version 1.36 --set manager.scheduler.name=default-scheduler");
     assert_contains(refusal(&renamed), "must not be default-scheduler");
+}
+
+cluster_test!(a_pod_is_ranked_by_the_labels_of_just_the_resources_that_it_can_get, ControlPlaneWith(GATE));
+fn a_pod_is_ranked_by_the_labels_of_just_the_resources_that_it_can_get() {
+    let two_of = |resource: &str| pod("p", resource, 2);
+    let claims = json!([{"name": "c", "resourceClaimTemplateName": "best-2"}]);
+    let claiming = with(pod("p", "cpu", 1), "spec", "resourceClaims", claims);
+    let (nvidia, intel) = (json!({"source": "nvidia"}), json!({"source": "intel"}));
+    let named = |source: &str, name: &str, api: &str| json!({"source": source, "name": name, "api": api});
+    let shared = |name: &str| json!({"source": "nvidia", "name": name, "share": {"replicas": 2}});
+    let mixed = json!({"source": "amd", "partitions": "mixed"});
+    let long = format!("a.b/{}", "c".repeat(44));
+    // Each row has the rules of two node groups. It differs from the row before in its result, which shows that the policy is new.
+    for (first, second, pod, expected) in [
+        (&nvidia, &shared("a.b/shared"), two_of(GPU), "nvidia"),
+        (&nvidia, &shared(GPU), two_of(GPU), "nvidia.com_gpu"),
+        (&nvidia, &named("nvidia", "a.b/dra", "dra"), two_of(GPU), "nvidia"),
+        (&nvidia, &named("amd", GPU, "none"), two_of(GPU), "nvidia.com_gpu"),
+        (&nvidia, &named("amd", "a.b/dra", "dra"), two_of(GPU), "nvidia amd"),
+        (&nvidia, &named("nvidia", &long, "none"), two_of(&long), "nvidia"),
+        (&nvidia, &mixed, two_of("amd.com/spx_nps1"), "amd.com_spx_nps1"),
+        (&intel, &json!({"source": "intel", "api": "dra"}), claiming, "intel"),
+    ] {
+        let group =
+            |name: &str, rule| json!({"name": name, "nodeSelector": {"group": name}, "sources": [rule]});
+        let values = json!({
+            "nodeGroups": [group("a", first), group("b", second)],
+            "dra": {"classes": [{"name": "c", "resource": "a.b/dra", "extendedResourceName": GPU}]},
+            "ranking": {"enabled": true},
+        });
+        write(scratch("values.json"), values.to_string());
+        sh(&format!("{INSTALL} -f $TESTBED_STATE/values.json"));
+        let prefixes = || {
+            let terms =
+                admitted(&pod).pointer(PREFERRED).and_then(Value::as_array).cloned().unwrap_or_default();
+            let keys =
+                terms.iter().filter_map(|term| term["preference"]["matchExpressions"][0]["key"].as_str());
+            let mut all: Vec<_> =
+                keys.filter_map(|key| key.split_once('/')?.1.split(".free-").next()).collect();
+            all.dedup();
+            all.join(" ")
+        };
+        wait_for(prefixes, |now| now == expected);
+    }
 }
 
 cluster_test!(small_jobs_pack_and_a_deployment_can_give_up_its_spreading, ControlPlaneWith(GATE));

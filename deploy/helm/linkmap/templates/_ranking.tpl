@@ -10,52 +10,72 @@
 {{- end }}
 
 {{/*
+Takes (list OFFERS NAMES), for a pod that can get any resource of NAMES. Gives as JSON what the names of the labels start with by which it is ranked.
+A source's labels describe the best of its ranked resources, so they serve if those are just the ones that the pod can get. Otherwise each resource's own do.
+*/}}
+{{- define "linkmap.labelPrefixes" -}}
+{{- $offers := first . }}
+{{- $names := last . }}
+{{- $prefixes := list }}
+{{- range $offer := $offers }}
+  {{- if and .isRanked (has .name $names) }}
+    {{- $prefix := .source }}
+    {{- range $offers }}
+      {{- $isConfusable := ternary (ne .isRanked (has .name $names)) (eq .name $offer.name) (eq .source $offer.source) }}
+      {{- /* With a longer name, `free-lanes-lost` would not fit in a label's key. */}}
+      {{- if and $isConfusable (le (len $offer.name) 47) }}{{ $prefix = replace "/" "_" $offer.name }}{{ end }}
+    {{- end }}
+    {{- $prefixes = append $prefixes $prefix }}
+  {{- end }}
+{{- end }}
+{{- uniq $prefixes | toJson }}
+{{- end }}
+
+{{/*
 Works out which pods the policies are for, as JSON:
 
-  prefixes  maps each resource of whole cards to what the names of its labels start with
-  claims    lists those starts for DRA's class, which has the whole cards of any source
+  prefixes  maps each resource of whole cards to a list of what the names of its labels start with
+  claims    is that list for DRA's class, which has the whole cards of any source
   managed   lists a regular expression for each resource that the manager places
 */}}
 {{- define "linkmap.ranked" -}}
 {{- $rules := list }}
 {{- range (include "linkmap.plan" . | fromJson).groups }}{{ $rules = concat $rules .rules }}{{ end }}
-{{- $ranked := dict "prefixes" dict "claims" list "managed" list }}
-{{- $whole := list }}
-{{- $namesBySource := dict }}
-{{- $withoutDra := list }}
-{{- range $rules }}
+{{- $ranked := dict "prefixes" dict "managed" list }}
+{{- $offers := list }}
+{{- range $rule := $rules }}
   {{- $names := include "linkmap.resourcesOf" . | fromJsonArray }}
-  {{- if and (ne .source "dev") (ne (.unit | default "") "tile") (not .share) (not .isTimeSliced) }}
-    {{- $cards := $names }}
-    {{- if and (eq .source "amd") (eq (.partitions | default "") "mixed") }}{{ $cards = append $names "amd.com/spx_nps1" }}{{ end }}
-    {{- $whole = append $whole (dict "source" .source "api" .api "names" $cards) }}
-    {{- if ne (.api | default "") "dra" }}{{ $withoutDra = append $withoutDra .source }}{{ end }}
-    {{- $_ := set $namesBySource .source (concat (get $namesBySource .source | default list) $cards | uniq) }}
+  {{- $isMixed := eq (.partitions | default "") "mixed" }}
+  {{- $isRanked := not (or (eq .source "dev") (eq (.unit | default "") "tile") .share .isTimeSliced) }}
+  {{- range ternary (append $names "amd.com/spx_nps1") $names (and $isMixed (eq .source "amd")) }}
+    {{- $offers = append $offers (dict "name" . "source" $rule.source "isRanked" $isRanked "isDra" (eq ($rule.api | default "") "dra")) }}
   {{- end }}
   {{- if eq (get . "assigned-by") "linkmap" }}
     {{- range $names }}{{ $_ := set $ranked "managed" (append $ranked.managed (replace "." "[.]" .)) }}{{ end }}
-    {{- if eq (.partitions | default "") "mixed" }}
+    {{- if $isMixed }}
       {{- $_ := set $ranked "managed" (append $ranked.managed (ternary "amd[.]com/[a-z]px_nps.+" "nvidia[.]com/mig-.+" (eq .source "amd"))) }}
     {{- end }}
   {{- end }}
 {{- end }}
-{{- range $rule := $whole }}
-  {{- range $name := .names }}
-    {{- /* A source's labels describe the best of its resources. A longer name would not fit in a label's key. */}}
-    {{- $hasOwnLabels := and (gt (len (get $namesBySource $rule.source)) 1) (le (len $name) 47) }}
-    {{- $prefix := ternary (replace "/" "_" $name) $rule.source $hasOwnLabels }}
-    {{- if eq ($rule.api | default "") "dra" }}
-      {{- /* A claim can have the cards of any of a source's resources, unless some are not DRA's. */}}
-      {{- $_ := set $ranked "claims" (append $ranked.claims (ternary $prefix $rule.source (has $rule.source $withoutDra)) | uniq) }}
-    {{- else }}
-      {{- $_ := set $ranked.prefixes $name $prefix }}
-    {{- end }}
+{{- /* This maps each name in a pod's limits to the resources that the pod can get by it. */}}
+{{- $namesByLimit := dict }}
+{{- $rankedOffers := list }}
+{{- $claimable := list }}
+{{- range $offer := $offers }}
+  {{- if .isRanked }}
+    {{- $rankedOffers = append $rankedOffers . }}
+    {{- if .isDra }}{{ $claimable = append $claimable .name }}{{ end }}
+    {{- $limits := ternary list (list .name) .isDra }}
     {{- range ($.Values.dra).classes }}
-      {{- if and .extendedResourceName (eq .resource $name) }}{{ $_ := set $ranked.prefixes .extendedResourceName $prefix }}{{ end }}
+      {{- if and .extendedResourceName (eq .resource $offer.name) }}{{ $limits = append $limits .extendedResourceName }}{{ end }}
     {{- end }}
+    {{- range $limits }}{{ $_ := set $namesByLimit . (append (get $namesByLimit . | default list) $offer.name) }}{{ end }}
   {{- end }}
 {{- end }}
-{{- toJson $ranked }}
+{{- range $limit, $names := $namesByLimit }}
+  {{- $_ := set $ranked.prefixes $limit (include "linkmap.labelPrefixes" (list $offers $names) | fromJsonArray) }}
+{{- end }}
+{{- set $ranked "claims" (include "linkmap.labelPrefixes" (list $rankedOffers $claimable) | fromJsonArray) | toJson }}
 {{- end }}
 
 {{/* Takes (list $ VALUE REMEDY), and gives the version of the policies' API that the cluster serves. */}}

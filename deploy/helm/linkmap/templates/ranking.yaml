@@ -9,6 +9,8 @@
 {{- $file := .Files.Get "files/ranking.yaml" | fromYaml }}
 {{- $terms := concat $file.links (ternary list $file.pack (eq (toString $values.pack) "false")) }}
 {{- $names := keys $ranked.prefixes | sortAlpha | toJson }}
+{{- $mostPrefixes := len $ranked.claims }}
+{{- range $ranked.prefixes }}{{ $mostPrefixes = max $mostPrefixes (len .) }}{{ end }}
 {{- $isOurTemplate := `claim.?resourceClaimTemplateName.orValue("").matches("^(best|linked|wide)-[1-9][0-9]?$")` }}
 {{- $preferred := "/spec/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution" }}
 {{ include "linkmap.podPolicy" (list . "ranking" $api) }}
@@ -48,7 +50,7 @@
     {{- /* A pod with cards of several resources is ranked by the one of which it has most. */}}
     - name: prefixes
       expression: >-
-        variables.counted > 0 ? [dyn({{ toJson $ranked.prefixes }})[variables.names[variables.counts.indexOf(variables.counted)]]] : dyn({{ toJson $ranked.claims }})
+        variables.counted > 0 ? dyn({{ toJson $ranked.prefixes }})[variables.names[variables.counts.indexOf(variables.counted)]] : dyn({{ toJson $ranked.claims }})
     - name: size
       expression: 'string(variables.cards >= 16 ? 16 : variables.cards >= 8 ? 8 : variables.cards)'
     - name: terms
@@ -66,7 +68,7 @@
           + (object.spec.?affinity.?nodeAffinity.hasValue() ? [] : [JSONPatch{op: "add", path: "/spec/affinity/nodeAffinity", value: {}}])
           + (object.spec.?affinity.?nodeAffinity.?preferredDuringSchedulingIgnoredDuringExecution.hasValue() ? []
           : [JSONPatch{op: "add", path: {{ quote $preferred }}, value: []}])
-          {{- range until (max 1 (len $ranked.claims) | int) }}
+          {{- range until (int $mostPrefixes) }}
           + (size(variables.prefixes) <= {{ . }} ? [] : variables.terms.map(term, JSONPatch{op: "add", path: "{{ $preferred }}/-", value: {
           "weight": term.weight, "preference": dyn({"matchExpressions": term.all.map(test, test.replace("-N", "-" + variables.size).split(" ")).map(test, {
           "key": dyn("linkmap.feature.node.kubernetes.io/" + variables.prefixes[{{ . }}] + "." + test[0]), "operator": dyn(test[1]), "values": dyn([test[2]])})})}}))
