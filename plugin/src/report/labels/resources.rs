@@ -115,13 +115,18 @@ pub async fn describe(
         let on_free_cards =
             on_free_cards.filter(|device| !busy_cards.contains(&device.physical.whole())).collect_vec();
         let free_cards: HashSet<_> = on_free_cards.iter().map(|device| device.physical.whole()).collect();
-        let cards = devices.iter().map(|device| device.physical.whole()).unique();
+        let offer = Offer::of(resource);
+        // The DeviceClass `linkmap` selects whole cards, so the partitions beside them are of no use to its claims.
+        let skips_parts = resource.allocation.is_dra() && offer == Offer::WholeCards;
+        let counts = |device: &&Device| !skips_parts || device.physical == device.physical.whole();
+        let cards = devices.iter().filter(counts).map(|device| device.physical.whole()).unique();
+        let free = free.into_iter().filter(|&at| counts(&&devices[at])).collect();
         let rules = now.inventory().sources.iter().filter(|&&other| other == source.name);
         all.push(FreeResource {
             name: name.clone(),
             source: source.name.into(),
             node_group: node_group.map(Into::into),
-            offer: Offer::of(resource),
+            offer,
             may_have_siblings: node_group.is_some() || rules.count() > 1 || *named_by != NamedBy::Rule,
             cards: cards.map(|card| (card.clone(), free_cards.contains(&card))).collect(),
             has_unknown_holder: now.unknown_id(resource).is_some(),

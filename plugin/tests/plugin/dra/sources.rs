@@ -178,3 +178,19 @@ fn groups_of_nodes_and_mounts() {
     let rule = format!("source: dev, groups: [{{paths: [{paths}]}}]");
     compare(&node, None, &rule, "40aea3d96e40cc03886956fda215016826217002", "/dev/net/tun+/opt/firmware");
 }
+
+#[test]
+fn the_free_labels_count_partitions_only_on_a_node_without_whole_cards() {
+    for (modes, labels) in [
+        (
+            &["SPX", "SPX", "DPX"][..],
+            "mesh-size=3 count=2 percent=100 lanes-lost=1 width-2=1 width-3=0 width-4=0",
+        ),
+        (&["DPX"], "mesh-size=1 count=1 percent=100 lanes-lost=16 width-2=16"),
+    ] {
+        let node = Node::new();
+        Machine::mi300x(&node.rig.root(), modes);
+        let _dra = node.start("source: amd, api: dra, partitions: single");
+        node.rig.expect_free(crate::free_labels::FILE, "amd", labels);
+    }
+}
