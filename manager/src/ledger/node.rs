@@ -160,7 +160,7 @@ impl Node {
     }
 
     /// Says whether it waits for its plugin to publish this resource again.
-    pub fn awaits(&self, resource: &str) -> bool {
+    pub(super) fn awaits(&self, resource: &str) -> bool {
         self.state.as_ref().is_some_and(|state| state.awaited.iter().any(|name| name == resource))
     }
 

@@ -77,6 +77,16 @@ impl Ledger {
         self.publishers.contains_key(resource)
     }
 
+    /// Says whether the node with this name waits for its plugin to publish a resource again.
+    ///
+    /// The scheduler can name a node that the watch has yet to show, or shows as deleted. It awaits what a new one would.
+    pub fn awaits(&self, name: &str, resource: &str) -> bool {
+        match self.node(name).filter(|node| node.state.is_some()) {
+            Some(node) => node.awaits(resource),
+            None => self.of_deleted_nodes.contains(resource),
+        }
+    }
+
     /// Applies an event of the node watch, and returns a message for each annotation that is malformed.
     /// `clock` is the time of day at `now`.
     pub fn apply_nodes(

@@ -55,7 +55,7 @@ impl<'a> Demands<'a> {
             }
             let mut resources = node.into_iter().flat_map(|node| &node.resources);
             let Some((at, offered)) = resources.find_position(|offered| offered.spec.name == resource) else {
-                if node.is_some_and(|node| node.awaits(resource)) {
+                if ledger.awaits(node_name, resource) {
                     return refuse(format!(
                         "linkmap-plugin has yet to publish {resource} in the node's {ANNOTATION}"
                     ));

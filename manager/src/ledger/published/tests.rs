@@ -92,7 +92,8 @@ fn no_pod_passes_while_the_annotation_of_a_new_node_is_on_its_way() {
         assert_eq!(cluster.after(0), BELIEVED);
         if !is_seen_by_a_list {
             cluster.apply(WatchEvent::Deleted(node("1", None, 16)));
-            cluster.after(DAY);
+            // The scheduler's watch may be ahead of the manager's, or behind it.
+            assert_eq!([cluster.after(0), cluster.after(DAY)], [REFUSED; 2]);
             cluster.apply(WatchEvent::Applied(node("2", None, 0)));
             assert_eq!(cluster.after(DAY), REFUSED);
         }
