@@ -164,6 +164,8 @@ fn cambricons_sriov_and_mlu_share_modes_keep_their_ids_and_grants() {
     let nodes = format!("rw:/dev/cambricon_ctl rw:/dev/cambricon_dev0vf2>/dev/cambricon_dev0 {second}");
     rig.kubelet.expect_grant(MLU, "MLU-u1--fake--2 MLU-u0--fake--2", &nodes);
     drop(plugin);
+    // Without a checkpoint, the next plugin could not tell that no pod has those functions.
+    rig.checkpoint(&[]);
 
     let (_plugin, memory) = (
         start(&rig, &driver, "source: cambricon, share: {memory: 1Gi, limit: split}"),
