@@ -4,8 +4,10 @@
 //! faults and widest links, the order in which they are numbered, and the sidecar's last reading.
 
 mod cards;
+mod degradation;
 mod order;
 mod snapshot;
+mod time;
 
 use std::{
     collections::HashMap,
@@ -20,7 +22,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use self::order::Order;
-pub use self::{cards::*, snapshot::Snapshot};
+pub use self::{cards::*, degradation::*, snapshot::Snapshot, time::*};
 use crate::{
     model::{Access, Address, DeviceInfo},
     state::{Place, StateDir, Store, lock},

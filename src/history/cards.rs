@@ -1,14 +1,19 @@
 //! What is known of a source's cards. These types are also the stored format. No I/O.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::time::{BootTime, boot_time};
 use crate::{
     model::{Address, DeviceInfo, Link, Part, TileLink},
     state::{Lifetime, Record},
 };
+
+/// Names the time at which a card was found to be lost.
+pub const LOST: &str = "lost";
+/// Names the time at which a card's registration with the fabric last changed.
+pub const FABRIC: &str = "fabric";
 
 /// All that a source's history knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,11 +39,17 @@ pub struct KnownCard {
     pub ports: Vec<Port>,
     /// Counts the most working ports that it has had, or on a switch, that any card of its model has had.
     pub most_ports: usize,
+    /// Lists the ports that have worked, and are down now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_ports: Vec<usize>,
     /// Says how it stands with the fabric manager, unless it needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fabric: Option<Registration>,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
+    /// Says when each finding was first seen, by its check, and likewise for [`LOST`] and [`FABRIC`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub since: BTreeMap<String, BootTime>,
     /// What only its source understands, such as its clique. Only a later answer changes one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub facts: BTreeMap<String, String>,
@@ -114,13 +125,6 @@ pub enum Finding {
     Partitioned(String),
 }
 
-/// Counts milliseconds since the boot, which no change to the clock affects.
-pub type BootTime = u64;
-
-pub fn boot_time() -> BootTime {
-    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default().as_millis() as u64
-}
-
 impl KnownCards {
     /// Returns the card with this key, which is added if it is new.
     pub fn card(&mut self, key: &str) -> &mut KnownCard {
@@ -129,8 +133,10 @@ impl KnownCards {
             node_number: None,
             ports: Vec::new(),
             most_ports: 0,
+            failed_ports: Vec::new(),
             fabric: None,
             findings: BTreeMap::new(),
+            since: BTreeMap::new(),
             facts: BTreeMap::new(),
             partitions: Vec::new(),
             xids: Xids::new(),
@@ -159,6 +165,18 @@ impl KnownCards {
             }
         }
         self.widest_links = widest.into_values().collect();
+    }
+
+    /// Lists the cards to which the card with this `key` has had more lanes than it has in `links`, each with its key,
+    /// its lanes and the most that it had.
+    pub fn narrowed_links<'a>(&'a self, key: &'a str, links: &[Link]) -> Vec<(&'a String, u32, u32)> {
+        let narrowed = |widest: &'a Link| {
+            let peer = widest.other_end(key)?;
+            let lanes =
+                links.iter().find(|link| link.other_end(key) == Some(peer)).map_or(0, |link| link.lanes);
+            (lanes < widest.lanes).then_some((peer, lanes, widest.lanes))
+        };
+        self.widest_links.iter().filter_map(narrowed).collect()
     }
 
     /// Removes the card with this id or PCI address, and says whether there was one.
@@ -197,6 +215,10 @@ impl KnownCards {
 }
 
 impl Port {
+    pub fn works(&self) -> bool {
+        matches!(self, Self::Id(_) | Self::Address(_) | Self::Switch)
+    }
+
     pub fn leads_to(&self, card: &DeviceInfo) -> bool {
         match self {
             Self::Id(id) => *id == card.id,
@@ -217,9 +239,24 @@ impl KnownCard {
 
     /// Takes in the answer to one check.
     pub fn note(&mut self, check: &str, finding: Option<Finding>) {
-        match finding {
-            Some(finding) => self.findings.insert(check.to_owned(), finding),
-            None => self.findings.remove(check),
+        let Some(finding) = finding else {
+            self.findings.remove(check);
+            self.since.remove(check);
+            return;
         };
+        if self.findings.get(check) != Some(&finding) {
+            self.findings.insert(check.to_owned(), finding);
+            self.since.insert(check.to_owned(), boot_time());
+        }
+    }
+
+    /// Takes in whether it is missing while other cards answer.
+    pub fn set_lost(&mut self, is_lost: bool) {
+        if !is_lost {
+            self.since.remove(LOST);
+        } else if !self.is_lost {
+            self.since.insert(LOST.into(), boot_time());
+        }
+        self.is_lost = is_lost;
     }
 }

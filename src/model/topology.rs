@@ -54,16 +54,19 @@ pub struct DeviceInfo {
     /// Is true if its links go through a switch, so that they all share the same lanes.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub switched: bool,
+    /// Counts its lanes to a switch, if its driver shows them. A topology file has only those between cards.
+    #[serde(skip)]
+    pub switch_lanes: Option<u32>,
     #[serde(default = "yes")]
     pub healthy: bool,
-    /// Is true if it is still usable, but has a failed port or uncorrectable errors.
+    /// Is true if it is still usable, but has a fault that may slow a job or harm its results.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub degraded: bool,
     /// Is true if it is degraded for its links alone, which a job of one card does not use.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub link_fault_only: bool,
-    /// Says why it is unhealthy or degraded. No file stores this.
-    #[serde(skip)]
+    /// Says why it is unhealthy or degraded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
@@ -149,6 +152,16 @@ impl Link {
     pub fn new(a: impl Into<String>, b: impl Into<String>, lanes: u32) -> Self {
         Self { a: a.into(), b: b.into(), lanes, tiles: Vec::new() }
     }
+
+    /// Returns the id of the device that it joins to this one, if it has an end there.
+    pub fn other_end(&self, id: &str) -> Option<&String> {
+        if self.a == id { Some(&self.b) } else { (self.b == id).then_some(&self.a) }
+    }
+}
+
+/// Words a number of lanes.
+pub fn count_lanes(lanes: u64) -> String {
+    format!("{lanes} lane{}", if lanes == 1 { "" } else { "s" })
 }
 
 /// Reads a NUMA node. People copy it from sysfs, where -1 means unknown.

@@ -21,11 +21,12 @@ use self::{answers::Answers, order::LibraryOrder, record::record};
 use crate::{
     config::CommonSettings,
     history::{
-        BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, Port, Registration, boot_time,
+        BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, LANES, LOST, Port, Registration,
+        boot_time, dated, rewiring_hint,
     },
     host::{Host, sysfs},
     labels::facts,
-    model::{Address, Degradation, DeviceInfo, Link, PartitionStrategy},
+    model::{Address, DeviceInfo, Link, PartitionStrategy},
     source::scan::{DriverOutage, Scan},
 };
 
@@ -116,6 +117,8 @@ pub struct CardTracker {
     pub history: History,
     pub policy: HealthPolicy,
     failing_since: Option<Instant>,
+    /// Gives the same time in the form that a reason needs.
+    outage_began: Option<BootTime>,
     order: LibraryOrder,
     answers: Answers,
     /// Says when the next card will have been free of faults for long enough.
@@ -148,6 +151,7 @@ impl CardTracker {
             Ok(raw)
         });
         self.failing_since = raw.is_err().then(|| self.failing_since.unwrap_or(now));
+        self.outage_began = raw.is_err().then(|| self.outage_began.unwrap_or_else(boot_time));
         let needs_restart =
             has_worked && self.failing_since.is_some_and(|since| now - since >= LONGEST_OUTAGE);
 
@@ -200,8 +204,9 @@ impl CardTracker {
         has_other_fault: bool,
         now: Instant,
     ) -> impl Iterator<Item = &'static str> {
-        let awaits_ports =
-            |card: &KnownCard| card.findings.is_empty() && self.answers.of(card).is_registering(now);
+        let awaits_ports = |card: &KnownCard| {
+            card.findings.keys().all(|check| check == LANES) && self.answers.of(card).is_registering(now)
+        };
         let faulty = cards.iter().map(|card| &card.info).filter(|info| info.degraded || !info.healthy);
         let mut is_passing =
             faulty.map(|info| info.healthy && known.cards.get(&info.id).is_some_and(awaits_ports));
@@ -244,17 +249,23 @@ impl CardTracker {
         scan: &mut Scan,
     ) -> DriverCard {
         let fault = match card.is_lost || scan.outage.is_some() {
-            true => Some("it does not answer".into()),
+            true => Some(dated("it does not answer", card.since.get(LOST).copied().or(self.outage_began))),
             false => self.policy.fault(card, now),
         };
-        let (kind, degradation) = health::degradation(card, answering).unzip();
+        let degradations = health::degradations(card, answering);
         let mut info = card.info.clone();
-        info.healthy = fault.is_none();
-        info.set_degradation(kind.unwrap_or(Degradation::None));
+        degradations.apply(&mut info);
         info.switched = links::is_switched(card, answering);
-        info.reason = fault.clone().or(degradation.clone());
-        scan.warnings.extend(fault.map(|fault| format!("{} is unhealthy: {fault}", info.id)));
-        scan.warnings.extend(degradation.map(|cause| format!("{} is degraded: {cause}", info.id)));
+        info.switch_lanes = info.switched.then(|| links::switch_ports(card) as u32);
+        let id = &card.info.id;
+        if let Some(fault) = fault {
+            scan.warnings.push(format!("{id} is unhealthy: {fault}"));
+            info.fail(fault);
+        }
+        scan.warnings.extend(degradations.reason().map(|reason| format!("{id} is degraded: {reason}")));
+        if card.findings.contains_key(LANES) && !info.switched {
+            scan.warnings.push(rewiring_hint(id));
+        }
         add_pci_position(host, &mut info);
 
         let partition = |known: &KnownPartition| {

@@ -89,3 +89,15 @@ pub fn wait_for_text(path: impl AsRef<Path>, text: &str) -> String {
 pub fn assert_contains(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
 }
+
+/// Returns a text without the times in its reasons, each of which must be valid and of the last hour.
+#[track_caller]
+pub fn undated(text: impl AsRef<str>) -> String {
+    let mut parts = text.as_ref().split(" (since ");
+    let first = parts.next().unwrap().to_owned();
+    parts.fold(first, |undated, part| {
+        let (time, rest) = part.split_once(')').unwrap();
+        assert!(humantime::parse_rfc3339(time).unwrap().elapsed().unwrap().as_secs() < 3600, "{time}");
+        undated + rest
+    })
+}

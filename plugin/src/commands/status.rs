@@ -6,7 +6,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     host::Host,
-    model::Access,
+    model::{Access, count_lanes},
     state::{Place, StateDir},
 };
 use linkmap_daemon::process::print;
@@ -19,10 +19,7 @@ use crate::{
     args::Args,
     holders::{CgroupReader, Liveness},
     inventory::cordons::{Cordon, CordonRecord},
-    report::{
-        grant::count_lanes,
-        node_status::{CardStatus, Health, HolderStatus, NodeStatus, Shares},
-    },
+    report::node_status::{CardStatus, Health, HolderStatus, NodeStatus, Shares},
 };
 
 const WITHOUT_PODS: &str =

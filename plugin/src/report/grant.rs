@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use linkmap::{
-    model::{Device, Graph, MAX_DEVICES, Resource, Sharing},
+    model::{Device, Graph, MAX_DEVICES, Resource, Sharing, count_lanes},
     pick::{Rating, rate, rate_idle, share::UnitCounts},
 };
 
@@ -110,10 +110,6 @@ impl<'a> Grant<'a> {
         };
         format!("{start}; {offer}: pick {}", flags.iter().flatten().join(" "))
     }
-}
-
-pub fn count_lanes(lanes: u64) -> String {
-    format!("{lanes} lane{}", if lanes == 1 { "" } else { "s" })
 }
 
 /// Quotes a word for a shell, unless that needs none.

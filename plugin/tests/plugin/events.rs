@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use linkmap_tests::{
-    api_server::ApiServer, assert_contains, intel::Gpu, process::Process, vendor::Driver, wait_for,
+    api_server::ApiServer, assert_contains, intel::Gpu, process::Process, undated, vendor::Driver, wait_for,
     wait_until, write,
 };
 use serde_json::{Value, json};
@@ -20,6 +20,7 @@ pub fn wait_for_events(api: &ApiServer, count: usize) -> Vec<String> {
         let object = &event["involvedObject"];
         [&object["kind"], &object["uid"], &event["reason"], &event["message"]]
             .map(|text| text.as_str().unwrap())
+            .map(undated)
             .join(" ")
     };
     wait_for(|| api.requests("POST events").iter().map(line).collect_vec(), |events| events.len() >= count)

@@ -74,7 +74,8 @@ impl Scanner for FileScanner {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }
-            info.reason = (!info.healthy || info.degraded).then(|| "the topology file says so".into());
+            let reason = info.reason.take().unwrap_or_else(|| "the topology file says so".into());
+            info.reason = (!info.healthy || info.degraded).then_some(reason);
             let edits = ContainerEdits::of_nodes(&info.paths);
             // The chart shows the plugin only /dev and /sys, so another path may exist though it seems missing.
             let (required_nodes, others): (Vec<_>, Vec<_>) =

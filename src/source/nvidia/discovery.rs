@@ -122,7 +122,7 @@ impl Discovery {
         if raw.cards.is_empty() && !is_any_lost {
             // The fault may still be the cards' own, so they must recover before they are offered again.
             if history.has_driver_worked(false) {
-                history.update(|known| known.cards.values_mut().for_each(|card| card.is_lost = true));
+                history.update(|known| known.cards.values_mut().for_each(|card| card.set_lost(true)));
             }
             bail!("no card answers: {}", raw.warnings.join("; "));
         }

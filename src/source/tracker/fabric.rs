@@ -2,13 +2,13 @@
 
 use itertools::Itertools;
 
-use crate::history::{KnownCard, Port, Registration};
+use crate::history::{FABRIC, KnownCard, Port, Registration, dated};
 
 /// Says why the card cannot be used, if the fabric manager has not registered it.
 ///
 /// The driver does not ask this of a card in MIG mode, and stops the card's registration when that mode is turned on.
 pub fn fault(card: &KnownCard) -> Option<String> {
-    let cause = match card.fabric.as_ref().filter(|_| card.partition_mode().is_none())? {
+    let cause: String = match card.fabric.as_ref().filter(|_| card.partition_mode().is_none())? {
         Registration::Complete { .. } => return None,
         Registration::NotStarted => "its registration with the fabric has not started".into(),
         Registration::InProgress => "its registration with the fabric is still in progress".into(),
@@ -16,6 +16,7 @@ pub fn fault(card: &KnownCard) -> Option<String> {
             format!("its registration with the fabric has failed (status {status})")
         }
     };
+    let cause = dated(&cause, card.since.get(FABRIC).copied());
     Some(format!("{cause}; check Fabric Manager, or in shared-switch mode turn `fabric-check` off"))
 }
 
@@ -30,7 +31,8 @@ pub fn degradation(card: &KnownCard, cards: &[&KnownCard]) -> Option<String> {
     let sizes = cards.iter().filter_map(|card| clique(card)).counts();
     let own_size = sizes.get(own)?;
     let is_outside = sizes.iter().any(|(other, size)| *other != own && size >= own_size);
-    is_outside.then(|| format!("it is in the NVLink clique {own}, and cannot reach the cards of another"))
+    let cause = || format!("it is in the NVLink clique {own}, and cannot reach the cards of another");
+    is_outside.then(|| dated(&cause(), cards.iter().filter_map(|card| card.since.get(FABRIC).copied()).max()))
 }
 
 /// Returns the clique of a card that is registered and has links to a switch.

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::{fabric, links::switch_ports};
 use crate::{
-    history::{BootTime, Finding, KnownCard, Port, Xids},
-    model::Degradation,
+    history::{BootTime, Degradations, Finding, KnownCard, Port, Xids, dated},
+    model::{Degradation, count_lanes},
 };
 
 /// Says which faults count, and how a card recovers from those whose end no driver reports. By default all count,
@@ -21,8 +23,8 @@ pub struct HealthPolicy {
 impl HealthPolicy {
     /// Says why a card that answers is unhealthy, if it is.
     pub(super) fn fault(&self, card: &KnownCard, now: BootTime) -> Option<String> {
-        let reported = card.findings.values().find_map(|finding| match finding {
-            Finding::Unhealthy(cause) => Some(cause.clone()),
+        let reported = card.findings.iter().find_map(|(check, finding)| match finding {
+            Finding::Unhealthy(cause) => Some(dated(cause, card.since.get(check).copied())),
             _ => None,
         });
         reported
@@ -46,24 +48,41 @@ impl HealthPolicy {
         let xids = xids.iter().filter(|(xid, _)| !self.ignored_xids.contains(xid));
         let xids = xids.map(|(xid, &time)| (time, format!("it reported XID {xid}")));
         let (time, cause) =
-            xids.chain(returned.map(|time| (time, "it was lost a moment ago".into()))).max()?;
-        Some((time.saturating_add(self.quiet_time.as_millis() as u64), cause))
+            xids.chain(returned.map(|time| (time, "it was lost a moment ago, and is back".into()))).max()?;
+        Some((time.saturating_add(self.quiet_time.as_millis() as u64), dated(&cause, Some(time))))
             .filter(|(until, _)| now < *until)
     }
 }
 
-/// Says how and why a card is degraded, if it is. `cards` lists those of its rule that answer.
-pub fn degradation(card: &KnownCard, cards: &[&KnownCard]) -> Option<(Degradation, String)> {
-    let reported = card.findings.values().find_map(|finding| match finding {
-        Finding::Degraded(cause) => Some((Degradation::Card, cause.clone())),
-        _ => None,
-    });
+/// Lists what degrades a card. `cards` lists those of its rule that answer.
+pub fn degradations(card: &KnownCard, cards: &[&KnownCard]) -> Degradations {
+    let mut all = Degradations::of(card);
+    fabric::degradation(card, cards).into_iter().for_each(|reason| all.add(Degradation::Links, reason));
+    all
+}
+
+/// Says which lanes a card has lost, if it has fewer than it should. `peers` names the cards to which it had more.
+pub fn lost_lanes(card: &KnownCard, peers: &[&String]) -> Option<Finding> {
     let (working, most) = (working_ports(card), card.most_ports);
     // MIG mode turns all of a card's links off.
-    let narrowed = (working < most && !(working == 0 && card.partition_mode().is_some())).then(|| {
-        format!("{working} of its ports work, and {most} should. If it was rewired on purpose, run `forget` with its id")
-    });
-    reported.or_else(|| Some((Degradation::Links, narrowed.or_else(|| fabric::degradation(card, cards))?)))
+    if working >= most || working == 0 && card.partition_mode().is_some() {
+        return None;
+    }
+    let is_switched = switch_ports(card) > 0;
+    // On a switch, a port can be known to be missing though it has never worked.
+    let down = match is_switched && card.failed_ports.len() < most - working {
+        true => card.ports.iter().positions(|port| *port == Port::Nowhere).collect(),
+        false => card.failed_ports.clone(),
+    };
+    // AMD's ports have no numbers.
+    let which = match (&down[..], peers) {
+        ([port], _) => format!(", as port {port} is down"),
+        ([_, ..], _) => format!(", as ports {} are down", down.iter().join(",")),
+        ([], [_, ..]) if !is_switched => format!(", with fewer to {}", peers.iter().join(",")),
+        ([], _) => String::new(),
+    };
+    let (lanes, end) = (count_lanes(working as u64), if is_switched { " to the switch" } else { "" });
+    Some(Finding::Degraded(format!("it has {lanes}{end}, down from {most}{which}")))
 }
 
 /// Counts the ports that should work on a card, by what the node's `cards` have now.
@@ -81,5 +100,5 @@ pub fn expected_ports(card: &KnownCard, cards: &[&KnownCard]) -> usize {
 }
 
 pub fn working_ports(card: &KnownCard) -> usize {
-    card.ports.iter().filter(|port| matches!(port, Port::Id(_) | Port::Address(_) | Port::Switch)).count()
+    card.ports.iter().filter(|port| port.works()).count()
 }

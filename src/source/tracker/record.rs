@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::{RawDevice, health, links};
-use crate::history::{BootTime, KnownCard, KnownCards, KnownPartition, Port};
+use crate::history::{BootTime, FABRIC, KnownCard, KnownCards, KnownPartition, LANES, Port};
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
 pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) {
@@ -18,7 +18,7 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
         raw.node_number.is_some_and(|number| earlier != Some(number))
     });
     for card in known.cards.values_mut() {
-        card.is_lost |= answering.iter().all(|raw| raw.info.id != card.info.id);
+        card.set_lost(card.is_lost || answering.iter().all(|raw| raw.info.id != card.info.id));
         // A reloaded driver can give the number, or a partition's id or nodes, to another card.
         card.node_number.take_if(|number| answering.iter().any(|raw| raw.node_number == Some(*number)));
         card.partitions.retain_mut(|partition| {
@@ -34,10 +34,20 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
     }
     let cards: Vec<&KnownCard> = known.cards.values().collect();
     let expected = cards.iter().map(|card| health::expected_ports(card, &cards)).collect_vec();
-    known.note_links(&links::as_wired(&cards), |_| true);
+    let links = links::as_wired(&cards);
+    known.note_links(&links, |_| true);
     for (card, expected) in known.cards.values_mut().zip(expected) {
         card.most_ports = card.most_ports.max(expected);
+        if health::working_ports(card) >= card.most_ports {
+            card.failed_ports.clear();
+        }
     }
+    let lost_lanes = |(key, card): (&String, &KnownCard)| {
+        let peers = known.narrowed_links(key, &links).into_iter().map(|(peer, ..)| peer);
+        health::lost_lanes(card, &peers.collect_vec())
+    };
+    let findings = known.cards.iter().map(lost_lanes).collect_vec();
+    known.cards.values_mut().zip(findings).for_each(|(card, finding)| card.note(LANES, finding));
 }
 
 fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
@@ -49,9 +59,15 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
         for (port, earlier) in ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown) {
             port.clone_from(earlier);
         }
+        let has_worked =
+            |at: &usize| card.failed_ports.contains(at) || card.ports.get(*at).is_some_and(Port::works);
+        card.failed_ports = ports.iter().positions(|port| !port.works()).filter(has_worked).collect();
         card.ports = ports;
     }
-    card.fabric = fabric.unwrap_or(card.fabric.take());
+    if let Some(fabric) = fabric.filter(|fabric| *fabric != card.fabric) {
+        card.fabric = fabric;
+        card.since.insert(FABRIC.into(), now);
+    }
     let mode = card.partition_mode().map(str::to_owned);
     checks.into_iter().for_each(|(check, finding)| card.note(&check, finding));
     if card.partition_mode() != mode.as_deref() {
@@ -76,7 +92,8 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
             None => card.facts.remove(name),
         };
     }
-    if std::mem::take(&mut card.is_lost) {
+    if card.is_lost {
+        card.set_lost(false);
         card.returned = Some(now);
     }
 }

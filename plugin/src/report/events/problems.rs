@@ -2,15 +2,12 @@
 
 use itertools::Itertools;
 use linkmap::{
-    model::{Degradation, DeviceInfo, Graph, Resource, Topology},
+    model::{Degradation, DeviceInfo, Graph, Resource, Topology, count_lanes},
     pick::{rate, rate_idle},
 };
 use linkmap_k8s::pod::Pod;
 
-use crate::{
-    holders::{Holding, Snapshot, Usage},
-    report::grant::count_lanes,
-};
+use crate::holders::{Holding, Snapshot, Usage};
 
 /// Describes a problem of a pod, or else of the node.
 pub struct Problem {

@@ -1,0 +1,55 @@
+//! Sums up what degrades a card, and says what happened and when. No I/O.
+
+use itertools::Itertools;
+
+use super::{
+    cards::{Finding, KnownCard},
+    time::dated,
+};
+use crate::model::{Degradation, DeviceInfo};
+
+/// Names a check of a card's links, or starts the name of one. What such a check finds is no fault of the card itself.
+pub const PORTS: &str = "ports";
+/// Names the check of whether a card has fewer lanes than it should.
+pub const LANES: &str = "ports/lanes";
+/// A reason names at most this many faults.
+const MAX_NAMED: usize = 6;
+
+/// Lists the faults that degrade one card, each with its kind and its reason.
+#[derive(Default)]
+pub struct Degradations(Vec<(Degradation, String)>);
+
+impl Degradations {
+    /// Lists what the card's checks have found.
+    pub fn of(card: &KnownCard) -> Self {
+        let degradation = |(check, finding): (&String, &Finding)| {
+            let Finding::Degraded(cause) = finding else { return None };
+            let kind = if check.starts_with(PORTS) { Degradation::Links } else { Degradation::Card };
+            Some((kind, dated(cause, card.since.get(check).copied())))
+        };
+        Self(card.findings.iter().filter_map(degradation).collect())
+    }
+
+    pub fn add(&mut self, kind: Degradation, reason: String) {
+        self.0.push((kind, reason));
+    }
+
+    /// Gives the reasons in one text, if there are any.
+    pub fn reason(&self) -> Option<String> {
+        let more = self.0.len().checked_sub(MAX_NAMED + 1).map(|more| format!("and {} more", more + 1));
+        let named = self.0.iter().take(MAX_NAMED).map(|(_, reason)| reason);
+        (!self.0.is_empty()).then(|| named.chain(&more).join("; "))
+    }
+
+    /// Marks the device as degraded, if there is any fault. A reason that it already has comes first.
+    pub fn apply(&self, info: &mut DeviceInfo) {
+        info.set_degradation(self.0.iter().map(|(kind, _)| *kind).fold(info.degradation(), Ord::max));
+        let reasons = info.reason.take().into_iter().chain(self.reason());
+        info.reason = reasons.reduce(|first, second| format!("{first}; {second}"));
+    }
+}
+
+/// Tells an operator what to do about a card that has lost lanes because it was meant to.
+pub fn rewiring_hint(id: &str) -> String {
+    format!("if {id} was rewired on purpose, run `forget {id}`")
+}
