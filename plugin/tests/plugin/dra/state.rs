@@ -18,7 +18,8 @@ fn a_claim_whose_record_was_lost_keeps_its_card_from_the_other_api() {
     write(&record, &whole[..whole.len() / 2]);
     wait_until(|| read(&record) == whole);
 
-    fs::remove_dir_all(record.parent().unwrap()).unwrap();
+    // The plugin may be writing into it.
+    wait_until(|| fs::remove_dir_all(record.parent().unwrap()).is_ok());
     node.rig.reload(&driver.process, &format!("{{{}}}", file_rule("")));
     node.rig.kubelet.expect(ACCEL, "!gpu0 gpu1 gpu2 gpu3");
     driver.process.stop(Signal::TERM);
