@@ -12,7 +12,7 @@ use linkmap::{
         xpum::{self, ScrapeParser},
     },
     labels::facts,
-    model::{Link, SourceInfo, topology::file::TopologyFile},
+    model::{DeviceInfo, Link, SourceInfo, topology::file::TopologyFile},
     source::{Source as _, file, intel},
     state::StateDir,
 };
@@ -98,13 +98,21 @@ impl Reader {
     pub fn widest_links(&self, reading: &Reading) -> Vec<Link> {
         let topology = &reading.topology;
         self.history.update(|known| {
-            // A scanner notes its links itself, also those of cards that the reading leaves out.
-            if !matches!(self.kind, Kind::Scanner(_)) {
+            // A scanner and the parser note their links themselves.
+            if matches!(self.kind, Kind::TopologyFile(_)) {
                 known.note_links(&reading.snapshot().links, |id| reading.snapshot().position(id).is_some());
             }
-            let is_listed =
-                |link: &&Link| topology.position(&link.a).and(topology.position(&link.b)).is_some();
-            known.widest_links.iter().filter(is_listed).cloned().collect()
+            // A card whose id can change is linked by its address.
+            let id = |end: &String| {
+                let is_there = |device: &&DeviceInfo| device.pci.is_some() && device.pci == end.parse().ok();
+                let device = topology.devices.iter().find(|device| device.id == *end);
+                device.or_else(|| topology.devices.iter().find(is_there)).map(|device| device.id.clone())
+            };
+            known
+                .widest_links
+                .iter()
+                .filter_map(|link| Some(Link::new(id(&link.a)?, id(&link.b)?, link.lanes)))
+                .collect()
         })
     }
 

@@ -185,7 +185,10 @@ impl<'a> Publisher<'a> {
 
         if let Some(file) = &mut self.file {
             self.snapshots.update(|stored| *stored = Some(snapshot.clone()));
-            self.snapshot_warnings.set(self.snapshots.contents().warnings());
+            let unconfirmed = self.snapshots.confirm(self.source).err();
+            let unconfirmed =
+                unconfirmed.map(|error| format!("cannot renew the time of the snapshot: {error}"));
+            self.snapshot_warnings.set(self.snapshots.contents().warnings().into_iter().chain(unconfirmed));
             if self.peers.as_ref().is_some_and(|peers| peers.is_left_to_another(true)) {
                 ensure!(
                     file.has(&labels.known),

@@ -10,6 +10,8 @@ use crate::{
     state::{Lifetime, Record},
 };
 
+/// Names the fact that has a card's other id, where the two programs differ: `gpu0` and `card1` for one of Intel's.
+pub const ALIAS: &str = "alias";
 /// Names the time at which a card was found to be lost.
 pub const LOST: &str = "lost";
 /// Names the time at which a card's registration with the fabric last changed.

@@ -3,15 +3,17 @@
 use itertools::Itertools;
 
 use super::{
-    cards::{Finding, KnownCard},
+    cards::{Finding, KnownCard, KnownCards},
     time::dated,
 };
-use crate::model::{Degradation, DeviceInfo};
+use crate::model::{Degradation, DeviceInfo, Link, count_lanes};
 
 /// Names a check of a card's links, or starts the name of one. What such a check finds is no fault of the card itself.
 pub const PORTS: &str = "ports";
 /// Names the check of whether a card has fewer lanes than it should.
 pub const LANES: &str = "ports/lanes";
+/// Names the check of whether the program that reports a card's links still knows the card.
+pub const UNLISTED: &str = "unlisted";
 /// A reason names at most this many faults.
 const MAX_NAMED: usize = 6;
 
@@ -46,6 +48,29 @@ impl Degradations {
         info.set_degradation(self.0.iter().map(|(kind, _)| *kind).fold(info.degradation(), Ord::max));
         let reasons = info.reason.take().into_iter().chain(self.reason());
         info.reason = reasons.reduce(|first, second| format!("{first}; {second}"));
+    }
+}
+
+impl KnownCards {
+    /// Degrades each card that has lost lanes to another, for a source that shows links and no ports. `certain` has
+    /// the keys of the cards whose `links` are all known, and only their findings change.
+    pub fn note_narrowed_links(&mut self, links: &[Link], certain: &[String]) {
+        for key in certain {
+            // A card that has gone is a fault of its own.
+            let narrowed =
+                self.narrowed_links(key, links).into_iter().filter(|(peer, ..)| self.is_listed(peer));
+            let describe = |(peer, lanes, most): (_, u32, _)| {
+                format!("its link to {peer} has {}, down from {most}", count_lanes(lanes.into()))
+            };
+            let cause = narrowed.map(describe).reduce(|first, next| format!("{first}, and {next}"));
+            if let Some(card) = self.cards.get_mut(key) {
+                card.note(LANES, cause.map(Finding::Degraded));
+            }
+        }
+    }
+
+    fn is_listed(&self, key: &str) -> bool {
+        self.cards.get(key).is_some_and(|card| !card.is_lost && !card.findings.contains_key(UNLISTED))
     }
 }
 

@@ -54,6 +54,9 @@ pub struct DeviceInfo {
     /// Is true if its links go through a switch, so that they all share the same lanes.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub switched: bool,
+    /// Is true if it may have links that are not listed, so that a missing one is no fault.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub unknown_links: bool,
     /// Counts its lanes to a switch, if its driver shows them. A topology file has only those between cards.
     #[serde(skip)]
     pub switch_lanes: Option<u32>,

@@ -1,12 +1,14 @@
 //! Implements `linkmap-plugin status`, which says who holds what.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
+    history::Snapshot,
     host::Host,
     model::{Access, count_lanes},
+    source::{Source, intel},
     state::{Place, StateDir},
 };
 use linkmap_daemon::process::print;
@@ -36,7 +38,9 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
             status.warnings.push(WITHOUT_PODS.into());
         }
     }
-    let store = StateDir::new(&args.features_dir, Access::ReadOnly).open::<CordonRecord>(Place::Cordons);
+    let state = StateDir::new(&args.features_dir, Access::ReadOnly);
+    status.warnings.extend(stale_links(&status, &state));
+    let store = state.open::<CordonRecord>(Place::Cordons);
     let stored = store.contents();
     let cordons = stored.records.values().map(|record| record.cordon.clone()).collect_vec();
     let reasons: HashSet<_> = status.cards.iter().flat_map(|card| &card.reason).collect();
@@ -55,6 +59,15 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
     }
     status.warnings = status.warnings.into_iter().chain(stored.warnings()).unique().collect();
     print(&if as_json { to_json(&status, &cordons)? } else { to_text(&status, &cordons) })
+}
+
+/// Gives the age of Intel's links, if the sidecar from which they come has not renewed them.
+fn stale_links(status: &NodeStatus, state: &StateDir) -> Option<String> {
+    let source = intel::Settings::INFO.name;
+    let age = state.open::<Snapshot>(Place::Snapshot { source }).stale_age(source)?;
+    let age = humantime::format_duration(Duration::from_mins(age.as_secs() / 60));
+    let note = format!("Intel's links and port faults are {age} old; check the sidecar and xpumanager");
+    status.cards.iter().any(|card| card.source == source).then_some(note)
 }
 
 fn cordon_of<'a>(card: &CardStatus, cordons: &'a [Cordon]) -> Option<&'a Cordon> {

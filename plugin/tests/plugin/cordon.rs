@@ -8,7 +8,7 @@ use linkmap_tests::{
     http::{free_address, get},
     intel::{Gpu, four_max_1100},
     process::{Process, Signal, fails, succeeds},
-    read, read_json, testdata,
+    read, read_json, testdata, undated,
     vendor::{BRIDGED_PAIRS, Driver},
     wait_for, wait_for_text, wait_until, write,
 };
@@ -114,7 +114,7 @@ fn a_card_that_has_vanished_can_be_cordoned_and_its_cordon_removed() {
     gpus[1].unplug(&rig.root());
     rig.kubelet.expect(I915, "card0-0 !card1-0");
     rig.run("cordon card1");
-    assert_eq!(rig.cards()[1]["reason"], "it is gone");
+    assert_eq!(undated(rig.cards()[1]["reason"].as_str().unwrap()), "it is gone");
 
     plugin.stop(Signal::KILL);
     rig.run("forget card1");

@@ -28,6 +28,7 @@ mod provisioning;
 mod readiness;
 mod readmission;
 mod sharing;
+mod signals;
 mod state;
 mod status;
 mod test_release;

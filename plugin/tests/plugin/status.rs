@@ -7,6 +7,7 @@ use linkmap_tests::{
     http::{free_address, get},
     intel::Gpu,
     process::{Process, Signal, succeeds},
+    undated,
     vendor::Driver,
     wait_for, write,
 };
@@ -134,7 +135,7 @@ fn a_holder_is_shown_under_the_card_of_its_function_and_also_once_that_is_gone_o
     rig.checkpoint(&[["p", "main", "a.b/vf", "card6-0"], ["q", "main", "a.b/card", "card1-0"]]);
     let functions = "source: intel, name: a.b/vf, only: [0], share: {sriov: 2}";
     let plugin = rig.start(&format!("{functions}}}, {{source: intel, name: a.b/card, only: [1]"));
-    let expect = |text: &str| wait_for(|| rig.run("status"), |status| status.contains(text));
+    let expect = |text: &str| wait_for(|| undated(rig.run("status")), |status| status.contains(text));
     expect(
         "card0  0000:19:00.0  healthy  1 used, 1 free\n    held by pod p, container main, as card6, 1 of 2 shares\n",
     );

@@ -12,6 +12,7 @@ mod peers;
 mod publishing;
 mod samples;
 mod show;
+mod signals;
 mod status;
 mod turns;
 mod vendor_labels;

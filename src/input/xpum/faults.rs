@@ -2,17 +2,15 @@
 
 use itertools::Itertools;
 
-use super::rows::{Rows, device_id};
+use super::rows::{PortStatus, Rows, device_id};
 use crate::{
-    history::{Finding, KnownCards},
+    history::{ALIAS, Finding, KnownCard, KnownCards, PORTS},
     input::failure::{Cause, Failure},
-    model::DeviceInfo,
+    model::{Address, DeviceInfo},
 };
 
 /// Faults that name no card are kept under this key.
 const NO_CARD: &str = "unknown";
-/// Names the check of a card's ports. Every other is an error counter.
-pub const PORTS: &str = "ports";
 /// Counters whose names keep changing must not fill the history. With this many faults a node is degraded anyway.
 const MAX_FAULTS: usize = 1024;
 
@@ -34,21 +32,28 @@ pub fn check_known_cards(rows: &Rows, known: &KnownCards) -> Result<(), Failure>
 
 /// Adds a scrape that is believed to what is known.
 pub fn record(rows: &Rows, known: &mut KnownCards) {
-    known.cards.values_mut().for_each(|card| card.is_lost = true);
+    let listed = rows.devices().map(|(number, _)| rows.key(number)).collect_vec();
+    let already_lost =
+        known.cards.iter().filter(|(_, card)| card.is_lost).map(|(key, _)| key.clone()).collect_vec();
+    key_links(known);
+    for (key, card) in &mut known.cards {
+        card.set_lost(!listed.contains(key));
+    }
     for (number, mut info) in rows.devices() {
         // Its number may have stood in for an address that was missing.
         known.cards.retain(|key, _| info.pci.is_none() || *key != device_id(number));
         let card = known.card(&rows.key(number));
         info.fill_gaps(&card.info);
-        (card.info, card.is_lost) = (info, false);
+        card.info = info;
+        card.facts.extend(rows.kernel_names.get(&number).map(|name| (ALIAS.into(), name.clone())));
     }
 
-    let ports = rows.ports.iter().filter_map(|(device, is_faulty)| {
-        let key = device.map(|number| rows.key(number));
-        is_faulty.map(|is_faulty| (key, PORTS, is_faulty, "a port is degraded or has failed"))
+    let ports = rows.ports.iter().filter_map(|(device, status)| {
+        Some((device.map(|number| rows.key(number)), PORTS, port_fault(status.as_ref()?)))
     });
     let errors = rows.errors.iter().map(|((pci, counter), &is_above_0)| {
-        (pci.map(String::from), counter.as_str(), is_above_0, "it has had uncorrectable errors")
+        let cause = is_above_0.then(|| format!("{counter} counts uncorrectable errors"));
+        (pci.map(String::from), counter.as_str(), cause)
     });
     let answers = ports.chain(errors).collect_vec();
     // A fault that named no card ends once every card has answered for itself.
@@ -57,13 +62,53 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
         nameless.findings.retain(|check, _| named.get(check.as_str()) < Some(&rows.devices().count()));
     }
     let has_room = known.cards.values().map(|card| card.findings.len()).sum::<usize>() < MAX_FAULTS;
-    for (key, check, is_faulty, cause) in answers {
+    for (key, check, cause) in answers {
         let key = key.as_deref().unwrap_or(NO_CARD);
-        if is_faulty && has_room || !is_faulty && known.cards.contains_key(key) {
+        if cause.is_some() && has_room || cause.is_none() && known.cards.contains_key(key) {
             let card = known.card(key);
-            card.is_lost |= card.info.tiles.is_none();
-            card.note(check, is_faulty.then(|| Finding::Degraded(cause.into())));
+            card.set_lost(card.is_lost || card.info.tiles.is_none());
+            card.note(check, cause.map(Finding::Degraded));
         }
     }
-    known.cards.retain(|_, card| !card.is_lost || !card.findings.is_empty());
+
+    // A card that is listed without an address may be the one that seems to have gone.
+    let addresses: Option<Vec<_>> = rows.devices().map(|(_, info)| info.pci).collect();
+    let has_room = known.cards.len() < MAX_FAULTS;
+    let has_vanished = |key: &String, card: &KnownCard| match (&addresses, card.info.pci) {
+        _ if card.info.tiles.is_none() || !has_room => false,
+        (Some(listed), Some(address)) => !listed.iter().any(|&other| is_function_of(address, other)),
+        (None, Some(_)) => already_lost.contains(key),
+        (addresses, None) => addresses.is_none(),
+    };
+    known.cards.retain(|key, card| !card.is_lost || !card.findings.is_empty() || has_vanished(key, card));
+}
+
+/// Makes the widest links go by their cards' keys, where they still go by xpumanager's numbers. Version 0.2.0 stored those.
+fn key_links(known: &mut KnownCards) {
+    for end in known.widest_links.iter_mut().flat_map(|link| [&mut link.a, &mut link.b]) {
+        if let Some((key, _)) = known.cards.iter().find(|(_, card)| !card.is_lost && card.info.id == *end) {
+            end.clone_from(key);
+        }
+    }
+}
+
+/// Says whether an address is that of one of a card's virtual functions, which come and go on purpose.
+fn is_function_of(address: Address, card: Address) -> bool {
+    // A virtual machine can have whole cards side by side on bus 0.
+    (address.domain, address.bus) == (card.domain, card.bus)
+        && card < address
+        && (card.bus != 0 || card.device == address.device)
+}
+
+fn port_fault(status: &PortStatus) -> Option<String> {
+    let (state, ports) = match status {
+        PortStatus::Working => return None,
+        PortStatus::Degraded(ports) => ("degraded", ports),
+        PortStatus::Failed(ports) => ("failed", ports),
+    };
+    Some(match &ports[..] {
+        [] => format!("xpumanager reports a port as {state}"),
+        [port] => format!("xpumanager reports port {port} as {state}"),
+        ports => format!("xpumanager reports ports {} as {state}", ports.join(",")),
+    })
 }

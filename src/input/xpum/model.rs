@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{
-    faults::PORTS,
-    rows::{Rows, XeLink, device_id},
-};
+use itertools::Itertools;
+
+use super::rows::{Rows, XeLink, device_id};
 use crate::{
-    history::KnownCards,
-    model::{Degradation, DeviceInfo, Link, MAX_LANES, TileLink, Topology},
+    history::{Degradations, KnownCard, KnownCards, LANES, LOST, dated, rewiring_hint},
+    model::{DeviceInfo, Link, MAX_LANES, TileLink, Topology},
 };
 
 /// What a scrape says of the node.
@@ -19,39 +18,47 @@ pub struct Scraped {
     pub warnings: Vec<String>,
 }
 
-/// Builds the reading of a scrape that has been added to `known`.
-pub fn build(rows: &Rows, known: &KnownCards) -> Scraped {
+/// Builds the reading of a scrape whose cards have been added to `known`, and adds its links too.
+pub fn build(rows: &Rows, known: &mut KnownCards) -> Scraped {
+    let certain = rows.devices().filter(|(number, _)| !rows.has_unknown_links(*number));
+    let keys = known.cards.keys().cloned().collect_vec();
+    let by_key = links(rows, |number| rows.key(number));
+    known.note_links(&by_key, |key| keys.iter().any(|known| known == key));
+    known.note_narrowed_links(&by_key, &certain.map(|(number, _)| rows.key(number)).collect_vec());
+
+    let mut warnings = Vec::new();
     let device = |(number, mut info): (u32, DeviceInfo)| {
+        info.unknown_links = rows.has_unknown_links(number);
         if let Some(card) = known.cards.get(&rows.key(number)) {
             info.fill_gaps(&card.info);
-            let kind = |check: &String| if check == PORTS { Degradation::Links } else { Degradation::Card };
-            info.set_degradation(card.findings.keys().map(kind).max().unwrap_or(Degradation::None));
+            Degradations::of(card).apply(&mut info);
+            warnings.extend(card.findings.contains_key(LANES).then(|| rewiring_hint(&info.id)));
         }
         info
     };
-    let unlisted = known.cards.iter().filter(|(_, card)| card.is_lost);
-    let warnings: Vec<_> = unlisted
-        .map(|(key, _)| format!("the card {key} is at fault and not in the topology. If it was removed on purpose, run `forget {key}`"))
-        .collect();
+    let devices = rows.devices().map(device).collect();
+    let unlisted = known.cards.iter().filter(|(_, card)| card.is_lost).map(describe_unlisted).collect_vec();
     Scraped {
-        topology: Topology {
-            devices: rows.devices().map(device).collect(),
-            links: links(rows),
-            degraded: !warnings.is_empty(),
-        },
+        topology: Topology { devices, links: links(rows, device_id), degraded: !unlisted.is_empty() },
         xe_links: rows.links.iter().copied().collect(),
-        warnings,
+        warnings: [unlisted, warnings].concat(),
     }
 }
 
-fn links(rows: &Rows) -> Vec<Link> {
+fn describe_unlisted((key, card): (&String, &KnownCard)) -> String {
+    let gone = dated(&format!("the card {key} is not in the topology"), card.since.get(LOST).copied());
+    let faults = Degradations::of(card).reason().map(|reason| format!(", and is at fault: {reason}"));
+    format!("{gone}{}. If it was removed on purpose, run `forget {key}`", faults.unwrap_or_default())
+}
+
+/// Lists the links between cards, with the `name` of each end's number.
+fn links(rows: &Rows, name: impl Fn(u32) -> String) -> Vec<Link> {
     // Where two rows disagree the wider wins, as it does in xe-links. They come in order of width.
     let widest: BTreeMap<_, _> = rows.links.iter().map(|link| (link.ends, link.lanes)).collect();
     let mut links = BTreeMap::new();
     for ((a, b), lanes) in widest.into_iter().filter(|((a, b), lanes)| a.device != b.device && *lanes > 0) {
-        let link = links
-            .entry((a.device, b.device))
-            .or_insert_with(|| Link::new(device_id(a.device), device_id(b.device), 0));
+        let link =
+            links.entry((a.device, b.device)).or_insert_with(|| Link::new(name(a.device), name(b.device), 0));
         link.lanes = MAX_LANES.min(link.lanes + lanes);
         link.tiles.push(TileLink { a: a.tile, b: b.tile, lanes });
     }

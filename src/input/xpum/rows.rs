@@ -19,10 +19,13 @@ use crate::{
 const DIRECT_LINK: f64 = 1.0;
 /// These are the other kinds of connection that xpumanager knows. It gives -1 when it cannot tell.
 const NO_DIRECT_LINK: [f64; 5] = [0.0, 2.0, 3.0, 4.0, 5.0];
-const DEGRADED_OR_FAILED: [f64; 2] = [1.0, 2.0];
+const DEGRADED: f64 = 1.0;
+const FAILED: f64 = 2.0;
 const HEALTHY_OR_DISABLED: [f64; 2] = [0.0, 3.0];
 /// A card has two counters for each tile, and two for their sum.
 const MAX_COUNTERS: usize = 16 * MAX_DEVICES;
+/// A card has eight ports on each of two tiles.
+const MAX_PORTS: usize = 16;
 /// The names of cards and counters are kept in the history, and in several copies.
 const MAX_NAME: usize = 256;
 
@@ -41,14 +44,24 @@ pub struct XeLink {
     pub on_subdevice: bool,
 }
 
+/// Says how the worst of a card's ports stands. A fault lists the ports that xpumanager names, such as `Tile0-3`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PortStatus {
+    Working,
+    Degraded(Vec<String>),
+    Failed(Vec<String>),
+}
+
 /// The tiles, cards, links and faults that a body's rows state.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rows {
     pub tiles: BTreeSet<Tile>,
     cards: BTreeMap<u32, DeviceInfo>,
     pub links: BTreeSet<XeLink>,
-    /// Says by device whether a port is at fault, if that is known.
-    pub ports: BTreeMap<Option<u32>, Option<bool>>,
+    /// Maps a device to the kernel's name for it, such as `card1`.
+    pub kernel_names: BTreeMap<u32, String>,
+    /// Says by device how its ports stand, if that is known.
+    pub ports: BTreeMap<Option<u32>, Option<PortStatus>>,
     /// Says by card and counter whether there have been uncorrectable errors.
     pub errors: BTreeMap<(Option<Address>, String), bool>,
     /// Lists the ordered pairs of tiles that have a row, and whether it says in full how they are connected.
@@ -104,6 +117,14 @@ impl Rows {
         self.cards.get(&number).and_then(|card| card.pci).map_or_else(|| device_id(number), String::from)
     }
 
+    /// Says whether the rows leave it open how one of this device's tiles is connected to any other.
+    pub fn has_unknown_links(&self, number: u32) -> bool {
+        let is_known = |a, b| self.cells.get(&(a, b)) == Some(&true);
+        let own = self.tiles.iter().filter(|tile| tile.device == number);
+        own.cartesian_product(&self.tiles)
+            .any(|(&a, &b)| a.device != b.device && !is_known(a, b) && !is_known(b, a))
+    }
+
     /// Fails if rows are missing. A whole body has one for every ordered pair of tiles, and one for each
     /// device's ports.
     pub fn check_whole(&self) -> Result<(), Failure> {
@@ -140,10 +161,8 @@ impl Rows {
                 // A device that has lost all its topology rows is still described here.
                 let device = row.optional("device_id");
                 device.into_iter().for_each(|device| self.describe(device, row));
-                let is_faulty = DEGRADED_OR_FAILED.contains(&row.value);
-                let is_known = is_faulty || HEALTHY_OR_DISABLED.contains(&row.value);
                 let status = self.ports.entry(device).or_default();
-                *status = (*status).max(is_known.then_some(is_faulty));
+                *status = status.take().max(row.port_status());
             }
             metric
                 if row.text("type") == Some("uncorrectable") && (0.0..f64::INFINITY).contains(&row.value) =>
@@ -171,6 +190,12 @@ impl Rows {
         card.numa =
             card.numa.max(row.optional::<i32>("local_numa_index").and_then(|node| node.try_into().ok()));
         card.model = card.model.take().max(model);
+        if let Some(index) =
+            row.text("dev_file").and_then(|name| name.strip_prefix("card")?.parse::<u32>().ok())
+        {
+            let name = self.kernel_names.entry(device).or_default();
+            *name = format!("card{index}").max(std::mem::take(name));
+        }
     }
 
     fn add_cell(&mut self, row: &Row) -> Result<()> {
@@ -197,23 +222,45 @@ impl Rows {
     }
 }
 
-struct Row {
+struct Row<'a> {
+    line: &'a str,
     sample: Sample,
     value: f64,
 }
 
-impl Row {
+impl<'a> Row<'a> {
     /// Parses one line. prometheus-parse splits labels with no regard for quotes, so values that would
     /// mislead it are blanked first; we need none of those. It drops a bad line silently, so it gets one at a
     /// time.
-    fn parse(line: &str, quoted: &Regex) -> Result<Self> {
+    fn parse(line: &'a str, quoted: &Regex) -> Result<Self> {
         let guarded = quoted.replace_all(line, |value: &Captures| {
             if value[0].contains([',', '=', '}', '\\']) { "\"\"".to_owned() } else { value[0].to_owned() }
         });
         let sample = Scrape::parse([Ok(guarded.into_owned())].into_iter())?.samples.pop();
         match sample {
-            Some(sample @ Sample { value: Value::Untyped(value), .. }) => Ok(Self { sample, value }),
+            Some(sample @ Sample { value: Value::Untyped(value), .. }) => Ok(Self { line, sample, value }),
             _ => Err(anyhow!("it is not a whole sample")),
+        }
+    }
+
+    /// Reads a row of port status. Its description has a sentence for each state that some ports are in.
+    fn port_status(&self) -> Option<PortStatus> {
+        let is_port = |word: &&str| {
+            let numbers = word.strip_prefix("Tile").and_then(|numbers| numbers.split_once('-'));
+            numbers.is_some_and(|(tile, port)| tile.parse::<u8>().and(port.parse::<u8>()).is_ok())
+        };
+        let ports = |other_states: &[&str]| {
+            let sentences = self
+                .line
+                .split("Ports")
+                .filter(|text| !other_states.iter().any(|state| text.contains(state)));
+            let words = sentences.flat_map(|text| text.split([' ', ',', '.', '"']));
+            words.filter(is_port).take(MAX_PORTS).map(String::from).collect()
+        };
+        match self.value {
+            DEGRADED => Some(PortStatus::Degraded(ports(&["configured down"]))),
+            FAILED => Some(PortStatus::Failed(ports(&["configured down", "degradation"]))),
+            value => HEALTHY_OR_DISABLED.contains(&value).then_some(PortStatus::Working),
         }
     }
 

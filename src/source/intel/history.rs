@@ -2,16 +2,21 @@
 
 use std::collections::HashSet;
 
-use super::sysfs::{DrmCard, function_id};
+use itertools::Itertools;
+
+use super::{
+    links,
+    sysfs::{DrmCard, function_id},
+};
 use crate::{
-    history::{Finding, KnownCard, KnownCards},
+    history::{ALIAS, Degradations, Finding, KnownCard, KnownCards, LANES, LOST, PORTS, UNLISTED, dated},
     model::{Address, Degradation, Topology},
     source::prelude::*,
 };
 
-/// Lists the name under which each of the snapshot's faults is remembered, with its reason.
+/// Lists the name under which each kind of the snapshot's faults is remembered, with the reason if it gives none.
 const CHECKS: [(&str, Degradation, &str); 2] = [
-    ("ports", Degradation::Links, "xpumanager reports a bad port"),
+    (PORTS, Degradation::Links, "xpumanager reports a bad port"),
     ("xpumanager", Degradation::Card, "xpumanager reports a bad port or uncorrectable errors"),
 ];
 // These are the keys of a card's facts.
@@ -21,13 +26,19 @@ const DEVICE_ID: &str = "device-id";
 const FUNCTIONS: &str = "functions";
 const FUNCTION_OF: &str = "function-of";
 
-/// Takes in the cards that are present and what the snapshot says of them. It returns those, and then the lost ones.
-pub fn record(known: &mut KnownCards, mut cards: Vec<DrmCard>, snapshot: &Topology) -> Vec<DrmCard> {
-    known.cards.values_mut().for_each(|card| card.is_lost = true);
-    for card in &mut cards {
+/// Takes in the cards that are present and what the snapshot says of them. Only a snapshot that `is_of_this_boot` can
+/// show which links and cards there should be.
+pub fn record(known: &mut KnownCards, cards: &mut [DrmCard], snapshot: &Topology, is_of_this_boot: bool) {
+    for card in known.cards.values_mut() {
+        card.set_lost(cards.iter().all(|present| present.device.info.pci != card.info.pci));
+    }
+    let in_snapshot = |address| snapshot.devices.iter().find(|info| info.pci == Some(address));
+    for card in cards.iter_mut() {
         let Some(address) = card.device.info.pci else { continue };
-        let in_snapshot = snapshot.devices.iter().find(|info| info.pci == Some(address));
-        update(known.card(&address.to_string()), card, in_snapshot);
+        update(known.card(&address.to_string()), card, in_snapshot(address));
+    }
+    if is_of_this_boot && !snapshot.devices.is_empty() {
+        record_links(known, snapshot);
     }
 
     // Virtual functions go on purpose when their number is changed.
@@ -41,7 +52,14 @@ pub fn record(known: &mut KnownCards, mut cards: Vec<DrmCard>, snapshot: &Topolo
         };
         !card.is_lost || !counts.iter().any(has_other_count)
     });
+}
 
+/// Gives the cards that are present their faults. It returns those, and then the lost ones.
+pub fn describe(known: &KnownCards, mut cards: Vec<DrmCard>) -> Vec<DrmCard> {
+    for DrmCard { device: Device { info, .. }, .. } in &mut cards {
+        let card = info.pci.and_then(|address| known.cards.get(&address.to_string()));
+        card.into_iter().for_each(|card| Degradations::of(card).apply(info));
+    }
     let mut ids: HashSet<_> = cards.iter().map(|card| card.device.info.id.clone()).collect();
     for (address, card) in known.cards.iter().filter(|(_, card)| card.is_lost) {
         // The kernel gives a lost card's name to the next card.
@@ -49,6 +67,36 @@ pub fn record(known: &mut KnownCards, mut cards: Vec<DrmCard>, snapshot: &Topolo
         cards.extend(recall(id, card));
     }
     cards
+}
+
+/// Degrades the cards whose links have narrowed, and those that xpumanager has lost.
+fn record_links(known: &mut KnownCards, snapshot: &Topology) {
+    let in_snapshot = |key: &String| {
+        snapshot.devices.iter().find(|info| info.pci.is_some() && info.pci == key.parse().ok())
+    };
+    for (key, card) in &mut known.cards {
+        if let Some(reading) = in_snapshot(key) {
+            card.facts.insert(ALIAS.into(), reading.id.clone());
+            card.note(UNLISTED, None);
+        } else if card.facts.remove(ALIAS).is_some()
+            && !card.facts.contains_key(FUNCTION_OF)
+            && snapshot.devices.iter().all(|info| info.pci.is_some())
+        {
+            card.note(UNLISTED, Some(Finding::Degraded("xpumanager no longer lists it".into())));
+        }
+    }
+    let links = links::by_address(snapshot);
+    known.note_links(&links, |_| true);
+    let certain = known.cards.keys().filter(|key| in_snapshot(key).is_some_and(|info| !info.unknown_links));
+    known.note_narrowed_links(&links, &certain.cloned().collect_vec());
+    // The sidecar has usually seen the same, and sooner.
+    for (key, card) in &mut known.cards {
+        let told = in_snapshot(key).and_then(|info| info.reason.as_ref());
+        if matches!((card.findings.get(LANES), told), (Some(Finding::Degraded(cause)), Some(told)) if told.contains(cause))
+        {
+            card.note(LANES, None);
+        }
+    }
 }
 
 /// Lists the address of each virtual function that is known, lost or not, with that of its card.
@@ -62,7 +110,6 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     info.model = info.model.take().or_else(|| in_snapshot?.model.clone());
     info.fill_gaps(&known.info);
     known.info = info.clone();
-    known.is_lost = false;
 
     let parent = match (physical.parts(), &physical.card) {
         ([part, ..], CardId::Pci(address)) => Some((part, *address)),
@@ -76,22 +123,17 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     ];
     known.facts.extend(facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
 
-    for (check, degradation, reason) in CHECKS {
-        if let Some(reading) = in_snapshot {
-            known.note(
-                check,
-                (reading.degradation() == degradation).then(|| Finding::Degraded(reason.into())),
-            );
-        }
-        if known.findings.contains_key(check) {
-            info.set_degradation(degradation);
-            info.reason = Some(reason.into());
-        }
+    let Some(reading) = in_snapshot else { return };
+    for (check, degradation, usual) in CHECKS {
+        let reason = reading.reason.as_deref().unwrap_or(usual);
+        known.note(check, (reading.degradation() == degradation).then(|| Finding::Degraded(reason.into())));
+        // The sidecar's reason has the time already.
+        known.since.retain(|name, _| name != check || reading.reason.is_none());
     }
 }
 
 /// Describes a lost card, which has no device nodes.
-fn recall(id: &str, KnownCard { info, facts, .. }: &KnownCard) -> Option<DrmCard> {
+fn recall(id: &str, KnownCard { info, facts, since, .. }: &KnownCard) -> Option<DrmCard> {
     let address = info.pci?;
     let count = facts.get(FUNCTIONS)?.parse().ok()?;
     let mut device =
@@ -99,9 +141,11 @@ fn recall(id: &str, KnownCard { info, facts, .. }: &KnownCard) -> Option<DrmCard
     if let Some(parent) = facts.get(FUNCTION_OF) {
         device.physical = function_id(parent.parse().ok()?, address, count);
     }
+    let mut gone = device.as_gone();
+    gone.info.reason = gone.info.reason.map(|cause| dated(&cause, since.get(LOST).copied()));
     Some(DrmCard {
         functions: if device.physical.parts().is_empty() { count } else { 0 },
-        device: device.as_gone(),
+        device: gone,
         pci_device_id: facts.get(DEVICE_ID).cloned(),
         driver: facts.get(DRIVER)?.clone(),
         firmware_nodes: Default::default(),

@@ -77,12 +77,14 @@ struct IntelScanner {
 impl Scanner for IntelScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let mut scan = Scan { lists_gone_devices: true, ..Scan::default() };
+        // This comes first, so that a snapshot of the last boot cannot pass for one that has just replaced it.
+        let is_of_this_boot = self.history.snapshot.is_of_this_boot(Settings::INFO.name);
         let snapshot = self.read_snapshot(watch, &mut scan)?;
-        let present = sysfs::cards(host, watch, &mut scan)?;
+        let mut present = sysfs::cards(host, watch, &mut scan)?;
         let links = links::by_address(&snapshot);
         let (cards, widest) = self.history.update(|known| {
-            known.note_links(&links, |_| true);
-            (history::record(known, present, &snapshot), known.widest_links.clone())
+            history::record(known, &mut present, &snapshot, is_of_this_boot);
+            (history::describe(known, present), known.widest_links.clone())
         });
         let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
 
@@ -98,6 +100,9 @@ impl Scanner for IntelScanner {
                 continue;
             }
             let Some(mut device) = self.device(host, rule, card, &cards, &mut scan) else { continue };
+            let DeviceInfo { id, degraded, healthy, reason, .. } = &device.info;
+            let reason = reason.iter().filter(|_| *degraded && *healthy);
+            scan.warnings.extend(reason.map(|reason| format!("{id} is degraded: {reason}")));
             device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));
@@ -110,7 +115,7 @@ impl Scanner for IntelScanner {
         for resource in resources.values_mut() {
             resource.links = links::between(&resource.devices, &links, rule.by_tile);
             // Without a reading, the absence of links says nothing.
-            if !snapshot.devices.is_empty() {
+            if is_of_this_boot && !snapshot.devices.is_empty() {
                 resource.set_widest_links(links::between(&resource.devices, &widest, rule.by_tile));
             }
         }
