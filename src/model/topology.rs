@@ -135,6 +135,11 @@ impl DeviceInfo {
         self.link_fault_only = degradation == Degradation::Links;
     }
 
+    /// Counts its lanes to a switch, if it is on one. Without its driver's word, those are the most of its `links`.
+    pub fn lanes_to_switch(&self, links: impl Iterator<Item = u32>) -> Option<u32> {
+        self.switch_lanes.or_else(|| links.max().filter(|_| self.switched))
+    }
+
     /// Marks it as unhealthy. If it is already, the earlier reason stays.
     pub fn fail(&mut self, reason: impl Into<String>) {
         if std::mem::take(&mut self.healthy) {

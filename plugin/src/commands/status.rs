@@ -142,13 +142,14 @@ fn summary(card: &CardStatus, all: &[CardStatus]) -> String {
     let by_width = peers.into_group_map().into_iter().sorted().rev();
     let mut links =
         by_width.map(|(lanes, peers)| format!("{} to {}", count_lanes(lanes.into()), peers.iter().join(",")));
+    let to_switch = card.switch_lanes.map(|lanes| format!("{} to the switch", count_lanes(lanes.into())));
     let fields = [
         Some(card.id.clone()),
         card.partition_of.as_ref().map(|whole| format!("partition of {whole}")),
         card.pci.map(String::from).filter(|address| Some(address) != card.partition_of.as_ref()),
         Some(health),
         Some(format!("{} used, {} free", card.shares.used, card.shares.free)),
-        Some(links.join("; ")).filter(|links| !links.is_empty()),
+        to_switch.or(Some(links.join("; ")).filter(|links| !links.is_empty())),
     ];
     fields.iter().flatten().join("  ")
 }

@@ -63,6 +63,9 @@ pub struct CardStatus {
     /// Is true if its links go through a switch.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub switched: bool,
+    /// Counts its lanes to that switch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch_lanes: Option<u32>,
     pub shares: Shares,
     pub holders: Vec<HolderStatus>,
     /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
@@ -187,6 +190,7 @@ impl NodeStatus {
     pub fn topology(&self, resource: &str) -> Topology {
         let cards = || self.cards.iter().filter(|card| card.resource == resource);
         let device = |card: &CardStatus| DeviceInfo {
+            pci: card.pci,
             numa: card.numa,
             pcie: card.pcie.clone(),
             partition_of: card.partition_of.clone(),
@@ -275,6 +279,7 @@ impl CardStatus {
             link_fault_only: card.info.degradation() == Degradation::Links,
             cordoned: card.is_cordoned,
             followed: resource.allocation.is_followed(),
+            switch_lanes: card.info.lanes_to_switch(links.iter().map(|link| link.lanes)),
             links,
             switched,
             shares,

@@ -185,3 +185,13 @@ fn a_device_that_another_node_group_offers_is_not_called_not_offered() {
     let status = wait_for(|| rig.run("status"), |status| status.contains("held by pod q"));
     assert!(status.contains("held by pod p") && !status.contains("not offered"), "{status}");
 }
+
+#[test]
+fn a_card_on_a_switch_is_given_its_own_lanes_and_the_port_that_is_down() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok s s s s\nok s s - s"));
+    let status = undated(succeeds(rig.command("source: nvidia").arg("status").envs(driver.env())));
+    let expected = "  GPU-0  0000:1a:00.0  healthy  0 used, 1 free  4 lanes to the switch
+  GPU-1  0000:2a:00.0  degraded  0 used, 1 free  3 lanes to the switch
+    reason: it has 3 lanes to the switch, down from 4, as port 2 is down\n";
+    assert_contains(status, expected);
+}
