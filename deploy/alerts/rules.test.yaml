@@ -12,14 +12,14 @@ tests:
             exp_annotations: {summary: No good reading for over a minute. The labels will expire.}
   - interval: 1m
     input_series:
-      - {series: 'linkmap_link_lanes{a="gpu0",b="gpu1"}', values: 24 24 24 4x30}
+      - {series: 'linkmap_link_lanes{a="gpu0",b="gpu1",card_a="card3",card_b="card1"}', values: 24 24 24 4x30}
     alert_rule_test:
       - {eval_time: 2m, alertname: LinkmapLinkNarrowed}
       - eval_time: 15m
         alertname: LinkmapLinkNarrowed
         exp_alerts:
-          - exp_labels: {severity: warning, a: gpu0, b: gpu1}
-            exp_annotations: {summary: The link between gpu0 and gpu1 has lost lanes.}
+          - exp_labels: {severity: warning, a: gpu0, b: gpu1, card_a: card3, card_b: card1}
+            exp_annotations: {summary: The link between card3 and card1 has lost lanes.}
   - interval: 1m
     input_series:
       - {series: 'linkmap_degraded', values: 0 0 0 1x30}

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
     config::CardNames,
-    history::{Histories, History},
+    history::{ALIAS, Histories, History},
     host::Host,
     input::{
         failure::{Cause, Failure},
@@ -22,6 +22,7 @@ use crate::{
     http::Exporter,
     reading::Reading,
     scan_thread::ScanThread,
+    status::Details,
     xe_links,
 };
 
@@ -94,25 +95,28 @@ impl Reader {
         Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, scope, host })
     }
 
-    /// Returns the widest link that each pair of the reading's cards has had since the boot.
-    pub fn widest_links(&self, reading: &Reading) -> Vec<Link> {
-        let topology = &reading.topology;
+    /// Returns what the metrics say of the reading's cards, beside their topology.
+    pub fn details(&self, reading: &Reading) -> Details {
+        let devices = &reading.topology.devices;
+        // A card whose id can change is remembered by its address.
+        let id = |key: &String| {
+            let is_there = |device: &&DeviceInfo| device.pci.is_some() && device.pci == key.parse().ok();
+            let device =
+                devices.iter().find(|device| device.id == *key).or_else(|| devices.iter().find(is_there));
+            device.map(|device| device.id.clone())
+        };
         self.history.update(|known| {
             // A scanner and the parser note their links themselves.
             if matches!(self.kind, Kind::TopologyFile(_)) {
                 known.note_links(&reading.snapshot().links, |id| reading.snapshot().position(id).is_some());
             }
-            // A card whose id can change is linked by its address.
-            let id = |end: &String| {
-                let is_there = |device: &&DeviceInfo| device.pci.is_some() && device.pci == end.parse().ok();
-                let device = topology.devices.iter().find(|device| device.id == *end);
-                device.or_else(|| topology.devices.iter().find(is_there)).map(|device| device.id.clone())
-            };
-            known
-                .widest_links
-                .iter()
-                .filter_map(|link| Some(Link::new(id(&link.a)?, id(&link.b)?, link.lanes)))
-                .collect()
+            let link = |link: &Link| Some(Link::new(id(&link.a)?, id(&link.b)?, link.lanes));
+            let aliases =
+                known.cards.iter().filter_map(|(key, card)| id(key).zip(card.facts.get(ALIAS).cloned()));
+            Details {
+                widest_links: known.widest_links.iter().filter_map(link).collect(),
+                plugin_ids: aliases.collect(),
+            }
         })
     }
 

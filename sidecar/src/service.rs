@@ -91,10 +91,10 @@ async fn keep_current(
                 reads.succeeded(&format!("recovered: readings from {} are good again", reader.place));
                 let written = publisher.publish(&reading).await;
                 let left = publisher.file.as_ref().and_then(LabelFile::time_left);
-                let widest_links = reader.widest_links(&reading);
+                let details = reader.details(&reading);
                 status.read(
                     reading.topology,
-                    widest_links,
+                    details,
                     &written,
                     Instant::now() + left.unwrap_or(interval * 3),
                 );

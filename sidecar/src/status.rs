@@ -1,11 +1,12 @@
 //! Answers /readyz and /metrics.
 
-use std::{sync::Mutex, time::Instant};
+use std::{collections::HashMap, sync::Mutex, time::Instant};
 
 use anyhow::Result;
+use itertools::chain;
 use linkmap::{
     input::failure::{Cause, Failure},
-    model::{Graph, Link, Topology},
+    model::{DeviceInfo, Graph, Link, Topology},
     state::lock,
 };
 use linkmap_daemon::status::Monitored;
@@ -17,6 +18,9 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+
+/// Names the labels of a series about one card, as the plugin's `card_holder` has them too.
+const CARD: [&str; 2] = ["card", "pci"];
 
 /// The facts from which readiness and metrics are worked out.
 pub struct Status {
@@ -30,9 +34,19 @@ struct State {
     good: Option<(Topology, Instant)>,
     current_until: Option<Instant>,
     problem: Option<String>,
-    widest_links: Vec<Link>,
+    details: Details,
     write_failures: u64,
 }
+
+/// What the metrics need beside a reading's topology.
+#[derive(Default)]
+pub struct Details {
+    pub widest_links: Vec<Link>,
+    /// Maps the id of a card to the plugin's id for it, where the two differ.
+    pub plugin_ids: HashMap<String, String>,
+}
+
+type Labels = Vec<(&'static str, String)>;
 
 impl Status {
     pub fn new() -> Self {
@@ -48,10 +62,10 @@ impl Status {
         lock(&self.state).problem = Some(failure.to_string());
     }
 
-    pub fn read(&self, topology: Topology, widest_links: Vec<Link>, written: &Result<()>, until: Instant) {
+    pub fn read(&self, topology: Topology, details: Details, written: &Result<()>, until: Instant) {
         let mut state = lock(&self.state);
         state.good = Some((topology, Instant::now()));
-        state.widest_links = widest_links;
+        state.details = details;
         state.current_until = written.is_ok().then_some(until);
         state.problem = written.as_ref().err().map(|error| format!("{error:#}"));
         state.write_failures += u64::from(written.is_err());
@@ -59,16 +73,35 @@ impl Status {
 }
 
 impl State {
+    /// Returns the two labels that name a card: one with the plugin's id, and one with the address, if it has one.
+    fn name(&self, card: &DeviceInfo, [id, pci]: [&'static str; 2]) -> Labels {
+        let name = self.details.plugin_ids.get(&card.id).unwrap_or(&card.id);
+        chain!([(id, name.clone())], card.pci.map(|address| (pci, address.into()))).collect()
+    }
+
     /// Returns each link's lanes. One that has died has 0, so that an alert can compare it with its past.
-    fn lanes(&self) -> Family<[(&'static str, String); 2], Gauge> {
+    fn lanes(&self) -> Family<Labels, Gauge> {
         let lanes = Family::<_, Gauge>::default();
         let Some((topology, _)) = &self.good else { return lanes };
         let graph = Graph::new(topology);
-        for Link { a, b, .. } in &self.widest_links {
-            let now = topology.position(a).zip(topology.position(b)).map_or(0, |(a, b)| graph.lanes(a, b));
-            lanes.get_or_create(&[("a", a.clone()), ("b", b.clone())]).set(now.into());
+        for Link { a, b, .. } in &self.details.widest_links {
+            let Some((at_a, at_b)) = topology.position(a).zip(topology.position(b)) else { continue };
+            let labels = [
+                vec![("a", a.clone()), ("b", b.clone())],
+                self.name(&topology.devices[at_a], ["card_a", "pci_a"]),
+                self.name(&topology.devices[at_b], ["card_b", "pci_b"]),
+            ];
+            lanes.get_or_create(&labels.concat()).set(graph.lanes(at_a, at_b).into());
         }
         lanes
+    }
+
+    fn faults(&self) -> Family<Labels, Gauge> {
+        let faults = Family::<_, Gauge>::default();
+        for card in self.good.iter().flat_map(|(topology, _)| &topology.devices) {
+            faults.get_or_create(&self.name(card, CARD)).set((card.degraded || !card.healthy).into());
+        }
+        faults
     }
 }
 
@@ -90,6 +123,7 @@ impl Monitored for Status {
         registry.register("reading_age_seconds", "Time since the last good reading, or else the start", age);
         registry.register("label_write_failures", "Failed writes of the label file", write_failures);
         registry.register("link_lanes", "Lanes between two cards", state.lanes());
+        registry.register("card_fault", "1 while a card is degraded or unhealthy", state.faults());
         if let Some((topology, _)) = &state.good {
             let degraded = ConstGauge::new(i64::from(topology.is_degraded()));
             registry.register("degraded", "1 while a port or card has failed or is degraded", degraded);

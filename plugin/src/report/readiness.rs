@@ -105,7 +105,7 @@ fn health(device: &Device) -> &'static str {
     }
 }
 
-fn card_holders(now: &Snapshot) -> Family<[(&'static str, String); 4], Gauge> {
+fn card_holders(now: &Snapshot) -> Family<Vec<(&'static str, String)>, Gauge> {
     let holders = Family::<_, Gauge>::default();
     for (Usage { held, .. }, pod) in now.usage_of_known_pods() {
         let labels = [
@@ -114,7 +114,9 @@ fn card_holders(now: &Snapshot) -> Family<[(&'static str, String); 4], Gauge> {
             ("namespace", &pod.namespace),
             ("pod", &pod.name),
         ];
-        holders.get_or_create(&labels.map(|(name, value)| (name, value.clone()))).set(1);
+        let pci = held.card().info.pci.map(|address| ("pci", address.into()));
+        let labels = labels.into_iter().map(|(name, value)| (name, value.clone())).chain(pci);
+        holders.get_or_create(&labels.collect()).set(1);
     }
     holders
 }

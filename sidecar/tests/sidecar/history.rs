@@ -75,7 +75,8 @@ fn forget_clears_one_rewired_card_in_a_running_sidecar_and_no_other_fault() {
     once("nvidia", &driver);
     driver.set("ok - - - -\nok - - - -\nok 3 -\nok 2 -");
     let _sidecar = Process::start(command("nvidia", &driver).args(["--listen", &address]));
-    let dead_link = r#"linkmap_link_lanes{a="GPU-0",b="GPU-1"} 0"#;
+    let dead_link =
+        r#"{a="GPU-0",b="GPU-1",card_a="GPU-0",pci_a="0000:1a:00.0",card_b="GPU-1",pci_b="0000:2a:00.0"} 0"#;
     wait_for(|| get(&address, "/metrics").1, |metrics| metrics.contains(dead_link));
 
     assert_contains(

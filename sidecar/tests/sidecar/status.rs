@@ -12,6 +12,8 @@ use crate::{Rig, mesh};
 #[test]
 fn readiness_follows_the_labels_and_liveness_follows_nothing() {
     let (rig, address) = (Rig::new(), free_address());
+    let link = r#"linkmap_link_lanes{a="gpu0",b="gpu1",card_a="card0",pci_a="0000:19:00.0",card_b="card1",pci_b="0000:29:00.0"}"#;
+    let [whole, dead] = [8, 0].map(|lanes| format!("{link} {lanes}\n"));
     let wait_for_page = |path, status, text| {
         wait_for(|| get(&address, path), |page| page.0 == status && page.1.contains(text)).1
     };
@@ -22,13 +24,15 @@ fn readiness_follows_the_labels_and_liveness_follows_nothing() {
 
     rig.exporter.reply([mesh(2)]);
     wait_for_page("/readyz", 200, "ok");
-    let metrics = wait_for_page("/metrics", 200, "linkmap_link_lanes{a=\"gpu0\",b=\"gpu1\"} 8\n");
+    let metrics = wait_for_page("/metrics", 200, &whole);
+    assert_contains(&metrics, r#"linkmap_card_fault{card="card1",pci="0000:29:00.0"} 0"#);
     assert_contains(&metrics, "linkmap_reading_failures_total{cause=\"timeout\"} 0\n");
     assert!(!metrics.contains("linkmap_reading_failures_total{cause=\"unauthorized\"} 0\n"));
     assert_contains(&metrics, "\nlinkmap_reading_age_seconds ");
 
     rig.exporter.reply([Reply::ok(Node::new(2, 2, &[]).body())]);
-    wait_for_page("/metrics", 200, "linkmap_link_lanes{a=\"gpu0\",b=\"gpu1\"} 0\n");
+    let metrics = wait_for_page("/metrics", 200, &dead);
+    assert_contains(&metrics, r#"linkmap_card_fault{card="card1",pci="0000:29:00.0"} 1"#);
 
     rig.exporter.reply([Reply::status(500, "")]);
     sidecar.wait_for_log("expired without a good reading");

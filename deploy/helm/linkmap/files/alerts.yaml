@@ -12,7 +12,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The link between {{ $labels.a }} and {{ $labels.b }} has lost lanes.
+          summary: The link between {{ $labels.card_a }} and {{ $labels.card_b }} has lost lanes.
       - alert: LinkmapNodeDegraded
         expr: linkmap_degraded == 1
         for: 5m
