@@ -5,26 +5,31 @@
 
 mod cards;
 mod degradation;
+mod names;
 mod order;
 mod snapshot;
 mod time;
 
 use std::{
     collections::HashMap,
-    path::Path,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
 };
 
-use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use self::order::Order;
-pub use self::{cards::*, degradation::*, snapshot::Snapshot, time::*};
+pub use self::{
+    cards::*,
+    degradation::*,
+    names::{find_card, forget},
+    snapshot::Snapshot,
+    time::*,
+};
 use crate::{
-    model::{Access, Address, DeviceInfo},
+    model::{Address, DeviceInfo},
     state::{Place, StateDir, Store, lock},
 };
 
@@ -101,35 +106,15 @@ impl History {
     }
 }
 
-/// Removes a card from the history of every program on the node, and returns a line for each file that had it.
-/// `card` is its id or its PCI address.
-pub fn forget(features_dir: &Path, card: &str) -> Result<String> {
-    let state = StateDir::new(features_dir, Access::ReadWrite);
-    let mut report = String::new();
-    let mut others = Vec::new();
-    for name in state.history_names()? {
-        let store = state.open::<KnownCards>(Place::History { name: &name });
-        let mut locked = store.lock();
-        for (name, mut known) in locked.contents().records.clone() {
-            if known.forget(card.trim()) {
-                locked.set(&name, known.clone());
-                locked.save()?;
-                report += &format!("forgot {card} in {}\n", store.path(&name).display());
-            }
-            others.extend(known.cards.into_keys());
-        }
-    }
-    let others = if others.is_empty() { "none".into() } else { others.iter().unique().join(", ") };
-    let directory = StateDir::path_in(features_dir).display().to_string();
-    ensure!(!report.is_empty(), "no history in {directory} has the card {card:?}; they have {others}");
-    Ok(report)
-}
-
 #[cfg(test)]
 mod tests {
-    use std::{fs, path::PathBuf};
+    use std::{
+        fs,
+        path::{Path, PathBuf},
+    };
 
     use super::*;
+    use crate::model::Access;
 
     const STORED: &str = include_str!("../testdata/formats/history-v1.json");
     const WITH_PARTITIONS: &str = include_str!("../testdata/formats/history-v1-partitions.json");

@@ -81,7 +81,7 @@ pub enum Command {
     },
     /// Offer a card to no new pod, until it is uncordoned. The pods that hold it keep running
     Cordon {
-        /// The card's id, as `status` prints it, or its PCI address
+        /// The card's PCI address, or any id that a command, metric or Event gives it
         id: String,
         /// Why the card is out of service, for `status` to show
         #[arg(long, value_name = "TEXT")]
@@ -89,7 +89,7 @@ pub enum Command {
     },
     /// Offer a cordoned card again
     Uncordon {
-        /// The card's id, as `status` prints it, or its PCI address
+        /// The card's PCI address, or any id that a command, metric or Event gives it
         id: String,
     },
     /// Explain which devices a request would get
@@ -102,7 +102,7 @@ pub enum Command {
     },
     /// Make the plugin and the sidecar forget the faults and links of a card that was rewired or removed on purpose
     Forget {
-        /// The card's UUID or PCI address
+        /// The card's PCI address, or any id that a command, metric or Event gives it
         card: String,
     },
     /// Remove what linkmap has left on the node NODE_NAME, once it is uninstalled. Every directory is looked up under --root

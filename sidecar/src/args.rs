@@ -153,7 +153,7 @@ pub enum Command {
     },
     /// Make the sidecar and the plugin forget the faults and links of a card that was rewired or removed on purpose
     Forget {
-        /// The card's id, as `show` prints it, or its PCI address
+        /// The card's PCI address, or any id that a command, metric or Event gives it
         card: String,
     },
 }

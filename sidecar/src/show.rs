@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
-use itertools::chain;
+use itertools::{Itertools, chain};
 use linkmap::{
     labels,
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
@@ -51,10 +51,15 @@ fn matrix(topology: &Topology) -> String {
     let devices = &topology.devices;
     let known = |value: Option<String>| value.map_or("-".into(), |text| printable(&text));
     let mut table = Table::new();
-    // UUIDs are too wide for columns.
-    let is_numbered = devices.iter().any(|device| device.id.len() > MAX_COLUMN);
-    let heading = |at: usize| if is_numbered { format!("#{at}") } else { devices[at].id.clone() };
-    let facts = chain!(["NUMA", "PCI", "STATE", "MODEL"], is_numbered.then_some("ID")).map(String::from);
+    // UUIDs are too wide for columns. Every command takes an address in their place.
+    let addresses: Option<Vec<_>> = devices.iter().map(|device| device.pci.map(String::from)).collect();
+    let addresses = addresses
+        .filter(|all| all.iter().all_unique() && devices.iter().any(|device| device.id.len() > MAX_COLUMN));
+    let heading = |at: usize| match &addresses {
+        Some(all) => all[at].trim_start_matches("0000:").to_owned(),
+        None => devices[at].id.clone(),
+    };
+    let facts = chain!(["NUMA", "PCI", "STATE", "MODEL"], addresses.as_ref().map(|_| "ID")).map(String::from);
     let header = chain!([String::new()], (0..devices.len()).map(heading), facts);
     table.load_style(presets::NOTHING).set_header(header);
     for (a, device) in devices.iter().enumerate() {
@@ -69,10 +74,12 @@ fn matrix(topology: &Topology) -> String {
             state(device).unwrap_or("ok").into(),
             known(device.model.clone()),
         ];
-        let id = is_numbered.then(|| device.id.clone());
+        let id = addresses.as_ref().map(|_| device.id.clone());
         table.add_row(chain!([heading(a)], cells, facts, id));
     }
-    table.trim_fmt()
+    let reason =
+        |device: &DeviceInfo| Some(format!("\n{}: {}", device.id, printable(device.reason.as_ref()?)));
+    table.trim_fmt() + &devices.iter().filter_map(reason).join("")
 }
 
 fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {

@@ -181,15 +181,13 @@ impl KnownCards {
         self.widest_links.iter().filter_map(narrowed).collect()
     }
 
-    /// Removes the card with this id or PCI address, and says whether there was one.
+    /// Removes the card with this key or PCI address, and says whether there was one.
     ///
     /// The cards that it was linked to no longer miss the ports that they have lost to it. They still miss any others.
     pub(super) fn forget(&mut self, name: &str) -> bool {
         let address = Address::from_typed(name);
-        let is_meant = |key: &String, card: &mut KnownCard| {
-            [key, &card.info.id].iter().any(|id| id.eq_ignore_ascii_case(name))
-                || address.is_some() && card.info.pci == address
-        };
+        let is_meant =
+            |key: &String, card: &mut KnownCard| key == name || address.is_some() && card.info.pci == address;
         let forgotten: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info).collect();
         // A card whose id can change is linked by its address.
         let has_end = |link: &Link, card: &DeviceInfo| {

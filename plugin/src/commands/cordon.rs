@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::{
+    history::find_card,
     model::{Access, Address},
     state::{Locked, Place, StateDir, Store},
 };
@@ -32,7 +33,7 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
         "--reason is over the limit of {MAX_REASON_BYTES} bytes"
     );
     let status = node_status(args).await?;
-    let found = find(&status, id)?;
+    let found = find_by_any_name(args, &status, id)?;
     ensure!(!found.is_empty(), unknown(&status, id, &[]));
     if let Some((_, CardStatus { id, resource, .. })) = found.iter().find(|(_, card)| card.followed) {
         bail!(
@@ -64,7 +65,7 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
 pub async fn uncordon(args: &Args, id: &str) -> Result<()> {
     let status = node_status(args).await?;
     let id = id.trim();
-    let (cards, others) = split_covered(&status, &find(&status, id)?);
+    let (cards, others) = split_covered(&status, &find_by_any_name(args, &status, id)?);
     let covers_any = |cordon: &Cordon, cards: &[&CardStatus]| {
         cards.iter().any(|card| cordon.target.covers(&card.identity))
     };
@@ -133,6 +134,15 @@ fn remove(cordons: &mut Locked<CordonRecord>, cordon: &Cordon) {
     let stored = cordons.contents();
     let of_target = stored.records.iter().filter(|(_, record)| record.cordon.target == cordon.target);
     of_target.for_each(|(name, _)| cordons.remove(name));
+}
+
+/// Returns what a name stands for, also if it is only the sidecar's, or that of a card which is offered in tiles.
+fn find_by_any_name<'a>(args: &Args, status: &'a NodeStatus, name: &str) -> Result<Vec<Found<'a>>> {
+    let found = find(status, name)?;
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    find_card(&args.features_dir, name)?.map_or(Ok(found), |card| find(status, &card))
 }
 
 /// Returns what an id or a PCI address stands for. Under `share.sriov`, a virtual function stands for its card.

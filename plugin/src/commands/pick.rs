@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use linkmap::{
+    history::find_card,
     input::file::InputFile,
-    model::{Graph, MAX_DEVICES, Policy, Topology, topology::file::TopologyFile},
+    model::{Address, DeviceInfo, Graph, MAX_DEVICES, Policy, Topology, topology::file::TopologyFile},
     pick::{
         Rating, mesh, rate, rate_idle,
         share::{self, UnitCounts},
@@ -19,7 +20,7 @@ use crate::args::{Args, Pick};
 const REFUSAL: &str = "refused:    under `links: require`, the plugin would fail this pod, since links do not connect its devices\n";
 
 /// The devices to pick from.
-struct Devices {
+struct Devices<'a> {
     /// Names their file or their resource.
     place: String,
     topology: Topology,
@@ -28,27 +29,41 @@ struct Devices {
     policy: Policy,
     /// Lists the cards of a file that would not be offered whole.
     partitioned: Vec<usize>,
+    /// Has the histories in which other names are looked up, if the devices are this node's.
+    features_dir: Option<&'a Path>,
 }
 
-impl Devices {
-    /// Reads an id, which stands for `default` units, or `ID=UNITS`. It returns the device's position and the units.
-    fn find(&self, args: &Pick, text: &str, default: u32) -> Result<(usize, u32)> {
+impl Devices<'_> {
+    /// Reads a name, which stands for `default` units, or `NAME=UNITS`. It returns each device's position and the units.
+    fn find(&self, text: &str, default: u32) -> Result<Vec<(usize, u32)>> {
         let devices = &self.topology.devices;
-        let position = |id: &str| {
-            self.topology
-                .position(id)
-                .or_else(|| devices.iter().position(|device| device.id.eq_ignore_ascii_case(id)))
-        };
-        let with_units = || {
-            text.trim().rsplit_once('=').and_then(|(id, units)| Some((position(id)?, units.parse().ok()?)))
-        };
-        let Some((at, units)) = position(text.trim()).map(|at| (at, default)).or_else(with_units) else {
-            let ids = devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ");
-            bail!("{} has no device {text:?}; it has {ids}", self.place);
-        };
+        let (mut found, mut units) = (self.named(text.trim())?, default);
+        if found.is_empty()
+            && let Some((name, count)) = text.trim().rsplit_once('=')
+            && let Ok(count) = count.parse()
+        {
+            (found, units) = (self.named(name)?, count);
+        }
+        let ids = || devices.iter().take(MAX_DEVICES).map(|device| &device.id).join(", ");
+        ensure!(!found.is_empty(), "{} has no device {text:?}; it has {}", self.place, ids());
         // One of this node's own may have failed or been cordoned since the pick that is replayed.
-        ensure!(devices[at].healthy || args.from.is_none(), "{text:?} is unhealthy");
-        Ok((at, self.units[at].min(units)))
+        ensure!(
+            found.iter().all(|&at| devices[at].healthy) || self.features_dir.is_some(),
+            "{text:?} is unhealthy"
+        );
+        Ok(found.into_iter().map(|at| (at, self.units[at].min(units))).collect())
+    }
+
+    /// Lists the positions of the device that has this name, or of the parts of the card that has it.
+    fn named(&self, name: &str) -> Result<Vec<usize>> {
+        let name = name.strip_prefix(&format!("{}/", self.place)).unwrap_or(name);
+        let found = positions(&self.topology, name);
+        match self.features_dir.filter(|_| found.is_empty()) {
+            Some(directory) => {
+                Ok(find_card(directory, name)?.map_or(found, |card| positions(&self.topology, &card)))
+            }
+            None => Ok(found),
+        }
     }
 
     /// Lists the devices that are free on an idle node.
@@ -67,12 +82,10 @@ impl Devices {
             self.offered().for_each(|at| counts[at].free = self.units[at]);
         }
         for text in args.free.iter().flatten() {
-            let (at, units) = self.find(args, text, u32::MAX)?;
-            counts[at].free = units;
+            self.find(text, u32::MAX)?.into_iter().for_each(|(at, units)| counts[at].free = units);
         }
         for text in &args.must {
-            let (at, units) = self.find(args, text, 1)?;
-            counts[at].taken = units;
+            self.find(text, 1)?.into_iter().for_each(|(at, units)| counts[at].taken = units);
         }
         for (card, units) in counts.iter_mut().zip(&self.units) {
             card.free = card.free.saturating_sub(card.taken);
@@ -80,6 +93,19 @@ impl Devices {
         }
         Ok(counts)
     }
+}
+
+/// Finds a device by its id, or else the devices on a card by the card's id or PCI address.
+fn positions(topology: &Topology, name: &str) -> Vec<usize> {
+    let address = Address::from_typed(name);
+    let ways: [&dyn Fn(&DeviceInfo) -> bool; 3] =
+        [&|device| device.id == name, &|device| device.id.eq_ignore_ascii_case(name), &|device| {
+            let card = device.partition_of.as_ref().or(device.tile_of.as_ref());
+            card.is_some_and(|card| card.eq_ignore_ascii_case(name))
+                || address.is_some() && device.pci == address
+        }];
+    let mut found = ways.iter().map(|is_named| topology.devices.iter().positions(is_named).collect_vec());
+    found.find(|found| !found.is_empty()).unwrap_or_default()
 }
 
 pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
@@ -136,7 +162,7 @@ pub async fn run(flags: &Args, args: &Pick) -> Result<()> {
 }
 
 /// Returns the devices of one of this node's resources.
-async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
+async fn of_this_node<'a>(flags: &'a Args, resource: Option<&str>) -> Result<Devices<'a>> {
     let status = node_status(flags).await?;
     let names = status.cards.iter().map(|card| card.resource.as_str()).dedup().collect_vec();
     ensure!(!names.is_empty(), "this node offers nothing; give a topology file or a matrix with --from");
@@ -150,10 +176,11 @@ async fn of_this_node(flags: &Args, resource: Option<&str>) -> Result<Devices> {
         units,
         policy: cards[0].policy,
         partitioned: Vec::new(),
+        features_dir: Some(&flags.features_dir),
     })
 }
 
-fn of_file(path: &Path) -> Result<Devices> {
+fn of_file(path: &Path) -> Result<Devices<'static>> {
     let file = InputFile::open(path)?;
     let TopologyFile { topology, warnings } = file.topology()?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -164,5 +191,12 @@ fn of_file(path: &Path) -> Result<Devices> {
         );
     }
     let units = vec![1; topology.devices.len()];
-    Ok(Devices { place: path.display().to_string(), topology, units, policy: Policy::Spread, partitioned })
+    Ok(Devices {
+        place: path.display().to_string(),
+        topology,
+        units,
+        policy: Policy::Spread,
+        partitioned,
+        features_dir: None,
+    })
 }

@@ -20,6 +20,7 @@ mod holders;
 mod intel;
 mod kubelet;
 mod mig;
+mod names;
 mod nvidia_config;
 mod order;
 mod pod_resources;

@@ -56,7 +56,7 @@ fn an_xe_link_that_narrows_or_dies_is_a_fault_until_it_is_back_or_forgotten() {
     let mut dead = without_first_link();
     dead.links.remove(0);
     assert_contains(&rig.read(&dead.body()).1[0], "has 0 lanes, down from 8 (since ");
-    rig.forget("gpu1");
+    rig.forget("card1");
     assert_eq!(rig.read(&dead.body()), sound());
 }
 
@@ -72,6 +72,9 @@ fn a_card_that_vanishes_is_a_fault_and_the_new_numbers_of_the_others_are_none() 
     {
         assert_eq!(rig.read(body), (degraded, Vec::new()));
     }
+    // The lost card had this number too.
+    rig.forget("gpu0");
+    assert_eq!(rig.read(&renumbered), (true, Vec::new()));
     rig.forget(&pci_address(0));
     assert_eq!(rig.read(&renumbered), sound());
 }
