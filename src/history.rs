@@ -4,9 +4,11 @@
 //! faults and widest links, the order in which they are numbered, and the sidecar's last reading.
 
 mod cards;
+mod counter;
 mod degradation;
 mod names;
 mod order;
+mod rdma;
 mod snapshot;
 mod time;
 
@@ -23,8 +25,10 @@ use itertools::Itertools;
 use self::order::Order;
 pub use self::{
     cards::*,
+    counter::Counter,
     degradation::*,
     names::{find_card, forget},
+    rdma::KnownRdma,
     snapshot::Snapshot,
     time::*,
 };

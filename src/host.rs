@@ -4,6 +4,8 @@ pub mod atomic_file;
 mod device_node;
 pub mod mounts;
 mod path_watch;
+pub mod pcie;
+pub mod rdma;
 pub mod sysfs;
 pub mod text;
 mod writable;

@@ -6,10 +6,11 @@ mod edits;
 mod graph;
 mod pci;
 pub mod quantity;
+mod rdma;
 mod resource;
 mod source_info;
 pub mod topology;
 
 pub use self::{
-    allocation::*, device::*, edits::*, graph::*, pci::*, resource::*, source_info::*, topology::*,
+    allocation::*, device::*, edits::*, graph::*, pci::*, rdma::*, resource::*, source_info::*, topology::*,
 };

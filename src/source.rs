@@ -1,4 +1,5 @@
-//! Registers the sources, for both the sidecar and the plugin. Each has a folder of its own here.
+//! Registers the sources, for both the sidecar and the plugin. Each has a folder of its own here, and
+//! `pci` and `tracker` have what they share.
 
 pub mod amd;
 pub mod cambricon;
@@ -6,6 +7,7 @@ pub mod dev;
 pub mod file;
 pub mod intel;
 pub mod nvidia;
+pub mod pci;
 
 mod prelude;
 mod scan;

@@ -86,6 +86,9 @@ pub struct Input {
     /// Whether a card with partitions is left out or counted, as the plugin's key says [default: skip for nvidia]
     #[arg(long, value_name = "STRATEGY", value_parser = ["skip", "single", "mixed"], ignore_case = true, global = true)]
     pub partitions: Option<String>,
+    /// Count a card as degraded while a port of its nearest RDMA device is down or flapping
+    #[arg(long, global = true)]
+    pub rdma: bool,
     /// Also write the labels of NVIDIA's or AMD's own labeller, such as nvidia.com/gpu.product
     #[arg(long, global = true)]
     pub vendor_labels: bool,

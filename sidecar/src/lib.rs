@@ -3,6 +3,7 @@
 
 pub mod args;
 mod http;
+mod pcie_metrics;
 mod peers;
 mod reader;
 mod reading;

@@ -37,9 +37,18 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(label_file: &Path, args: &Args) -> Self {
-        let Input { partitions, from, ignore_xids, recover_after_seconds, fabric_check, .. } = &args.input;
-        let flags =
-            (partitions, from, ignore_xids, recover_after_seconds, fabric_check, args.expiry, &args.xe_links);
+        let Input { partitions, from, ignore_xids, recover_after_seconds, fabric_check, rdma, .. } =
+            &args.input;
+        let flags = (
+            partitions,
+            from,
+            ignore_xids,
+            recover_after_seconds,
+            fabric_check,
+            rdma,
+            args.expiry,
+            &args.xe_links,
+        );
         Self {
             writer: Writer::new(label_file),
             scope: args.input.scope(),

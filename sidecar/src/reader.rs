@@ -13,13 +13,14 @@ use linkmap::{
     },
     labels::facts,
     model::{DeviceInfo, Link, SourceInfo, topology::file::TopologyFile},
-    source::{Source as _, file, intel},
+    source::{Source as _, file, intel, pci::PciReader},
     state::StateDir,
 };
 
 use crate::{
     args::{Args, Scope},
     http::Exporter,
+    pcie_metrics::PcieFigures,
     reading::Reading,
     scan_thread::ScanThread,
     status::Details,
@@ -39,8 +40,10 @@ pub struct Reader {
     parser: ScrapeParser,
     pub history: History,
     pub scope: Scope,
-    /// Is set if the flags have a filter, which needs sysfs to number Intel's cards.
-    host: Option<Host>,
+    host: Host,
+    /// Checks the cards in sysfs, unless a scanner does that or they may be another node's.
+    pci: Option<PciReader>,
+    rdma: bool,
 }
 
 enum Kind {
@@ -55,10 +58,7 @@ impl Reader {
     pub fn new(args: &Args, state: &StateDir) -> Result<Self> {
         let input = &args.input;
         let source = input.source.unwrap_or(INTEL);
-        let histories = match input.from {
-            Some(_) => Histories::default(),
-            None => Histories::in_files(state, "sidecar"),
-        };
+        let stored = Histories::in_files(state, "sidecar");
         let mut name = source.name;
         let (place, kind) = if let Some(path) = &input.from {
             let file = InputFile::open(path)?;
@@ -84,15 +84,27 @@ impl Reader {
             (exporter.url.to_string(), Kind::Exporter(exporter))
         } else {
             ensure!(input.url.is_none(), "--url applies to --source intel only");
-            (
-                format!("the {name} driver"),
-                Kind::Scanner(ScanThread::start(source, input, histories.clone())?),
-            )
+            (format!("the {name} driver"), Kind::Scanner(ScanThread::start(source, input, stored.clone())?))
         };
-        let history = histories.of(name);
-        let scope = input.scope();
-        let host = (!scope.cards.keeps_all()).then(|| Host::new(&input.root)).transpose()?;
-        Ok(Self { name, place, kind, parser: ScrapeParser::new(history.clone()), history, scope, host })
+        // A topology file that labels this node describes it. Any other file may be of any node.
+        let labels_this_node = args.command.is_none() && !args.prints_labels();
+        let is_local = match &kind {
+            Kind::Exporter(_) | Kind::Scanner(_) => true,
+            Kind::TopologyFile(_) => labels_this_node && name == file::Settings::INFO.name,
+            Kind::SavedBody(_) => false,
+        };
+        let history = if is_local { stored.of(name) } else { History::default() };
+        Ok(Self {
+            name,
+            place,
+            pci: (is_local && !matches!(kind, Kind::Scanner(_))).then(PciReader::default),
+            kind,
+            parser: ScrapeParser::new(history.clone()),
+            history,
+            scope: input.scope(),
+            host: Host::new(&input.root)?,
+            rdma: input.rdma,
+        })
     }
 
     /// Returns what the metrics say of the reading's cards, beside their topology.
@@ -105,6 +117,9 @@ impl Reader {
                 devices.iter().find(|device| device.id == *key).or_else(|| devices.iter().find(is_there));
             device.map(|device| device.id.clone())
         };
+        let is_local = self.pci.is_some() || matches!(self.kind, Kind::Scanner(_));
+        let local = devices.iter().filter(|_| is_local);
+        let pcie = local.map(|card| (card.id.clone(), PcieFigures::read(&self.host, card))).collect();
         self.history.update(|known| {
             // A scanner and the parser note their links themselves.
             if matches!(self.kind, Kind::TopologyFile(_)) {
@@ -116,6 +131,7 @@ impl Reader {
             Details {
                 widest_links: known.widest_links.iter().filter_map(link).collect(),
                 plugin_ids: aliases.collect(),
+                pcie,
             }
         })
     }
@@ -135,8 +151,11 @@ impl Reader {
                 Reading { topology, xe_links, warnings, ..Reading::default() }
             }
         };
-        if let Some(host) = self.host.as_ref().filter(|_| !self.scope.cards.keeps_all()) {
-            self.apply_filter(host, &mut reading).map_err(|error| Cause::File.because(error))?;
+        if let Some(pci) = &mut self.pci {
+            reading.edit_devices(|devices| pci.check(&self.host, &self.history, devices, self.rdma));
+        }
+        if !self.scope.cards.keeps_all() {
+            self.apply_filter(&mut reading).map_err(|error| Cause::File.because(error))?;
         }
         if matches!(self.kind, Kind::Exporter(_)) {
             reading.unknown_labels =
@@ -145,7 +164,7 @@ impl Reader {
         Ok(reading)
     }
 
-    fn apply_filter(&self, host: &Host, reading: &mut Reading) -> Result<()> {
+    fn apply_filter(&self, reading: &mut Reading) -> Result<()> {
         let devices = &reading.topology.devices;
         let is_file = matches!(self.kind, Kind::TopologyFile(_));
         let addresses: Option<Vec<_>> = devices.iter().map(|device| device.pci).collect();
@@ -158,7 +177,7 @@ impl Reader {
                 });
                 let all = listed.iter().chain(lost.iter().flatten()).copied().collect_vec();
                 let (left_out, warnings) =
-                    intel::filter::left_out(host, &self.history, &self.scope.cards, &all)?;
+                    intel::filter::left_out(&self.host, &self.history, &self.scope.cards, &all)?;
                 reading.topology.degraded &=
                     lost.iter().any(|card| card.is_none_or(|card| !left_out.contains(&card)));
                 (listed.iter().map(|card| !left_out.contains(card)).collect(), warnings)

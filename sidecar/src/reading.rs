@@ -4,7 +4,7 @@ use anyhow::Result;
 use linkmap::{
     input::xpum::{Scraped, XeLink},
     labels::{self, Label, Labels},
-    model::Topology,
+    model::{DeviceInfo, Topology},
 };
 
 use crate::{args::XeLinkFlags, xe_links};
@@ -20,7 +20,7 @@ pub struct Reading {
     /// Lists how the keys start of the labels that the source has left unanswered.
     pub unknown_labels: Vec<String>,
     pub warnings: Vec<String>,
-    /// The topology with the cards that `--only` and `--except` have taken out of it.
+    /// The topology as the source gave it, if `--only`, `--except` or the checks of sysfs have changed it since.
     pub unfiltered: Option<Topology>,
 }
 
@@ -31,9 +31,18 @@ impl From<Scraped> for Reading {
 }
 
 impl Reading {
+    /// Changes the devices for the labels, and not for the plugin.
+    pub fn edit_devices(&mut self, edit: impl FnOnce(&mut [DeviceInfo])) {
+        let before = self.topology.devices.clone();
+        edit(&mut self.topology.devices);
+        if self.topology.devices != before && self.unfiltered.is_none() {
+            self.unfiltered = Some(Topology { devices: before, ..self.topology.clone() });
+        }
+    }
+
     /// Takes out some devices, each given by its position and its number in `xe_links`.
     pub fn leave_out(&mut self, devices: &[(usize, u32)]) {
-        let all = self.unfiltered.insert(self.topology.clone());
+        let all = self.unfiltered.get_or_insert_with(|| self.topology.clone());
         let is_kept = |id: &String| devices.iter().all(|&(at, _)| all.devices[at].id != *id);
         self.topology.devices.retain(|device| is_kept(&device.id));
         self.topology.links.retain(|link| is_kept(&link.a) && is_kept(&link.b));
@@ -44,7 +53,8 @@ impl Reading {
         }
     }
 
-    /// Returns what the plugin is told. That has every card, since the plugin's rules choose for themselves.
+    /// Returns what the plugin is told. That has every card and nothing from sysfs, since the plugin's rules choose and
+    /// check for themselves.
     pub fn snapshot(&self) -> &Topology {
         self.unfiltered.as_ref().unwrap_or(&self.topology)
     }

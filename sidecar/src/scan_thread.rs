@@ -41,6 +41,7 @@ impl ScanThread {
         let mut keys = Keys::from([
             ("library", serde_json::to_value(&input.library)?),
             ("partitions", json!(input.partitions.as_deref().map(str::to_lowercase))),
+            ("rdma", json!(input.rdma)),
             ("ignore-xids", json!(input.ignore_xids)),
             ("recover-after-seconds", json!(input.recover_after_seconds.as_secs())),
             ("fabric-check", json!(input.fabric_check)),

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use linkmap::{
     history::Snapshot,
     labels::{self, Label, LabelFile, Labels, file},
-    model::Access,
+    model::{Access, DeviceInfo},
     source::restart_error,
     state::{Place, StateDir, Store},
 };
@@ -176,7 +176,10 @@ impl<'a> Publisher<'a> {
         let rendered = match self.last.take() {
             Some(last) if last.reading == *reading => last,
             _ => {
-                self.warnings.set(reading.warnings(&self.args.xe_links));
+                // A scanner has warned of its cards already.
+                let devices = reading.topology.devices.iter().filter(|_| self.file.is_some());
+                let degraded = devices.filter_map(DeviceInfo::degradation_warning);
+                self.warnings.set(reading.warnings(&self.args.xe_links).into_iter().chain(degraded).unique());
                 let labels = reading.labels(self.source, &self.args.xe_links)?;
                 Rendered { reading: reading.clone(), labels, snapshot: Snapshot::new(reading.snapshot())? }
             }

@@ -59,7 +59,13 @@ fn matrix(topology: &Topology) -> String {
         Some(all) => all[at].trim_start_matches("0000:").to_owned(),
         None => devices[at].id.clone(),
     };
-    let facts = chain!(["NUMA", "PCI", "STATE", "MODEL"], addresses.as_ref().map(|_| "ID")).map(String::from);
+    let has_rdma = devices.iter().any(|device| !device.rdma.is_empty());
+    let facts = chain!(
+        ["NUMA", "PCI", "STATE", "MODEL"],
+        has_rdma.then_some("RDMA"),
+        addresses.as_ref().map(|_| "ID")
+    )
+    .map(String::from);
     let header = chain!([String::new()], (0..devices.len()).map(heading), facts);
     table.load_style(presets::NOTHING).set_header(header);
     for (a, device) in devices.iter().enumerate() {
@@ -75,7 +81,8 @@ fn matrix(topology: &Topology) -> String {
             known(device.model.clone()),
         ];
         let id = addresses.as_ref().map(|_| device.id.clone());
-        table.add_row(chain!([heading(a)], cells, facts, id));
+        let rdma = has_rdma.then(|| known(Some(device.rdma.join(",")).filter(|names| !names.is_empty())));
+        table.add_row(chain!([heading(a)], cells, facts, rdma, id));
     }
     let reason =
         |device: &DeviceInfo| Some(format!("\n{}: {}", device.id, printable(device.reason.as_ref()?)));

@@ -19,6 +19,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use crate::pcie_metrics::{self, Labels, PcieFigures};
+
 /// Names the labels of a series about one card, as the plugin's `card_holder` has them too.
 const CARD: [&str; 2] = ["card", "pci"];
 
@@ -44,9 +46,9 @@ pub struct Details {
     pub widest_links: Vec<Link>,
     /// Maps the id of a card to the plugin's id for it, where the two differ.
     pub plugin_ids: HashMap<String, String>,
+    /// Has the PCIe links of each card, by its id.
+    pub pcie: HashMap<String, PcieFigures>,
 }
-
-type Labels = Vec<(&'static str, String)>;
 
 impl Status {
     pub fn new() -> Self {
@@ -127,6 +129,9 @@ impl Monitored for Status {
         if let Some((topology, _)) = &state.good {
             let degraded = ConstGauge::new(i64::from(topology.is_degraded()));
             registry.register("degraded", "1 while a port or card has failed or is degraded", degraded);
+            let with_links =
+                |card: &DeviceInfo| Some((state.name(card, CARD), state.details.pcie.get(&card.id)?));
+            pcie_metrics::register(registry, topology.devices.iter().filter_map(with_links));
         }
     }
 }

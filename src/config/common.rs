@@ -20,6 +20,8 @@ pub struct CommonSettings {
     /// Is true if each tile is offered as a device, in place of its card.
     pub by_tile: bool,
     pub partitions: PartitionStrategy,
+    /// Is true if a card goes with its nearest RDMA devices: containers get them, and their faults are its own.
+    pub rdma: bool,
     pub allocation: AllocationSettings,
 }
 
@@ -40,6 +42,7 @@ impl CommonSettings {
             cards: CardFilter::default(),
             by_tile: false,
             partitions: source.partitions.unwrap_or(PartitionStrategy::Skip),
+            rdma: false,
             allocation: AllocationSettings::default(),
         }
     }
@@ -63,6 +66,7 @@ impl CommonSettings {
         }
         let partitions = source.partitions.map(|default| keys.optional("partitions").unwrap_or(default));
         let partitions = partitions.unwrap_or(PartitionStrategy::Skip);
+        let rdma = source.has_cards && keys.optional("rdma") == Some(true);
         let allocation = allocation::read(keys, source);
         if partitions != PartitionStrategy::Skip && allocation.limit().is_some() && !source.limits.is_empty()
         {
@@ -71,7 +75,7 @@ impl CommonSettings {
         let is_too_long = name.as_ref().is_some_and(|name| name.as_str().len() > MAX_DRA_NAME);
         let message = format!("with `api: dra`, a resource's name may have {MAX_DRA_NAME} bytes");
         keys.check(!allocation.is_dra() || !is_too_long, "name", &message);
-        Self { source, name, model, cards, by_tile, partitions, allocation }
+        Self { source, name, model, cards, by_tile, partitions, rdma, allocation }
     }
 
     /// Makes a resource with no devices yet, which is handed out as the rule says.
@@ -87,6 +91,7 @@ impl CommonSettings {
             links: Vec::new(),
             widest_links: None,
             common_edits: Default::default(),
+            rdma: Vec::new(),
             conventions,
         }
     }

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::time::{BootTime, boot_time};
+use super::{
+    counter::Counter,
+    rdma::KnownRdma,
+    time::{BootTime, boot_time},
+};
 use crate::{
     model::{Address, DeviceInfo, Link, Part, TileLink},
     state::{Lifetime, Record},
@@ -23,6 +27,9 @@ pub struct KnownCards {
     /// Lists every card seen since the boot, by its UUID, or else by its PCI address.
     pub cards: BTreeMap<String, KnownCard>,
     pub widest_links: Vec<Link>,
+    /// Lists the RDMA devices that have been near a card, by their PCI addresses.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rdma: BTreeMap<Address, KnownRdma>,
 }
 
 impl Record for KnownCards {
@@ -44,6 +51,12 @@ pub struct KnownCard {
     /// Lists the ports that have worked, and are down now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failed_ports: Vec<usize>,
+    /// Maps a kind of error and a port to its counter, unless that is 0. It is missing until they are first read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port_errors: Option<BTreeMap<String, BTreeMap<u32, Counter>>>,
+    /// Counts the most lanes that each PCIe link has had, from the card's own upwards. An unknown one has 0.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pcie_lanes: Vec<u32>,
     /// Says how it stands with the fabric manager, unless it needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fabric: Option<Registration>,
@@ -136,6 +149,8 @@ impl KnownCards {
             ports: Vec::new(),
             most_ports: 0,
             failed_ports: Vec::new(),
+            port_errors: None,
+            pcie_lanes: Vec::new(),
             fabric: None,
             findings: BTreeMap::new(),
             since: BTreeMap::new(),
@@ -189,6 +204,7 @@ impl KnownCards {
         let is_meant =
             |key: &String, card: &mut KnownCard| key == name || address.is_some() && card.info.pci == address;
         let forgotten: Vec<_> = self.cards.extract_if(.., is_meant).map(|(_, card)| card.info).collect();
+        self.rdma.retain(|_, device| !forgotten.iter().any(|card| card.rdma.contains(&device.name)));
         // A card whose id can change is linked by its address.
         let has_end = |link: &Link, card: &DeviceInfo| {
             [&link.a, &link.b]
@@ -248,6 +264,12 @@ impl KnownCard {
             self.findings.insert(check.to_owned(), finding);
             self.since.insert(check.to_owned(), boot_time());
         }
+    }
+
+    /// Takes in its facts. Its place among the PCI devices stays, since that is read apart from them.
+    pub fn set_info(&mut self, info: DeviceInfo) {
+        let DeviceInfo { pcie, rdma, .. } = std::mem::take(&mut self.info);
+        self.info = DeviceInfo { pcie: if info.pcie.is_empty() { pcie } else { info.pcie }, rdma, ..info };
     }
 
     /// Takes in whether it is missing while other cards answer.

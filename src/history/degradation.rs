@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::{
     cards::{Finding, KnownCard, KnownCards},
+    rdma::KnownRdma,
     time::dated,
 };
 use crate::model::{Degradation, DeviceInfo, Link, count_lanes};
@@ -14,6 +15,8 @@ pub const PORTS: &str = "ports";
 pub const LANES: &str = "ports/lanes";
 /// Names the check of whether the program that reports a card's links still knows the card.
 pub const UNLISTED: &str = "unlisted";
+/// Starts the name of the check of each PCIe link.
+pub const PCIE: &str = "pcie";
 /// A reason names at most this many faults.
 const MAX_NAMED: usize = 6;
 
@@ -22,14 +25,26 @@ const MAX_NAMED: usize = 6;
 pub struct Degradations(Vec<(Degradation, String)>);
 
 impl Degradations {
-    /// Lists what the card's checks have found.
+    /// Lists what the card's driver has reported.
     pub fn of(card: &KnownCard) -> Self {
+        Self::of_checks(card, |check| !check.starts_with(PCIE))
+    }
+
+    fn of_checks(card: &KnownCard, counts: impl Fn(&str) -> bool) -> Self {
         let degradation = |(check, finding): (&String, &Finding)| {
             let Finding::Degraded(cause) = finding else { return None };
             let kind = if check.starts_with(PORTS) { Degradation::Links } else { Degradation::Card };
             Some((kind, dated(cause, card.since.get(check).copied())))
         };
-        Self(card.findings.iter().filter_map(degradation).collect())
+        Self(card.findings.iter().filter(|(check, _)| counts(check)).filter_map(degradation).collect())
+    }
+
+    /// Lists the faults of the card's PCIe links, and of the `rdma` devices with these names.
+    pub fn of_pci(card: &KnownCard, known: &KnownCards, rdma: &[String]) -> Self {
+        let mut all = Self::of_checks(card, |check| check.starts_with(PCIE));
+        let devices = known.rdma.values().filter(|device| rdma.contains(&device.name));
+        devices.flat_map(KnownRdma::faults).for_each(|reason| all.add(Degradation::Card, reason));
+        all
     }
 
     pub fn add(&mut self, kind: Degradation, reason: String) {

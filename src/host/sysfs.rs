@@ -11,7 +11,11 @@ pub fn attribute<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
 
 /// Lists the host bridge and ports above a device's sysfs directory, from the root down.
 pub fn pci_ancestors(directory: &Path) -> Vec<String> {
-    let resolved = directory.canonicalize().unwrap_or_default();
+    pci_ancestors_in(&directory.canonicalize().unwrap_or_default())
+}
+
+/// Does the same for a path that has no links in it.
+pub fn pci_ancestors_in(resolved: &Path) -> Vec<String> {
     let names = resolved.parent().into_iter().flatten().filter_map(|name| name.to_str());
     let is_bridge = |name: &str| name.starts_with("pci") && name.contains(':');
     names.filter(|name| is_bridge(name) || name.parse::<Address>().is_ok()).map(str::to_owned).collect()

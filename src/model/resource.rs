@@ -8,6 +8,7 @@ use super::{
     allocation::{AllocationSettings, Sharing},
     device::Device,
     edits::ContainerEdits,
+    rdma::RdmaAccess,
     source_info::SourceInfo,
     topology::{Link, Topology},
 };
@@ -26,6 +27,8 @@ pub struct Resource {
     pub widest_links: Option<Vec<Link>>,
     /// What every container gets, whichever devices it has.
     pub common_edits: ContainerEdits,
+    /// Lists the RDMA devices that containers get with their cards, under `rdma: true`.
+    pub rdma: Vec<RdmaAccess>,
     pub conventions: &'static dyn Conventions,
 }
 

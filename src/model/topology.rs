@@ -38,6 +38,9 @@ pub struct DeviceInfo {
     /// Lists its PCIe ancestors, from the root down.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pcie: Vec<String>,
+    /// Names its nearest RDMA devices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rdma: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -133,6 +136,12 @@ impl DeviceInfo {
     pub fn set_degradation(&mut self, degradation: Degradation) {
         self.degraded = degradation != Degradation::None;
         self.link_fault_only = degradation == Degradation::Links;
+    }
+
+    /// Words a warning if it is degraded and still usable, and the reason is known.
+    pub fn degradation_warning(&self) -> Option<String> {
+        let reason = self.reason.as_ref().filter(|_| self.healthy && self.degraded)?;
+        Some(format!("{} is degraded: {reason}", self.id))
     }
 
     /// Counts its lanes to a switch, if it is on one. Without its driver's word, those are the most of its `links`.

@@ -5,6 +5,7 @@ mod fabric;
 mod health;
 mod links;
 mod order;
+mod port_errors;
 mod record;
 pub mod resources;
 
@@ -16,18 +17,24 @@ use std::{
 use anyhow::Result;
 use itertools::Itertools;
 
-pub use self::health::HealthPolicy;
 use self::{answers::Answers, order::LibraryOrder, record::record};
+pub use self::{
+    health::HealthPolicy,
+    port_errors::{PORT_ERROR_PERIOD, PortErrors},
+};
 use crate::{
     config::CommonSettings,
     history::{
         BootTime, Finding, History, KnownCard, KnownCards, KnownPartition, LANES, LOST, Port, Registration,
         boot_time, dated, rewiring_hint,
     },
-    host::{Host, sysfs},
+    host::{Host, pcie, sysfs},
     labels::facts,
     model::{Address, DeviceInfo, Link, PartitionStrategy},
-    source::scan::{DriverOutage, Scan},
+    source::{
+        pci::{self, DriverWidth, PciReader},
+        scan::{DriverOutage, Scan},
+    },
 };
 
 /// A driver that is known to be there is given this long to answer. It is less than half of the
@@ -58,6 +65,9 @@ pub struct RawDevice {
     pub ports: Option<Vec<Port>>,
     /// Is true if it may have more links than its ports show, as while it registers with a fabric.
     pub may_have_links: bool,
+    /// Has the error counters of its ports, if they were read this time.
+    pub port_errors: Vec<PortErrors>,
+    pub pcie: Option<DriverWidth>,
     /// Says how it stands with a fabric manager, or that it needs none.
     pub fabric: Option<Option<Registration>>,
     pub checks: Checks,
@@ -73,7 +83,20 @@ impl RawDevice {
     pub fn new(info: DeviceInfo) -> Self {
         let (node_number, ports, may_have_links, fabric) = Default::default();
         let (checks, facts, partitions, missing_right) = Default::default();
-        Self { info, node_number, ports, may_have_links, fabric, checks, facts, partitions, missing_right }
+        let (port_errors, pcie) = Default::default();
+        Self {
+            info,
+            node_number,
+            ports,
+            port_errors,
+            pcie,
+            may_have_links,
+            fabric,
+            checks,
+            facts,
+            partitions,
+            missing_right,
+        }
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
@@ -121,6 +144,7 @@ pub struct CardTracker {
     outage_began: Option<BootTime>,
     order: LibraryOrder,
     answers: Answers,
+    pci: PciReader,
     /// Says when the next card will have been free of faults for long enough.
     next_recovery: Option<BootTime>,
 }
@@ -161,8 +185,11 @@ impl CardTracker {
                 self.order.update(&raw);
                 self.answers.update(&raw.cards, now);
                 scan.warnings = raw.warnings;
+                let around =
+                    self.pci.read(host, raw.cards.iter().map(|card| (&card.info, card.pcie)), rule.rdma);
                 history.update(|known| {
                     record(known, raw.cards, boot_time());
+                    around.record(known);
                     known.clone()
                 })
             }
@@ -182,7 +209,15 @@ impl CardTracker {
             listed.iter().copied().filter(|card| !card.is_lost && scan.outage.is_none()).collect_vec();
         let time = boot_time();
         self.next_recovery = answering.iter().filter_map(|card| self.policy.next(card, time)).min();
-        let describe = |card| self.describe(host, card, &answering, time, &mut scan);
+        let describe = |card: &KnownCard| {
+            let mut info = card.info.clone();
+            health::degradations(card, &answering).apply(&mut info);
+            if !card.is_lost {
+                pci::describe(&known, &mut info, rule.rdma);
+            }
+            add_numa_node(host, &mut info);
+            self.describe(card, info, &answering, time, &mut scan)
+        };
         let cards = listed.into_iter().map(describe).collect_vec();
         let links = links::between(&answering);
         let unknown_ports = |card: &KnownCard| match fabric::fault(card) {
@@ -239,11 +274,11 @@ impl CardTracker {
         (kept.into_iter().filter_map(|place| place.card).collect(), has_unknown_card)
     }
 
-    /// Judges the health of a card and of its partitions. `answering` lists the rule's cards that answer.
+    /// Judges the health of a card, whose `info` has its degradations, and of its partitions. `answering` lists the rule's cards that answer.
     fn describe(
         &self,
-        host: &Host,
         card: &KnownCard,
+        mut info: DeviceInfo,
         answering: &[&KnownCard],
         now: BootTime,
         scan: &mut Scan,
@@ -252,21 +287,17 @@ impl CardTracker {
             true => Some(dated("it does not answer", card.since.get(LOST).copied().or(self.outage_began))),
             false => self.policy.fault(card, now),
         };
-        let degradations = health::degradations(card, answering);
-        let mut info = card.info.clone();
-        degradations.apply(&mut info);
         info.switched = links::is_switched(card, answering);
         info.switch_lanes = info.switched.then(|| links::switch_ports(card) as u32);
         let id = &card.info.id;
+        scan.warnings.extend(info.degradation_warning());
         if let Some(fault) = fault {
             scan.warnings.push(format!("{id} is unhealthy: {fault}"));
             info.fail(fault);
         }
-        scan.warnings.extend(degradations.reason().map(|reason| format!("{id} is degraded: {reason}")));
         if card.findings.contains_key(LANES) && !info.switched {
             scan.warnings.push(rewiring_hint(id));
         }
-        add_pci_position(host, &mut info);
 
         let partition = |known: &KnownPartition| {
             let id = known.id.clone();
@@ -314,12 +345,10 @@ pub fn leaves_out(finding: &Finding, rule: &CommonSettings) -> bool {
     }
 }
 
-fn add_pci_position(host: &Host, info: &mut DeviceInfo) {
+fn add_numa_node(host: &Host, info: &mut DeviceInfo) {
     if let Some(address) = info.pci {
-        let directory = host.path(&format!("sys/bus/pci/devices/{address}"));
-        info.pcie = sysfs::pci_ancestors(&directory);
         // The kernel's -1 says that the card is close to no CPUs in particular.
-        let stated = sysfs::attribute::<i32>(directory.join("numa_node"));
+        let stated = sysfs::attribute::<i32>(pcie::directory(host, address).join("numa_node"));
         info.numa = stated.map_or(info.numa, |node| node.try_into().ok());
     }
 }

@@ -5,7 +5,8 @@
 //! that right only if it can open that device node.
 //!
 //! Any card takes `compute=9.0`, and `fabric=BYTE,CLIQUE,STATE,STATUS`, where the cluster's UUID counts up from that
-//! byte unless it is 0.
+//! byte unless it is 0. It also takes the fabric's health `mask=NUMBER`, `pcie=LANES,MOST,GENERATION` of at most generation
+//! 4, and `errors=FIELD:PORT:COUNT,...`. Any other counter of a port that is up is 0.
 #![allow(unsafe_code, non_snake_case)]
 
 #[macro_use]
@@ -95,6 +96,14 @@ fn fabric(gpu: usize, out: *mut u8, at: usize) -> i32 {
     })
 }
 
+/// Writes one of the numbers of the card's PCIe link.
+fn pcie(gpu: usize, out: *mut u8, place: usize) -> i32 {
+    with(gpu, |card| {
+        let number = card.setting("pcie").and_then(|numbers| numbers.split(',').nth(place));
+        number.map_or(NOT_SUPPORTED, |number| put(out, 0, number.parse::<u32>().unwrap()))
+    })
+}
+
 fn pci(out: *mut u8, index: usize) -> i32 {
     put_text(out, 36, &format!("00000000:{:02X}:00.0", 0x1a + 0x10 * index))
 }
@@ -136,7 +145,29 @@ export! {
     #[cfg(not(old))]
     fn nvmlDeviceGetGpuFabricInfoV(gpu: usize, out: *mut u8) {
         // SAFETY: the struct starts with its version.
-        if unsafe { out.cast::<u32>().read() } == 0x0200_0024 { fabric(gpu, out, 4) } else { INVALID_ARGUMENT }
+        if unsafe { out.cast::<u32>().read() } != 0x0200_0024 {
+            return INVALID_ARGUMENT;
+        }
+        with(gpu, |card| put(out, 32, card.setting("mask").map_or(0_u32, |mask| mask.parse().unwrap())) + fabric(gpu, out, 4))
+    }
+    fn nvmlDeviceGetCurrPcieLinkWidth(gpu: usize, out: *mut u8) { pcie(gpu, out, 0) }
+    fn nvmlDeviceGetMaxPcieLinkWidth(gpu: usize, out: *mut u8) { pcie(gpu, out, 1) }
+    fn nvmlDeviceGetCurrPcieLinkGeneration(gpu: usize, out: *mut u8) { pcie(gpu, out, 2) }
+    fn nvmlDeviceGetMaxPcieLinkGeneration(_: usize, out: *mut u8) { put(out, 0, 4_u32) }
+    // Each value has 40 bytes: its field and its link, two times, its type, its own status, and the number.
+    #[cfg(not(old))]
+    fn nvmlDeviceGetFieldValues(gpu: usize, count: i32, values: *mut u8) {
+        with(gpu, |card| {
+            let fields = if card.setting("compute") == Some("10.0") { [213, 214, 219] } else { [161, 162, 163] };
+            (0..count as usize).map(|at| {
+                // SAFETY: the caller passes `count` values.
+                let [field, link] = unsafe { values.add(40 * at).cast::<[u32; 2]>().read() };
+                let mut errors = card.setting("errors").unwrap_or("").split(',');
+                let count = errors.find_map(|entry| entry.strip_prefix(&format!("{field}:{link}:"))).unwrap_or("0").parse::<u64>();
+                let status = if fields.contains(&field) && count.is_ok() { 0 } else { NOT_SUPPORTED };
+                put(values, 40 * at + 24, [3, status]) + put(values, 40 * at + 32, count.unwrap_or(0xdead_beef))
+            }).sum()
+        })
     }
     fn nvmlDeviceGetPciInfo_v3(gpu: usize, out: *mut u8) { pci(out, gpu - 1) }
     #[cfg(old)]

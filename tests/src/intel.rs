@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{write, xpum::pci_address};
+use crate::{pci::Function, write, xpum::pci_address};
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -16,6 +16,8 @@ pub struct Gpu {
     pub driver: &'static str,
     pub vendor: &'static str,
     pub tiles: u32,
+    /// The directory below sys/ of the port that it is on, unless that is the usual one.
+    pub port: Option<String>,
 }
 
 /// Makes four Max 1100 at the addresses of `xpum::Node`, whose card numbers are out of PCI order.
@@ -37,6 +39,7 @@ impl Gpu {
             driver: "i915",
             vendor: "0x8086",
             tiles: 1,
+            port: None,
         }
     }
 
@@ -47,7 +50,8 @@ impl Gpu {
     /// Returns its directory below sys/.
     fn place(&self) -> String {
         let numa = self.numa.max(0);
-        format!("devices/pci0000:0{numa}/0000:0{numa}:01.0/{}", self.address)
+        let usual = format!("devices/pci0000:0{numa}/0000:0{numa}:01.0");
+        format!("{}/{}", self.port.as_ref().unwrap_or(&usual), self.address)
     }
 
     pub fn directory(&self, root: &Path) -> PathBuf {
@@ -58,6 +62,17 @@ impl Gpu {
     pub fn plug(&self, root: &Path) {
         self.write_sysfs(root);
         self.write_dev(root, |path| write(path, ""));
+    }
+
+    /// Plugs it into a PCIe switch of its own. It returns its upstream port, below which it has a bridge inside.
+    pub fn plug_into_switch(self, root: &Path) -> Function {
+        let at = |device: u32| format!("0002:{:02x}:{device:02x}.0", self.number);
+        let upstream = Function::switch(root, self.number).port(0).add(&at(0), self.vendor);
+        let inner = upstream.add(&at(1), self.vendor);
+        Self { port: Some(inner.place.clone()), ..self.clone() }.plug(root);
+        // As on an Arc card, the link inside has one slow lane.
+        inner.add(&self.address, self.vendor).set_lanes(1).set("current_link_speed", "2.5 GT/s PCIe");
+        upstream
     }
 
     /// Removes what `plug` wrote.

@@ -7,6 +7,7 @@ pub mod dra;
 pub mod http;
 pub mod intel;
 pub mod nfd;
+pub mod pci;
 pub mod process;
 pub mod ranking;
 pub mod scheduler_rate;

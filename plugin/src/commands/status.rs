@@ -150,6 +150,7 @@ fn summary(card: &CardStatus, all: &[CardStatus]) -> String {
         Some(health),
         Some(format!("{} used, {} free", card.shares.used, card.shares.free)),
         to_switch.or(Some(links.join("; ")).filter(|links| !links.is_empty())),
+        (!card.rdma.is_empty()).then(|| format!("near {}", card.rdma.join(","))),
     ];
     fields.iter().flatten().join("  ")
 }

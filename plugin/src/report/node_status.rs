@@ -49,6 +49,9 @@ pub struct CardStatus {
     pub pci: Option<Address>,
     pub numa: Option<u32>,
     pub pcie: Vec<String>,
+    /// Names its nearest RDMA devices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rdma: Vec<String>,
     pub health: Health,
     /// Says why it is not healthy.
     pub reason: Option<String>,
@@ -273,6 +276,7 @@ impl CardStatus {
             pci: identity.pci,
             numa,
             pcie,
+            rdma: card.info.rdma.clone(),
             health,
             // A virtual function can be at fault on a card that is not.
             reason: reason.or_else(|| functions().filter(|info| !info.healthy).find_map(fault)),

@@ -52,7 +52,7 @@ fn it_follows_cards_and_replicas_and_registers_nothing() {
         "{status}"
     );
     let metrics = get(&address, "/metrics").1;
-    assert_contains(&metrics, r#"card="GPU-1",namespace="default",pod="q"} 1"#);
+    assert_contains(&metrics, r#"card="GPU-1",namespace="default",pod="q",pci="0000:2a:00.0"} 1"#);
     assert!(!metrics.contains("linkmap_registered{"), "that would raise an alert: {metrics}");
     assert_contains(fails(rig.bare().args(["cordon", "GPU-2"])), "another plugin hands out nvidia.com/gpu");
 

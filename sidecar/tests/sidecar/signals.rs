@@ -2,14 +2,19 @@
 
 use std::{
     fs::File,
+    process::Command,
     time::{Duration, SystemTime},
 };
 
 use linkmap_tests::{
     assert_contains,
-    http::Reply,
-    process::succeeds,
-    read, read_json, undated, write,
+    http::{Reply, free_address, get},
+    intel::Gpu,
+    pci::{nvidia_cards, rdma_beside},
+    process::{Process, succeeds},
+    read, read_json, undated,
+    vendor::Driver,
+    wait_for, write,
     xpum::{Node, pci_address},
 };
 
@@ -22,10 +27,17 @@ impl Rig {
     /// Takes one reading in a new process. It returns whether the node is degraded, and the reasons in the snapshot.
     fn read(&self, body: &str) -> (bool, Vec<String>) {
         self.exporter.reply([Reply::ok(body)]);
-        succeeds(sidecar().args(self.args()).arg("--once"));
+        succeeds(self.with_root().args(["--once", "--rdma"]));
         let devices = read_json(self.path(SNAPSHOT))["devices"].take();
         let reasons = devices.as_array().unwrap().iter().filter_map(|device| device["reason"].as_str());
         (self.labels().contains("intel.degraded=true"), reasons.map(String::from).collect())
+    }
+
+    fn with_root(&self) -> Command {
+        std::fs::create_dir_all(self.path("root")).unwrap();
+        let mut command = sidecar();
+        command.args(self.args()).arg("--root").arg(self.path("root"));
+        command
     }
 
     fn forget(&self, card: &str) {
@@ -135,4 +147,67 @@ fn a_good_reading_renews_the_time_of_an_unchanged_snapshot_once_a_minute() {
         rig.read(&body);
         assert_eq!(file.metadata().unwrap().modified().unwrap() > time, is_renewed);
     }
+}
+
+#[test]
+fn faults_in_sysfs_set_the_label_and_are_left_out_of_the_plugins_snapshot() {
+    let (rig, body) = (Rig::new(), Node::new(2, 1, &[]).body());
+    let [card, _] = [0, 1].map(|at| Gpu::new(at, at).plug_into_switch(&rig.path("root")));
+    let device = rdma_beside(&card, 7);
+    for (lanes, is_up) in [(16, true), (4, true), (16, true), (16, false), (16, true)] {
+        card.set_lanes(lanes);
+        device.set_up(is_up);
+        assert_eq!(rig.read(&body), (lanes < 16 || !is_up, Vec::new()));
+    }
+
+    card.set_lanes(8);
+    let shown = undated(succeeds(rig.with_root().arg("show")));
+    assert_contains(&shown, "degraded  Intel(R) Data Center GPU Max 1100  mlx5_7\n");
+    assert_contains(&shown, "Max 1100  -\ngpu0: its PCIe link has 8 lanes, down from 16\n");
+    // A saved body may be another node's.
+    write(rig.path("body.prom"), &body);
+    assert_contains(
+        succeeds(rig.with_root().args(["show", "--from"]).arg(rig.path("body.prom"))),
+        "degraded=false",
+    );
+}
+
+#[test]
+fn a_topology_file_that_labels_the_node_has_its_links_checked() {
+    let rig = Rig::new();
+    let [card] = nvidia_cards(&rig.path("root"));
+    write(rig.path("cards.json"), r#"{"version": 1, "devices": [{"id": "a", "pci": "0000:1a:00.0"}]}"#);
+    for lanes in [16, 4] {
+        card.set_lanes(lanes);
+        succeeds(rig.with_root().args(["--once", "--from"]).arg(rig.path("cards.json")));
+        assert_contains(rig.labels(), &format!("file.degraded={}", lanes < 16));
+    }
+}
+
+#[test]
+fn each_pcie_link_up_to_the_root_port_has_its_width_speed_and_errors_exported() {
+    let (rig, driver, address) = (Rig::new(), Driver::with("nvml", "", "ok"), free_address());
+    let [card] = nvidia_cards(&rig.path("root"));
+    card.set_lanes(8)
+        .set("current_link_speed", "2.5 GT/s")
+        .set("aer_dev_correctable", "RxErr 2\nBadTLP 5\nTOTAL_ERR_COR 7");
+    card.parent()
+        .set("aer_dev_fatal", "DLP 1\nTOTAL_ERR_FATAL 1")
+        .parent()
+        .set("current_link_speed", "Unknown");
+    let _sidecar =
+        Process::start(rig.with_root().args(["--source=nvidia", "--listen", &address]).envs(driver.env()));
+    let metrics = wait_for(|| get(&address, "/metrics").1, |metrics| metrics.contains("linkmap_pcie_"));
+    let series = metrics.lines().filter_map(|line| line.strip_prefix("linkmap_pcie_"));
+    let mut series: Vec<_> =
+        series.map(|line| line.replace(r#"card="GPU-0",pci="0000:1a:00.0","#, "")).collect();
+    series.sort();
+    let expected = [
+        r#"errors_total{device="0000:1a:00.0",severity="correctable"} 7"#,
+        r#"errors_total{device="0000:e1:00.0",severity="fatal"} 1"#,
+        r#"link_lanes{device="0000:1a:00.0"} 8"#,
+        r#"link_lanes{device="0000:e0:00.0"} 16"#,
+        r#"link_transfers_per_second{device="0000:1a:00.0"} 2500000000"#,
+    ];
+    assert_eq!(series, expected);
 }

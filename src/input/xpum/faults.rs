@@ -44,7 +44,7 @@ pub fn record(rows: &Rows, known: &mut KnownCards) {
         known.cards.retain(|key, _| info.pci.is_none() || *key != device_id(number));
         let card = known.card(&rows.key(number));
         info.fill_gaps(&card.info);
-        card.info = info;
+        card.set_info(info);
         card.facts.extend(rows.kernel_names.get(&number).map(|name| (ALIAS.into(), name.clone())));
     }
 

@@ -2,7 +2,11 @@
 
 use std::{collections::HashSet, path::PathBuf};
 
-use crate::{config::ResourceName, model::topology::file::TopologyFile, source::prelude::*};
+use crate::{
+    config::ResourceName,
+    model::topology::file::TopologyFile,
+    source::{pci::PciReader, prelude::*},
+};
 
 /// The keys of `source: file`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +36,11 @@ impl Source for Settings {
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
         // Two files may use the same ids, so each has a history of its own.
         let digest = sha1_smol::Sha1::from(self.file.as_os_str().as_encoded_bytes()).digest().to_string();
-        Box::new(FileScanner { settings: self.clone(), history: histories.of(&format!("file-{digest:.12}")) })
+        Box::new(FileScanner {
+            settings: self.clone(),
+            history: histories.of(&format!("file-{digest:.12}")),
+            pci: PciReader::default(),
+        })
     }
 
     fn finds_same_devices(&self, other: &Self) -> bool {
@@ -43,13 +51,14 @@ impl Source for Settings {
 struct FileScanner {
     settings: Settings,
     history: History,
+    pci: PciReader,
 }
 
 impl Scanner for FileScanner {
     fn scan(&mut self, host: &Host, rule: &CommonSettings, watch: &mut PathWatch) -> Result<Scan> {
         let Settings { name, file } = &self.settings;
         watch.add(file);
-        let TopologyFile { topology, warnings } = read_topology(file)?;
+        let TopologyFile { mut topology, warnings } = read_topology(file)?;
         // A pipe has no canonical path. A ConfigMap's has a directory such as ..2026_01_02, which is new in each version.
         let file = file.canonicalize().unwrap_or_else(|_| file.clone());
         let file: PathBuf = file.iter().filter(|name| !name.as_encoded_bytes().starts_with(b"..")).collect();
@@ -66,16 +75,19 @@ impl Scanner for FileScanner {
             known.widest_links.clone()
         });
         resource.set_widest_links(widest);
+        for info in &mut topology.devices {
+            let reason = info.reason.take().unwrap_or_else(|| "the topology file says so".into());
+            info.reason = (!info.healthy || info.degraded).then_some(reason);
+        }
+        self.pci.check(host, &self.history, &mut topology.devices, rule.rdma);
         scan.warnings.extend(self.history.warnings());
         let names = CardNames::of_devices(&topology.devices);
-        for (mut info, slot) in
+        for (info, slot) in
             scan.keep_chosen(&rule.cards, topology.devices.into_iter().zip(0..).collect(), &names)
         {
             if !scan.matches_model(rule, &info, None) {
                 continue;
             }
-            let reason = info.reason.take().unwrap_or_else(|| "the topology file says so".into());
-            info.reason = (!info.healthy || info.degraded).then_some(reason);
             let edits = ContainerEdits::of_nodes(&info.paths);
             // The chart shows the plugin only /dev and /sys, so another path may exist though it seems missing.
             let (required_nodes, others): (Vec<_>, Vec<_>) =

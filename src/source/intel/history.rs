@@ -11,7 +11,7 @@ use super::{
 use crate::{
     history::{ALIAS, Degradations, Finding, KnownCard, KnownCards, LANES, LOST, PORTS, UNLISTED, dated},
     model::{Address, Degradation, Topology},
-    source::prelude::*,
+    source::{pci, prelude::*},
 };
 
 /// Lists the name under which each kind of the snapshot's faults is remembered, with the reason if it gives none.
@@ -54,11 +54,12 @@ pub fn record(known: &mut KnownCards, cards: &mut [DrmCard], snapshot: &Topology
     });
 }
 
-/// Gives the cards that are present their faults. It returns those, and then the lost ones.
-pub fn describe(known: &KnownCards, mut cards: Vec<DrmCard>) -> Vec<DrmCard> {
+/// Gives the cards that are present their faults, with those of their `rdma` devices if they count. It returns those, and then the lost ones.
+pub fn describe(known: &KnownCards, mut cards: Vec<DrmCard>, rdma: bool) -> Vec<DrmCard> {
     for DrmCard { device: Device { info, .. }, .. } in &mut cards {
         let card = info.pci.and_then(|address| known.cards.get(&address.to_string()));
         card.into_iter().for_each(|card| Degradations::of(card).apply(info));
+        pci::describe(known, info, rdma);
     }
     let mut ids: HashSet<_> = cards.iter().map(|card| card.device.info.id.clone()).collect();
     for (address, card) in known.cards.iter().filter(|(_, card)| card.is_lost) {
@@ -109,7 +110,7 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     let Device { info, physical, .. } = &mut card.device;
     info.model = info.model.take().or_else(|| in_snapshot?.model.clone());
     info.fill_gaps(&known.info);
-    known.info = info.clone();
+    known.set_info(info.clone());
 
     let parent = match (physical.parts(), &physical.card) {
         ([part, ..], CardId::Pci(address)) => Some((part, *address)),

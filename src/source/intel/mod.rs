@@ -22,7 +22,7 @@ use self::{
 use crate::{
     history::Snapshot,
     model::Topology,
-    source::{prelude::*, sriov},
+    source::{pci::PciReader, prelude::*, sriov},
 };
 
 /// The keys of `source: intel`.
@@ -65,13 +65,18 @@ impl Source for Settings {
     }
 
     fn scanner(&self, histories: &Histories) -> Box<dyn Scanner> {
-        Box::new(IntelScanner { settings: *self, history: histories.of(Self::INFO.name) })
+        Box::new(IntelScanner {
+            settings: *self,
+            history: histories.of(Self::INFO.name),
+            pci: PciReader::default(),
+        })
     }
 }
 
 struct IntelScanner {
     settings: Settings,
     history: History,
+    pci: PciReader,
 }
 
 impl Scanner for IntelScanner {
@@ -82,9 +87,11 @@ impl Scanner for IntelScanner {
         let snapshot = self.read_snapshot(watch, &mut scan)?;
         let mut present = sysfs::cards(host, watch, &mut scan)?;
         let links = links::by_address(&snapshot);
+        let around = self.pci.read(host, present.iter().map(|card| (&card.device.info, None)), rule.rdma);
         let (cards, widest) = self.history.update(|known| {
             history::record(known, &mut present, &snapshot, is_of_this_boot);
-            (history::describe(known, present), known.widest_links.clone())
+            around.record(known);
+            (history::describe(known, present, rule.rdma), known.widest_links.clone())
         });
         let conventions: &dyn Conventions = if rule.by_tile { &TileConventions } else { &CardConventions };
 
@@ -100,9 +107,7 @@ impl Scanner for IntelScanner {
                 continue;
             }
             let Some(mut device) = self.device(host, rule, card, &cards, &mut scan) else { continue };
-            let DeviceInfo { id, degraded, healthy, reason, .. } = &device.info;
-            let reason = reason.iter().filter(|_| *degraded && *healthy);
-            scan.warnings.extend(reason.map(|reason| format!("{id} is degraded: {reason}")));
+            scan.warnings.extend(device.info.degradation_warning());
             device.functions.retain(|function| !is_left_out(function));
             let default = format!("gpu.intel.com/{}", card.driver);
             let name = rule.resource_name(&default, &format!("{default}-memory"));

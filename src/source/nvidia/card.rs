@@ -11,8 +11,10 @@ use super::{
 };
 use crate::{
     history::{Port, Registration},
+    host::pcie::{FULL_WIDTH, Width},
     model::Address,
     source::{
+        pci::DriverWidth,
         prelude::*,
         tracker::{RawDevice, check_id},
     },
@@ -39,19 +41,30 @@ pub fn describe(gpu: &Gpu, local: &[Address]) -> Result<RawDevice> {
         memory_mib,
         ..DeviceInfo::new(id)
     };
-    let checks = checks::run(gpu, info.model.as_deref());
-    let (ports, fabric) = (ports(gpu, local), fabric::registration(gpu));
+    let (ports, (fabric, of_fabric)) = (ports(gpu, local), fabric::status(gpu));
+    let checks = [checks::run(gpu, info.model.as_deref()), of_fabric].concat();
     let facts = facts(gpu, fabric.as_ref());
     let may_be_registering = facts.iter().all(|(name, _)| *name != labels::CLIQUE);
     Ok(RawDevice {
         node_number: gpu.minor_number().ok(),
         may_have_links: may_be_registering && ports.contains(&Port::Nowhere),
         ports: Some(ports),
+        pcie: pcie_width(gpu),
         fabric,
         checks,
         facts,
         ..RawDevice::new(info)
     })
+}
+
+fn pcie_width(gpu: &Gpu) -> Option<DriverWidth> {
+    let lanes = gpu.current_pcie_link_width().ok().filter(|&lanes| lanes > 0)?;
+    if lanes >= FULL_WIDTH {
+        return Some(DriverWidth { width: Width { lanes, allowed: lanes }, is_at_full_speed: true });
+    }
+    let speeds = gpu.current_pcie_link_gen().ok().zip(gpu.max_pcie_link_gen().ok());
+    let width = Width { lanes, allowed: gpu.max_pcie_link_width().ok()? };
+    Some(DriverWidth { width, is_at_full_speed: speeds.is_some_and(|(now, most)| now >= most) })
 }
 
 /// Asks for what only the labels need.

@@ -9,13 +9,16 @@ use nvml_wrapper::{EventSet, Nvml, error::NvmlError};
 use super::{
     card, mig,
     nvml::{self, MissingLibrary},
+    port_errors,
 };
 use crate::{
     config::CommonSettings,
     history::{Finding, boot_time},
     host::Host,
     model::{DeviceInfo, MAX_DEVICES},
-    source::tracker::{CardTracker, DriverScan, LONGEST_OUTAGE, RawScan, SilentCard, leaves_out},
+    source::tracker::{
+        CardTracker, DriverScan, LONGEST_OUTAGE, PORT_ERROR_PERIOD, RawScan, SilentCard, leaves_out,
+    },
 };
 
 const KERNEL_MODULE: &str = "sys/module/nvidia";
@@ -40,6 +43,7 @@ pub struct Discovery {
     tracker: CardTracker,
     /// Says since when the node has had a driver for which this process has no library.
     library_missing_since: Option<Instant>,
+    port_errors_read: Option<Instant>,
 }
 
 impl Discovery {
@@ -69,8 +73,11 @@ impl Discovery {
             Some(session) => session,
             None => Session::new(nvml::open(self.library.as_deref())?, |_| EventSets::new()),
         };
-        let raw =
-            session.with_dependent_mut(|library, events| self.query_cards(host, rule, library, events))?;
+        let with_errors = self.port_errors_read.is_none_or(|time| time.elapsed() >= PORT_ERROR_PERIOD);
+        let raw = session.with_dependent_mut(|library, events| {
+            self.query_cards(host, rule, library, events, with_errors)
+        })?;
+        self.port_errors_read = with_errors.then(Instant::now).or(self.port_errors_read);
         self.session = Some(session);
         Ok(raw)
     }
@@ -81,6 +88,7 @@ impl Discovery {
         rule: &CommonSettings,
         library: &'nvml Nvml,
         events: &mut EventSets<'nvml>,
+        with_errors: bool,
     ) -> Result<RawScan> {
         let history = &self.tracker.history;
         let count = library.device_count().context("NVML cannot count the cards")?.min(MAX_DEVICES as u32);
@@ -106,6 +114,9 @@ impl Discovery {
                     let is_left_out = findings().any(|finding| leaves_out(finding, rule));
                     if !is_left_out && findings().any(|finding| matches!(finding, Finding::Partitioned(_))) {
                         mig::add_to(&mut card, &gpu, &capabilities, &mut raw.warnings);
+                    }
+                    if let Some(ports) = card.ports.as_ref().filter(|_| with_errors && !is_left_out) {
+                        card.port_errors = port_errors::read(&gpu, ports);
                     }
                     let id = &card.info.id;
                     if !is_left_out && !events.contains_key(id) {

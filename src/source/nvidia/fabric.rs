@@ -8,7 +8,10 @@ use nvml_wrapper::{
 use nvml_wrapper_sys::bindings::nvmlGpuFabricInfoV_t;
 
 use super::nvml::is_unsupported;
-use crate::history::Registration;
+use crate::{
+    history::{Finding, PORTS, Registration},
+    source::tracker::Checks,
+};
 
 const NOT_STARTED: u8 = 1;
 const IN_PROGRESS: u8 = 2;
@@ -17,13 +20,32 @@ const COMPLETED: u8 = 3;
 const VERSION_2: u32 = 0x0200_0024;
 /// A node with switches of its own registers too, with this UUID of a cluster.
 const NO_CLUSTER: &str = "00000000-0000-0000-0000-000000000000";
+/// Lists the faults that the health mask has two bits for, each with its check and the place of those bits.
+const FAULTS: [(&str, u32, &str); 2] = [
+    ("bandwidth", 0, "the fabric reports its bandwidth as degraded"),
+    ("route", 4, "the fabric reports its route as unhealthy"),
+];
+const TRUE: u32 = 1;
+const FALSE: u32 = 2;
 
-/// Returns the card's registration, or that it needs none. It gives no answer if the query fails.
-pub fn registration(gpu: &Gpu) -> Option<Option<Registration>> {
+/// Returns the card's registration or that it needs none, unless the query fails, and what its health mask answers.
+pub fn status(gpu: &Gpu) -> (Option<Option<Registration>>, Checks) {
     match ask(gpu) {
-        Err(error) if !is_unsupported(&error) || matches!(error, NvmlError::NoPermission) => None,
-        answer => Some(answer.ok().flatten()),
+        Ok((registration @ Some(Registration::Complete { .. }), mask)) => (Some(registration), checks(mask)),
+        Ok((registration, _)) => (Some(registration), Checks::new()),
+        Err(error) if !is_unsupported(&error) || matches!(error, NvmlError::NoPermission) => {
+            (None, Checks::new())
+        }
+        Err(_) => (Some(None), Checks::new()),
     }
+}
+
+fn checks(mask: u32) -> Checks {
+    let check = |(name, shift, cause): (&str, u32, &str)| {
+        let bits = Some(mask >> shift & 3).filter(|bits| [TRUE, FALSE].contains(bits))?;
+        Some((format!("{PORTS}/fabric {name}"), (bits == TRUE).then(|| Finding::Degraded(cause.into()))))
+    };
+    FAULTS.into_iter().filter_map(check).collect()
 }
 
 /// Returns the card's multi-node NVLink domain, or that it has none. It gives no answer until the card has registered.
@@ -52,21 +74,20 @@ fn of_fields(state: u8, status: u32, cluster: [u8; 16], clique: u32) -> Option<R
     }
 }
 
-/// Uses the older call where there is one, as NVIDIA's labeller does. It is deprecated, and drivers before 550 have no other.
+/// Returns the registration and the health mask. Drivers before 550 have only a call without the mask.
 #[allow(unsafe_code)]
-fn ask(gpu: &Gpu) -> Result<Option<Registration>, NvmlError> {
+fn ask(gpu: &Gpu) -> Result<(Option<Registration>, u32), NvmlError> {
     let library = gpu.nvml().lib();
     // SAFETY: `gpu` keeps the library loaded and its handle valid. Each struct has only integers, and is at least as
     // large as the version that is asked for.
     unsafe {
-        if let Ok(call) = library.nvmlDeviceGetGpuFabricInfo.as_ref() {
-            let mut info = std::mem::zeroed();
-            nvml_try(call(gpu.handle(), &raw mut info))?;
-            return Ok(of_fields(info.state, info.status, info.clusterUuid, info.cliqueId));
-        }
-        let call = nvml_sym(library.nvmlDeviceGetGpuFabricInfoV.as_ref())?;
         let mut info = nvmlGpuFabricInfoV_t { version: VERSION_2, ..std::mem::zeroed() };
+        let newer = nvml_sym(library.nvmlDeviceGetGpuFabricInfoV.as_ref())
+            .and_then(|call| nvml_try(call(gpu.handle(), &raw mut info)))
+            .map(|()| (of_fields(info.state, info.status, info.clusterUuid, info.cliqueId), info.healthMask));
+        let (Err(_), Ok(call)) = (&newer, library.nvmlDeviceGetGpuFabricInfo.as_ref()) else { return newer };
+        let mut info = std::mem::zeroed();
         nvml_try(call(gpu.handle(), &raw mut info))?;
-        Ok(of_fields(info.state, info.status, info.clusterUuid, info.cliqueId))
+        Ok((of_fields(info.state, info.status, info.clusterUuid, info.cliqueId), 0))
     }
 }

@@ -9,6 +9,7 @@ mod labels;
 mod mig;
 mod nvml;
 pub mod plugin_config;
+mod port_errors;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 

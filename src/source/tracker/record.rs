@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::{RawDevice, health, links};
+use super::{RawDevice, health, links, port_errors};
 use crate::history::{BootTime, FABRIC, KnownCard, KnownCards, KnownPartition, LANES, Port};
 
 /// Takes in the cards that have answered. A query that failed leaves its earlier answer in force.
@@ -51,9 +51,19 @@ pub fn record(known: &mut KnownCards, answering: Vec<RawDevice>, now: BootTime) 
 }
 
 fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
-    let RawDevice { mut info, node_number, ports, fabric, checks, facts, partitions, .. } = raw;
+    let RawDevice {
+        mut info,
+        node_number,
+        ports,
+        port_errors: counts,
+        fabric,
+        checks,
+        facts,
+        partitions,
+        ..
+    } = raw;
     info.fill_gaps(&card.info);
-    card.info = info;
+    card.set_info(info);
     card.node_number = node_number.or(card.node_number);
     if let Some(mut ports) = ports {
         for (port, earlier) in ports.iter_mut().zip(&card.ports).filter(|(port, _)| **port == Port::Unknown) {
@@ -64,6 +74,7 @@ fn update(card: &mut KnownCard, raw: RawDevice, now: BootTime) {
         card.failed_ports = ports.iter().positions(|port| !port.works()).filter(has_worked).collect();
         card.ports = ports;
     }
+    port_errors::record(card, &counts, now);
     if let Some(fabric) = fabric.filter(|fabric| *fabric != card.fabric) {
         card.fabric = fabric;
         card.since.insert(FABRIC.into(), now);

@@ -65,7 +65,7 @@ fn find_a_holder_cordon_its_card_upgrade_uncordon_and_hear_of_a_failed_link() {
     wait_for_metric(
         "plugin",
         &format!(
-            r#"linkmap_card_holder{{resource="{I915}",card="card10",namespace="default",pod="train"}} 1"#
+            r#"linkmap_card_holder{{resource="{I915}",card="card10",namespace="default",pod="train",pci="0000:39:00.0"}} 1"#
         ),
     );
 
@@ -101,7 +101,10 @@ fn find_a_holder_cordon_its_card_upgrade_uncordon_and_hear_of_a_failed_link() {
         Node { port_status: vec![(2, 2)], ..Node::new(4, 1, &[((0, 0), (1, 0), 4)]) }.body(),
     )]);
     wait_for_event("node node1", "card10 to card1 has 0 lanes, down from 24");
-    wait_for_metric("sidecar", r#"linkmap_link_lanes{a="gpu2",b="gpu3"} 0"#);
+    wait_for_metric(
+        "sidecar",
+        r#"linkmap_link_lanes{a="gpu2",b="gpu3",card_a="card2",pci_a="0000:39:00.0",card_b="card3",pci_b="0000:49:00.0"} 0"#,
+    );
     wait_for_metric("sidecar", "linkmap_degraded 1");
     assert_contains(
         sh("kubectl -n linkmap exec ds/linkmap-sidecar -- linkmap-sidecar show"),

@@ -1,0 +1,68 @@
+//! Follows the ports of RDMA devices, and says which are at fault. This is also the stored format. No I/O.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    counter::{Counter, RISES},
+    time::{BootTime, dated},
+};
+
+/// gpud counts a port's flaps over this time too.
+const FLAP_HOURS: u64 = 12;
+
+/// Describes an RDMA device that has been near a card since the boot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownRdma {
+    pub name: String,
+    /// Lists its PCIe ancestors, so that it stays its card's when it has gone.
+    pub pcie: Vec<String>,
+    pub is_infiniband: bool,
+    /// Lists the ports that have been up. The others may be unused.
+    pub ports: BTreeMap<u32, KnownRdmaPort>,
+}
+
+/// Says how a port has fared since it was first up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownRdmaPort {
+    pub down_since: Option<BootTime>,
+    /// Counts how often it was seen to go down, since the hardware's own count can be missing or full.
+    pub seen_down: Counter,
+    pub link_downed: Option<Counter>,
+}
+
+impl KnownRdma {
+    /// Takes in how a port stands.
+    pub fn note_port(&mut self, number: u32, is_up: bool, link_downed: Option<u64>, now: BootTime) {
+        if !is_up && !self.ports.contains_key(&number) {
+            return;
+        }
+        let port = self.ports.entry(number).or_default();
+        let window = Duration::from_hours(FLAP_HOURS);
+        port.seen_down.rise((!is_up && port.down_since.is_none()).into(), window, now);
+        port.down_since = (!is_up).then(|| port.down_since.unwrap_or(now));
+        port.link_downed = port.link_downed.take().or(link_downed.map(Counter::new));
+        if let Some(counter) = &mut port.link_downed {
+            let times = link_downed.map_or(0, |value| counter.advance(value));
+            counter.rise(times, window, now);
+        }
+    }
+
+    /// Gives the reason for each port that is down or flapping.
+    pub fn faults(&self) -> impl Iterator<Item = String> {
+        self.ports.iter().filter_map(|(number, port)| {
+            let name = format!("port {number} of its RDMA device {}", self.name);
+            let flapping =
+                port.link_downed.iter().chain([&port.seen_down]).filter_map(|counter| counter.since).min();
+            match (flapping, port.down_since) {
+                (Some(_), _) => Some(dated(
+                    &format!("{name} is flapping, and went down {RISES} times in {FLAP_HOURS} hours"),
+                    flapping,
+                )),
+                (None, Some(_)) => Some(dated(&format!("{name} is down"), port.down_since)),
+                (None, None) => None,
+            }
+        })
+    }
+}
