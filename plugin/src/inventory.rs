@@ -9,6 +9,7 @@ mod nodes;
 mod ownership;
 pub mod plan;
 mod provision;
+mod rdma;
 pub mod units;
 mod vendor_specs;
 pub mod worker;

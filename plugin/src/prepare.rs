@@ -7,6 +7,7 @@ mod combine;
 pub mod gemini;
 pub mod hami;
 mod order;
+mod rdma;
 mod share;
 mod split;
 pub mod vcuda;

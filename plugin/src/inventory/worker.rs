@@ -20,7 +20,7 @@ use linkmap::{
 };
 use tokio::sync::{Notify, watch};
 
-use super::{nodes, provision, vendor_specs::VendorSpecs};
+use super::{nodes, provision, rdma, vendor_specs::VendorSpecs};
 use crate::{clock::Clock, prepare};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -243,6 +243,9 @@ impl ScanTask {
         }
         scan.warnings.extend(provisioned.warnings);
         nodes::resolve(host, &mut scan, paths);
+        if rule.rdma && !rule.allocation.is_followed() {
+            rdma::resolve(host, &mut scan);
+        }
         if rule.partitions != PartitionStrategy::Skip {
             self.vendor_specs.withhold_unnamed(&mut scan);
         }

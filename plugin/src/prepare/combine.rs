@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use linkmap::model::{ContainerEdits, Selection};
 
-use super::order;
+use super::{order, rdma};
 
 /// Returns the edits that give a container exactly these devices, without those of a sharing runtime.
 pub fn combine(all: &[Selection]) -> Result<ContainerEdits> {
@@ -27,6 +27,7 @@ pub fn combine(all: &[Selection]) -> Result<ContainerEdits> {
         }
         resource.conventions.edit_container(all, at, &mut edits);
         order::add(selection, all, &mut edits);
+        rdma::add(selection, all, &mut edits);
         if let Some(mib) = selection.memory_mib() {
             edits.set_env(&format!("{}_MIB", resource.variable()), mib.iter().join(","));
         }

@@ -1,13 +1,53 @@
 //! Checks the signals that degrade a card: each starts, steers a pick, outlives a restart and ends.
 
+mod nvlink;
+mod pcie;
+mod rdma;
 mod xe_link;
 
 use itertools::Itertools;
-use linkmap_tests::{undated, wait_for};
+use linkmap::{
+    history::{Counter, Histories},
+    model::Access,
+    state::StateDir,
+};
+use linkmap_tests::{process::Process, undated, vendor::Driver, wait_for, wait_until};
 
 use crate::Rig;
 
+const GPU: &str = "nvidia.com/gpu";
+
 impl Rig {
+    /// Starts a plugin for NVIDIA's cards, and returns once that has scanned them.
+    #[track_caller]
+    fn start_nvidia(&self, driver: &Driver, keys: &str) -> Process {
+        let before = self.kubelet.lists(GPU).len();
+        let plugin = Process::start(self.command(&format!("source: nvidia, {keys}")).envs(driver.env()));
+        wait_until(|| self.kubelet.lists(GPU).len() > before);
+        plugin
+    }
+
+    /// Makes the rises of all counters in NVIDIA's history this much older.
+    fn pass_minutes(&self, minutes: u64) {
+        let age = |counter: &mut Counter| {
+            counter.rises.iter_mut().for_each(|until| *until = until.saturating_sub(minutes * 60_000))
+        };
+        let state = StateDir::new(&self.path("features"), Access::ReadWrite);
+        Histories::in_files(&state, "plugin").of("nvidia").update(|known| {
+            let kinds = known.cards.values_mut().flat_map(|card| card.port_errors.iter_mut().flatten());
+            kinds.flat_map(|(_, ports)| ports.values_mut()).for_each(age);
+            let ports = known.rdma.values_mut().flat_map(|device| device.ports.values_mut());
+            ports.flat_map(|port| port.link_downed.iter_mut().chain([&mut port.seen_down])).for_each(age);
+        });
+    }
+
+    /// Has a plugin scan NVIDIA's cards once, and checks the faults that it then has.
+    #[track_caller]
+    fn expect_after_restart(&self, driver: &Driver, keys: &str, expected: &[&str]) -> Vec<String> {
+        let _plugin = self.start_nvidia(driver, keys);
+        self.expect_faults(expected)
+    }
+
     /// Waits until the running plugin has exactly these faults, each given as `ID HEALTH: REASON` without its time.
     /// It returns them with their times.
     #[track_caller]

@@ -18,6 +18,8 @@ always:
   both:
     mounts:
       {{ $features }}: {name: features, path: {{ quote .host.featuresDir }}}
+      # A pod's own /sys lacks the counters of RDMA devices.
+      /host/sys: {{ $sys }}
   plugin:
     env:
       NODE_NAME: {valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -26,9 +28,9 @@ always:
       MALLOC_ARENA_MAX: {value: "1"}
     mounts:
       /var/lib/kubelet/device-plugins: {name: plugins, path: {{ quote .host.pluginDir }}, mustExist: true}
-      /host/sys: {{ $sys }}
       /host/dev: {name: dev, path: {{ print .host.root "/dev" | clean | quote }}, mustExist: true}
   sidecar:
+    flags: {root: /host}
     mounts:
       {{ $features }}: {writable: true}
 
@@ -62,9 +64,7 @@ source/cambricon:
       # A privileged container's own /dev is fixed at its start, and would never show a driver that is loaded later.
       /dev: {name: live-dev, path: /dev, mustExist: true, writable: true}
   sidecar:
-    flags: {source: cambricon, root: /host}
-    mounts:
-      /host/sys: {{ $sys }}
+    flags: {source: cambricon}
 
 source/file:
   sidecar:
@@ -73,16 +73,11 @@ source/file:
 # Any other source, such as amd, finds its cards in sysfs.
 source/*:
   sidecar:
-    flags: {source: {{ quote .rule.source }}, root: /host}
-    mounts:
-      /host/sys: {{ $sys }}
+    flags: {source: {{ quote .rule.source }}}
 
-# `only` and `except` number Intel's cards as sysfs has them.
-only/intel:
+rdma:
   sidecar:
-    flags: {root: /host}
-    mounts:
-      /host/sys: {{ $sys }}
+    flags: {rdma: true}
 
 # Listing partitions takes access to their device nodes. NVIDIA's toolkit 1.18 to 1.20.0 ignores this variable, and from
 # 1.18 it leaves out a MIG card that has no instance yet. So only a privileged container has all of those nodes.
@@ -162,13 +157,13 @@ no-pod-watch:
       {{ $features }}/.linkmap: {name: state, path: {{ print .host.featuresDir "/.linkmap" | clean | quote }}, writable: true}
 {{- end }}
 
-{{/* Takes (list RULES RULE), and names RULE's entries in the table, as JSON. */}}
+{{/* Takes a rule, and names its entries in the table, as JSON. */}}
 {{- define "linkmap.entriesOf" -}}
-{{- $rule := last . }}
+{{- $rule := . }}
 {{- $share := $rule.share | default dict }}
 {{- list
       (print "source/" $rule.source)
-      (and (include "linkmap.cardFlags" . | fromJsonArray) (print "only/" $rule.source))
+      (and $rule.rdma "rdma")
       (and (has $rule.partitions (list "single" "mixed")) (print "partitions/" $rule.source))
       (and (has $rule.partitions (list "single" "mixed")) (or $rule.cdi (get $rule "cdi-kind")) "vendor-specs")
       (and $rule.cnmon "cnmon")
@@ -180,7 +175,7 @@ no-pod-watch:
 {{- end }}
 
 {{/*
-Takes a dict of the `root` context, a `program`, the group's `rules`, those that the program `serves`, and more `entries`.
+Takes a dict of the `root` context, a `program`, the rules that it `serves`, and more `entries`.
 Gives, as JSON, the sum of the program's parts of all those entries. Where two differ, the first rule wins.
 */}}
 {{- define "linkmap.needsOf" -}}
@@ -188,7 +183,7 @@ Gives, as JSON, the sum of the program's parts of all those entries. Where two d
 {{- range $rule := .serves }}
   {{- $table := include "linkmap.needs" (dict "host" $.root.Values.host "sidecar" $.root.Values.sidecar "rule" $rule) | fromYaml }}
   {{- with $table.Error }}{{ fail (print "_needs.tpl: " .) }}{{ end }}
-  {{- range concat (list "always") $.entries (include "linkmap.entriesOf" (list $.rules $rule) | fromJsonArray) }}
+  {{- range concat (list "always") $.entries (include "linkmap.entriesOf" $rule | fromJsonArray) }}
     {{- $entry := get $table . | default (get $table (print (dir .) "/*")) | default dict }}
     {{- $sum = merge $sum ($entry.both | default dict) (get $entry $.program | default dict) }}
   {{- end }}

@@ -2,7 +2,7 @@
 {{- if $.Values.plugin.enabled }}
 {{- $entries := list (ternary "pod-watch" "no-pod-watch" $group.api) (ternary "time-shares" "" $group.timeShares) (ternary "api/dra" "" $group.dra)
       (ternary "hands-out" "" $group.handsOut) | compact }}
-{{- $needs := include "linkmap.needsOf" (dict "root" $ "program" "plugin" "rules" $group.rules "serves" $group.rules "entries" $entries) | fromJson }}
+{{- $needs := include "linkmap.needsOf" (dict "root" $ "program" "plugin" "serves" $group.rules "entries" $entries) | fromJson }}
 {{- $annotations := dict "checksum/config" (list $group.rules $group.config | toJson | sha256sum) }}
 ---
 {{ include "linkmap.daemonSet" (dict "root" $ "group" $group "program" "plugin" "needs" (list $needs) "annotations" $annotations) }}

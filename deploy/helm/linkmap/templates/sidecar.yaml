@@ -2,7 +2,7 @@
 {{- if $group.sidecars }}
 {{- $needs := dict }}
 {{- range $source, $rules := $group.sidecars }}
-{{- $_ := set $needs $source (include "linkmap.needsOf" (dict "root" $ "program" "sidecar" "rules" $group.rules "serves" $rules "entries" list) | fromJson) }}
+{{- $_ := set $needs $source (include "linkmap.needsOf" (dict "root" $ "program" "sidecar" "serves" $rules "entries" list) | fromJson) }}
 {{- end }}
 ---
 {{ include "linkmap.daemonSet" (dict "root" $ "group" $group "program" "sidecar" "needs" (values $needs) "annotations" dict) }}

@@ -3,6 +3,7 @@
 use linkmap_tests::{
     amd::{Machine, address},
     intel::{Gpu, four_max_1100},
+    pci::{nvidia_cards, rdma_beside},
     vendor::{self, BRIDGED_PAIRS},
     xpum::pci_address,
 };
@@ -193,4 +194,20 @@ fn the_free_labels_count_partitions_only_on_a_node_without_whole_cards() {
         let _dra = node.start("source: amd, api: dra, partitions: single");
         node.rig.expect_free(crate::free_labels::FILE, "amd", labels);
     }
+}
+
+#[test]
+fn the_nearest_rdma_devices() {
+    let (node, driver) = (Node::new(), vendor::Driver::with("nvml", "", "ok\nok\nok"));
+    let cards: [_; 3] = nvidia_cards(&node.rig.root());
+    cards.iter().zip(0..).for_each(|(card, number)| drop(rdma_beside(card, number)));
+    compare(&node, Some(&driver), "source: nvidia, rdma: true", "GPU-0 GPU-2", "GPU-0 GPU-2");
+
+    let dra = node.start_with(node.command("source: nvidia, rdma: true, api: dra").envs(driver.env()));
+    let results = [node.result("first", "GPU-1"), node.result("second", "GPU-2")];
+    node.allocate_results("both", results.into());
+    let grant = node.grant("both", &dra.kubelet.prepare("both").unwrap()).join(" ");
+    let nodes =
+        ["rdma_cm", "uverbs21", "uverbs22"].map(|name| format!("rw:/dev/infiniband/{name}")).join(" ");
+    assert_eq!(grant, format!("NCCL_IB_HCA==mlx5_1:1,mlx5_2:1 NVIDIA_VISIBLE_DEVICES=GPU-1,GPU-2 {nodes}"));
 }
