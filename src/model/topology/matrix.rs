@@ -1,6 +1,7 @@
 //! Reads the matrix that `nvidia-smi topo -m` and `xpu-smi topology -m` print, also as people paste it. No I/O.
 
 mod affinity;
+mod rdma;
 mod text;
 
 use std::collections::BTreeMap;
@@ -43,8 +44,8 @@ impl Matrix {
     }
 
     /// Reads the matrix in a text, and returns nothing if the text shows no sign of one.
-    pub fn find(text: &str) -> Result<Option<Self>> {
-        let text = text::plain(text)?;
+    pub fn find(pasted: &str) -> Result<Option<Self>> {
+        let text = text::plain(pasted)?;
         let tables = text::tables(&text)?;
         ensure!(
             tables.iter().any(|table| table.marked_rows() > 0) || !text::has_rows(&text),
@@ -55,7 +56,11 @@ impl Matrix {
             tables.into_iter().partition(|table| table.other_command.is_none());
         let (matrices, errors): (Vec<_>, Vec<_>) = usable
             .iter()
-            .map(|table| Self::from_table(table).map_err(|error| (table.marked_rows(), error)))
+            .map(|table| {
+                Self::from_table(table)
+                    .map(|matrix| (matrix, table))
+                    .map_err(|error| (table.marked_rows(), error))
+            })
             .partition_result();
         // Beside a whole matrix, what has at most one row is a remark.
         if let Some((rows, error)) = errors.into_iter().max_by_key(|(rows, _)| *rows)
@@ -63,7 +68,7 @@ impl Matrix {
         {
             return Err(error);
         }
-        let are_alike = matrices.iter().map(|matrix| &matrix.topology).all_equal();
+        let are_alike = matrices.iter().map(|(matrix, _)| &matrix.topology).all_equal();
         ensure!(are_alike, "it has {} matrices that differ; keep one", matrices.len());
         if matrices.is_empty() {
             if let Some(command) = others.first().and_then(|table| table.other_command) {
@@ -77,7 +82,12 @@ impl Matrix {
                  run `linkmap-sidecar show --source amd` on that machine"
             );
         }
-        Ok(matrices.into_iter().next())
+        let Some((mut matrix, table)) = matrices.into_iter().next() else { return Ok(None) };
+        // A card of several tiles has a row for each.
+        let firsts =
+            rdma::read(table, pasted)?.into_iter().zip(&table.columns).dedup_by(|a, b| a.1.card == b.1.card);
+        matrix.topology.devices.iter_mut().zip(firsts).for_each(|(card, (names, _))| card.rdma = names);
+        Ok(Some(matrix))
     }
 
     /// Maps the numbers of two cards, the lower first, to the lanes between them.

@@ -263,3 +263,20 @@ fn cards_of_one_numa_node_are_close_even_if_the_matrix_does_not_number_the_nodes
     let linked = Matrix::parse("GPU0 GPU1 GPU2\nGPU0 X NV2 NODE\nGPU1 NV2 X NODE\nGPU2 NODE NODE X").unwrap();
     assert_eq!(Graph::new(&linked.topology).closeness(1, 2), 1);
 }
+
+#[test]
+fn a_gpu_has_the_network_cards_on_its_switch_unless_their_columns_are_cut() {
+    let nearest = |text: &str| {
+        Matrix::parse(text).unwrap().topology.devices.iter().map(|card| card.rdma.join(",")).join("|")
+    };
+    let table = "GPU0 GPU1 GPU2 NIC0 NIC1 NIC2 CPU Affinity\n\
+                 GPU0 X PIX SYS PXB PXB NODE 0-3\nGPU1 PIX X SYS PXB PXB NODE 0-3\nGPU2 SYS SYS X SYS SYS PHB 4-7\n";
+    assert_eq!(nearest(table), "NIC0|NIC1|");
+    assert_eq!(
+        nearest(&format!("{table}NIC Legend:\r\n  NIC0: ibP2p1s0\r\n  nic1: mlx5_10\r\n")),
+        "ibP2p1s0|mlx5_10|"
+    );
+    assert_eq!(nearest(&table.replace("NIC0 NIC1 NIC2", "mlx5_0 mlx5_bond_1mlx5_2")), "mlx5_0|mlx5_bond_1|");
+    assert_eq!(nearest(&table.replace(" NIC0", "")), "||");
+    assert_eq!(nearest(&table.replace("NIC0", "irdma0")), "||");
+}
