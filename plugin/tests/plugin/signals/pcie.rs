@@ -94,10 +94,11 @@ fn the_cards_of_the_other_sources_are_judged_too() {
     );
 
     let rig = Rig::new();
-    Machine::mi250x(&rig.root());
-    let ids = [0, 1].map(address);
-    let [card, _] =
-        [0, 1].map(|at| Function::switch(&rig.root(), at).port(0).add(&ids[at as usize], "0x1002"));
+    let machine = Machine::mi300x(&rig.root(), &["SPX", "SPX"]);
+    let (ids, port) = ([0, 1].map(address), Function::switch(&rig.root(), 0).port(0));
+    // The fake has no PCI tree, so the card's files move into one.
+    fs::rename(machine.file(0, ""), port.path(&ids[0])).unwrap();
+    let card = port.add(&ids[0], "0x1002");
     follow(
         &rig,
         || rig.start("source: amd"),
