@@ -5,6 +5,7 @@ use std::{os::unix::fs::MetadataExt, thread::sleep, time::Duration};
 use itertools::Itertools;
 use linkmap_tests::{
     api_server::ApiServer,
+    assert_contains,
     intel::{Gpu, four_max_1100},
     process::Process,
     read,
@@ -50,6 +51,7 @@ fn they_follow_holders_faults_and_cordons_across_a_restart() {
     expect("mesh-size=2 count=3 percent=75 lanes-lost=0 width-2=4 width-3=0 width-4=0");
     rig.run("cordon gpu3");
     expect("mesh-size=2 count=2 percent=50 lanes-lost=4 width-2=4 width-3=0 width-4=0");
+    assert_contains(read(rig.path(FILE)), "/file.cordoned=1\n");
     drop(plugin);
     rig.edit_topology(|topology| topology["devices"][0]["healthy"] = json!(false));
     let _plugin = rig.start_watching(&api, &file_rule(""), &[]);
@@ -57,6 +59,24 @@ fn they_follow_holders_faults_and_cordons_across_a_restart() {
     api.apply("pods/p", Value::Null);
     rig.run("uncordon gpu3");
     expect("mesh-size=2 count=3 percent=75 lanes-lost=0 width-2=24 width-3=0 width-4=0");
+    assert_contains(read(rig.path(FILE)), "/file.cordoned=0\n");
+}
+
+#[test]
+fn a_card_with_cordoned_tiles_counts_as_one_cordoned_card() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    four_max_1100().into_iter().for_each(|gpu| Gpu { tiles: 2, ..gpu }.plug(&rig.root()));
+    rig.checkpoint(&[]);
+    let _plugin = rig.start_watching(
+        &api,
+        "source: intel, only: [0]}, {source: intel, except: [0], unit: tile, name: a.b/tile",
+        &[],
+    );
+    ["card3", "card4", "card1-tile0"].iter().for_each(|name| drop(rig.run(&format!("cordon {name}"))));
+    wait_for(
+        || read(rig.path(FILE)),
+        |labels| labels.contains("/intel.cordoned=3\n") && labels.contains("_i915.cordoned=1\n"),
+    );
 }
 
 #[test]

@@ -15,14 +15,14 @@ use crate::{ACCEL, I915, root_with_intel_cards};
 
 const PLUGIN: &str = "kubectl -n linkmap exec ds/linkmap-plugin -- linkmap-plugin";
 
-fn plugin(words: &str) -> String {
+pub fn plugin(words: &str) -> String {
     let output = sh(&format!("{PLUGIN} {words}"));
     println!("$ linkmap-plugin {words}\n{output}");
     output
 }
 
 /// Starts a pod, and returns its cards.
-fn run(name: &str, size: u32) -> String {
+pub fn run(name: &str, size: u32) -> String {
     create([pod(name, I915, size)]);
     Pod::wait_for(name, "Running");
     sh(&format!("kubectl exec {name} -- sh -c 'cd /dev/dri; echo card*'")).trim().to_owned()
@@ -40,7 +40,7 @@ fn wait_for_metric(component: &str, line: &str) {
 }
 
 #[track_caller]
-fn wait_for_event(object: &str, text: &str) {
+pub fn wait_for_event(object: &str, text: &str) {
     wait_for(|| sh(&format!("kubectl describe {object}")), |described| described.contains(text));
 }
 
@@ -71,7 +71,10 @@ fn find_a_holder_cordon_its_card_upgrade_uncordon_and_hear_of_a_failed_link() {
 
     let other_labels = || {
         let mut labels = real_node()["metadata"]["labels"].take();
-        labels.as_object_mut().unwrap().retain(|key, _| !key.contains(".free-"));
+        labels
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| !key.contains(".free-") && !key.ends_with(".cordoned"));
         labels
     };
     nfd.wait_for_fact("intel.count", Some("4"));

@@ -26,6 +26,7 @@ pub fn labels(all: &[FreeResource], node_group: Option<&str>, unknown_links: &[&
         let resources = all.iter().filter(|resource| resource.source == *source).collect_vec();
         let mesh_size = resources.iter().map(|resource| resource.mesh_size).max().unwrap_or(0);
         known.extend(facts::label(source, MESH_SIZE, mesh_size));
+        known.extend(cordoned(source, &resources));
         // Pods are ranked by these labels when they ask for whole cards, so shares and parts must not raise them.
         known.extend(of_resources(source, &resources.into_iter().max_set_by_key(|one| one.offer)));
     }
@@ -36,10 +37,21 @@ pub fn labels(all: &[FreeResource], node_group: Option<&str>, unknown_links: &[&
     {
         let prefix = name.replace('/', "_");
         known.extend(of_resources(&prefix, &resources));
+        known.extend(cordoned(&prefix, &resources));
         unknown.extend(unknown_links.contains(&&*resources[0].source).then_some(prefix));
     }
     let unknown = unknown.iter().cartesian_product(chain([MESH_SIZE], free::OF_LINKS));
     Labels::new(known, unknown.map(|(prefix, fact)| facts::key(prefix, fact)).collect())
+}
+
+/// Counts the cards that are cordoned, in whole or in part.
+fn cordoned(prefix: &str, resources: &[&FreeResource]) -> Option<Label> {
+    facts::label(
+        prefix,
+        "cordoned",
+        resources.iter().flat_map(|resource| &resource.cordoned).unique().count(),
+    )
+    .ok()
 }
 
 /// Counts the cards of these resources together, and takes the best of their picks. A key that is too long is left out.

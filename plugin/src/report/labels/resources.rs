@@ -28,6 +28,9 @@ pub struct FreeResource {
     pub may_have_siblings: bool,
     /// Lists its cards, each with whether no part of it is held, cordoned or unhealthy.
     pub cards: Vec<(PhysicalId, bool)>,
+    /// Lists the cards of which it has a cordoned part.
+    #[serde(default)]
+    pub cordoned: Vec<PhysicalId>,
     /// Is true if a pod holds an id that may be of any of them.
     pub has_unknown_holder: bool,
     pub mesh_size: usize,
@@ -129,6 +132,11 @@ pub async fn describe(
             offer,
             may_have_siblings: node_group.is_some() || rules.count() > 1 || *named_by != NamedBy::Rule,
             cards: cards.map(|card| (card.clone(), free_cards.contains(&card))).collect(),
+            cordoned: devices
+                .iter()
+                .filter(|device| device.is_cordoned)
+                .map(|device| device.physical.whole())
+                .collect(),
             has_unknown_holder: now.unknown_id(resource).is_some(),
             mesh_size: mesh_size(resource, &on_free_cards),
             picks: cache.get(resource, free).await?,
