@@ -48,11 +48,12 @@ pub async fn run(args: &Args) -> Result<()> {
     // A node group's plugin leaves them to the group that has had the rule, which the chart gives this flag.
     let serves_earlier_claims =
         (args.node_group.is_none() || args.registry_dir.is_some()) && holders.claims.contents().has_files();
+    let cordons = state.open(Place::Cordons);
     let supervisor = Supervisor {
         config_path: args.config.clone(),
         watch_pods: args.watch_pods,
         scanning,
-        cordons: state.open(Place::Cordons),
+        cordons: cordons.clone(),
         serves_earlier_claims,
     };
     let dra = DraFrontend {
@@ -104,7 +105,7 @@ pub async fn run(args: &Args) -> Result<()> {
         never = sweep::run(&holders, clock) => match never {},
         never = labels::publish(holders.subscribe(), &args.features_dir, args.node_group.as_deref(), expiry) => match never {},
         never = node_status::socket::serve(&args.features_dir, &holders) => match never {},
-        never = events::run(&api, holders.subscribe()) => match never {},
+        never = events::run(&api, holders.subscribe(), &cordons) => match never {},
         never = node_annotation::run(&api, inventory.clone(), &registered) => match never {},
         never = time_shares::run(args.manager.as_deref(), inventory, &host) => match never {},
     };

@@ -52,7 +52,7 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
             status.warnings.push(format!(
                 "the card that was {}{address} is not offered, and stays cordoned {} ({})",
                 cordon.id,
-                describe(cordon),
+                cordon.describe(),
                 store.path(name).display()
             ));
         }
@@ -72,10 +72,6 @@ fn stale_links(status: &NodeStatus, state: &StateDir) -> Option<String> {
 
 fn cordon_of<'a>(card: &CardStatus, cordons: &'a [Cordon]) -> Option<&'a Cordon> {
     cordons.iter().find(|cordon| card.cordoned && cordon.target.covers(&card.identity))
-}
-
-fn describe(Cordon { since, reason, .. }: &Cordon) -> String {
-    format!("since {since}{}", reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default())
 }
 
 fn to_json(status: &NodeStatus, cordons: &[Cordon]) -> Result<String> {
@@ -119,7 +115,8 @@ fn to_text(status: &NodeStatus, cordons: &[Cordon]) -> String {
             lines.push(format!("  {}", summary(card, cards)));
             let health = if card.health == Health::Healthy { "fault" } else { "reason" };
             lines.extend(card.reason.iter().map(|reason| format!("    {health}: {reason}")));
-            lines.extend(cordon_of(card, cordons).map(|cordon| format!("    cordoned {}", describe(cordon))));
+            lines
+                .extend(cordon_of(card, cordons).map(|cordon| format!("    cordoned {}", cordon.describe())));
             lines.extend(card.holders.iter().map(|holder| format!("    {}", held_by(holder, &card.shares))));
         }
     }

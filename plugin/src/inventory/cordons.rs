@@ -37,6 +37,12 @@ impl Record for CordonRecord {
 }
 
 impl Cordon {
+    /// Says since when it has been in force, and why.
+    pub fn describe(&self) -> String {
+        let reason = self.reason.as_ref().map(|reason| format!(": {reason}"));
+        format!("since {}{}", self.since, reason.unwrap_or_default())
+    }
+
     /// Returns its record, and the name under which that replaces an earlier cordon of the same target.
     pub fn into_record(self, stored: &Contents<CordonRecord>) -> (String, CordonRecord) {
         let earlier = stored.records.iter().find(|(_, record)| record.cordon.target == self.target);

@@ -1,7 +1,10 @@
-//! Tells the owners of pods and of the node what has gone wrong, through Kubernetes Events.
+//! Tells the owners of pods and of the node what has gone wrong and when it is over, through Kubernetes Events.
 
 mod limiter;
+mod links;
+mod notice;
 mod problems;
+mod unlinked;
 
 use std::{
     convert::Infallible,
@@ -9,7 +12,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use anyhow::Result;
 use futures::FutureExt;
+use itertools::Itertools;
+use linkmap::state::{Contents, Store};
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{api::Api, client::ApiError};
 use serde_json::{Value, json};
@@ -18,59 +24,97 @@ use tokio::{
     time::sleep,
 };
 
-use self::{limiter::Limiter, problems::Problem};
-use crate::{api_server::ApiAccess, hash::short_name, holders::Snapshot};
+use self::{
+    limiter::Limiter,
+    notice::{Notice, Subject},
+    problems::Node,
+};
+use crate::{api_server::ApiAccess, hash::short_name, holders::Snapshot, inventory::cordons::CordonRecord};
 
 const COMPONENT: &str = "linkmap-plugin";
 const MAX_NAME_BYTES: usize = 200;
 const MAX_MESSAGE_BYTES: usize = 1024;
-/// A problem that had to wait is looked at again this often.
+/// An Event that had to wait is looked at again this often.
 const RETRY: Duration = Duration::from_secs(5);
 
-/// Creates an Event for each problem that is new, from the time that there is API access.
-pub async fn run(api: &SetOnce<ApiAccess>, holders: watch::Receiver<Arc<Snapshot>>) -> Infallible {
+/// Creates an Event for each problem that is new or has ended, from the time that there is API access.
+pub async fn run(
+    api: &SetOnce<ApiAccess>,
+    holders: watch::Receiver<Arc<Snapshot>>,
+    cordons: &Store<CordonRecord>,
+) -> Infallible {
     // Behind a trait object, it takes no memory until it is needed.
-    report(api.wait().await, holders).boxed_local().await
+    report(api.wait().await, holders, cordons.subscribe()).boxed_local().await
 }
 
 async fn report(
-    ApiAccess { client, node }: &ApiAccess,
+    api: &ApiAccess,
     mut holders: watch::Receiver<Arc<Snapshot>>,
+    mut cordons: watch::Receiver<Arc<Contents<CordonRecord>>>,
 ) -> Infallible {
     let mut limiter = Limiter::new(Instant::now());
     let mut retry = Retry::default();
     loop {
-        let now = holders.borrow_and_update().clone();
-        let problems = problems::find(&now);
+        let (now, stored) = (holders.borrow_and_update().clone(), cordons.borrow_and_update().clone());
+        let news = news(&Node::new(&now, &stored), &mut limiter);
         drop(now);
-        limiter.set_standing(problems.iter().map(|problem| &problem.key), Instant::now());
-        for problem in &problems {
-            if !limiter.try_send(&problem.key, Instant::now()) {
+        let mut is_waiting = false;
+        for notice in &news {
+            let Notice { subject, reason, message, .. } = notice;
+            if !limiter.may_send(subject, Instant::now()) {
+                is_waiting = true;
                 continue;
             }
-            let created = Api::events_in(client, problem.namespace()).create(event(problem, node)).await;
-            match created.map_err(|error| (ApiError::code_of(&error), error)) {
-                // An Event is named after its problem, so a restarted plugin repeats none that still exists.
-                Ok(_) | Err((Some(ApiError::CONFLICT), _)) => {
-                    retry.succeeded("recovered: Events are created again")
-                }
-                Err((code, error)) => {
+            match create(api, notice, limiter.last(subject).is_some()).await {
+                Ok(()) => retry.succeeded("recovered: Events are created again"),
+                Err(error) => {
+                    let code = ApiError::code_of(&error);
                     retry.failed_with(&format!("{code:?}"), &format!("cannot create an Event: {error:#}"));
                     if code.is_none_or(|code| code >= ApiError::TOO_MANY_REQUESTS) {
-                        limiter.forget(&problem.key);
+                        is_waiting = true;
+                        break;
                     }
                 }
             }
+            limiter.note_sent(subject, (!reason.is_recovery()).then_some(message), Instant::now());
         }
         tokio::select! {
             Ok(()) = holders.changed() => {}
-            () = sleep(RETRY), if !problems.is_empty() => {}
+            Ok(()) = cordons.changed() => {}
+            () = sleep(RETRY), if is_waiting => {}
+            else => std::future::pending().await,
         }
     }
 }
 
-fn event(problem: &Problem, node: &str) -> Value {
-    let (name, object) = match &problem.pod {
+/// Lists what the subjects have not been told yet.
+fn news(node: &Node, limiter: &mut Limiter<Subject>) -> Vec<Notice> {
+    limiter.retain(|subject| node.has(subject));
+    let mut news = node.problems();
+    let ended =
+        limiter.unrecovered().filter(|subject| news.iter().all(|problem| problem.subject != **subject));
+    let recoveries = ended.filter_map(|subject| node.recovery(subject)).collect_vec();
+    news.retain(|problem| limiter.last(&problem.subject).flatten() != Some(&problem.message));
+    news.extend(recoveries);
+    news
+}
+
+/// Creates an Event that is named after what it says, so that a restarted plugin repeats none that still exists.
+///
+/// If its subject `was_told` something else in between, it is no repetition, and gets another name.
+async fn create(ApiAccess { client, node }: &ApiAccess, notice: &Notice, was_told: bool) -> Result<()> {
+    let unique = was_told.then(|| format!("{:?}", SystemTime::now()));
+    for salt in [String::new()].into_iter().chain(unique) {
+        match Api::events_in(client, notice.namespace()).create(event(notice, node, &salt)).await {
+            Err(error) if ApiError::code_of(&error) == Some(ApiError::CONFLICT) => {}
+            created => return created.map(drop),
+        }
+    }
+    Ok(())
+}
+
+fn event(notice: &Notice, node: &str, salt: &str) -> Value {
+    let (name, object) = match &notice.pod {
         Some(pod) => (
             pod.name.as_str(),
             json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}),
@@ -79,17 +123,17 @@ fn event(problem: &Problem, node: &str) -> Value {
         None => (node, json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})),
     };
     let cut = |text: &str, bytes| text[..text.floor_char_boundary(bytes)].to_owned();
-    let hash = short_name(&format!("{node} {}", problem.key));
+    let hash = short_name(&format!("{node} {:?} {}{salt}", notice.subject.pod, notice.message));
     let name = format!("{}.{hash}", cut(name, MAX_NAME_BYTES).trim_end_matches(['.', '-']));
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     json!({
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": name, "namespace": problem.namespace()},
+        "metadata": {"name": name, "namespace": notice.namespace()},
         "involvedObject": object,
-        "type": "Warning",
-        "reason": problem.reason,
-        "message": cut(&problem.message, MAX_MESSAGE_BYTES),
+        "type": notice.reason.kind(),
+        "reason": format!("{:?}", notice.reason),
+        "message": cut(&notice.message, MAX_MESSAGE_BYTES),
         "source": {"component": COMPONENT, "host": node},
         "reportingComponent": COMPONENT,
         "reportingInstance": node,

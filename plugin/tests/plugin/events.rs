@@ -13,7 +13,26 @@ fn start(rig: &Rig, api: &ApiServer, rule: &str) -> Process {
     Process::start(rig.command(rule).arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()))
 }
 
-/// Waits for this many requests to create an Event, and returns each as a line.
+/// Follows the Events that the API server has been given.
+struct Told<'a> {
+    api: &'a ApiServer,
+    seen: usize,
+}
+
+impl<'a> Told<'a> {
+    fn new(api: &'a ApiServer) -> Self {
+        Self { api, seen: 0 }
+    }
+
+    /// Waits for the next Events, which must be these.
+    #[track_caller]
+    fn expect(&mut self, events: &[&str]) {
+        assert_eq!(wait_for_events(self.api, self.seen + events.len())[self.seen..], *events);
+        self.seen += events.len();
+    }
+}
+
+/// Waits for requests to create this many Events, and returns each as a line.
 #[track_caller]
 pub fn wait_for_events(api: &ApiServer, count: usize) -> Vec<String> {
     let line = |event: &Value| {
@@ -23,11 +42,20 @@ pub fn wait_for_events(api: &ApiServer, count: usize) -> Vec<String> {
             .map(undated)
             .join(" ")
     };
-    wait_for(|| api.requests("POST events").iter().map(line).collect_vec(), |events| events.len() >= count)
+    wait_for(
+        || {
+            api.requests("POST events")
+                .iter()
+                .unique_by(|event| &event["metadata"]["name"])
+                .map(line)
+                .collect_vec()
+        },
+        |events| events.len() >= count,
+    )
 }
 
 #[test]
-fn unlinked_cards_a_failed_card_and_a_narrowed_link_are_each_told_once() {
+fn the_node_and_the_holders_are_told_of_each_problem_and_its_end_once() {
     let (rig, api) = (Rig::new(), ApiServer::start());
     ["linked", "unlinked"].iter().for_each(|name| add_pod(&api, name));
     rig.checkpoint(&[
@@ -37,27 +65,93 @@ fn unlinked_cards_a_failed_card_and_a_narrowed_link_are_each_told_once() {
     ]);
     let rule = file_rule("share: {replicas: 2}");
     let plugin = start(&rig, &api, &rule);
-    wait_for_events(&api, 1);
-    rig.run("cordon gpu2");
-    for _ in 0..2 {
-        rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
-        wait_until(|| rig.cards()[3]["health"] == "unhealthy");
+    let mut told = Told::new(&api);
+    told.expect(&["Pod unlinked UnlinkedCards the container main has gpu1,gpu2 of example.com/accel, which links do not connect, so they exchange data over PCIe"]);
+    for (key, value, state) in [("healthy", false, "CardFailed"), ("degraded", true, "CardDegraded")] {
+        rig.edit_topology(|topology| topology["devices"][3][key] = value.into());
+        let cause =
+            format!("{}: the topology file says so", if value { "is degraded" } else { "has failed" });
+        told.expect(&[
+            &format!("Node n {state} gpu3 of example.com/accel {cause}"),
+            &format!("Pod linked {state} gpu3 of example.com/accel, which this pod holds, {cause}"),
+        ]);
         rig.edit_topology(|_| {});
-        wait_until(|| rig.cards()[3]["health"] == "healthy");
+        told.expect(&[
+            "Node n CardRecovered gpu3 of example.com/accel has recovered",
+            "Pod linked CardRecovered gpu3 of example.com/accel, which this pod holds, has recovered",
+        ]);
     }
-    rig.edit_topology(|topology| topology["links"][1]["lanes"] = 8.into());
-    let expected = [
-        "Pod unlinked UnlinkedCards the container main has gpu1,gpu2 of example.com/accel, which links do not connect, so they exchange data over PCIe",
-        "Pod linked CardFailed gpu3 of example.com/accel, which this pod holds, has failed: the topology file says so",
-        "Node n LinkNarrowed a link of example.com/accel has narrowed: gpu2 to gpu3 has 8 lanes, down from 24",
-    ];
-    assert_eq!(wait_for_events(&api, 3), expected);
+    let narrow = || rig.edit_topology(|topology| topology["links"][0]["lanes"] = 1.into());
+    narrow();
+    let narrowed = ["Node n", "Pod unlinked"].map(|object| format!("{object} LinkNarrowed a link of example.com/accel has narrowed: gpu0 to gpu1 has 1 lane, down from 4"));
+    told.expect(&[&narrowed[0], &narrowed[1]]);
 
     drop(plugin);
+    let requests = api.requests("POST events").len();
     let _restarted = start(&rig, &api, &rule);
-    wait_for_events(&api, 4);
-    let names = api.requests("POST events").into_iter().map(|event| event["metadata"]["name"].to_string());
-    assert_eq!(names.unique().count(), 3);
+    wait_until(|| api.requests("POST events").len() == requests + 3);
+    rig.edit_topology(|_| {});
+    told.expect(&[
+        "Node n LinkRecovered no link of example.com/accel is narrowed any more",
+        "Pod unlinked LinkRecovered no link of this pod's cards of example.com/accel is narrowed any more",
+    ]);
+    narrow();
+    told.expect(&[&narrowed[0], &narrowed[1]]);
+}
+
+#[test]
+fn a_cordon_and_its_end_are_told_to_the_node_and_are_no_warnings() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let plugin = start(&rig, &api, &file_rule(""));
+    plugin.wait_for_log("registered");
+    rig.run("cordon gpu2 --reason rattles");
+    let since = rig.cards()[2]["cordon"]["since"].take();
+    let mut told = Told::new(&api);
+    told.expect(&[&format!(
+        "Node n CardCordoned gpu2 of example.com/accel is cordoned since {}: rattles",
+        since.as_str().unwrap()
+    )]);
+    rig.run("uncordon gpu2");
+    told.expect(&["Node n CardUncordoned the cordon of gpu2 of example.com/accel has ended"]);
+    assert!(api.requests("POST events").iter().all(|event| event["type"] == "Normal"));
+}
+
+#[test]
+fn a_link_to_a_switch_is_told_only_to_the_holder_of_its_card_and_a_lost_card_does_not_mend_it() {
+    let (rig, api, driver) =
+        (Rig::new(), ApiServer::start(), Driver::with("nvml", "", "ok s s\nok s s\nok s s"));
+    ["p", "q"].iter().for_each(|name| add_pod(&api, name));
+    rig.checkpoint(&[
+        ["p", "main", "nvidia.com/gpu", "GPU-0"],
+        ["q", "main", "nvidia.com/gpu", "GPU-1 GPU-2"],
+    ]);
+    let mut command = rig.command("source: nvidia, recover-after-seconds: 0");
+    let _plugin =
+        Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()));
+    wait_until(|| rig.run("status").contains("held by pod default/q"));
+    rig.kubelet.wait_for_list("nvidia.com/gpu");
+    driver.set("ok s -\nok s s\nok s s");
+    let narrowed = "LinkNarrowed a link of nvidia.com/gpu has narrowed: GPU-0 to the switch has 1 lane, down from 2. \
+                    GPU-0 is degraded: it has 1 lane to the switch, down from 2, as port 1 is down";
+    let mut told = Told::new(&api);
+    told.expect(&[&format!("Node n {narrowed}"), &format!("Pod p {narrowed}")]);
+    driver.set("ok - -\nok s s\nok s s");
+    wait_for_events(&api, 4)[2..]
+        .iter()
+        .for_each(|event| assert_contains(event, "GPU-0 to the switch has 0 lanes"));
+    told.seen = 4;
+    driver.set("lost\nok s s\nok s s");
+    told.expect(&[
+        "Node n CardFailed GPU-0 of nvidia.com/gpu has failed: it does not answer",
+        "Pod p CardFailed GPU-0 of nvidia.com/gpu, which this pod holds, has failed: it does not answer",
+    ]);
+    driver.set("ok s s\nok s s\nok s s");
+    let reasons =
+        wait_for_events(&api, 10).split_off(6).into_iter().map(|event| event.split(' ').take(3).join(" "));
+    assert_eq!(
+        reasons.collect_vec(),
+        ["Node n CardRecovered", "Node n LinkRecovered", "Pod p CardRecovered", "Pod p LinkRecovered"]
+    );
 }
 
 #[test]
@@ -78,7 +172,7 @@ fn unlinked_cards_are_told_only_where_the_node_has_better_or_has_lost_links() {
     assert_eq!(told(1), ["Pod split UnlinkedCards"]);
 
     driver.set(&pairs.replacen("ok 1\nok 0", "ok -\nok -", 1));
-    assert_eq!(told(3), ["Pod split UnlinkedCards", "Node n LinkNarrowed", "Pod best UnlinkedCards"]);
+    assert_eq!(told(4)[1..], ["Node n LinkNarrowed", "Pod best LinkNarrowed", "Pod best UnlinkedCards"]);
 }
 
 #[test]
@@ -92,9 +186,14 @@ fn a_lost_card_narrows_no_link_and_a_withheld_one_has_not_failed() {
         Process::start(command.arg("--watch-pods").env("NODE_NAME", "n").envs(api.env()).envs(driver.env()));
     rig.kubelet.expect("nvidia.com/gpu", "GPU-0 GPU-1 !GPU-2 GPU-3");
     driver.set("lost\nok -\nok 3 -\nok 2 -");
-    let narrowed =
-        "Node n LinkNarrowed a link of nvidia.com/gpu has narrowed: GPU-2 to GPU-3 has 1 lane, down from 2";
-    assert_eq!(wait_for_events(&api, 1), [narrowed]);
+    let narrowed = "LinkNarrowed a link of nvidia.com/gpu has narrowed: GPU-2 to GPU-3 has 1 lane, down from 2. \
+                    GPU-3 is degraded: it has 1 lane, down from 2, as port 1 is down";
+    Told::new(&api).expect(&[
+        &format!("Node n {narrowed}"),
+        "Node n CardFailed GPU-0 of nvidia.com/gpu has failed: it does not answer",
+        "Node n CardDegraded GPU-1 of nvidia.com/gpu is degraded: it has 0 lanes, down from 1, as port 0 is down",
+        &format!("Pod p {narrowed}"),
+    ]);
 }
 
 #[test]
@@ -142,7 +241,8 @@ fn neither_a_silent_driver_nor_a_missing_snapshot_is_blamed_on_a_card_or_a_link(
     driver.xid(0, 79);
     let failed =
         "Pod p CardFailed GPU-0 of nvidia.com/gpu, which this pod holds, has failed: it reported XID 79";
-    assert_eq!(wait_for_events(&api, 1), [failed]);
+    Told::new(&api)
+        .expect(&["Node n CardFailed GPU-0 of nvidia.com/gpu has failed: it reported XID 79", failed]);
 }
 
 #[test]

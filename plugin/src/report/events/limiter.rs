@@ -1,52 +1,70 @@
-//! Limits how often Events are sent, for each problem and for the node. No I/O.
+//! Remembers what each subject was last told, and limits how often Events are sent, for it and for the node. No I/O.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
-/// The node may send this many at once, and then one in each `PERIOD`.
-const BURST: u32 = 25;
-const PERIOD: Duration = Duration::from_secs(10);
-/// A problem that comes and goes is sent at most once in this time.
-const REPEAT_AFTER: Duration = Duration::from_secs(600);
+/// The node may send 25 Events at once, and then one in 10 s.
+const OF_NODE: Rate = Rate { burst: 25, period: Duration::from_secs(10) };
+/// A problem that comes and goes must leave those to others.
+const OF_SUBJECT: Rate = Rate { burst: 4, period: Duration::from_secs(300) };
 
-/// Remembers what has been sent.
-pub struct Limiter {
-    /// Says when the node will have its whole burst again.
-    refilled_at: Instant,
-    /// Maps a problem to when it was sent, and whether it has lasted ever since.
-    sent: HashMap<String, (Instant, bool)>,
+struct Rate {
+    burst: u32,
+    period: Duration,
 }
 
-impl Limiter {
+impl Rate {
+    /// Returns when the whole burst will be back after one more Event, if there is room for that.
+    fn spend(&self, refilled_at: Instant, now: Instant) -> Option<Instant> {
+        Some(refilled_at.max(now) + self.period).filter(|&time| time - now <= self.period * self.burst)
+    }
+}
+
+/// Remembers what has been sent about subjects of the type `S`.
+pub struct Limiter<S> {
+    /// Says when the node will have its whole burst again.
+    refilled_at: Instant,
+    /// Maps a subject to its last message, unless that was of a recovery, and to the same time of its own.
+    told: BTreeMap<S, (Option<String>, Instant)>,
+}
+
+impl<S: Ord + Clone> Limiter<S> {
     pub fn new(now: Instant) -> Self {
-        Self { refilled_at: now, sent: HashMap::new() }
+        Self { refilled_at: now, told: BTreeMap::new() }
     }
 
-    /// Takes in which problems there are now.
-    pub fn set_standing<'a>(&mut self, keys: impl Iterator<Item = &'a String>, now: Instant) {
-        let standing: HashSet<_> = keys.collect();
-        self.sent.retain(|key, (time, has_lasted)| {
-            *has_lasted &= standing.contains(key);
-            *has_lasted || now - *time < REPEAT_AFTER
-        });
+    /// Lists the subjects whose last Event was of a problem.
+    pub fn unrecovered(&self) -> impl Iterator<Item = &S> {
+        self.told.iter().filter(|(_, (message, _))| message.is_some()).map(|(subject, _)| subject)
     }
 
-    /// Says whether to send this problem now, and if so counts it as sent.
-    pub fn try_send(&mut self, key: &str, now: Instant) -> bool {
-        let refilled_at = self.refilled_at.max(now) + PERIOD;
-        let may_send = !self.sent.contains_key(key) && refilled_at - now <= PERIOD * BURST;
-        if may_send {
-            self.refilled_at = refilled_at;
-            self.sent.insert(key.to_owned(), (now, true));
+    /// Returns the problem of which a subject was last told, or `Some(None)` after its recovery.
+    pub fn last(&self, subject: &S) -> Option<Option<&str>> {
+        self.told.get(subject).map(|(message, _)| message.as_deref())
+    }
+
+    pub fn may_send(&self, subject: &S, now: Instant) -> bool {
+        self.spend(subject, now).is_some()
+    }
+
+    /// Counts an Event as sent. It is of a recovery unless it has a `problem`.
+    pub fn note_sent(&mut self, subject: &S, problem: Option<&str>, now: Instant) {
+        if let Some((of_node, of_subject)) = self.spend(subject, now) {
+            self.refilled_at = of_node;
+            self.told.insert(subject.clone(), (problem.map(String::from), of_subject));
         }
-        may_send
     }
 
-    /// Lets a problem be sent again, after an attempt that failed.
-    pub fn forget(&mut self, key: &str) {
-        self.sent.remove(key);
+    /// Forgets the subjects that no longer exist.
+    pub fn retain(&mut self, exists: impl Fn(&S) -> bool) {
+        self.told.retain(|subject, _| exists(subject));
+    }
+
+    fn spend(&self, subject: &S, now: Instant) -> Option<(Instant, Instant)> {
+        let of_subject = self.told.get(subject).map_or(now, |(_, refilled_at)| *refilled_at);
+        OF_NODE.spend(self.refilled_at, now).zip(OF_SUBJECT.spend(of_subject, now))
     }
 }
 
@@ -54,30 +72,31 @@ impl Limiter {
 mod tests {
     use super::*;
 
-    /// Returns the seconds of an hour at which any of the problems of that second is sent.
-    fn sent_at(problems: impl Fn(u64) -> Vec<String>) -> Vec<u64> {
+    /// Returns the seconds of 20 minutes at which anything is sent, given whether each subject has a problem then.
+    fn sent_at(subjects: u32, has_problem: impl Fn(u64) -> bool) -> Vec<u64> {
         let start = Instant::now();
         let mut limiter = Limiter::new(start);
         let mut sent = Vec::new();
-        for second in 0..3600 {
-            let keys = problems(second);
-            let now = start + Duration::from_secs(second);
-            limiter.set_standing(keys.iter(), now);
-            sent.extend(keys.iter().filter(|key| limiter.try_send(key, now)).map(|_| second));
+        for second in 0..1200 {
+            let (now, problem) = (start + Duration::from_secs(second), has_problem(second).then_some("down"));
+            for subject in 0..subjects {
+                if limiter.last(&subject).flatten() != problem && limiter.may_send(&subject, now) {
+                    limiter.note_sent(&subject, problem, now);
+                    sent.push(second);
+                }
+            }
         }
         sent
     }
 
     #[test]
-    fn a_standing_problem_is_sent_once_and_one_that_flaps_every_ten_minutes() {
-        assert_eq!(sent_at(|_| vec!["a".into()]), [0]);
-        let flapping = sent_at(|second| vec!["a".into(); (second as usize + 1) % 2]);
-        assert_eq!(flapping, [0, 600, 1200, 1800, 2400, 3000]);
+    fn a_standing_problem_is_sent_once_and_one_that_flaps_every_five_minutes_until_it_is_over() {
+        assert_eq!(sent_at(1, |_| true), [0]);
+        assert_eq!(sent_at(1, |second| second < 400 && second % 2 == 0), [0, 1, 2, 3, 300, 600]);
     }
 
     #[test]
     fn problems_beyond_the_burst_wait_their_turn() {
-        let sent = sent_at(|_| (0..28).map(|key| key.to_string()).collect());
-        assert_eq!(sent[23..], [0, 0, 10, 20, 30]);
+        assert_eq!(sent_at(28, |_| true)[23..], [0, 0, 10, 20, 30]);
     }
 }

@@ -1,112 +1,210 @@
-//! Finds the problems that are worth an Event, as they stand now. No I/O.
+//! Finds the problems that are worth an Event as they stand now, and which earlier ones have ended. No I/O.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use linkmap::{
-    model::{Degradation, DeviceInfo, Graph, Resource, Topology, count_lanes},
-    pick::{rate, rate_idle},
+    model::{Degradation, Device, Resource, ResourceKind},
+    state::Contents,
 };
 use linkmap_k8s::pod::Pod;
 
-use crate::holders::{Holding, Snapshot, Usage};
+use super::{
+    links::{self, Narrowed},
+    notice::{Notice, Reason, Subject, Topic},
+    unlinked,
+};
+use crate::{
+    holders::{Holding, Snapshot, Usage},
+    inventory::cordons::CordonRecord,
+};
 
-/// Describes a problem of a pod, or else of the node.
-pub struct Problem {
-    /// Is the same for as long as the problem is.
-    pub key: String,
-    pub pod: Option<Pod>,
-    pub reason: &'static str,
-    pub message: String,
+/// Describes the node at one moment.
+pub struct Node<'a> {
+    now: &'a Snapshot,
+    cordons: &'a Contents<CordonRecord>,
+    usage: Vec<(Usage<'a>, &'a Pod)>,
 }
 
-impl Problem {
-    pub fn namespace(&self) -> &str {
-        self.pod.as_ref().map_or("default", |pod| &pod.namespace)
+impl<'a> Node<'a> {
+    pub fn new(now: &'a Snapshot, cordons: &'a Contents<CordonRecord>) -> Self {
+        Self { now, cordons, usage: now.usage_of_known_pods() }
     }
 
-    fn of_pod(pod: &Pod, reason: &'static str, message: String) -> Self {
-        Self { key: format!("{} {message}", pod.uid), pod: Some(pod.clone()), reason, message }
+    /// Lists the narrowed links and faulty cards, then the containers whose cards are not linked, and the cordons.
+    pub fn problems(&self) -> Vec<Notice> {
+        let faults = self
+            .resources()
+            .filter(|resource| self.answers(resource))
+            .flat_map(|resource| self.faults(resource));
+        let by_container = self
+            .usage
+            .iter()
+            .into_group_map_by(|(usage, _)| (usage.pod_uid, usage.container, &usage.held.resource.name));
+        let unlinked = by_container
+            .into_iter()
+            .sorted_by_key(|(key, _)| *key)
+            .filter_map(|(_, usage)| unlinked::find(&usage));
+        chain!(faults, unlinked, self.cordoned()).unique_by(|notice| notice.subject.clone()).collect()
     }
-}
 
-/// Lists the narrowed links, the failed cards that pods hold, and then the containers whose cards are not linked.
-pub fn find(now: &Snapshot) -> Vec<Problem> {
-    let narrowed = now.served.resources.iter().filter_map(|resource| narrowed(resource));
-    let usage = now.usage_of_known_pods();
-    // A driver that does not answer says nothing against any one card.
-    let outages = &now.inventory().outages;
-    let answers = |resource: &Resource| outages.get(resource.source.name).is_none_or(Option::is_none);
-    let failed = usage.iter().filter(|(usage, _)| answers(usage.held.resource)).filter_map(failed);
-    let by_container = usage
-        .iter()
-        .into_group_map_by(|(usage, _)| (usage.pod_uid, usage.container, &usage.held.resource.name));
-    let unlinked =
-        by_container.into_iter().sorted_by_key(|(key, _)| *key).filter_map(|(_, usage)| unlinked(&usage));
-    narrowed.chain(failed).chain(unlinked).unique_by(|problem| problem.key.clone()).collect()
-}
-
-/// Returns the problem of a pod whose device, or the card of that, has failed.
-fn failed((Usage { held, .. }, pod): &(Usage, &Pod)) -> Option<Problem> {
-    let DeviceInfo { id, reason, .. } =
-        &[held.card(), held.device].into_iter().find(|device| device.has_failed())?.info;
-    let reason = reason.as_deref().unwrap_or("it is unhealthy");
-    let message = format!("{id} of {}, which this pod holds, has failed: {reason}", held.resource.name);
-    Some(Problem::of_pod(pod, "CardFailed", message))
-}
-
-/// Returns the problem of one container's cards of one resource, if links do not connect them and the node has,
-/// or had, better to give.
-fn unlinked(usage: &[&(Usage, &Pod)]) -> Option<Problem> {
-    let (Usage { held: Holding { resource, .. }, container, .. }, pod) = usage.first()?;
-    let cards =
-        usage.iter().map(|(usage, _)| usage.held.key.device.card).sorted_unstable().dedup().collect_vec();
-    // A failed card has an Event of its own.
-    if cards.len() < 2 || cards.iter().any(|&at| resource.devices[at].has_failed()) {
-        return None;
+    /// Says that a subject's problem has ended, given that it is not among the problems, if the node shows so.
+    pub fn recovery(&self, subject: &Subject) -> Option<Notice> {
+        let pod = match &subject.pod {
+            Some(uid) => Some(self.pod(uid)?),
+            None => None,
+        };
+        let (reason, message) = match &subject.topic {
+            Topic::Card { resource, device, name } => {
+                let card = self.device(resource, device)?;
+                (!card.has_failed() && !card.info.degraded).then_some(())?;
+                (Reason::CardRecovered, format!("{} has recovered", card_of(name, resource, pod)))
+            }
+            Topic::Links { resource } => {
+                let found = self.resource(resource).filter(|found| self.answers(found))?;
+                let held = pod.map(|pod| self.held_by(pod, found));
+                links::are_known(found, |at| held.as_ref().is_none_or(|held| held.contains(&at)))
+                    .then_some(())?;
+                let whose = if pod.is_some() { "this pod's cards of " } else { "" };
+                (Reason::LinkRecovered, format!("no link of {whose}{resource} is narrowed any more"))
+            }
+            Topic::Cordon { record, devices } if !self.cordons.records.contains_key(record) => {
+                (Reason::CardUncordoned, format!("the cordon of {devices} has ended"))
+            }
+            Topic::Cordon { .. } | Topic::Unlinked { .. } => return None,
+        };
+        Some(Notice::new(pod, subject.topic.clone(), reason, message))
     }
-    let graph = Graph::new(&resource.topology());
-    if graph.is_connected(&cards) || !could_be_better_linked(resource, &graph, &cards) {
-        return None;
-    }
-    let ids = cards.iter().map(|&at| &resource.devices[at].info.id).join(",");
-    let who = container.map_or("this pod".into(), |name| format!("the container {name}"));
-    let message = format!(
-        "{who} has {ids} of {}, which links do not connect, so they exchange data over PCIe",
-        resource.name
-    );
-    Some(Problem::of_pod(pod, "UnlinkedCards", message))
-}
 
-/// Says whether the node could give this many cards with more links, were it idle and had it lost none.
-fn could_be_better_linked(resource: &Resource, graph: &Graph, cards: &[usize]) -> bool {
-    // A port that was dead from the start has left no link to miss.
-    if cards.iter().any(|&at| graph.degradation(at) == Degradation::Links) {
-        return true;
+    /// Says whether there may yet be anything to tell about a subject.
+    pub fn has(&self, Subject { pod, topic }: &Subject) -> bool {
+        let has_topic = match topic {
+            Topic::Card { resource, device, .. } => self.device(resource, device).is_some(),
+            Topic::Links { .. } | Topic::Unlinked { .. } | Topic::Cordon { .. } => true,
+        };
+        has_topic && pod.as_ref().is_none_or(|uid| !self.now.pods().is_synced() || self.pod(uid).is_some())
     }
-    let links = resource.widest_links.as_ref().unwrap_or(&resource.links);
-    if !resource.has_linked_cards(links) {
-        return false;
-    }
-    let mut at_best = Topology { links: links.clone(), ..resource.topology() };
-    at_best.devices.iter_mut().for_each(|device| device.set_degradation(Degradation::None));
-    let best = rate_idle(&Graph::new(&at_best), &(0..graph.size()).collect_vec(), cards.len(), false);
-    best.width > 0 || best.lanes > rate(graph, cards).lanes
-}
 
-/// Returns a problem if any of the resource's links is narrower than its source's history has it.
-fn narrowed(resource: &Resource) -> Option<Problem> {
-    let widest = Graph::new(&Topology { links: resource.widest_links.clone()?, ..resource.topology() });
-    let now = Graph::new(&resource.topology());
-    // A card that has failed reports no links, which says nothing about them.
-    let working = resource.devices.iter().enumerate().filter(|(_, device)| !device.has_failed());
-    // The lanes between two parts of one card are only a weight for the picker.
-    let pairs = working.tuple_combinations().filter(|((_, a), (_, b))| a.physical.card != b.physical.card);
-    let links = pairs.filter_map(|((at_a, a), (at_b, b))| {
-        let [lanes, most] = [&now, &widest].map(|graph| graph.lanes(at_a, at_b));
-        (lanes < most).then(|| {
-            format!("{} to {} has {}, down from {most}", a.info.id, b.info.id, count_lanes(lanes.into()))
+    /// Lists what the node and each pod are to be told of one resource.
+    fn faults(&self, resource: &Resource) -> Vec<Notice> {
+        let narrowed = links::narrowed(resource);
+        let of_resource = || self.usage.iter().filter(|(usage, _)| usage.held.resource.name == resource.name);
+        let pods = of_resource().map(|(_, pod)| *pod).unique_by(|pod| &pod.uid);
+        let mut all = Vec::new();
+        for pod in chain([None], pods.map(Some)) {
+            let held = pod.map(|pod| self.held_by(pod, resource));
+            let is_told = |at: &usize| held.as_ref().is_none_or(|held| held.contains(at));
+            let own = narrowed.iter().filter(|link| link.ends.iter().any(is_told)).collect_vec();
+            let topic = Topic::Links { resource: resource.name.clone() };
+            all.extend(
+                links::message(resource, &own)
+                    .map(|text| Notice::new(pod, topic, Reason::LinkNarrowed, text)),
+            );
+
+            let devices = match pod {
+                Some(pod) => {
+                    let usage =
+                        of_resource().filter(|(_, other)| other.uid == pod.uid).map(|(usage, _)| usage.held);
+                    // A virtual function can fail on a card that does not.
+                    let at_fault = |held: Holding<'a>| {
+                        let is_own = held.device.has_failed() && !held.card().has_failed();
+                        (held.key.device.card, if is_own { held.device } else { held.card() })
+                    };
+                    usage.map(at_fault).collect_vec()
+                }
+                None => resource.devices.iter().enumerate().filter(|_| resource.source.has_cards).collect(),
+            };
+            let faulty = devices.into_iter().filter(|(at, device)| has_other_fault(device, *at, &narrowed));
+            let faulty = faulty
+                .map(|(_, device)| device)
+                .unique_by(|device| (&device.physical.card, &device.info.reason));
+            all.extend(faulty.map(|device| card_fault(resource, device, pod)));
+        }
+        all
+    }
+
+    fn cordoned(&self) -> impl Iterator<Item = Notice> {
+        self.cordons.records.iter().filter_map(|(record, CordonRecord { cordon, .. })| {
+            let covered = |resource: &Resource| {
+                let devices = resource
+                    .devices
+                    .iter()
+                    .filter(|device| device.is_cordoned && cordon.target.covers(&(*device).into()));
+                let ids = devices.map(|device| &device.info.id).join(",");
+                (!ids.is_empty()).then(|| format!("{ids} of {}", resource.name))
+            };
+            let devices =
+                self.resources().filter_map(covered).reduce(|first, next| format!("{first} and {next}"))?;
+            let message = format!("{devices} is cordoned {}", cordon.describe());
+            Some(Notice::new(
+                None,
+                Topic::Cordon { record: record.clone(), devices },
+                Reason::CardCordoned,
+                message,
+            ))
         })
-    });
-    let links = Some(links.collect_vec()).filter(|links| !links.is_empty())?;
-    let message = format!("a link of {} has narrowed: {}", resource.name, links.join("; "));
-    Some(Problem { key: message.clone(), pod: None, reason: "LinkNarrowed", message })
+    }
+
+    fn resources(&self) -> impl Iterator<Item = &'a Resource> + use<'a> {
+        self.now
+            .served
+            .resources
+            .iter()
+            .map(|resource| &**resource)
+            .filter(|resource| resource.kind != ResourceKind::Monitoring)
+    }
+
+    fn resource(&self, name: &str) -> Option<&'a Resource> {
+        self.resources().find(|resource| resource.name == name)
+    }
+
+    fn device(&self, resource: &str, id: &str) -> Option<&'a Device> {
+        let cards = self.resource(resource)?.devices.iter();
+        cards.flat_map(|card| chain([card], &card.functions)).find(|device| device.info.id == id)
+    }
+
+    fn pod(&self, uid: &str) -> Option<&'a Pod> {
+        self.usage.iter().map(|(_, pod)| *pod).find(|pod| pod.uid == uid)
+    }
+
+    /// Lists the positions of the pod's cards among the resource's devices.
+    fn held_by(&self, pod: &Pod, resource: &Resource) -> Vec<usize> {
+        let usage = self
+            .usage
+            .iter()
+            .filter(|(usage, other)| other.uid == pod.uid && usage.held.resource.name == resource.name);
+        usage.map(|(usage, _)| usage.held.key.device.card).collect()
+    }
+
+    /// Says whether the resource's driver answers. One that does not says nothing against any one card.
+    fn answers(&self, resource: &Resource) -> bool {
+        self.now.inventory().outages.get(resource.source.name).is_none_or(Option::is_none)
+    }
+}
+
+/// Says whether the device at this position has a fault that the Event of a narrowed link does not cover.
+fn has_other_fault(device: &Device, at: usize, narrowed: &[Narrowed]) -> bool {
+    match device.info.degradation() {
+        _ if !device.info.healthy => device.has_failed(),
+        Degradation::Card => true,
+        Degradation::Links => !narrowed.iter().any(|link| link.ends.contains(&at)),
+        Degradation::None => false,
+    }
+}
+
+fn card_fault(resource: &Resource, device: &Device, pod: Option<&Pod>) -> Notice {
+    let info = &device.info;
+    let mut parts = resource.devices.iter().filter(|other| other.physical.card == device.physical.card);
+    let whole_card = info.partition_of.as_ref().or(info.tile_of.as_ref());
+    let name = whole_card
+        .filter(|_| pod.is_none() && parts.all(|part| part.info.reason == info.reason))
+        .unwrap_or(&info.id);
+    let (reason, state) =
+        if info.healthy { (Reason::CardDegraded, "is degraded") } else { (Reason::CardFailed, "has failed") };
+    let cause = info.reason.as_deref().unwrap_or("it is unhealthy");
+    let message = format!("{} {state}: {cause}", card_of(name, &resource.name, pod));
+    let topic = Topic::Card { resource: resource.name.clone(), device: info.id.clone(), name: name.clone() };
+    Notice::new(pod, topic, reason, message)
+}
+
+fn card_of(name: &str, resource: &str, pod: Option<&Pod>) -> String {
+    format!("{name} of {resource}{}", if pod.is_some() { ", which this pod holds," } else { "" })
 }

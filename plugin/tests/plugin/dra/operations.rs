@@ -80,7 +80,7 @@ fn a_claims_cards_are_explained_and_its_pod_is_told_of_their_faults() {
         "Pod pair UnlinkedCards the container main has gpu1,gpu2",
     );
     node.rig.edit_topology(|topology| topology["devices"][3]["healthy"] = false.into());
-    assert_contains(&wait_for_events(&node.api, 2)[1], "Pod single CardFailed gpu3");
+    assert_contains(&wait_for_events(&node.api, 3)[2], "Pod single CardFailed gpu3");
 }
 
 #[test]
