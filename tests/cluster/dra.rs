@@ -3,6 +3,7 @@
 pub mod churn;
 mod gates;
 mod lifecycle;
+mod network;
 
 use std::process::Command;
 
