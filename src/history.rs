@@ -123,6 +123,7 @@ mod tests {
     const STORED: &str = include_str!("../testdata/formats/history-v1.json");
     const WITH_PARTITIONS: &str = include_str!("../testdata/formats/history-v1-partitions.json");
     const WITH_FABRIC: &str = include_str!("../testdata/formats/history-v1-fabric.json");
+    const WITH_SIGNALS: &str = include_str!("../testdata/formats/history-v1-signals.json");
 
     fn of_this_boot(text: &str) -> String {
         text.replace(
@@ -141,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_file_opens_whole_and_is_written_again_when_it_is_gone() {
-        for stored in [STORED, WITH_PARTITIONS, WITH_FABRIC] {
+        for stored in [STORED, WITH_PARTITIONS, WITH_FABRIC, WITH_SIGNALS] {
             let directory = tempfile::tempdir().unwrap();
             let text = of_this_boot(stored);
             let (history, path) = open(directory.path(), &text);

@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_stored_version_1_file_opens_whole() {
-        for name in ["topology-v1.json", "topology-v1-switch-tiles.json"] {
+        for name in ["topology-v1.json", "topology-v1-switch-tiles.json", "topology-v1-reasons.json"] {
             let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats").join(name);
             let text = std::fs::read_to_string(path).unwrap();
             let TopologyFile { topology, warnings } = Topology::parse(&text).unwrap();
