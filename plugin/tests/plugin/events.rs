@@ -262,3 +262,26 @@ fn a_link_that_narrows_while_the_plugin_is_down_is_told_and_forget_accepts_it() 
     rig.edit_topology(|topology| topology["links"][1]["lanes"] = 2.into());
     assert_contains(&wait_for_events(&api, 2)[1], "gpu2 to gpu3 has 2 lanes, down from 8");
 }
+
+#[test]
+fn a_link_that_xpumanager_cannot_tell_or_whose_card_it_has_lost_has_not_narrowed() {
+    let (rig, api) = (Rig::new(), ApiServer::start());
+    let gpus = [0, 1].map(|at| Gpu::new(at, at));
+    gpus.iter().for_each(|gpu| gpu.plug(&rig.root()));
+    let snapshot = |cards: usize, lanes: u32, is_unknown: bool| {
+        let device = |gpu: &Gpu| json!({"id": gpu.number.to_string(), "pci": gpu.address, "unknown_links": is_unknown});
+        let links = Vec::from_iter((lanes > 0).then(|| json!({"a": "0", "b": "1", "lanes": lanes})));
+        let snapshot =
+            json!({"version": 1, "devices": gpus[..cards].iter().map(device).collect_vec(), "links": links});
+        write(rig.path("features/.linkmap/intel.json"), snapshot.to_string());
+    };
+    snapshot(2, 24, false);
+    let _plugin = start(&rig, &api, "source: intel");
+    rig.kubelet.wait_for_list("gpu.intel.com/i915");
+    snapshot(2, 0, true);
+    wait_until(|| !rig.run("status").contains("24 lanes"));
+    snapshot(1, 0, false);
+    Told::new(&api).expect(&[
+        "Node n CardDegraded card1 of gpu.intel.com/i915 is degraded: xpumanager no longer lists it",
+    ]);
+}

@@ -111,6 +111,7 @@ fn update(known: &mut KnownCard, card: &mut DrmCard, in_snapshot: Option<&Device
     info.model = info.model.take().or_else(|| in_snapshot?.model.clone());
     info.fill_gaps(&known.info);
     known.set_info(info.clone());
+    info.unknown_links = in_snapshot.is_none_or(|reading| reading.unknown_links);
 
     let parent = match (physical.parts(), &physical.card) {
         ([part, ..], CardId::Pci(address)) => Some((part, *address)),
