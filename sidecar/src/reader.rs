@@ -41,8 +41,9 @@ pub struct Reader {
     pub history: History,
     pub scope: Scope,
     host: Host,
-    /// Checks the cards in sysfs, unless a scanner does that or they may be another node's.
-    pci: Option<PciReader>,
+    /// Is true if the cards are taken to be this node's, and so are looked up in sysfs.
+    is_local: bool,
+    pci: PciReader,
     rdma: bool,
 }
 
@@ -97,7 +98,8 @@ impl Reader {
         Ok(Self {
             name,
             place,
-            pci: (is_local && !matches!(kind, Kind::Scanner(_))).then(PciReader::default),
+            is_local,
+            pci: PciReader::default(),
             kind,
             parser: ScrapeParser::new(history.clone()),
             history,
@@ -117,8 +119,7 @@ impl Reader {
                 devices.iter().find(|device| device.id == *key).or_else(|| devices.iter().find(is_there));
             device.map(|device| device.id.clone())
         };
-        let is_local = self.pci.is_some() || matches!(self.kind, Kind::Scanner(_));
-        let local = devices.iter().filter(|_| is_local);
+        let local = devices.iter().filter(|_| self.is_local);
         let pcie = local.map(|card| (card.id.clone(), PcieFigures::read(&self.host, card))).collect();
         self.history.update(|known| {
             // A scanner and the parser note their links themselves.
@@ -128,9 +129,14 @@ impl Reader {
             let link = |link: &Link| Some(Link::new(id(&link.a)?, id(&link.b)?, link.lanes));
             let aliases =
                 known.cards.iter().filter_map(|(key, card)| id(key).zip(card.facts.get(ALIAS).cloned()));
+            let lost = known.cards.values().filter(|card| card.is_lost && reading.topology.degraded);
+            let lost = lost.filter_map(|card| card.info.pci);
             Details {
                 widest_links: known.widest_links.iter().filter_map(link).collect(),
                 plugin_ids: aliases.collect(),
+                vanished: lost
+                    .filter(|address| devices.iter().all(|card| card.pci != Some(*address)))
+                    .collect(),
                 pcie,
             }
         })
@@ -138,7 +144,7 @@ impl Reader {
 
     pub async fn read(&mut self) -> Result<Reading, Failure> {
         let mut reading = match &mut self.kind {
-            // A scanner applies the filter itself.
+            // A scanner checks sysfs and applies the filter itself.
             Kind::Scanner(thread) => return thread.read(self.scope.clone()).await,
             Kind::Exporter(exporter) => {
                 self.parser.accept(exporter.scrape(self.parser.filter()).await)?.into()
@@ -151,8 +157,8 @@ impl Reader {
                 Reading { topology, xe_links, warnings, ..Reading::default() }
             }
         };
-        if let Some(pci) = &mut self.pci {
-            reading.edit_devices(|devices| pci.check(&self.host, &self.history, devices, self.rdma));
+        if self.is_local {
+            reading.edit_devices(|devices| self.pci.check(&self.host, &self.history, devices, self.rdma));
         }
         if !self.scope.cards.keeps_all() {
             self.apply_filter(&mut reading).map_err(|error| Cause::File.because(error))?;

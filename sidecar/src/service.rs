@@ -176,7 +176,7 @@ impl<'a> Publisher<'a> {
         let rendered = match self.last.take() {
             Some(last) if last.reading == *reading => last,
             _ => {
-                // A scanner has warned of its cards already.
+                // A run that only prints the labels leaves the reasons to `show`.
                 let devices = reading.topology.devices.iter().filter(|_| self.file.is_some());
                 let degraded = devices.filter_map(DeviceInfo::degradation_warning);
                 self.warnings.set(reading.warnings(&self.args.xe_links).into_iter().chain(degraded).unique());

@@ -6,7 +6,7 @@ use anyhow::Result;
 use itertools::chain;
 use linkmap::{
     input::failure::{Cause, Failure},
-    model::{DeviceInfo, Graph, Link, Topology},
+    model::{Address, DeviceInfo, Graph, Link, Topology},
     state::lock,
 };
 use linkmap_daemon::status::Monitored;
@@ -46,6 +46,8 @@ pub struct Details {
     pub widest_links: Vec<Link>,
     /// Maps the id of a card to the plugin's id for it, where the two differ.
     pub plugin_ids: HashMap<String, String>,
+    /// Lists the cards that have left the topology, which only Intel's do.
+    pub vanished: Vec<Address>,
     /// Has the PCIe links of each card, by its id.
     pub pcie: HashMap<String, PcieFigures>,
 }
@@ -102,6 +104,10 @@ impl State {
         let faults = Family::<_, Gauge>::default();
         for card in self.good.iter().flat_map(|(topology, _)| &topology.devices) {
             faults.get_or_create(&self.name(card, CARD)).set((card.degraded || !card.healthy).into());
+        }
+        // The id that such a card had may be another's now.
+        for address in &self.details.vanished {
+            faults.get_or_create(&CARD.map(|label| (label, address.to_string())).into()).set(1);
         }
         faults
     }

@@ -34,6 +34,9 @@ fn readiness_follows_the_labels_and_liveness_follows_nothing() {
     let metrics = wait_for_page("/metrics", 200, &dead);
     assert_contains(&metrics, r#"linkmap_card_fault{card="card1",pci="0000:29:00.0"} 1"#);
 
+    rig.exporter.reply([mesh(1)]);
+    wait_for_page("/metrics", 200, r#"linkmap_card_fault{card="0000:29:00.0",pci="0000:29:00.0"} 1"#);
+
     rig.exporter.reply([Reply::status(500, "")]);
     sidecar.wait_for_log("expired without a good reading");
     assert_eq!(get(&address, "/readyz").0, 503);
