@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use itertools::Itertools;
 
-use crate::history::{BootTime, Counter, Finding, KnownCard, PORTS};
+use crate::history::{BootTime, Counter, Finding, KnownCard, PORTS, Port};
 
 /// The counters are read this often.
 pub const PORT_ERROR_PERIOD: Duration = Duration::from_secs(60);
@@ -23,13 +23,17 @@ pub struct PortErrors {
     pub threshold: u64,
 }
 
-/// Takes in the counters that were read. The others stay as they are.
+/// Takes in the counters that were read. Those of a port that is down do not rise, and the others stay as they are.
 pub fn record(card: &mut KnownCard, counts: &[PortErrors], now: BootTime) {
-    if counts.is_empty() {
+    let is_first = card.port_errors.is_none();
+    if is_first && counts.is_empty() {
         return;
     }
-    let is_first = card.port_errors.is_none();
     let kinds = card.port_errors.get_or_insert_default();
+    let is_down =
+        |port: u32| card.ports.get(port as usize).is_none_or(|port| !port.works() && *port != Port::Unknown);
+    let of_down_ports = kinds.values_mut().flatten().filter(|(port, _)| is_down(**port));
+    of_down_ports.for_each(|(_, counter)| counter.rise(0, WINDOW, now));
     for &PortErrors { kind, port, count, threshold } in counts {
         let ports = kinds.entry(kind.into()).or_default();
         let counter = ports.entry(port).or_insert_with(|| Counter::new(if is_first { count } else { 0 }));

@@ -94,3 +94,17 @@ fn the_fabrics_health_mask_degrades_a_card_until_it_says_otherwise() {
         rig.expect_faults(&[]);
     }
 }
+
+#[test]
+fn the_errors_of_a_port_that_has_died_stop_rising() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", ""));
+    (0..3).for_each(|errors| drop(count(&rig, &driver, &format!("errors=162:1:{errors}"), &[])));
+    count(&rig, &driver, "errors=162:1:3", &["GPU-0 degraded: the recoveries of its port 1 keep rising"]);
+    driver.set("ok s -\nok s s\nok s s");
+    rig.pass_minutes(10);
+    rig.expect_after_restart(
+        &driver,
+        "",
+        &["GPU-0 degraded: it has 1 lane to the switch, down from 2, as port 1 is down"],
+    );
+}
