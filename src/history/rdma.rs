@@ -19,7 +19,9 @@ pub struct KnownRdma {
     /// Lists its PCIe ancestors, so that it stays its card's when it has gone.
     pub pcie: Vec<String>,
     pub is_infiniband: bool,
-    /// Lists the ports that have been up. The others may be unused.
+    /// Is true if a port has had a link. Otherwise the device may be unused.
+    pub has_had_link: bool,
+    /// Lists the ports that have been active.
     pub ports: BTreeMap<u32, KnownRdmaPort>,
 }
 
@@ -49,20 +51,22 @@ impl KnownRdma {
         }
     }
 
+    /// Lets the drops that are too old stop counting, also for a port that cannot be read.
+    pub fn age(&mut self, now: BootTime) {
+        let counters =
+            self.ports.values_mut().flat_map(|port| port.link_downed.iter_mut().chain([&mut port.seen_down]));
+        counters.for_each(|counter| counter.rise(0, Duration::ZERO, now));
+    }
+
     /// Gives the reason for each port that is down or flapping.
     pub fn faults(&self) -> impl Iterator<Item = String> {
-        self.ports.iter().filter_map(|(number, port)| {
+        self.ports.iter().flat_map(|(number, port)| {
             let name = format!("port {number} of its RDMA device {}", self.name);
             let flapping =
                 port.link_downed.iter().chain([&port.seen_down]).filter_map(|counter| counter.since).min();
-            match (flapping, port.down_since) {
-                (Some(_), _) => Some(dated(
-                    &format!("{name} is flapping, and went down {RISES} times in {FLAP_HOURS} hours"),
-                    flapping,
-                )),
-                (None, Some(_)) => Some(dated(&format!("{name} is down"), port.down_since)),
-                (None, None) => None,
-            }
+            let flaps = format!("{name} is flapping, and went down {RISES} times in {FLAP_HOURS} hours");
+            let faults = [(format!("{name} is down"), port.down_since), (flaps, flapping)];
+            faults.into_iter().filter(|(_, since)| since.is_some()).map(|(cause, since)| dated(&cause, since))
         })
     }
 }

@@ -27,10 +27,18 @@ pub struct RdmaDevice {
 #[derive(Clone, Debug, Default)]
 pub struct RdmaPort {
     pub number: u32,
-    pub is_up: Option<bool>,
+    pub state: Option<PortState>,
     /// Counts how often its link has gone down. The count stops at 255.
     pub link_downed: Option<u64>,
     is_counter_refused: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PortState {
+    Down,
+    /// It has a link, which carries no data until the subnet manager has set it up.
+    Waiting,
+    Active,
 }
 
 /// Reads the devices again and again. It looks up where each is only once, since a node can have hundreds of
@@ -71,10 +79,10 @@ impl RdmaReader {
 impl RdmaPort {
     fn read(&mut self, directory: &Path) {
         let state = attribute::<String>(directory.join("state"));
-        self.is_up = match state.as_deref().and_then(|state| state.split(':').next()) {
-            // The second and third are a link that the subnet manager has not set up, and that carries no data.
-            Some("1" | "2" | "3") => Some(false),
-            Some("4") => Some(true),
+        self.state = match state.as_deref().and_then(|state| state.split(':').next()) {
+            Some("1") => Some(PortState::Down),
+            Some("2" | "3") => Some(PortState::Waiting),
+            Some("4") => Some(PortState::Active),
             _ => None,
         };
         // A driver that refuses a read writes a line to the kernel's log each time.
@@ -110,7 +118,11 @@ fn locate(class: &Path, name: &str) -> anyhow::Result<Option<RdmaDevice>> {
 }
 
 fn port_numbers(device: &Path) -> Vec<u32> {
-    list_numbered(device.join("ports"), "").unwrap_or_default()
+    let mut numbers = list_numbered(device.join("ports"), "").unwrap_or_default();
+    numbers.sort_unstable();
+    // No device has more than two sockets. In switchdev mode, the ports after the first stand for virtual functions.
+    numbers.truncate(if numbers.len() > 2 { 1 } else { 2 });
+    numbers
 }
 
 /// Finds what a container needs in order to open each of these devices, and leaves out those that lack their node.

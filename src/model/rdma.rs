@@ -11,18 +11,19 @@ pub struct RdmaAccess {
     pub node: String,
 }
 
-/// Counts the PCIe ancestors that two devices share, if they share more than a host bridge.
+/// Counts the PCIe ancestors that two devices share, if they share a switch: a host bridge, a root port and more.
 ///
-/// A host bridge tells nothing. A virtual machine may have only one, and on some boards a card shares it with the
-/// wrong device.
+/// Less tells nothing. A virtual machine may have everything behind one bridge, and on some boards a card shares its
+/// root with the wrong device.
 pub fn shared_ancestors(a: &[String], b: &[String]) -> Option<usize> {
-    Some(a.iter().zip(b).take_while(|(a, b)| a == b).count()).filter(|&count| count > 1)
+    Some(a.iter().zip(b).take_while(|(a, b)| a == b).count()).filter(|&count| count > 2)
 }
 
 /// Returns, for each of the `cards`, the positions of its nearest `devices`. `nearness` rates a card and a device,
 /// unless they are not near at all.
 ///
 /// Cards that have the same nearest devices divide those among them in order, and share them if there are too few.
+/// If some would be left over, they may not all be for jobs, and each card has them all.
 pub fn nearest_devices<T: Ord>(
     cards: usize,
     devices: usize,
@@ -37,6 +38,9 @@ pub fn nearest_devices<T: Ord>(
     let all = (0..cards).map(nearest).collect_vec();
     let part = |(card, nearest): (usize, &Vec<usize>)| {
         let rivals = all.iter().filter(|other| *other == nearest).count();
+        if nearest.len() > rivals && !nearest.len().is_multiple_of(rivals) {
+            return nearest.clone();
+        }
         let place = all[..card].iter().filter(|other| *other == nearest).count();
         let [start, end] = [place, place + 1].map(|place| place * nearest.len() / rivals);
         nearest.iter().copied().skip(start).take((end - start).max(1)).collect()
@@ -62,6 +66,7 @@ mod tests {
             ("10 01", "0|1"),
             ("11 11", "0|1"),
             ("1111 1111", "01|23"),
+            ("111 111", "012|012"),
             ("11 11 11 11", "0|0|1|1"),
             ("21 11 00", "0|1|"),
             ("2 1", "0|0"),

@@ -11,6 +11,7 @@ use crate::write;
 pub const BROADCOM: &str = "0x1000";
 
 /// Represents the directory of one PCI function.
+#[derive(Clone)]
 pub struct Function {
     root: PathBuf,
     /// Its path below sys/.
@@ -86,8 +87,12 @@ impl Function {
     /// Adds the RDMA device `mlx5_NUMBER` below this port, with one InfiniBand port that is up. Its node has the number
     /// that is 20 higher.
     pub fn add_rdma(&self, number: u32) -> Rdma {
-        let function = self.add(&format!("0001:{number:02x}:00.0"), "0x15b3");
-        let rdma = Rdma { function, name: format!("mlx5_{number}") };
+        self.add(&format!("0001:{number:02x}:00.0"), "0x15b3").with_rdma(&format!("mlx5_{number}"), number)
+    }
+
+    /// Gives this function such a device under another name.
+    pub fn with_rdma(&self, name: &str, number: u32) -> Rdma {
+        let rdma = Rdma { function: self.clone(), name: name.into() };
         rdma.set("link_layer", "InfiniBand").set("counters/link_downed", 0).set_up(true);
         link(
             rdma.function.path(&format!("infiniband/{}/device", rdma.name)),

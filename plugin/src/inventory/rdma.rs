@@ -27,7 +27,7 @@ pub fn resolve(host: &Host, scan: &mut Scan) {
             scan.warnings.extend(missing.map(warning));
             if card.rdma.is_empty() {
                 scan.warnings.push(format!(
-                    "{id}: no RDMA device shares a PCIe switch with it, so containers get none"
+                    "{id} has no RDMA device for jobs on its PCIe switch, so containers get none"
                 ));
             }
         }

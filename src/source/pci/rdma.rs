@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::{
     history::{BootTime, KnownCard, KnownCards, KnownRdma},
-    host::rdma::RdmaDevice,
+    host::rdma::{PortState, RdmaDevice},
     model::{Address, nearest_devices, shared_ancestors},
 };
 
@@ -16,7 +16,17 @@ pub fn record(
     is_unplugged: impl Fn(Address) -> bool,
     now: BootTime,
 ) {
+    // When a network card's two functions are bonded, one device takes the place of both.
+    let bonds =
+        present.iter().filter(|device| device.name.contains("_bond_")).map(|bond| bond.address).collect_vec();
+    let is_in_bond =
+        |address: Address| bonds.iter().any(|bond| Address { function: bond.function, ..address } == *bond);
+    known
+        .rdma
+        .retain(|&address, _| !is_in_bond(address) || present.iter().any(|device| device.address == address));
+
     for (&address, device) in &mut known.rdma {
+        device.age(now);
         if present.iter().any(|other| other.address == address) {
             continue;
         }
@@ -37,8 +47,9 @@ pub fn record(
     for RdmaDevice { name, address, pcie, is_infiniband, ports } in present {
         let device = known.rdma.entry(address).or_default();
         (device.name, device.pcie, device.is_infiniband) = (name, pcie, is_infiniband);
-        for (port, is_up) in ports.iter().filter_map(|port| Some((port, port.is_up?))) {
-            device.note_port(port.number, is_up, port.link_downed, now);
+        for (port, state) in ports.iter().filter_map(|port| Some((port, port.state?))) {
+            device.has_had_link |= state != PortState::Down;
+            device.note_port(port.number, state == PortState::Active, port.link_downed, now);
         }
     }
     pair(known);
@@ -53,20 +64,19 @@ fn pair(KnownCards { cards, rdma, .. }: &mut KnownCards) {
         .dedup_by(|a, b| a.info.pci == b.info.pci)
         .collect_vec();
     let nearness = |card: &KnownCard, device: &KnownRdma| {
-        // A device whose ports have never been up may be unused.
-        Some((!device.ports.is_empty(), shared_ancestors(&card.info.pcie, &device.pcie)?))
+        Some((device.has_had_link, shared_ancestors(&card.info.pcie, &device.pcie)?))
     };
-    // NCCL cannot mix InfiniBand and RoCE. The kind that fewer cards have is taken to be for storage or management.
-    let cards_with = |is_infiniband: bool| {
-        let devices = || rdma.values().filter(|device| device.is_infiniband == is_infiniband);
-        let is_up = places
-            .iter()
-            .filter_map(|card| devices().filter_map(|device| Some(nearness(card, device)?.0)).max())
-            .collect_vec();
-        (is_up.iter().filter(|&&is_up| is_up).count(), is_up.len())
+    // NCCL cannot mix InfiniBand and RoCE. The lesser kind is taken to be for storage or management.
+    let of_kind = |is_infiniband: bool| {
+        rdma.values().filter(|device| device.is_infiniband == is_infiniband).collect_vec()
     };
-    let is_infiniband = cards_with(true) >= cards_with(false);
-    let devices = rdma.values().filter(|device| device.is_infiniband == is_infiniband).collect_vec();
+    let rank = |devices: &Vec<&KnownRdma>| {
+        let with_link = devices.iter().filter(|device| device.has_had_link).count();
+        let near_cards =
+            places.iter().filter(|card| devices.iter().any(|device| nearness(card, device).is_some()));
+        (with_link > 0, near_cards.count(), with_link, devices.len())
+    };
+    let devices = std::cmp::max_by_key(of_kind(false), of_kind(true), rank);
     let nearest =
         nearest_devices(places.len(), devices.len(), |card, device| nearness(places[card], devices[device]));
     let names = |nearest: Vec<usize>| nearest.into_iter().map(|at| devices[at].name.clone()).collect_vec();

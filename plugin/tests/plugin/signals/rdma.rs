@@ -92,7 +92,58 @@ fn flaps_are_seen_also_where_the_counter_is_full() {
         rig.expect_faults(&[]);
     }
     first.set_up(false);
+    rig.expect_faults(&[&FLAPPING.replace("GPU-0 degraded:", &format!("{DOWN};"))]);
+    first.set_up(true);
     rig.expect_faults(&[FLAPPING]);
+    first.hide();
+    rig.pass_minutes(12 * 60);
+    rig.expect_faults(&[]);
+}
+
+#[test]
+fn the_kind_of_device_for_jobs_is_told_from_storage_and_management_also_just_after_a_boot() {
+    let (up, waiting, down) = ("4: ACTIVE", "2: INIT", "1: DOWN");
+    // Each device has its card, its link layer and its state.
+    for (devices, nearest) in [
+        (
+            &[
+                (0, "InfiniBand", up),
+                (0, "Ethernet", up),
+                (1, "Ethernet", up),
+                (1, "Ethernet", up),
+                (1, "InfiniBand", up),
+            ][..],
+            "mlx5_1|mlx5_2,mlx5_3",
+        ),
+        (&[(0, "Ethernet", up), (0, "InfiniBand", waiting), (1, "InfiniBand", waiting)], "mlx5_1|mlx5_2"),
+        (&[(0, "Ethernet", down), (1, "Ethernet", down), (1, "InfiniBand", up)], "|mlx5_2"),
+    ] {
+        let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+        let cards: [_; 2] = nvidia_cards(&rig.root());
+        for (&(card, layer, state), number) in devices.iter().zip(0..) {
+            rdma_beside(&cards[card], number).set("link_layer", layer).set("state", state);
+        }
+        let _plugin = rig.start_nvidia(&driver, ON);
+        expect_nearest(&rig, nearest);
+        rig.expect_faults(&[]);
+    }
+}
+
+#[test]
+fn a_bond_takes_the_place_of_a_network_cards_two_devices() {
+    let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
+    let [card] = nvidia_cards(&rig.root());
+    let switch = card.parent().parent();
+    switch.port(1).add("0000:2a:00.0", "0x10de");
+    let functions = [0, 1].map(|function| switch.port(2).add(&format!("0001:00:00.{function}"), "0x15b3"));
+    let devices = [0, 1].map(|at| functions[at].with_rdma(&format!("mlx5_{at}"), at as u32));
+    let _plugin = rig.start_nvidia(&driver, ON);
+    devices[1].set_up(false);
+    rig.expect_faults(&["GPU-1 degraded: port 1 of its RDMA device mlx5_1 is down"]);
+    devices.iter().for_each(Rdma::hide);
+    functions[0].with_rdma("mlx5_bond_0", 2);
+    rig.expect_faults(&[]);
+    expect_nearest(&rig, "mlx5_bond_0|mlx5_bond_0");
 }
 
 #[test]
@@ -143,18 +194,19 @@ fn cards_on_one_switch_divide_the_devices_that_are_for_jobs_and_keep_them_when_o
 }
 
 #[test]
-fn a_shared_host_bridge_pairs_nothing() {
+fn a_shared_host_bridge_or_a_single_bridge_pairs_nothing() {
     let (rig, driver) = (Rig::new(), Driver::with("nvml", "", "ok\nok"));
     let bus = Function::host_bridge(&rig.root(), 0);
     // The first card is as in a virtual machine, and the second has a root port.
-    bus.add("0000:1a:00.0", "0x10de");
-    bus.add_rdma(0);
+    let bridge = bus.add("0000:00:03.0", "0x1b36");
+    bridge.add("0000:1a:00.0", "0x10de");
+    bridge.add_rdma(0);
     bus.add("0000:00:01.0", "0x8086").add("0000:2a:00.0", "0x10de");
     bus.add("0000:00:02.0", "0x8086").add_rdma(1);
     let plugin = rig.start_nvidia(&driver, ON);
     expect_nearest(&rig, "|");
     rig.kubelet.expect_grant(GPU, "GPU-1", "NVIDIA_VISIBLE_DEVICES=GPU-1");
-    plugin.wait_for_log("GPU-1: no RDMA device shares a PCIe switch with it");
+    plugin.wait_for_log("GPU-1 has no RDMA device for jobs on its PCIe switch");
 }
 
 #[test]
