@@ -15,6 +15,8 @@ pub const FULL_WIDTH: u32 = 16;
 /// QEMU, VMware, Amazon and Google make up the ports of their virtual machines.
 const HYPERVISORS: [&str; 4] = ["0x1b36", "0x15ad", "0x1d0f", "0x1ae0"];
 const AMD: &str = "0x1002";
+/// The bridges inside Instinct cards have the id that AMD's processors have.
+const AMD_CPUS: &str = "0x1022";
 const VGA_CLASS: &str = "0x0300";
 /// Maps each severity to the file of its errors, and to the line that has their sum.
 const ERRORS: [(&str, &str, &str); 3] = [
@@ -66,7 +68,9 @@ impl PciePath {
         };
         let mut links: Vec<_> = functions.chunks(2).rev().filter_map(link).collect();
         if let [PcieLink { port: Some((_, port)), .. }, _, ..] = &links[..]
-            && vendor(port).is_some_and(|bridge| Some(bridge) == vendor(&card))
+            && vendor(port)
+                .zip(vendor(&card))
+                .is_some_and(|(bridge, card)| bridge == card || (&*bridge, &*card) == (AMD_CPUS, AMD))
         {
             links.remove(0);
         }

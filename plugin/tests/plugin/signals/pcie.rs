@@ -95,10 +95,11 @@ fn the_cards_of_the_other_sources_are_judged_too() {
 
     let rig = Rig::new();
     let machine = Machine::mi300x(&rig.root(), &["SPX", "SPX"]);
-    let (ids, port) = ([0, 1].map(address), Function::switch(&rig.root(), 0).port(0));
+    let card = Function::switch(&rig.root(), 0).port(0).add("0000:bf:00.0", "0x1022");
+    let (ids, port) = ([0, 1].map(address), card.add("0000:c0:00.0", "0x1022"));
     // The fake has no PCI tree, so the card's files move into one.
     fs::rename(machine.file(0, ""), port.path(&ids[0])).unwrap();
-    let card = port.add(&ids[0], "0x1002");
+    port.add(&ids[0], "0x1002");
     follow(
         &rig,
         || rig.start("source: amd"),
