@@ -133,8 +133,9 @@ fn last_name(path: std::io::Result<PathBuf>) -> Option<String> {
     path.ok()?.file_name()?.to_str().map(str::to_owned)
 }
 
+/// Returns the address that a link to a PCI function leads to.
 fn address_of(directory: &Path) -> Result<Address> {
-    last_name(directory.canonicalize()).context("it has no device directory")?.parse()
+    last_name(directory.read_link()).context("it has no device directory")?.parse()
 }
 
 fn count_functions(directory: &Path) -> u32 {

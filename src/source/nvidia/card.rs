@@ -83,19 +83,20 @@ fn ports(gpu: &Gpu, local: &[Address]) -> Vec<Port> {
     let existing = states.take_while(|(_, state)| !matches!(state, Err(NvmlError::InvalidArg)));
     let port = |(link, state)| match state {
         Ok(true) => {
-            let remote = gpu.link_wrapper_for(link).remote_pci_info();
-            let has_failed = remote.as_ref().is_err_and(|error| !is_unsupported(error));
-            let remote = address(remote);
+            let remote = || gpu.link_wrapper_for(link).remote_pci_info();
             match remote_type(gpu, link)
                 .or_else(|error| if is_unsupported(&error) { Ok(REMOTE_UNKNOWN) } else { Err(error) })
             {
-                Ok(REMOTE_GPU) => remote.map_or(Port::Unknown, Port::Address),
+                Ok(REMOTE_GPU) => address(remote()).map_or(Port::Unknown, Port::Address),
                 Ok(REMOTE_SWITCH) => Port::Switch,
                 // Some drivers cannot say. A switch's address is often hidden, so go by what it is not.
-                Ok(REMOTE_UNKNOWN) if !has_failed => {
-                    remote.filter(|remote| local.contains(remote)).map_or(Port::Switch, Port::Address)
-                }
-                Ok(REMOTE_UNKNOWN) | Err(_) => Port::Unknown,
+                Ok(REMOTE_UNKNOWN) => match remote() {
+                    Err(error) if !is_unsupported(&error) => Port::Unknown,
+                    remote => address(remote)
+                        .filter(|remote| local.contains(remote))
+                        .map_or(Port::Switch, Port::Address),
+                },
+                Err(_) => Port::Unknown,
                 Ok(_) => Port::Nowhere,
             }
         }
