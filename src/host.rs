@@ -5,6 +5,7 @@ mod device_node;
 pub mod mounts;
 mod path_watch;
 pub mod pcie;
+mod poll;
 pub mod rdma;
 pub mod sysfs;
 pub mod text;
@@ -17,7 +18,7 @@ use std::{
 
 use anyhow::Context;
 
-pub use self::{path_watch::PathWatch, writable::check_writable};
+pub use self::{path_watch::PathWatch, poll::next_poll, writable::check_writable};
 use crate::model::{ContainerEdits, Topology, topology::file::TopologyFile};
 
 /// Linux follows no more links than this in one path.

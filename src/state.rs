@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::task::spawn_blocking;
 
 pub use self::{
     files::Contents,
@@ -23,7 +23,7 @@ pub use self::{
     store::{Locked, Store},
 };
 use self::{files::Files, store::Refresh};
-use crate::model::Access;
+use crate::{host::next_poll, model::Access};
 
 const POLL: Duration = Duration::from_millis(500);
 const POLLS_PER_SINGLE_FILE: u32 = 10;
@@ -99,7 +99,7 @@ impl StateDir {
     pub async fn follow(&self) -> Result<Infallible> {
         loop {
             for poll in 1..=POLLS_PER_SINGLE_FILE {
-                sleep(POLL).await;
+                next_poll(POLL).await;
                 for store in self.due(poll == POLLS_PER_SINGLE_FILE) {
                     spawn_blocking(move || store.refresh()).await?;
                 }

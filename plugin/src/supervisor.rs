@@ -13,13 +13,14 @@ use std::{
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use linkmap::host::next_poll;
 use linkmap::{
     model::{NoVariable, Resource},
     source::{Rule, restart_error},
     state::Store,
 };
 use linkmap_daemon::log::WarningLog;
-use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking, time::sleep};
+use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 
 use self::advertised::Advertised;
 use crate::{
@@ -139,11 +140,11 @@ impl Supervisor {
 
             let is_waiting = !is_accepted || reloaded.is_some() || advertised.has_countdown();
             let poll = async {
-                sleep(POLL).await;
+                next_poll(POLL).await;
                 while !is_waiting
                     && current.states().iter().zip(&states).all(|(now, then)| now.is_hung == then.is_hung)
                 {
-                    sleep(POLL).await;
+                    next_poll(POLL).await;
                 }
             };
             tokio::select! {

@@ -6,7 +6,8 @@ use std::{path::Path, time::Duration};
 
 use anyhow::Result;
 use itertools::Itertools;
-use tokio::time::sleep;
+
+use super::next_poll;
 
 const MOUNTS: &str = "/proc/self/mountinfo";
 const POLL: Duration = Duration::from_secs(2);
@@ -17,7 +18,7 @@ pub async fn wait_for_loss() -> Result<String> {
     let first = read()?;
     let directories = parse(&first).filter(|(_, path)| Path::new(path).is_dir()).collect_vec();
     loop {
-        sleep(POLL).await;
+        next_poll(POLL).await;
         // A read that fails, as for want of a file descriptor, says nothing.
         if let Some(path) = read().ok().and_then(|now| find_lost(&directories, &now)) {
             return Ok(path);

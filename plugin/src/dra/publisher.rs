@@ -3,6 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use linkmap::host::next_poll;
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{
     api::Api,
@@ -13,7 +14,7 @@ use linkmap_k8s::{
 use tokio::{
     sync::{SetOnce, mpsc, watch},
     task::spawn_blocking,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use super::{
@@ -151,7 +152,7 @@ impl Publisher<'_> {
                 Ok(()) = self.registration.changed() => {}
                 Ok(()) = self.unwritable.changed() => {}
                 () = retry.wait(), if has_failed => {}
-                () = sleep(POLL), if !has_failed => {}
+                () = next_poll(POLL), if !has_failed => {}
             }
             while let Ok(event) = events.try_recv() {
                 self.apply(event);

@@ -4,9 +4,10 @@ use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use linkmap::history::boot_time;
+use linkmap::host::next_poll;
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::resource_slice::DRIVER;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::{
     Request, Response, Status,
@@ -105,7 +106,7 @@ impl Registrar {
         let given_up = async {
             while !self.must_stand_by().await {
                 ensure!(socket.0.exists(), "the driver's socket was removed");
-                sleep(POLL).await;
+                next_poll(POLL).await;
             }
             Ok(())
         };

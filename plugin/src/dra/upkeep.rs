@@ -7,13 +7,10 @@ use std::{convert::Infallible, path::Path, time::Duration};
 
 use anyhow::Result;
 use itertools::Itertools;
+use linkmap::host::next_poll;
 use linkmap::{host::PathWatch, state::Locked};
 use linkmap_daemon::{log::WarningLog, retry::Retry};
-use tokio::{
-    sync::watch,
-    task::spawn_blocking,
-    time::{Instant, sleep},
-};
+use tokio::{sync::watch, task::spawn_blocking, time::Instant};
 
 use super::{containers, nodes::CurrentNodes, service::Service, specs::check_uid};
 use crate::holders::PreparedClaim;
@@ -64,7 +61,7 @@ pub async fn run(service: &Service, unwritable: &watch::Sender<Option<String>>) 
                 unwritable.send_if_modified(|old| std::mem::replace(old, cause.clone()) != cause);
                 let checked = Instant::now();
                 while checked.elapsed() < POLL {
-                    sleep(if round.has_links { LINK_POLL } else { POLL }).await;
+                    next_poll(if round.has_links { LINK_POLL } else { POLL }).await;
                     if round.paths.changed() {
                         return;
                     }

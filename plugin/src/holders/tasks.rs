@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use itertools::Itertools;
+use linkmap::host::next_poll;
 use linkmap::{host::PathWatch, state::lock};
 use linkmap_daemon::log::WarningLog;
 use tokio::{
@@ -91,7 +92,7 @@ impl Holders {
             log.set(self.refresh().await.warnings.clone());
             let poll = async {
                 drop(snapshots.wait_for(|now| now.has_pods() || !now.warnings.is_empty()).await);
-                sleep(clock.real(POLL)).await;
+                next_poll(clock.real(POLL)).await;
             };
             tokio::select! {
                 Ok(()) = directory.changed() => {}

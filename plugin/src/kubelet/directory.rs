@@ -5,7 +5,8 @@ use std::{convert::Infallible, future::pending, path::Path, time::Duration};
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
 use linkmap::host::PathWatch;
-use tokio::{sync::watch, time::sleep};
+use linkmap::host::next_poll;
+use tokio::sync::watch;
 
 pub const KUBELET: &str = "kubelet.sock";
 pub const CHECKPOINT: &str = "kubelet_internal_checkpoint";
@@ -36,7 +37,7 @@ pub async fn watch(directory: &Path, changes: watch::Sender<()>) -> Infallible {
             paths.add(directory.join(CHECKPOINT));
             changes.send_replace(());
             while !paths.changed() {
-                sleep(POLL).await;
+                next_poll(POLL).await;
             }
         }
     };

@@ -6,9 +6,10 @@ mod resources;
 use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use linkmap::host::next_poll;
 use linkmap::labels::{LabelFile, Labels, Writer};
 use linkmap_daemon::retry::Retry;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 
 use self::resources::{FreeResource, PickCache};
 use crate::{holders::Snapshot, inventory::Inventory};
@@ -54,7 +55,7 @@ pub async fn publish(
         let poll = if reader.has_company { POLL_OTHERS } else { POLL_FILE };
         tokio::select! {
             Ok(()) = reader.holders.changed() => {}
-            () = sleep(poll.min(expiry / 8)) => {}
+            () = next_poll(poll.min(expiry / 8)) => {}
         }
     }
 }
