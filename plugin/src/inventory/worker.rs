@@ -23,8 +23,9 @@ use tokio::sync::{Notify, watch};
 use super::{nodes, provision, rdma, vendor_specs::VendorSpecs};
 use crate::{clock::Clock, prepare};
 
+/// The paths of `dev` and `file` are looked at this often. Nobody plugs in a vendor's card, so those wait for the health poll.
 const TICK: Duration = Duration::from_millis(250);
-const TICKS_PER_HEALTH_POLL: usize = 4;
+const HEALTH_POLL: Duration = Duration::from_secs(1);
 const SCAN_PERIOD: Duration = Duration::from_secs(5);
 /// Unprompted scans read about this many directory entries in that time, so those of a large /dev are rarer.
 const ENTRIES_PER_SCAN: usize = 500;
@@ -99,7 +100,10 @@ impl Worker {
         let thread = std::thread::Builder::new().name(rule.common.source.name.into());
         let worker = Self { rule: rule.clone(), scans, last_tick, driver_timeout, accepted, _stop: stop };
 
-        let ticks_per_scan = clock.real(SCAN_PERIOD).div_duration_f32(TICK).ceil() as usize;
+        let period =
+            if rule.common.source.works_without_keys { clock.real(HEALTH_POLL).max(TICK) } else { TICK };
+        let [ticks_per_scan, ticks_per_health_poll] =
+            [clock.real(SCAN_PERIOD), HEALTH_POLL].map(|time| time.div_duration_f32(period).ceil() as usize);
         let work = move || {
             let vendor_specs = VendorSpecs::new(&cdi_dir, &host);
             let mut task = ScanTask {
@@ -125,14 +129,14 @@ impl Worker {
                 let last_tick = || if is_settling { 1 } else { ticks_per_scan * size * watches() };
                 for tick in (1..).take_while(|&tick| tick <= last_tick()) {
                     ticks.send_replace(Instant::now());
-                    if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
+                    if stopped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
                         return;
                     }
                     has_path_changed = paths.poll(watches());
                     let may_provision = pending.iter().any(|(card, _)| task.accepted.borrow().contains(card));
                     if has_path_changed
                         || may_provision
-                        || tick % TICKS_PER_HEALTH_POLL == 0 && task.scanner.health_changed()
+                        || tick % ticks_per_health_poll == 0 && task.scanner.health_changed()
                     {
                         break;
                     }
