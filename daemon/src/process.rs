@@ -90,3 +90,16 @@ pub fn print(text: &str) -> Result<()> {
         result => result.context("cannot write to standard output"),
     }
 }
+
+/// Returns freed memory to the kernel. glibc would keep what a scrape or a scan has used, which can be a third of the
+/// private memory.
+pub fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    {
+        #[expect(unsafe_code, reason = "the function takes no pointer, and may be called at any time")]
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+}

@@ -117,20 +117,12 @@ async fn keep_current(
             writes.failed(format!("{error:#}; will retry"));
         }
         state.refresh();
-        #[cfg(target_env = "gnu")]
-        malloc_trim(0);
+        linkmap_daemon::process::release_memory();
         sleep(
             wait.filter(|wait| !wait.is_zero()).map_or(interval, |wait| wait.clamp(SHORTEST_WAIT, interval)),
         )
         .await;
     }
-}
-
-#[cfg(target_env = "gnu")]
-#[expect(unsafe_code, reason = "the function takes no pointer, and may be called at any time")]
-unsafe extern "C" {
-    /// Returns freed memory to the kernel. glibc would keep a scrape's buffers, which are a third of the private memory.
-    safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
 }
 
 struct Publisher<'a> {

@@ -120,6 +120,7 @@ impl Worker {
                     scans_sender.send_replace(next);
                     changed.notify_one();
                 }
+                linkmap_daemon::process::release_memory();
                 let pending = scans_sender.borrow().pending.clone();
                 let size = (paths.entries / ENTRIES_PER_SCAN).max(1);
                 let large = (size > 1 || paths.count() > MANY_PATHS).then(|| Arc::downgrade(&large_watches));

@@ -36,7 +36,7 @@ impl Rig {
         Histories::in_files(&state, "plugin").of("nvidia").update(|known| {
             let kinds = known.cards.values_mut().flat_map(|card| card.port_errors.iter_mut().flatten());
             kinds.flat_map(|(_, ports)| ports.values_mut()).for_each(age);
-            let ports = known.rdma.values_mut().flat_map(|device| device.ports.values_mut());
+            let ports = known.rdma.values_mut().flat_map(|device| &mut device.ports);
             ports.flat_map(|port| port.link_downed.iter_mut().chain([&mut port.seen_down])).for_each(age);
         });
     }

@@ -37,8 +37,8 @@ pub fn record(
         if is_unplugged(address) {
             device
                 .ports
-                .keys()
-                .copied()
+                .iter()
+                .map(|port| port.number)
                 .collect_vec()
                 .into_iter()
                 .for_each(|port| device.note_port(port, false, None, now));
