@@ -2,12 +2,18 @@
 
 use std::{
     fs,
-    path::Path,
     thread::sleep,
     time::{Duration, Instant, SystemTime},
 };
 
-use linkmap_tests::{cluster::*, dra, intel::four_max_1100, process::Process, read, wait_for, write};
+use linkmap_tests::{
+    cluster::*,
+    dra,
+    intel::{Gpu, four_max_1100},
+    pci::rdma_beside,
+    process::Process,
+    read, wait_for, write,
+};
 use serde_json::json;
 
 const I915: &str = "gpu.intel.com/i915";
@@ -55,7 +61,8 @@ fn main() {
         at_rest("file and dev, with --watch-pods", &watching);
         drop(watching);
 
-        measure_dra(&root);
+        measure_eight_cards();
+        measure_dra();
 
         Relay::start();
         let rule = format!("{}, assigned-by: linkmap", cards("example.com/assigned", 8, 1));
@@ -75,12 +82,19 @@ fn main() {
     });
 }
 
-fn measure_dra(root: &Path) {
-    let intel = Process::start_as_in_chart(plugin(&["source: intel, api: dra"]).arg("--root").arg(root));
-    intel.wait_for_log("is offered through DRA");
-    at_rest("4 Intel cards, with DRA", &intel);
-    drop(intel);
+fn measure_eight_cards() {
+    let root = scratch("eight");
+    (0..8).for_each(|at| drop(rdma_beside(&Gpu::new(at, at).plug_into_switch(&root), at)));
+    for (api, ready) in [("device-plugin", "registered"), ("dra", "is offered through DRA")] {
+        let rule = format!("source: intel, rdma: true, api: {api}");
+        let intel = Process::start_as_in_chart(plugin(&[&rule]).arg("--watch-pods").arg("--root").arg(&root));
+        intel.wait_for_log(ready);
+        sleep(Duration::from_secs(5));
+        (0..3).for_each(|_| at_rest(&format!("8 Intel and 8 RDMA, {api}"), &intel));
+    }
+}
 
+fn measure_dra() {
     let rule = format!("{}, api: dra", cards("example.com/claimed", 2, 1));
     let claimed = Process::start_as_in_chart(&mut plugin(&[&rule]));
     create([dra::class_of("pair", "example.com/claimed"), dra::template("pair", dra::linked("pair", 2))]);

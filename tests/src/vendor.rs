@@ -50,7 +50,7 @@ impl Driver {
     fn build(&self, library: &str, variant: &str) -> Vec<u8> {
         let mut rustc = Command::new("rustc");
         rustc
-            .args(["--edition=2024", "--crate-type=cdylib", "-Cstrip=symbols", "-o"])
+            .args(["--edition=2024", "--crate-type=cdylib", "-Cstrip=symbols", "-Copt-level=1", "-o"])
             .arg(self.path("built"))
             .arg(repository().join(format!("tests/fakes/{library}.rs")));
         succeeds(rustc.args((!variant.is_empty()).then(|| format!("--cfg={variant}"))));
