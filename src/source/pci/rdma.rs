@@ -17,17 +17,15 @@ pub fn record(
     now: BootTime,
 ) {
     // When a network card's two functions are bonded, one device takes the place of both.
-    let bonds =
-        present.iter().filter(|device| device.name.contains("_bond_")).map(|bond| bond.address).collect_vec();
-    let is_in_bond =
-        |address: Address| bonds.iter().any(|bond| Address { function: bond.function, ..address } == *bond);
-    known
-        .rdma
-        .retain(|&address, _| !is_in_bond(address) || present.iter().any(|device| device.address == address));
+    let slot = |address: Address| Address { function: 0, ..address };
+    let bonds = present.iter().filter(|device| device.name.contains("_bond_"));
+    let bonds = bonds.map(|bond| slot(bond.address)).collect_vec();
+    let is_present = |address: Address| present.iter().any(|device| device.address == address);
+    known.rdma.retain(|&address, _| is_present(address) || !bonds.contains(&slot(address)));
 
     for (&address, device) in &mut known.rdma {
         device.age(now);
-        if present.iter().any(|other| other.address == address) {
+        if is_present(address) {
             continue;
         }
         // The kernel gives a lost device's name to the next one.
