@@ -18,6 +18,8 @@ use serde_json::json;
 
 const I915: &str = "gpu.intel.com/i915";
 const RUNS: usize = 7;
+/// Idle threads have ended by this time. One that ends takes its CPU time out of the sum.
+const THREADS_END: Duration = Duration::from_secs(12);
 
 fn main() {
     in_cluster(|| {
@@ -89,7 +91,7 @@ fn measure_eight_cards() {
         let rule = format!("source: intel, rdma: true, api: {api}");
         let intel = Process::start_as_in_chart(plugin(&[&rule]).arg("--watch-pods").arg("--root").arg(&root));
         intel.wait_for_log(ready);
-        sleep(Duration::from_secs(5));
+        sleep(THREADS_END);
         (0..3).for_each(|_| at_rest(&format!("8 Intel and 8 RDMA, {api}"), &intel));
     }
 }
@@ -120,7 +122,7 @@ fn measure_dra() {
             "kubectl get --raw /metrics | grep '^apiserver_request_total.*resource=\"resourceslices\"' | grep -Ev 'verb=\"(GET|LIST|WATCH)\"'",
         )
     };
-    sleep(Duration::from_secs(2));
+    sleep(THREADS_END);
     let before = writes();
     create([pod("unrelated", "cpu", 0)]);
     for _ in 0..4 {

@@ -261,7 +261,8 @@ export! {
     // perhaps the id of a GPU instance.
     fn nvmlEventSetWait_v2(set: usize, out: *mut u8, _: u32) {
         let registered = SETS.lock().unwrap()[set - 1].clone();
-        for gpu in (1..=8).filter(|gpu| registered.contains(gpu) || is_gone(*gpu)) {
+        let all = cards::all().unwrap_or_default();
+        for gpu in (1..=8).filter(|gpu| registered.contains(gpu) || all.get(gpu - 1).is_some_and(|card| card.state == "gone")) {
             let path = format!("{}.xid{}", cards::path(), gpu - 1);
             if let Ok(xid) = std::fs::read_to_string(&path) {
                 std::fs::remove_file(path).unwrap();
