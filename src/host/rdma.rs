@@ -11,6 +11,8 @@ use crate::model::{Address, RdmaAccess};
 pub const NODES: &str = "/dev/infiniband";
 const DEVICES: &str = "sys/class/infiniband";
 const VERBS: &str = "sys/class/infiniband_verbs";
+/// A device with more ports is taken to be in switchdev mode.
+const MAX_PORTS: usize = 2;
 
 /// Describes an RDMA device that is a physical PCI function.
 #[derive(Clone, Debug)]
@@ -105,7 +107,7 @@ fn locate(class: &Path, name: &str) -> anyhow::Result<Option<RdmaDevice>> {
     let Some(address) = address.filter(|_| is_plain && !function.join("physfn").is_symlink()) else {
         return Ok(None);
     };
-    let numbers = port_numbers(&directory);
+    let Some(numbers) = port_numbers(&directory) else { return Ok(None) };
     anyhow::ensure!(!numbers.is_empty(), "it has no ports yet");
     let layer = attribute::<String>(directory.join(format!("ports/{}/link_layer", numbers[0])));
     Ok(Some(RdmaDevice {
@@ -117,15 +119,15 @@ fn locate(class: &Path, name: &str) -> anyhow::Result<Option<RdmaDevice>> {
     }))
 }
 
-fn port_numbers(device: &Path) -> Vec<u32> {
+/// Lists a device's ports, unless it is in switchdev mode. It then has a port for each function of the network card,
+/// and sysfs does not say which is the uplink: usually the last, but not with a bond or several planes.
+fn port_numbers(device: &Path) -> Option<Vec<u32>> {
     let mut numbers = list_numbered(device.join("ports"), "").unwrap_or_default();
     numbers.sort_unstable();
-    // No device has more than two sockets. In switchdev mode, the ports after the first stand for virtual functions.
-    numbers.truncate(if numbers.len() > 2 { 1 } else { 2 });
-    numbers
+    (numbers.len() <= MAX_PORTS).then_some(numbers)
 }
 
-/// Finds what a container needs in order to open each of these devices, and leaves out those that lack their node.
+/// Finds what a container needs in order to open each of these devices, and leaves out those that it cannot use.
 pub fn access<'a>(host: &Host, names: impl Iterator<Item = &'a String>) -> Vec<RdmaAccess> {
     let verbs = host.path(VERBS);
     // A node's number is not that in its device's name.
@@ -136,7 +138,7 @@ pub fn access<'a>(host: &Host, names: impl Iterator<Item = &'a String>) -> Vec<R
     let access = |name: &String| {
         let node =
             Some(format!("uverbs{}", numbers.get(name)?)).filter(|node| directory.join(node).exists())?;
-        let ports = port_numbers(&host.path(DEVICES).join(name));
+        let ports = port_numbers(&host.path(DEVICES).join(name))?;
         Some(RdmaAccess { name: name.clone(), ports, node: format!("{NODES}/{node}") })
     };
     names.filter_map(access).collect()

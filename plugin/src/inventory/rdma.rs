@@ -22,8 +22,12 @@ pub fn resolve(host: &Host, scan: &mut Scan) {
         for card in devices.iter().map(|device| &device.info).filter(|card| card.healthy) {
             let (id, missing) =
                 (&card.id, card.rdma.iter().filter(|&name| rdma.iter().all(|found| found.name != *name)));
-            let warning =
-                |name| format!("{id}: containers do not get {name}, which has no node in {}", rdma::NODES);
+            let warning = |name| {
+                format!(
+                    "{id}: containers do not get {name}, which is in switchdev mode or has no node in {}",
+                    rdma::NODES
+                )
+            };
             scan.warnings.extend(missing.map(warning));
             if card.rdma.is_empty() {
                 scan.warnings.push(format!(

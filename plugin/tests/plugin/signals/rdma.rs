@@ -248,3 +248,28 @@ fn intels_card_has_the_device_on_the_switch_above_its_own_bridges() {
     device.set_up(false);
     rig.expect_faults(&["card0 degraded: port 1 of its RDMA device mlx5_3 is down"]);
 }
+
+#[test]
+fn a_device_in_switchdev_mode_is_neither_watched_nor_named_to_nccl() {
+    let (rig, driver, [first, second]) = node();
+    // Port 1 stands for the host, port 2 for a virtual function, and the last is the uplink.
+    let to_switchdev = |device: &Rdma| {
+        for port in [2, 3] {
+            device.set(&format!("../{port}/state"), "4: ACTIVE");
+        }
+    };
+    to_switchdev(&first);
+    first.set_up(false);
+    let plugin = rig.start_nvidia(&driver, ON);
+    expect_nearest(&rig, "|mlx5_1");
+    rig.kubelet.expect_grant(GPU, "GPU-0", "NVIDIA_VISIBLE_DEVICES=GPU-0 rw:/dev/infiniband/rdma_cm");
+    drop(plugin);
+
+    // An operator may change the mode after linkmap has seen the device.
+    to_switchdev(&second);
+    second.set_up(false);
+    let plugin = rig.start_nvidia(&driver, ON);
+    plugin.wait_for_log("GPU-1: containers do not get mlx5_1, which is in switchdev mode");
+    rig.kubelet.expect_grant(GPU, "GPU-1", "NVIDIA_VISIBLE_DEVICES=GPU-1");
+    rig.expect_faults(&[]);
+}
