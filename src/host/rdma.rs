@@ -99,6 +99,10 @@ impl RdmaPort {
 
 /// Describes a device, unless it is not for us to give out. It fails while the kernel is still adding the device.
 fn locate(class: &Path, name: &str) -> anyhow::Result<Option<RdmaDevice>> {
+    // ConnectX-8 has a second device on each function, for subnet management. In sysfs only its name shows that.
+    if name.starts_with("smi") {
+        return Ok(None);
+    }
     let directory = class.join(name);
     let function = directory.join("device").canonicalize()?;
     // The name goes into a comma-joined list. Virtual functions are other plugins' to hand out.

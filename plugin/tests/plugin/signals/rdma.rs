@@ -273,3 +273,19 @@ fn a_device_in_switchdev_mode_is_neither_watched_nor_named_to_nccl() {
     rig.kubelet.expect_grant(GPU, "GPU-1", "NVIDIA_VISIBLE_DEVICES=GPU-1");
     rig.expect_faults(&[]);
 }
+
+#[test]
+fn a_subnet_management_device_does_not_take_the_place_of_its_parent() {
+    let (rig, driver, [first, second]) = node();
+    // The second parent is in a pod's namespace, so the order of reading cannot hide a mistake.
+    second.hide();
+    for (device, name, number) in [(&first, "smi0", 5), (&second, "smi1", 6)] {
+        device.function.with_rdma(name, number).set_up(false);
+    }
+    let _plugin = rig.start_nvidia(&driver, ON);
+    expect_nearest(&rig, "mlx5_0|");
+    second.show();
+    expect_nearest(&rig, "mlx5_0|mlx5_1");
+    assert_contains(rig.kubelet.grant(GPU, "GPU-0 GPU-1").join(" "), "NCCL_IB_HCA==mlx5_0:1,mlx5_1:1");
+    rig.expect_faults(&[]);
+}
