@@ -15,7 +15,7 @@ pub const FULL_WIDTH: u32 = 16;
 /// QEMU, VMware, Amazon and Google make up the ports of their virtual machines.
 const HYPERVISORS: [&str; 4] = ["0x1b36", "0x15ad", "0x1d0f", "0x1ae0"];
 const AMD: &str = "0x1002";
-/// The bridges inside Instinct cards have the id that AMD's processors have.
+/// The bridge just above a Vega 10, as in the MI25, has the id that AMD's processors have.
 const AMD_CPUS: &str = "0x1022";
 const VGA_CLASS: &str = "0x0300";
 /// Maps each severity to the file of its errors, and to the line that has their sum.
