@@ -33,7 +33,7 @@ pub struct Matrix {
     pub topology: Topology,
     /// Lists the positions of the cards that seem to be in MIG mode.
     pub in_mig_mode: Vec<usize>,
-    /// Names what could change a pick, and is missing from the topology.
+    /// Names what is missing from the topology, and could change a pick or what a container gets.
     pub warnings: Vec<String>,
 }
 
@@ -83,9 +83,16 @@ impl Matrix {
             );
         }
         let Some((mut matrix, table)) = matrices.into_iter().next() else { return Ok(None) };
+        let Some(nearest) = rdma::read(table, pasted)? else {
+            matrix.warnings.push(
+                "the columns of the network cards cannot be read, so no GPU has an RDMA device; \
+                 keep those columns whole, with their headings"
+                    .into(),
+            );
+            return Ok(Some(matrix));
+        };
         // A card of several tiles has a row for each.
-        let firsts =
-            rdma::read(table, pasted)?.into_iter().zip(&table.columns).dedup_by(|a, b| a.1.card == b.1.card);
+        let firsts = nearest.into_iter().zip(&table.columns).dedup_by(|a, b| a.1.card == b.1.card);
         matrix.topology.devices.iter_mut().zip(firsts).for_each(|(card, (names, _))| card.rdma = names);
         Ok(Some(matrix))
     }

@@ -15,14 +15,17 @@ const SWITCH: u8 = 3;
 /// No node has more, even with its virtual functions.
 const MAX_COLUMNS: usize = 512;
 
-/// Names the nearest devices for each row of a whole table, with the names in the legend of `text`. It names none if
-/// the columns are cut.
-pub fn read(table: &Table, text: &str) -> Result<Vec<Vec<String>>> {
+/// Names the nearest devices for each row of a whole table, with the names in the legend of `text`. It returns `None`
+/// if the rows do not fit the headings of the network cards.
+pub fn read(table: &Table, text: &str) -> Result<Option<Vec<Vec<String>>>> {
     let Table { columns, rows, rest, .. } = table;
     let headings =
         Regex::new(HEADING)?.find_iter(rest).map(|heading| heading.as_str()).take(MAX_COLUMNS).collect_vec();
-    if headings.is_empty() || rows.iter().any(|row| row.cells.len() != columns.len() + headings.len()) {
-        return Ok(Vec::new());
+    if headings.is_empty() {
+        return Ok(Some(Vec::new()));
+    }
+    if rows.iter().any(|row| row.cells.len() != columns.len() + headings.len()) {
+        return Ok(None);
     }
     let legend = Regex::new(LEGEND)?;
     let legend = legend
@@ -40,5 +43,5 @@ pub fn read(table: &Table, text: &str) -> Result<Vec<Vec<String>>> {
         _ => None,
     };
     let nearest = nearest_devices(rows.len(), headings.len(), nearness);
-    Ok(nearest.iter().map(|devices| devices.iter().map(|&at| name(headings[at])).collect()).collect())
+    Ok(Some(nearest.iter().map(|devices| devices.iter().map(|&at| name(headings[at])).collect()).collect()))
 }

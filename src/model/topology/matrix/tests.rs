@@ -277,6 +277,11 @@ fn a_gpu_has_the_network_cards_on_its_switch_unless_their_columns_are_cut() {
         "ibP2p1s0|mlx5_10|"
     );
     assert_eq!(nearest(&table.replace("NIC0 NIC1 NIC2", "mlx5_0 mlx5_bond_1mlx5_2")), "mlx5_0|mlx5_bond_1|");
-    assert_eq!(nearest(&table.replace(" NIC0", "")), "||");
-    assert_eq!(nearest(&table.replace("NIC0", "irdma0")), "||");
+    let warns = |text: &str| Matrix::parse(text).unwrap().warnings.join("").contains("network cards");
+    assert!(!warns(table));
+    for unreadable in [table.replace(" NIC0", ""), table.replace("NIC0", "irdma0"), table.replace("PHB", "?")]
+    {
+        assert_eq!(nearest(&unreadable), "||");
+        assert!(warns(&unreadable), "{unreadable}");
+    }
 }
