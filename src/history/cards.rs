@@ -62,7 +62,7 @@ pub struct KnownCard {
     pub fabric: Option<Registration>,
     /// Maps a check to what it found. Only a later answer to the same check removes that.
     pub findings: BTreeMap<String, Finding>,
-    /// Says when each finding was first seen, by its check, and likewise for [`LOST`] and [`FABRIC`].
+    /// Maps the name of a check to when its finding was first seen. It also has the times [`LOST`] and [`FABRIC`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub since: BTreeMap<String, BootTime>,
     /// What only its source understands, such as its clique. Only a later answer changes one.

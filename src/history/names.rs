@@ -11,7 +11,7 @@ use crate::{
     state::{Place, StateDir, Store},
 };
 
-/// Returns the UUID or PCI address under which the histories have the card that has this name, or a part that has it.
+/// Returns the UUID or PCI address of the card with this name. The name of a tile or a partition finds its card.
 pub fn find_card(features_dir: &Path, name: &str) -> Result<Option<String>> {
     key_of(&open_all(features_dir, Access::ReadOnly)?, name.trim())
 }

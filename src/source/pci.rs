@@ -39,8 +39,8 @@ struct CardReading {
 }
 
 impl PciReader {
-    /// Reads around the cards that have an address, each with what its driver says of its link. It reads the ports of
-    /// RDMA devices only with `rdma`.
+    /// Reads the PCIe links of these cards, and the RDMA devices near them. Each card comes with the width that its
+    /// driver reports, if any. The devices' ports are read only with `rdma`.
     pub fn read<'a, 'b>(
         &mut self,
         host: &'a Host,
@@ -87,7 +87,7 @@ impl PciReader {
 }
 
 impl PciReading<'_> {
-    /// Adds itself to what is `known`, which must have its cards already.
+    /// Adds the reading to the history `known`, which must have its cards already.
     pub fn record(self, known: &mut KnownCards) {
         let reading_of = |card: &KnownCard| {
             self.cards.iter().find(|reading| !card.is_lost && card.info.pci == Some(reading.address))

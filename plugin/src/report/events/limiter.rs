@@ -7,7 +7,7 @@ use std::{
 
 /// The node may send 25 Events at once, and then one in 10 s.
 const OF_NODE: Rate = Rate { burst: 25, period: Duration::from_secs(10) };
-/// A problem that comes and goes must leave those to others.
+/// One subject may send fewer, so that a flapping link does not use up the node's Events.
 const OF_SUBJECT: Rate = Rate { burst: 4, period: Duration::from_secs(300) };
 
 struct Rate {
@@ -26,7 +26,7 @@ impl Rate {
 pub struct Limiter<S> {
     /// Says when the node will have its whole burst again.
     refilled_at: Instant,
-    /// Maps a subject to its last message, unless that was of a recovery, and to the same time of its own.
+    /// Maps a subject to its last message, or `None` after a recovery, and to when it will have its whole burst again.
     told: BTreeMap<S, (Option<String>, Instant)>,
 }
 

@@ -10,6 +10,7 @@ pub struct Narrowed {
     text: String,
 }
 
+/// Lists the resource's links that have fewer lanes than they have had.
 pub fn narrowed(resource: &Resource) -> Vec<Narrowed> {
     let Some(links) = resource.widest_links.clone() else { return Vec::new() };
     let (widest, now) =
