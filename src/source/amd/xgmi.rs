@@ -74,7 +74,7 @@ fn from_tables(driver: &Path, all: &[Address], address: Address) -> Result<Optio
             && hive_of(driver, card).as_ref() == Some(&hive)
     };
     let member = |column: usize| {
-        let listed = members.join(format!("node{}", column + 1)).canonicalize().ok();
+        let listed = members.join(format!("node{}", column + 1)).read_link().ok();
         let listed = listed.and_then(|path| path.file_name()?.to_str()?.parse().ok());
         listed.or_else(|| all.iter().copied().filter(|&card| has_own_column(card, column)).exactly_one().ok())
     };
