@@ -10,6 +10,7 @@ pub mod input;
 pub mod labels;
 pub mod model;
 pub mod pick;
+pub mod report;
 #[cfg(feature = "sources")]
 pub mod source;
 pub mod state;

@@ -1,7 +1,5 @@
 //! Implements `linkmap-sidecar show`, which prints one reading for a person.
 
-mod svg;
-
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,6 +8,7 @@ use itertools::{Itertools, chain};
 use linkmap::{
     labels,
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
+    report::{printable, svg},
     state::StateDir,
 };
 
@@ -33,7 +32,7 @@ pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<
         tracing::warn!("{warning}");
     }
     if let Some(path) = svg_path {
-        std::fs::write(path, svg::draw(&reading.topology))
+        std::fs::write(path, svg::draw(&reading.topology, &[]))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     linkmap_daemon::process::print(&if as_json {
@@ -77,7 +76,7 @@ fn matrix(topology: &Topology) -> String {
         let facts = [
             known(device.numa.map(|node| node.to_string())),
             known(device.pci.map(String::from)),
-            state(device).unwrap_or("ok").into(),
+            device.fault().unwrap_or("ok").into(),
             known(device.model.clone()),
         ];
         let id = addresses.as_ref().map(|_| device.id.clone());
@@ -103,14 +102,4 @@ fn distance(a: &DeviceInfo, b: &DeviceInfo) -> &'static str {
         None if group_a.is_some() => "SYS",
         None => "-",
     }
-}
-
-/// Names what is wrong with a device, if anything.
-fn state(device: &DeviceInfo) -> Option<&'static str> {
-    if device.healthy { device.degraded.then_some("degraded") } else { Some("unhealthy") }
-}
-
-/// Replaces the characters that a terminal would obey, or that XML would refuse.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }

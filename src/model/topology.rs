@@ -125,6 +125,11 @@ impl DeviceInfo {
         Self { id: id.into(), healthy: true, ..Self::default() }
     }
 
+    /// Names what is wrong with it, if anything.
+    pub fn fault(&self) -> Option<&'static str> {
+        if self.healthy { self.degraded.then_some("degraded") } else { Some("unhealthy") }
+    }
+
     pub fn degradation(&self) -> Degradation {
         match (self.degraded, self.link_fault_only) {
             (false, _) => Degradation::None,

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use linkmap::{
     history::find_card,
     model::{Access, Address},
+    report::status::Card,
     state::{Locked, Place, StateDir, Store},
 };
 use linkmap_daemon::process::print;
@@ -35,7 +36,9 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
     let status = node_status(args).await?;
     let found = find_by_any_name(args, &status, id)?;
     ensure!(!found.is_empty(), unknown(&status, id, &[]));
-    if let Some((_, CardStatus { id, resource, .. })) = found.iter().find(|(_, card)| card.followed) {
+    if let Some(Card { id, resource, .. }) =
+        found.iter().map(|(_, found)| &found.card).find(|card| card.followed)
+    {
         bail!(
             "cannot cordon {id}: under `api: none` another plugin hands out {resource}, and knows nothing of cordons; \
              use `kubectl cordon` on the node"

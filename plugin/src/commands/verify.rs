@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use itertools::{Itertools, chain};
 use linkmap::{
     config::CommonSettings,
+    report::printable,
     source::{Rule, SOURCES, Scan},
 };
 use serde::Serialize;
@@ -131,6 +132,6 @@ fn to_text(outcome: &Outcome) -> String {
         comparison.not_compared.iter().map(|text| format!("not compared: {text}")),
         warnings.iter().map(|text| format!("warning: {text}")),
     );
-    let details = details.map(|line| format!("  {}\n", line.replace(char::is_control, " "))).join("");
+    let details = details.map(|line| format!("  {}\n", printable(&line))).join("");
     format!("{source} (cards: {cards}; links: {links}) {verdict}\n{details}")
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use linkmap::{
     model::{Address, CardId, Device, PhysicalId, Resource, ResourceKind},
+    report::status::CordonStatus,
     state::{Contents, Lifetime, Record, Store, VERSION},
 };
 use serde::{Deserialize, Serialize};
@@ -37,10 +38,8 @@ impl Record for CordonRecord {
 }
 
 impl Cordon {
-    /// Says since when it has been in force, and why.
-    pub fn describe(&self) -> String {
-        let reason = self.reason.as_ref().map(|reason| format!(": {reason}"));
-        format!("since {}{}", self.since, reason.unwrap_or_default())
+    pub fn status(&self) -> CordonStatus {
+        CordonStatus { reason: self.reason.clone(), since: self.since.clone() }
     }
 
     /// Returns its record, and the name under which that replaces an earlier cordon of the same target.

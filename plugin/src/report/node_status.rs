@@ -1,17 +1,18 @@
 //! Describes each card of the node: its health, its links, its shares and its holders. No I/O.
 //!
-//! The running plugin answers with this on its [`socket`], and `status --json` prints it. So keys may only be added.
+//! The running plugin answers with this on its [`socket`], also to the commands of other releases. So keys may only be added.
 
 pub mod socket;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    ops::Not,
+    ops::Deref,
 };
 
 use itertools::{Itertools, chain};
-use linkmap::model::{
-    Address, Degradation, Device, DeviceInfo, Link, Policy, Resource, ResourceKind, Topology,
+use linkmap::{
+    model::{Degradation, Device, DeviceInfo, Policy, Resource, ResourceKind, Topology},
+    report::status::{self, Card, FunctionStatus, Health, HolderStatus, LinkStatus, Shares},
 };
 use serde::{Deserialize, Serialize};
 
@@ -33,92 +34,21 @@ pub struct NodeStatus {
     pub not_offered: BTreeMap<String, String>,
 }
 
-/// Describes one device of a resource.
+/// Describes one device of a resource, with what the other commands need beside what `status` prints.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CardStatus {
-    pub id: String,
-    pub resource: String,
-    pub source: String,
-    pub model: Option<String>,
-    /// The id of its card, if it is a partition.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub partition_of: Option<String>,
-    /// The id of its card, if it is one of several tiles.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tile_of: Option<String>,
-    pub pci: Option<Address>,
-    pub numa: Option<u32>,
-    pub pcie: Vec<String>,
-    /// Names its nearest RDMA devices.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub rdma: Vec<String>,
-    pub health: Health,
-    /// Says why it is not healthy.
-    pub reason: Option<String>,
-    /// Is true if it is degraded for its links alone.
-    #[serde(default, skip_serializing_if = "Not::not")]
-    pub link_fault_only: bool,
-    pub cordoned: bool,
-    /// Is true if another plugin hands it out, under `api: none`.
-    #[serde(default, skip_serializing_if = "Not::not")]
-    pub followed: bool,
-    pub links: Vec<LinkStatus>,
-    /// Is true if its links go through a switch.
-    #[serde(default, skip_serializing_if = "Not::not")]
-    pub switched: bool,
-    /// Counts its lanes to that switch.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub switch_lanes: Option<u32>,
-    pub shares: Shares,
-    pub holders: Vec<HolderStatus>,
-    /// Lists the virtual functions that are handed out in its place, under `share.sriov`.
-    pub functions: Vec<FunctionStatus>,
-    /// This and `policy` are for the other commands, and are not printed.
+    #[serde(flatten)]
+    pub card: Card,
     pub identity: DeviceIdentity,
     pub policy: Policy,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FunctionStatus {
-    pub id: String,
-    pub pci: Option<Address>,
-}
+impl Deref for CardStatus {
+    type Target = Card;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Health {
-    Healthy,
-    Degraded,
-    Unhealthy,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct LinkStatus {
-    pub card: String,
-    pub lanes: u32,
-}
-
-/// Counts a card's units. A card that is not shared has one.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Shares {
-    pub total: u32,
-    pub used: u32,
-    /// Counts those that a new pod could get.
-    pub free: u32,
-    pub unit_mib: Option<u64>,
-}
-
-/// Describes a container that holds some of a card.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct HolderStatus {
-    pub pod_uid: String,
-    pub namespace: Option<String>,
-    pub pod: Option<String>,
-    pub container: Option<String>,
-    pub claim: Option<String>,
-    pub shares: u32,
-    /// Lists the ids of the virtual functions that it has.
-    pub functions: Vec<String>,
+    fn deref(&self) -> &Card {
+        &self.card
+    }
 }
 
 impl NodeStatus {
@@ -137,7 +67,7 @@ impl NodeStatus {
                 let mut status =
                     CardStatus::new(resource, card, links.remove(&card.info.id).unwrap_or_default(), &usage);
                 if has_unknown_holder || now.is_left_out_by_other_plugin(resource, card) {
-                    status.shares.free = 0;
+                    status.card.shares.free = 0;
                 }
                 status
             }));
@@ -176,7 +106,7 @@ impl NodeStatus {
     /// Names the pods and drops those that have ended, for a plugin that has no API access of its own.
     pub fn add_pods(&mut self, liveness: &Liveness) {
         self.knows_pods = true;
-        for CardStatus { holders, shares, health, cordoned, .. } in &mut self.cards {
+        for CardStatus { card: Card { holders, shares, health, cordoned, .. }, .. } in &mut self.cards {
             holders.retain(|holder| holder.claim.is_some() || liveness.of(&holder.pod_uid).may_be_alive());
             for holder in holders.iter_mut() {
                 let pod = liveness.pods.by_kubelet_uid(&holder.pod_uid);
@@ -191,26 +121,11 @@ impl NodeStatus {
 
     /// Returns the topology from which the plugin picks for a resource. It lists a cordoned card as unhealthy.
     pub fn topology(&self, resource: &str) -> Topology {
-        let cards = || self.cards.iter().filter(|card| card.resource == resource);
-        let device = |card: &CardStatus| DeviceInfo {
-            pci: card.pci,
-            numa: card.numa,
-            pcie: card.pcie.clone(),
-            partition_of: card.partition_of.clone(),
-            tile_of: card.tile_of.clone(),
-            switched: card.switched,
-            healthy: card.health != Health::Unhealthy && !card.cordoned,
-            degraded: card.health == Health::Degraded,
-            link_fault_only: card.link_fault_only,
-            ..DeviceInfo::new(&card.id)
-        };
-        let links = cards()
-            .flat_map(|card| card.links.iter().map(|link| Link::new(&card.id, &link.card, link.lanes)));
-        Topology {
-            devices: cards().map(device).collect(),
-            links: links.filter(|link| link.a < link.b).collect(),
-            degraded: false,
-        }
+        let cards =
+            self.cards.iter().map(|card| &card.card).filter(|card| card.resource == resource).collect_vec();
+        let mut topology = status::topology(&cards);
+        topology.devices.iter_mut().zip(cards).for_each(|(device, card)| device.healthy &= !card.cordoned);
+        topology
     }
 }
 
@@ -266,7 +181,7 @@ impl CardStatus {
             (true, true) => Health::Degraded,
             (true, false) => Health::Healthy,
         };
-        Self {
+        let card = Card {
             id,
             resource: resource.name.clone(),
             source: resource.source.name.into(),
@@ -282,6 +197,7 @@ impl CardStatus {
             reason: reason.or_else(|| functions().filter(|info| !info.healthy).find_map(fault)),
             link_fault_only: card.info.degradation() == Degradation::Links,
             cordoned: card.is_cordoned,
+            cordon: None,
             followed: resource.allocation.is_followed(),
             switch_lanes: card.info.lanes_to_switch(links.iter().map(|link| link.lanes)),
             links,
@@ -291,9 +207,8 @@ impl CardStatus {
             functions: functions()
                 .map(|info| FunctionStatus { id: info.id.clone(), pci: info.pci })
                 .collect(),
-            identity,
-            policy: resource.allocation.policy(),
-        }
+        };
+        Self { card, identity, policy: resource.allocation.policy() }
     }
 }
 

@@ -133,7 +133,7 @@ impl<'a> Node<'a> {
             };
             let devices =
                 self.resources().filter_map(covered).reduce(|first, next| format!("{first} and {next}"))?;
-            let message = format!("{devices} is cordoned {}", cordon.describe());
+            let message = format!("{devices} is cordoned {}", cordon.status().describe());
             Some(Notice::new(
                 None,
                 Topic::Cordon { record: record.clone(), devices },

@@ -3,9 +3,9 @@
 use std::f64::consts::{PI, TAU};
 
 use itertools::Itertools;
-use linkmap::model::{DeviceInfo, Graph, Topology};
 
-use super::{printable, state};
+use super::printable;
+use crate::model::{DeviceInfo, Graph, Topology};
 
 const CARD: (f64, f64) = (104.0, 46.0);
 /// This is the distance between neighbours on the ring.
@@ -19,13 +19,24 @@ const MAX_NUMBERED_LINKS: usize = 16;
 const MAX_LEGEND_WIDTHS: usize = 6;
 const WIDTH_COLOURS: [&str; 4] = ["#0b5cad", "#2a9d8f", "#8e6bbf", "#8593a3"];
 const NUMA_COLOURS: [&str; 4] = ["#e3eefb", "#e6f4e6", "#f3eafa", "#fbf3dc"];
+const HOLDER_COLOURS: [&str; 6] = ["#ffe8a3", "#b9e6dc", "#d9c8f5", "#ffcfd8", "#c2dcff", "#d8ebb0"];
+const LINE: f64 = 20.0;
 const INK: &str = "#1f2933";
 const DEGRADED: &str = "#d97706";
 const UNHEALTHY: &str = "#c62828";
 
 type Point = (f64, f64);
 
-pub fn draw(topology: &Topology) -> String {
+/// Says how one device is used.
+#[derive(Clone, Default)]
+pub struct Usage {
+    /// Names the pods that hold it.
+    pub holders: Vec<String>,
+    pub is_cordoned: bool,
+}
+
+/// Draws the node. `usage` has an entry for each device, or none. A held card has the colour of its first holder.
+pub fn draw(topology: &Topology, usage: &[Usage]) -> String {
     let graph = Graph::new(topology);
     let devices = &topology.devices;
     let order = (0..devices.len()).sorted_by_key(|&at| devices[at].numa).collect_vec();
@@ -54,7 +65,13 @@ pub fn draw(topology: &Topology) -> String {
             parts.push(lane_badge((x1 + (x2 - x1) * along, y1 + (y2 - y1) * along), lanes));
         }
     }
-    parts.extend((0..order.len()).map(|place| card(ring[place], at_place(place))));
+    let holders = usage.iter().flat_map(|usage| &usage.holders).unique();
+    let holders = holders.zip(HOLDER_COLOURS.into_iter().cycle()).collect_vec();
+    for (place, &at) in order.iter().enumerate() {
+        let usage = usage.get(at).cloned().unwrap_or_default();
+        let holder = holders.iter().find(|(name, _)| Some(*name) == usage.holders.first());
+        parts.push(card(ring[place], &devices[at], &usage, holder.map_or("#fff", |(_, colour)| colour)));
+    }
 
     let half_width = ring.iter().map(|(x, _)| x.abs()).fold(0.0, f64::max) + BAND / 2.0;
     let half_height = ring.iter().map(|(_, y)| y.abs()).fold(0.0, f64::max) + BAND / 2.0;
@@ -63,7 +80,12 @@ pub fn draw(topology: &Topology) -> String {
     let (left, top) = (-width / 2.0, -bottom);
     parts.push(text((0.0, top + MARGIN), 15, INK, &title(topology)));
     parts.push(widths.legend(bottom - MARGIN + 4.0));
-    let height = bottom - top;
+    for (row, (name, colour)) in holders.iter().enumerate() {
+        let held = devices.iter().zip(usage).filter(|(_, usage)| usage.holders.contains(name));
+        let cards = held.map(|(device, _)| shorten(&device.id, 12)).join(", ");
+        parts.push(holder_line(bottom + LINE * row as f64, width, colour, name, &cards));
+    }
+    let height = bottom - top + if holders.is_empty() { 0.0 } else { LINE * (holders.len() + 1) as f64 };
     format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width:.0}\" height=\"{height:.0}\" \
          viewBox=\"{left:.0} {top:.0} {width:.0} {height:.0}\" font-family=\"sans-serif\" text-anchor=\"middle\">\n\
@@ -139,25 +161,47 @@ fn lane_badge((x, y): Point, lanes: u32) -> String {
     badge + &text((x, y + 4.0), 12, INK, &lanes.to_string())
 }
 
-fn card((x, y): Point, device: &DeviceInfo) -> String {
+fn card((x, y): Point, device: &DeviceInfo, usage: &Usage, fill: &str) -> String {
     let (colour, outline) = match (device.healthy, device.degraded) {
         (false, _) => (UNHEALTHY, 3),
         (true, true) => (DEGRADED, 3),
         (true, false) => (INK, 1),
     };
-    let (width, height) = CARD;
+    let state = device.fault().into_iter().chain(usage.is_cordoned.then_some("cordoned")).map(String::from);
+    let mut details = state.map(|state| (colour, state)).collect_vec();
+    if details.is_empty() {
+        details.extend(device.pci.map(|address| (colour, address.into())));
+    }
+    details.extend(match &usage.holders[..] {
+        [] => None,
+        [holder] => Some((INK, shorten(holder.rsplit('/').next().unwrap_or(holder), 15))),
+        several => Some((INK, format!("{} pods", several.len()))),
+    });
+
+    let (width, height) = (CARD.0, CARD.1 + 13.0 * details.len().saturating_sub(1) as f64);
     let frame = format!(
-        r##"<rect x="{:.0}" y="{:.0}" width="{width}" height="{height}" rx="6" fill="#fff" stroke="{colour}" stroke-width="{outline}"/>"##,
+        r##"<rect x="{:.0}" y="{:.0}" width="{width}" height="{height}" rx="6" fill="{fill}" stroke="{colour}" stroke-width="{outline}"/>"##,
         x - width / 2.0,
         y - height / 2.0
     );
-    let name = shorten(&device.id, 12);
-    match state(device).map(str::to_owned).or(device.pci.map(String::from)) {
-        Some(detail) => {
-            frame + &text((x, y - 3.0), 13, INK, &name) + &text((x, y + 14.0), 11, colour, &detail)
-        }
-        None => frame + &text((x, y + 5.0), 13, INK, &name),
-    }
+    let first = if details.is_empty() { y + 5.0 } else { y - height / 2.0 + 20.0 };
+    let line = |(row, (colour, detail)): (usize, &(&str, String))| {
+        text((x, first + 17.0 + 13.0 * row as f64), 11, colour, detail)
+    };
+    frame
+        + &text((x, first), 13, INK, &shorten(&device.id, 12))
+        + &details.iter().enumerate().map(line).join("")
+}
+
+/// Draws one line of the list of holders, in a picture of this `width`.
+fn holder_line(y: f64, width: f64, colour: &str, name: &str, cards: &str) -> String {
+    let width = width - 2.0 * MARGIN;
+    let band = format!(
+        r#"<rect x="{:.0}" y="{y:.0}" width="{width:.0}" height="18" fill="{colour}"/>"#,
+        -width / 2.0
+    );
+    let line = shorten(&format!("{} holds {cards}", shorten(name, 48)), (width / 6.5) as usize);
+    band + &text((0.0, y + 13.0), 12, INK, &line)
 }
 
 fn text((x, y): Point, size: u32, colour: &str, content: &str) -> String {
