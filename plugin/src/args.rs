@@ -94,7 +94,7 @@ pub enum Command {
     },
     /// Explain which devices a request would get
     Pick(Pick),
-    /// Compare the cards that linkmap sees with those of nvidia-smi and xpu-smi, and change nothing
+    /// Compare the cards that linkmap sees with those of nvidia-smi, amd-smi and xpu-smi, and change nothing
     Verify {
         /// Print JSON instead of text
         #[arg(long)]

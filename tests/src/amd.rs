@@ -74,7 +74,7 @@ impl Machine {
         write(self.file(card, "current_compute_partition"), format!("{mode}\n"));
     }
 
-    fn lanes(&self, a: usize, b: usize) -> u32 {
+    pub fn lanes(&self, a: usize, b: usize) -> u32 {
         self.links.iter().find(|link| (link.0, link.1) == (a.min(b), a.max(b))).map_or(0, |link| link.2)
     }
 

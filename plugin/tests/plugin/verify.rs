@@ -4,6 +4,7 @@ use std::{os::unix::fs::PermissionsExt, process::Command};
 
 use itertools::Itertools;
 use linkmap_tests::{
+    amd::{self, Machine},
     assert_contains,
     intel::Gpu,
     process::succeeds,
@@ -30,7 +31,7 @@ GPU 1/1  XL*      XL8      MDF      S        0-7
 ";
 
 /// Makes `command` print `output`. Its tool fails for arguments that it has not been given this way.
-fn answer(rig: &Rig, command: &str, output: impl AsRef<[u8]>) {
+pub fn answer(rig: &Rig, command: &str, output: impl AsRef<[u8]>) {
     let tool = rig.path("bin").join(command.split(' ').next().unwrap());
     if !tool.exists() {
         // Written by another process, or a child that this one forks meanwhile would keep it busy.
@@ -62,7 +63,7 @@ fn nvidia_report(cards: u32) -> String {
     format!("{prolog}\n<nvidia_smi_log>{}</nvidia_smi_log>\n", (0..cards).map(gpu).join("\n"))
 }
 
-fn nvidia_node() -> (Rig, Driver) {
+pub fn nvidia_node() -> (Rig, Driver) {
     let rig = Rig::new();
     (0..8).for_each(|minor| rig.touch(&format!("/dev/nvidia{minor}")));
     answer(&rig, "nvidia-smi -q -x", nvidia_report(4));
@@ -73,6 +74,7 @@ fn nvidia_node() -> (Rig, Driver) {
 #[test]
 fn each_difference_from_nvidia_smi_is_named_alone_and_gives_1() {
     let (rig, driver) = nvidia_node();
+    answer(&rig, "amd-smi version", "Its other commands fail, since the node has none of AMD's cards.");
     let run = || verify(&rig, rig.bare().envs(driver.env()));
     assert_eq!(run(), (0, "nvidia (cards: 4; links: 2) agrees with nvidia-smi\n".into()));
 
@@ -236,6 +238,93 @@ fn intels_cards_are_matched_by_address_and_their_links_come_from_the_snapshot() 
     expect(0, &["its virtual functions are offered in its place", "card7: xpu-smi does not list it"]);
     answer(&rig, "xpu-smi discovery -j", r#"{"error": "Level Zero Initialization Error"}"#);
     expect(1, &["Level Zero Initialization Error"]);
+}
+
+/// Makes amd-smi describe these cards and partitions, in the shapes of ROCm 7. `link` gives a pair's weight and bandwidth.
+pub fn answer_as_amd_smi(rig: &Rig, gpus: &[(usize, usize)], link: impl Fn(usize, usize) -> (u32, String)) {
+    let all = |describe: &dyn Fn(usize, usize, usize) -> Value| -> Value {
+        gpus.iter().enumerate().map(|(gpu, &(card, index))| describe(gpu, card, index)).collect()
+    };
+    let list = all(&|gpu, card, index| {
+        let bdf = amd::address(card).replace(".0", &format!(".{index}"));
+        json!({"gpu": gpu, "bdf": bdf, "partition_id": index, "render": format!("renderD{}", 128 + 8 * card + index)})
+    });
+    let sizes = all(&|gpu, _, _| json!({"gpu": gpu, "vram": {"size": {"value": 65_520, "unit": "MB"}}}));
+    let rows = all(&|gpu, a, _| {
+        let links = all(&|other, b, _| match (other == gpu, link(a, b)) {
+            (true, _) => {
+                json!({"gpu": other, "weight": 0, "link_type": "SELF", "num_hops": 0, "bandwidth": "N/A"})
+            }
+            (false, (weight, bandwidth)) => {
+                json!({"gpu": other, "weight": weight, "link_type": "XGMI", "num_hops": 1, "bandwidth": bandwidth})
+            }
+        });
+        json!({"gpu": gpu, "links": links})
+    });
+    answer(rig, "amd-smi list -e --json", format!("WARNING: User is missing a group\n{list:#}\n"));
+    answer(rig, "amd-smi static --vram --json", format!("{:#}", json!({"gpu_data": sizes})));
+    answer(rig, "amd-smi topology --json", format!("{rows:#}"));
+}
+
+#[test]
+fn amds_cards_need_no_config_and_only_a_weight_of_15_is_a_direct_link() {
+    let rig = Rig::new();
+    let machine = Machine::mi250x(&rig.root());
+    let whole = (0..8).map(|card| (card, 0)).collect_vec();
+    let link = |a, b| match machine.lanes(a, b) {
+        0 => (30, "0-0".to_owned()),
+        lanes => (15, format!("50000-{}", 50_000 * lanes)),
+    };
+    let run = || verify(&rig, &mut rig.bare());
+    answer_as_amd_smi(&rig, &whole, link);
+    assert_eq!(run(), (0, "amd (cards: 8; links: 12) agrees with amd-smi\n".into()));
+
+    let (list, sizes, rows) =
+        ("amd-smi list -e --json", "amd-smi static --vram --json", "amd-smi topology --json");
+    for (command, from, to, code, said) in [
+        (
+            rows,
+            "50000-100000",
+            "50000-50000",
+            1,
+            "0000:c1:00.0 and 0000:c7:00.0: linkmap has 2, and amd-smi has 1",
+        ),
+        (rows, "\"weight\": 30", "\"weight\": 15", 1, "linkmap has 0, and amd-smi has a direct link"),
+        (rows, "XGMI", "PCIE", 1, "linkmap has 4, and amd-smi has 0"),
+        (rows, "50000-200000", "0-0", 0, "not compared: the lanes of some links: amd-smi gives no bandwidth"),
+        (rows, "links", "weight", 1, "cannot read what `amd-smi topology --json` prints"),
+        (sizes, "65520", "32768", 1, "memory in MiB: linkmap has 65520, and amd-smi has 32768"),
+        (sizes, "65520", "\"N/A\"", 0, "memory: amd-smi gives none"),
+        (list, "renderD136", "renderD129", 1, "and amd-smi has /dev/dri/renderD129"),
+        (list, "0000:c2", "0000:d2", 1, "0000:d2:00.0: only amd-smi has it"),
+    ] {
+        let true_output = read(rig.path("bin").join(command));
+        answer(&rig, command, true_output.replace(from, to));
+        let (seen, output) = run();
+        assert!(seen == code && output.contains(said), "{from}: {seen}: {output}");
+        answer(&rig, command, true_output);
+    }
+
+    // Before ROCm 6.4 the tool lacks the flag, and says so with the exit code 0.
+    let plain: Value = (0..8).map(|gpu| json!({"gpu": gpu, "bdf": amd::address(gpu)})).collect();
+    answer(&rig, list, r#"{"error": "Parameter '-e' is invalid.", "code": -2}"#);
+    answer(&rig, "amd-smi list --json", plain.to_string());
+    let (code, output) = run();
+    assert!(code == 0 && output.contains("device nodes: amd-smi names none"), "{output}");
+}
+
+#[test]
+fn amds_partitioned_cards_and_the_memory_of_an_apu_are_no_difference() {
+    let rig = Rig::new();
+    let machine = Machine::mi300x(&rig.root(), &["SPX", "DPX", "SPX"]);
+    write(machine.file(2, "device"), "0x1586\n");
+    write(machine.file(2, "mem_info_gtt_total"), format!("{}\n", 100_u64 << 30));
+    let link = |a, b| if a == 1 || b == 1 { (41, "0-0".into()) } else { (15, "64000-64000".into()) };
+    answer_as_amd_smi(&rig, &[(0, 0), (1, 0), (1, 1), (2, 0)], link);
+    let (code, output) = verify(&rig, &mut rig.command("source: amd, partitions: mixed"));
+    assert!(code == 0 && output.starts_with("amd (cards: 2; links: 1) agrees"), "{output}");
+    assert_contains(&output, "0000:c2:00.0: it is partitioned");
+    assert_contains(&output, "0000:c3:00.0: memory: an APU");
 }
 
 /// Real output, where LINKMAP_SAMPLES has it: the fake NVML is wired as each sample should be read.

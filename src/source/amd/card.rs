@@ -7,7 +7,7 @@ use anyhow::{Context, Error, anyhow, ensure};
 use super::kfd::Kfd;
 use crate::{
     history::Finding,
-    host::{sysfs::attribute, text},
+    host::{pcie, sysfs::attribute, text},
     model::Address,
     source::{
         prelude::*,
@@ -59,8 +59,7 @@ pub fn describe(
     let render = first_node("renderD")?.context("its drm directory has no render node")?;
     let primary = first_node("card")?;
 
-    let hex = |id: &str| u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok();
-    let device_id = keep(problems, read_as(directory, "device", hex)).flatten();
+    let device_id = keep(problems, device_id(directory)).flatten();
     let model = keep(problems, read_line::<String>(directory, "product_name")).flatten();
     let bytes = keep(problems, memory_bytes(directory, device_id));
     let by_kfd = || kfd.memory_mib(kfd.only_node(address, render)?);
@@ -81,6 +80,17 @@ pub fn describe(
         facts,
         ..RawDevice::new(info)
     })
+}
+
+fn device_id(directory: &Path) -> Result<Option<u16>> {
+    read_as(directory, "device", |id| {
+        u16::from_str_radix(id.strip_prefix("0x").filter(|id| id.len() == 4)?, 16).ok()
+    })
+}
+
+/// Says whether the card at this address is an APU whose VRAM is only a part of the memory that it can use.
+pub fn has_carve_out(host: &Host, address: Address) -> bool {
+    device_id(&pcie::directory(host, address)).ok().flatten().is_some_and(|id| !DISCRETE.contains(&id))
 }
 
 /// Reads the size of the memory that the card computes in.

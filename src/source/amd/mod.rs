@@ -15,6 +15,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use itertools::Itertools;
 
+pub use self::card::has_carve_out;
 use self::kfd::Kfd;
 use crate::{
     history::Port,

@@ -9,8 +9,15 @@ use serde::Serialize;
 /// A driver reserves some of a card's physical memory, but less than this.
 const MAX_RESERVED_PERCENT: u64 = 5;
 
-/// Maps two cards' numbers to the lanes between them.
-type Lanes = BTreeMap<(u32, u32), u32>;
+/// Maps the numbers of two linked cards, the lower first, to the lanes between them if the tool gives those.
+#[derive(Default)]
+pub struct Lanes(pub BTreeMap<(u32, u32), Option<u32>>);
+
+impl From<BTreeMap<(u32, u32), u32>> for Lanes {
+    fn from(lanes: BTreeMap<(u32, u32), u32>) -> Self {
+        Self(lanes.into_iter().map(|(pair, lanes)| (pair, Some(lanes))).collect())
+    }
+}
 
 /// What a vendor's tool says of the node.
 pub struct Expected {
@@ -41,6 +48,8 @@ pub enum Memory {
     Exact(u64),
     /// This is all that is fitted. linkmap reads what the driver can use, and not every driver says.
     Physical(u64),
+    /// The card is an APU, of whose memory the tool may give only the part that the firmware has set aside.
+    CarveOut,
 }
 
 /// Lists what differs, and what could not be compared.
@@ -135,6 +144,9 @@ impl Comparison {
         }
         match (device.memory_mib, theirs.memory) {
             (_, None) => self.not_compared.push(format!("{}: {tool} gives none", about("memory"))),
+            (_, Some(Memory::CarveOut)) => {
+                self.not_compared.push(format!("{}: an APU also uses the system's memory", about("memory")));
+            }
             (None, Some(Memory::Physical(_))) => {
                 self.not_compared.push(format!("{}: the driver does not state it in sysfs", about("memory")));
             }
@@ -152,8 +164,15 @@ impl Comparison {
             let ends = [&ours_a.info.id, &ours_b.info.id];
             let link = our_links.iter().find(|link| ends.contains(&&link.a) && ends.contains(&&link.b));
             let ours = link.map_or(0, |link| link.lanes);
-            let theirs = their_lanes.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&0);
-            self.check(&format!("lanes between {} and {}", ends[0], ends[1]), ours, theirs);
+            let what = format!("lanes between {} and {}", ends[0], ends[1]);
+            match their_lanes.0.get(&(a.number.min(b.number), a.number.max(b.number))).unwrap_or(&Some(0)) {
+                Some(theirs) => self.check(&what, ours, theirs),
+                None if ours == 0 => self.check(&what, ours, "a direct link"),
+                None => self
+                    .not_compared
+                    .push(format!("the lanes of some links: {} gives no bandwidth", self.tool)),
+            }
         }
+        self.not_compared.dedup();
     }
 }

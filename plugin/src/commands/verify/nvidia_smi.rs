@@ -6,20 +6,22 @@ use roxmltree::{Document, Node, ParsingOptions};
 
 use super::{
     compare::{Expected, ExpectedCard, Memory},
-    tool,
+    tool::Tools,
 };
 
 pub const TOOL: &str = "nvidia-smi";
 
-pub async fn read() -> Result<Expected> {
+pub async fn read(tools: &mut Tools) -> Result<Expected> {
     // Unlike --query-gpu, this report has the minor numbers, which name the device nodes.
-    let cards = tool::ask(TOOL, &["-q", "-x"], cards).await?;
-    let matrix = tool::ask(TOOL, &["topo", "-m"], Matrix::parse).await?;
+    let cards = tools.ask(TOOL, &["-q", "-x"], cards).await;
+    // A capture needs the matrix even if the report cannot be read.
+    let matrix = tools.ask(TOOL, &["topo", "-m"], Matrix::parse).await;
+    let (cards, matrix) = (cards?, matrix?);
     ensure!(
         cards.iter().map(|card| card.number).eq(matrix.numbers.iter().copied()),
         "`{TOOL} -q -x` and `{TOOL} topo -m` list different cards"
     );
-    Ok(Expected { tool: TOOL, cards, links: Ok(matrix.lanes()), other_addresses: Vec::new() })
+    Ok(Expected { tool: TOOL, cards, links: Ok(matrix.lanes().into()), other_addresses: Vec::new() })
 }
 
 /// Reads the XML report, which lists the cards in the order of their numbers.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use itertools::Itertools;
 use linkmap::{
     host::{Host, list_directory, sysfs},
@@ -12,16 +12,17 @@ use serde_json::Value;
 
 use super::{
     compare::{Expected, ExpectedCard, Memory},
-    tool,
+    tool::{Tools, json},
 };
 
 pub const TOOL: &str = "xpu-smi";
 
-pub async fn read(host: &Host, snapshot: &Path) -> Result<Expected> {
-    let list = tool::ask(TOOL, &["discovery", "-j"], json).await?;
+pub async fn read(tools: &mut Tools, host: &Host, snapshot: &Path) -> Result<Expected> {
+    let version = tools.ask(TOOL, &["-v"], major_version).await.ok();
+    let list = tools.ask(TOOL, &["discovery", "-j"], json).await?;
     let listed = list["device_list"].as_array().into_iter().flatten();
     let listed = listed.filter_map(|device| u32::try_from(number(&device["device_id"])?).ok()).collect_vec();
-    let (numbers, lanes) = match tool::ask(TOOL, &["topology", "-m"], Matrix::parse).await {
+    let (numbers, lanes) = match tools.ask(TOOL, &["topology", "-m"], Matrix::parse).await {
         // On a node without cards it prints no matrix.
         Err(_) if listed.is_empty() => Default::default(),
         matrix => matrix.map(|matrix| (matrix.numbers.clone(), matrix.lanes()))?,
@@ -31,18 +32,17 @@ pub async fn read(host: &Host, snapshot: &Path) -> Result<Expected> {
     let mut cards = Vec::new();
     for number in listed.into_iter().chain(numbers).sorted().dedup() {
         let parse = |text: &str| card(&json(text)?, number, host);
-        cards.push(tool::ask(TOOL, &["discovery", "-d", &number.to_string(), "-j"], parse).await?);
+        cards.push(tools.ask(TOOL, &["discovery", "-d", &number.to_string(), "-j"], parse).await?);
     }
     let is_function =
         |address: &String| host.path(&format!("sys/bus/pci/devices/{address}/physfn")).is_symlink();
     let functions = list_directory(host.path("sys/bus/pci/devices"))?.into_iter().filter(is_function);
     let other_addresses = functions.filter_map(|address| address.parse().ok()).collect();
 
-    let version = tool::ask(TOOL, &["-v"], major_version).await.ok();
     let links = if lanes.is_empty() && version > Some(1) {
         Err(format!("{TOOL} shows no Xe Links from version 2 on; version 1 does"))
     } else if lanes.is_empty() || snapshot.exists() {
-        Ok(lanes)
+        Ok(lanes.into())
     } else {
         Err(format!(
             "{TOOL} shows {}, but linkmap takes them from {}, which is missing; run `linkmap-sidecar --once` beside xpumanager",
@@ -75,14 +75,6 @@ fn card(properties: &Value, device_id: u32, host: &Host) -> Result<ExpectedCard>
 fn major_version(text: &str) -> Result<u32> {
     let version = text.split_once("Version:").and_then(|(_, rest)| rest.trim_start().split('.').next());
     Ok(version.context("it has no version")?.trim_start_matches('v').parse()?)
-}
-
-fn json(text: &str) -> Result<Value> {
-    let reply: Value = serde_json::from_str(text)?;
-    if let Some(error) = reply.get("error") {
-        bail!("it reports the error {error}");
-    }
-    Ok(reply)
 }
 
 /// Reads a number, which some versions print as a string.
