@@ -9,6 +9,7 @@ mod poll;
 pub mod rdma;
 pub mod sysfs;
 pub mod text;
+pub mod trace;
 mod writable;
 
 use std::{
@@ -18,6 +19,7 @@ use std::{
 
 use anyhow::Context;
 
+use self::trace::Look;
 pub use self::{path_watch::PathWatch, poll::next_poll, writable::check_writable};
 use crate::model::{ContainerEdits, Topology, topology::file::TopologyFile};
 
@@ -49,7 +51,7 @@ impl Host {
 
     /// Returns where this process finds a host path. If that is itself a link, the result is the link.
     pub fn path(&self, host_path: &str) -> PathBuf {
-        match host_path.trim_start_matches('/').rsplit_once('/') {
+        match trace::found(host_path.trim_start_matches('/')).rsplit_once('/') {
             // The kernel makes only relative links in sysfs.
             Some((directory, name)) if directory.split('/').next() != Some("sys") => {
                 self.resolve(directory).join(name)
@@ -60,12 +62,22 @@ impl Host {
 
     /// Returns where this process finds what a host path leads to. A loop of links is left as it is.
     pub fn resolve(&self, host_path: &str) -> PathBuf {
+        trace::found(host_path.trim_start_matches('/'));
         self.follow_links(host_path.as_ref())
             .unwrap_or_else(|_| self.root.join(host_path.trim_start_matches('/')))
     }
 
     /// Follows each link in a host path. An absolute one starts at the host's root, and not at this container's.
     pub fn follow_links(&self, host_path: &Path) -> anyhow::Result<PathBuf> {
+        self.visit_links(host_path, |_, _| {})
+    }
+
+    /// Does the same, and calls `visit` with each link on the way and its target.
+    pub fn visit_links(
+        &self,
+        host_path: &Path,
+        mut visit: impl FnMut(&Path, &Path),
+    ) -> anyhow::Result<PathBuf> {
         let mut found = self.root.clone();
         let mut rest = host_path.to_owned();
         let mut links = 0;
@@ -80,7 +92,9 @@ impl Host {
                     Ok(target) => {
                         // In a root that was put together by hand, a link may have the root in front.
                         let below = target.strip_prefix(&self.root).map(|below| Path::new("/").join(below));
-                        after = below.unwrap_or(target).join(after);
+                        let target = below.unwrap_or(target);
+                        visit(&found.join(name), &target);
+                        after = target.join(after);
                         links += 1;
                     }
                     Err(_) => found.push(name),
@@ -118,7 +132,7 @@ pub fn read_topology(path: &Path) -> anyhow::Result<TopologyFile> {
 
 /// Returns the names in a directory, sorted. A directory that does not exist has none.
 pub fn list_directory(path: impl AsRef<Path>) -> Result<Vec<String>, ListError> {
-    let entries: Vec<_> = match fs::read_dir(&path).and_then(Iterator::collect) {
+    let entries: Vec<_> = match fs::read_dir(trace::note(Look::Listed, &path)).and_then(Iterator::collect) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         entries => entries.map_err(|cause| ListError { path: path.as_ref().into(), cause })?,
     };

@@ -2,6 +2,8 @@
 //!
 //! Start with [`model`] and [`pick`]. To add a source, start with `source`.
 
+#[cfg(feature = "sources")]
+pub mod capture;
 pub mod config;
 pub mod history;
 pub mod host;

@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 
 pub use self::{
     files::Contents,
-    record::{Lifetime, Record, VERSION},
+    record::{Lifetime, Record, VERSION, for_capture},
     store::{Locked, Store},
 };
 use self::{files::Files, store::Refresh};

@@ -12,7 +12,7 @@ use linkmap_daemon::flags::{Common, go_switches};
 use crate::{clock::Clock, inventory::worker::ScanOptions};
 
 /// Offers a node's devices to the kubelet, and hands out the best-linked ones.
-#[derive(Debug, Parser)]
+#[derive(Clone, Debug, Parser)]
 #[command(version, mut_args = go_switches)]
 pub struct Args {
     #[command(subcommand)]
@@ -65,10 +65,13 @@ pub struct Args {
     pub common: Common,
 }
 
-#[derive(Debug, Subcommand)]
+#[derive(Clone, Debug, Subcommand)]
 pub enum Command {
     /// List what would be offered and what would be skipped, and change nothing
     Check {
+        /// Replay the directory of a capture, in place of this node
+        #[arg(long, value_name = "DIR")]
+        from: Option<PathBuf>,
         /// Print JSON instead of text
         #[arg(long)]
         json: bool,
@@ -100,6 +103,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Write an archive for a bug report, with all that linkmap reads of this node, and change nothing
+    Capture(CaptureArgs),
     /// Make the plugin and the sidecar forget the faults and links of a card that was rewired or removed on purpose
     Forget {
         /// The card's PCI address, or any id that a command, metric or Event gives it
@@ -111,7 +116,20 @@ pub enum Command {
     TestRelease(TestRelease),
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
+pub struct CaptureArgs {
+    /// The archive
+    #[arg(long, default_value = "linkmap-capture.tar.gz")]
+    pub file: PathBuf,
+    /// Print the files as JSON, for `kubectl linkmap capture`, which asks the sidecars itself
+    #[arg(long, hide = true)]
+    pub for_kubectl: bool,
+    /// Flags for linkmap-sidecar, such as the --url of xpumanager
+    #[arg(last = true)]
+    pub sidecar_flags: Vec<String>,
+}
+
+#[derive(Clone, Debug, clap::Args)]
 pub struct TestRelease {
     /// The release's namespace
     #[arg(long)]
@@ -127,7 +145,7 @@ pub struct TestRelease {
     pub timeout: u64,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct Pick {
     /// A topology file, a saved /metrics body, or what `nvidia-smi topo -m`, `xpu-smi topology -m` or `show --json` prints [default: this node's cards]
     #[arg(long, value_name = "FILE")]

@@ -1,5 +1,6 @@
 //! Implements the subcommands. Only `cordon`, `uncordon`, `forget` and `clean-up` change anything.
 
+mod capture;
 mod check;
 mod clean_up;
 mod cordon;
@@ -16,7 +17,8 @@ use crate::args::{Args, Command};
 
 pub async fn run(args: &Args, command: &Command) -> Result<()> {
     match command {
-        Command::Check { json } => check::run(args, *json).await,
+        Command::Check { from, json } => check::run(args, from.as_deref(), *json).await,
+        Command::Capture(capture) => capture::run(args, capture).await,
         Command::Status { json } => status::run(args, *json).await,
         Command::Cordon { id, reason } => cordon::cordon(args, id, reason.as_deref()).await,
         Command::Uncordon { id } => cordon::uncordon(args, id).await,

@@ -26,7 +26,7 @@ const TEN_YEARS: u64 = 10 * 366 * 86_400;
 /// Turns a node's accelerator links into Node Feature Discovery labels.
 ///
 /// Flags take one dash or two. Switches are turned off with -flag=false.
-#[derive(Debug, Parser)]
+#[derive(Clone, Debug, Parser)]
 #[command(version, mut_args = go_switches)]
 pub struct Args {
     #[command(subcommand)]
@@ -52,7 +52,7 @@ pub struct Args {
     pub expiry: Duration,
     /// NFD's directory. Tests move it
     #[arg(long = "features-dir", default_value = FEATURES_DIR, hide = true, global = true)]
-    default_features_dir: PathBuf,
+    pub default_features_dir: PathBuf,
     /// What happens to the label file on SIGTERM or SIGINT
     #[arg(long, default_value = "remove", ignore_case = true)]
     pub on_exit: OnExit,
@@ -65,24 +65,27 @@ pub struct Args {
     pub common: Common,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Source")]
 pub struct Input {
     /// Whose cards to describe [default: intel]
     #[arg(long, value_parser = vendor(), ignore_case = true, global = true)]
     pub source: Option<&'static SourceInfo>,
-    /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m`, `xpu-smi topology -m` or `show --json` prints
+    /// Read this instead of a live source: a saved /metrics body, a topology file, or what `nvidia-smi topo -m`, `xpu-smi topology -m` or `show --json` prints. `show` also replays the directory of a capture
     #[arg(long, value_name = "FILE", conflicts_with = "url", global = true)]
     pub from: Option<PathBuf>,
+    /// Is true if `from` is the body in a capture, which then describes the node under `root`.
+    #[arg(skip)]
+    pub is_replay: bool,
     /// Count only these cards, each by its PCI address, its number in PCI order, or its UUID (not Intel's)
     #[arg(long, value_name = "CARD,...", value_delimiter = ',', value_parser = card_entry, global = true)]
-    only: Option<Vec<CardEntry>>,
+    pub only: Option<Vec<CardEntry>>,
     /// Leave these cards out
     #[arg(long, value_name = "CARD,...", value_delimiter = ',', value_parser = card_entry, global = true)]
-    except: Vec<CardEntry>,
+    pub except: Vec<CardEntry>,
     /// Also count the cards that another rule of the plugin keeps, as in {"only": [0, 1]}
     #[arg(long, value_name = "JSON", value_parser = card_lists, global = true)]
-    also: Vec<CardLists>,
+    pub also: Vec<CardLists>,
     /// Whether a card with partitions is left out or counted, as the plugin's key says [default: skip for nvidia]
     #[arg(long, value_name = "STRATEGY", value_parser = ["skip", "single", "mixed"], ignore_case = true, global = true)]
     pub partitions: Option<String>,
@@ -106,7 +109,7 @@ pub struct Input {
     pub use_https: bool,
     /// Use HTTPS and trust only this PEM file, read before each scrape
     #[arg(long, value_name = "FILE", value_parser = any_path(), global = true)]
-    cert: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
     /// The path of NVML or cndev [default: found as installed]
     #[arg(long, value_name = "FILE", global = true)]
     pub library: Option<PathBuf>,
@@ -129,7 +132,7 @@ pub struct Input {
     pub driver_timeout: Duration,
 }
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
 #[command(next_help_heading = "Intel's xe-links labels")]
 pub struct XeLinkFlags {
     /// Leave out links with fewer lanes than this
@@ -143,7 +146,7 @@ pub struct XeLinkFlags {
     pub allow_subdeviceless_links: bool,
 }
 
-#[derive(Debug, Subcommand)]
+#[derive(Clone, Debug, Subcommand)]
 pub enum Command {
     /// Print the link matrix and the labels, and write no label file
     Show {
@@ -159,6 +162,9 @@ pub enum Command {
         /// The card's PCI address, or any id that a command, metric or Event gives it
         card: String,
     },
+    /// Print the sidecar's part of a capture, as JSON for `linkmap-plugin capture` and `kubectl linkmap capture`
+    #[command(hide = true)]
+    Capture,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

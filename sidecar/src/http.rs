@@ -26,6 +26,8 @@ pub struct Exporter {
     credentials: Option<PathBuf>,
     /// The client, with the PEM text that it trusts.
     client: Option<(Client, Option<String>)>,
+    /// Keeps the last body, as far as it came, if a capture has asked for that.
+    pub body: Option<Vec<u8>>,
 }
 
 impl Exporter {
@@ -47,7 +49,14 @@ impl Exporter {
             tracing::warn!("-use-https does not verify the server; pass -cert to have it verified");
         }
         tls::install_provider();
-        Ok(Self { url, cert, unverified, credentials: input.basic_auth_file.clone(), client: None })
+        Ok(Self {
+            url,
+            cert,
+            unverified,
+            credentials: input.basic_auth_file.clone(),
+            client: None,
+            body: None,
+        })
     }
 
     pub async fn scrape(&mut self, mut filter: LineFilter) -> Result<LineFilter, Failure> {
@@ -72,9 +81,11 @@ impl Exporter {
         }
 
         LineFilter::check_size(response.content_length().unwrap_or(0))?;
+        self.body.iter_mut().for_each(Vec::clear);
         while let Some(chunk) =
             response.chunk().await.map_err(|error| explain(&error, Cause::Cut, "the body is cut"))?
         {
+            self.body.iter_mut().for_each(|body| body.extend_from_slice(&chunk));
             filter.push(&chunk)?;
         }
         Ok(filter)

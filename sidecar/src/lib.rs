@@ -2,6 +2,7 @@
 //! promises no API.
 
 pub mod args;
+mod capture;
 mod http;
 mod pcie_metrics;
 mod peers;
@@ -27,7 +28,10 @@ pub fn main() -> ExitCode {
     let args = args.uses_service_flags().then(flags::parse_after_service_flags).flatten().unwrap_or(args);
     linkmap_daemon::process::run(async {
         match &args.command {
-            Some(Command::Show { svg, json }) => show::run(&args, svg.as_deref(), *json).await,
+            Some(Command::Show { svg, json }) => {
+                show::run(&capture::replay(&args)?, svg.as_deref(), *json).await
+            }
+            Some(Command::Capture) => capture::run(&args).await,
             Some(Command::Forget { card }) => {
                 linkmap_daemon::process::print(&linkmap::history::forget(args.features_dir(), card)?)
             }

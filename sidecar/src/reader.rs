@@ -92,7 +92,7 @@ impl Reader {
         let is_local = match &kind {
             Kind::Exporter(_) | Kind::Scanner(_) => true,
             Kind::TopologyFile(_) => labels_this_node && name == file::Settings::INFO.name,
-            Kind::SavedBody(_) => false,
+            Kind::SavedBody(_) => input.is_replay,
         };
         let history = if is_local { stored.of(name) } else { History::default() };
         Ok(Self {
@@ -107,6 +107,12 @@ impl Reader {
             host: Host::new(&input.root)?,
             rdma: input.rdma,
         })
+    }
+
+    /// Returns the place where it keeps the body of its last scrape, which it does only if that is `Some`.
+    pub fn body(&mut self) -> Option<&mut Option<Vec<u8>>> {
+        let Kind::Exporter(exporter) = &mut self.kind else { return None };
+        Some(&mut exporter.body)
     }
 
     /// Returns what the metrics say of the reading's cards, beside their topology.
@@ -163,7 +169,7 @@ impl Reader {
         if !self.scope.cards.keeps_all() {
             self.apply_filter(&mut reading).map_err(|error| Cause::File.because(error))?;
         }
-        if matches!(self.kind, Kind::Exporter(_)) {
+        if self.is_local && !matches!(self.kind, Kind::TopologyFile(_)) {
             reading.unknown_labels =
                 facts::unknown_keys(self.name, &reading.topology, None).unwrap_or_default();
         }

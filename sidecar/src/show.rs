@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use itertools::{Itertools, chain};
 use linkmap::{
-    labels,
+    labels::{self, Label},
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
     report::{printable, svg},
     state::StateDir,
@@ -29,20 +29,23 @@ pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<
     let reading = reader.read_settled().await?;
     let labels = reading.labels(reader.name, &args.xe_links)?.known;
     for warning in reading.warnings(&args.xe_links) {
-        tracing::warn!("{warning}");
+        tracing::warn!("{}", printable(&warning));
     }
     if let Some(path) = svg_path {
         std::fs::write(path, svg::draw(&reading.topology, &[]))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     linkmap_daemon::process::print(&if as_json {
-        let labels: serde_json::Map<_, _> =
-            labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
-        let topology = reading.topology.to_json();
-        format!("{:#}\n", serde_json::json!({"source": reader.name, "topology": topology, "labels": labels}))
+        to_json(reader.name, &reading.topology, &labels)
     } else {
         format!("{}\n\n{LEGEND}\n{}", matrix(&reading.topology), labels::render(&labels))
     })
+}
+
+pub fn to_json(source: &str, topology: &Topology, labels: &[Label]) -> String {
+    let labels: serde_json::Map<_, _> =
+        labels.iter().map(|label| (label.key().into(), label.value().into())).collect();
+    format!("{:#}\n", serde_json::json!({"source": source, "topology": topology.to_json(), "labels": labels}))
 }
 
 fn matrix(topology: &Topology) -> String {

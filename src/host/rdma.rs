@@ -4,7 +4,8 @@ use std::{collections::HashMap, fs, io, os::unix::fs::DirEntryExt, path::Path};
 
 use super::{
     Host, list_numbered,
-    sysfs::{attribute, pci_ancestors_in},
+    sysfs::{self, attribute, pci_ancestors_in},
+    trace::{self, Look},
 };
 use crate::model::{Address, RdmaAccess};
 
@@ -61,7 +62,7 @@ impl RdmaReader {
         reads_ports: bool,
     ) -> Vec<RdmaDevice> {
         let class = host.path(DEVICES);
-        let entries = fs::read_dir(&class).into_iter().flatten().flatten();
+        let entries = fs::read_dir(trace::note(Look::Listed, &class)).into_iter().flatten().flatten();
         let mut earlier = std::mem::take(&mut self.devices);
         for key in entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.ino()))) {
             let device = earlier.remove(&key).map_or_else(|| locate(&class, &key.0), Ok);
@@ -89,7 +90,7 @@ impl RdmaPort {
         };
         // A driver that refuses a read writes a line to the kernel's log each time.
         if !self.is_counter_refused {
-            let text = fs::read_to_string(directory.join("counters/link_downed"));
+            let text = sysfs::read(directory.join("counters/link_downed"));
             self.is_counter_refused =
                 text.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
             self.link_downed = text.ok().and_then(|text| text.trim().parse().ok());
@@ -104,11 +105,12 @@ fn locate(class: &Path, name: &str) -> anyhow::Result<Option<RdmaDevice>> {
         return Ok(None);
     }
     let directory = class.join(name);
-    let function = directory.join("device").canonicalize()?;
+    let function = trace::found(directory.join("device")).canonicalize()?;
     // The name goes into a comma-joined list. Virtual functions are other plugins' to hand out.
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     let address = function.file_name().and_then(|name| name.to_str()?.parse().ok());
-    let Some(address) = address.filter(|_| is_plain && !function.join("physfn").is_symlink()) else {
+    let Some(address) = address.filter(|_| is_plain && !trace::found(function.join("physfn")).is_symlink())
+    else {
         return Ok(None);
     };
     let Some(numbers) = port_numbers(&directory) else { return Ok(None) };
@@ -140,8 +142,8 @@ pub fn access<'a>(host: &Host, names: impl Iterator<Item = &'a String>) -> Vec<R
     let numbers: HashMap<String, u32> = numbers.filter_map(with_device).collect();
     let directory = host.resolve(NODES);
     let access = |name: &String| {
-        let node =
-            Some(format!("uverbs{}", numbers.get(name)?)).filter(|node| directory.join(node).exists())?;
+        let node = Some(format!("uverbs{}", numbers.get(name)?))
+            .filter(|node| trace::found(directory.join(node)).exists())?;
         let ports = port_numbers(&host.path(DEVICES).join(name))?;
         Some(RdmaAccess { name: name.clone(), ports, node: format!("{NODES}/{node}") })
     };

@@ -1,12 +1,18 @@
 //! Reads what sysfs says of a device.
 
-use std::{fs, path::Path, str::FromStr};
+use std::{fs, io, path::Path, str::FromStr};
 
+use super::trace::{self, Look};
 use crate::model::Address;
 
 /// Reads the value of a one-line sysfs file.
 pub fn attribute<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
+    read(path).ok()?.trim().parse().ok()
+}
+
+/// Reads a sysfs file.
+pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
+    fs::read_to_string(trace::note(Look::Read, path))
 }
 
 /// Lists the host bridge and ports above a device's sysfs directory, from the root down.

@@ -134,6 +134,13 @@ impl LabelFile {
     }
 }
 
+/// Says whether linkmap has written a label file. The name is no proof, since Intel's own sidecar uses the same one.
+pub fn is_own(directory: &Path, name: &str) -> bool {
+    (name.starts_with("linkmap-") || name == INTEL_FILE)
+        && crate::host::text::read(&directory.join(name))
+            .is_ok_and(|text| text.contains(super::facts::NAMESPACE))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

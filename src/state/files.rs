@@ -161,7 +161,7 @@ impl Files {
         contents.unreadable.remove(&name);
         contents.outdated.remove(&name);
         self.damaged.remove(&name);
-        let problem = match record::load(&path) {
+        let problem = match record::load(&path, self.access) {
             // Another program has been quicker to write it again.
             Ok(Found::Record(record)) if was_seen && contents.records.get(&name) == Some(&record) => return,
             Ok(Found::Record(record)) => {

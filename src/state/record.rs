@@ -5,11 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::host::text;
+use crate::{host::text, model::Access};
 
 pub const VERSION: u64 = 1;
 /// A container sees the host's.
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+/// This stands for the boot id in a capture.
+const CAPTURED: &str = "captured";
 /// What a node has takes a few kilobytes, and parsing takes many times the size of the text.
 const MAX_BYTES: usize = 4 << 20;
 
@@ -53,7 +55,7 @@ struct OfOneBoot<T> {
     state: T,
 }
 
-pub fn load<T: Record>(path: &Path) -> Result<Found<T>> {
+pub fn load<T: Record>(path: &Path, access: Access) -> Result<Found<T>> {
     if matches!(path.try_exists(), Ok(false)) {
         return Ok(Found::Nothing);
     }
@@ -62,7 +64,7 @@ pub fn load<T: Record>(path: &Path) -> Result<Found<T>> {
         ensure!(text.len() <= MAX_BYTES || T::LIFETIME == Lifetime::Forever, "it is over the limit of 4 MiB");
         let header: Header = serde_json::from_str(&text)?;
         Ok(match T::LIFETIME {
-            Lifetime::Boot if header.boot_id.context("it has no boot id")? != boot_id()? => {
+            Lifetime::Boot if !is_of_this_boot(&header.boot_id.context("it has no boot id")?, access)? => {
                 Found::EarlierBoot
             }
             _ if header.version != VERSION => Found::OtherVersion(header.version),
@@ -79,6 +81,16 @@ pub fn to_text<T: Record>(state: &T) -> Result<String> {
         Lifetime::Forever => serde_json::to_string(state)?,
     };
     Ok(json + "\n")
+}
+
+/// Changes the text of a record of this boot, so that a replay on another machine takes it as valid.
+pub fn for_capture(text: &str) -> Result<String> {
+    Ok(text.replace(&boot_id()?, CAPTURED))
+}
+
+/// A program that hands out devices never takes a captured record as its node's.
+fn is_of_this_boot(id: &str, access: Access) -> Result<bool> {
+    Ok(id == CAPTURED && access == Access::ReadOnly || id == boot_id()?)
 }
 
 fn boot_id() -> Result<String> {

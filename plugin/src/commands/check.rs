@@ -2,10 +2,13 @@
 
 mod slice;
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{
     model::{AllocationSettings, Device, Graph, Limit, Policy, Resource, Sharing},
+    report::printable,
     source::Rule,
 };
 use linkmap_daemon::process::print;
@@ -20,8 +23,19 @@ use crate::{
 };
 
 /// Prints what would be offered and skipped, and fails on a mistake, a clash, an overflow or a missing right.
-pub async fn run(args: &Args, as_json: bool) -> Result<()> {
-    let DryRun { config, mut plan, snapshot } = DryRun::new(args).await?;
+pub async fn run(args: &Args, capture: Option<&Path>, as_json: bool) -> Result<()> {
+    let dry_run = match capture {
+        Some(directory) => DryRun::replay(directory, args).await?,
+        None => DryRun::new(args).await?,
+    };
+    let (report, errors) = report(dry_run, as_json);
+    print(&report)?;
+    ensure!(errors.is_empty(), "{}", printable(&errors.join("; ")));
+    Ok(())
+}
+
+/// Returns what `check` prints, and the errors for which it fails.
+pub fn report(DryRun { config, mut plan, snapshot }: DryRun, as_json: bool) -> (String, Vec<String>) {
     let offer = Offer::of(&snapshot);
     plan.warnings.splice(..0, std::mem::take(&mut plan.outages));
     plan.errors.append(&mut plan.faults);
@@ -36,13 +50,12 @@ pub async fn run(args: &Args, as_json: bool) -> Result<()> {
 
     let listings = Listing::all(&snapshot.served, &offer);
     let dra = config.rules.iter().any(|rule| rule.common.allocation.is_dra()).then_some(&offer);
-    print(&if as_json {
+    let report = if as_json {
         format!("{:#}\n", to_json(&listings, dra, &plan))
     } else {
         to_text(&listings, dra, &plan)
-    })?;
-    ensure!(plan.errors.is_empty(), "{}", plan.errors.join("; "));
-    Ok(())
+    };
+    (report, plan.errors)
 }
 
 /// Says whether the rule refuses unlinked cards, with no manager to keep such pods waiting.
@@ -174,5 +187,5 @@ fn to_text(listings: &[Listing], dra: Option<&Offer>, plan: &Plan) -> String {
     }
     lines.extend(plan.skipped.iter().map(|text| format!("skipped: {text}")));
     lines.extend(plan.warnings.iter().map(|text| format!("warning: {text}")));
-    lines.join("\n") + "\n"
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }

@@ -1,13 +1,14 @@
 //! Works out what a plugin would offer if it started now, beside the pods that are on the node. It changes nothing.
 
 use std::{
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use itertools::Itertools;
-use linkmap::state::Place;
+use linkmap::{capture, state::Place};
 use tokio::sync::watch;
 
 use crate::{
@@ -53,7 +54,27 @@ pub async fn node_status(args: &Args) -> Result<NodeStatus> {
 
 impl DryRun {
     pub async fn new(args: &Args) -> Result<Self> {
-        let config = Config::load(args.config.as_deref())?;
+        Self::of(Config::load(args.config.as_deref())?, args).await
+    }
+
+    /// Runs on the files of a capture, with its config unless `args` names another.
+    pub async fn replay(directory: &Path, args: &Args) -> Result<Self> {
+        capture::check_unpacked(directory)?;
+        let mut args = args.clone();
+        [args.root, args.features_dir, args.plugin_dir, args.cdi_dir] =
+            [capture::ROOT, capture::FEATURES, capture::KUBELET, "cdi"].map(|name| directory.join(name));
+        let captured = Some(directory.join(capture::CONFIG_FILE)).filter(|path| path.exists());
+        let mut config = Config::load(args.config.as_deref().or(captured.as_deref()))?;
+        let others = config.rules.extract_if(.., |rule| !capture::can_replay(rule.common.source));
+        let others = others.map(|rule| rule.common.source.name).unique().join(", ");
+        let mut replayed = Self::of(config, &args).await?;
+        let warning =
+            format!("a capture cannot replay {others}; its plugin/check.json has what the node offered");
+        replayed.plan.warnings.extend((!others.is_empty()).then_some(warning));
+        Ok(replayed)
+    }
+
+    async fn of(config: Config, args: &Args) -> Result<Self> {
         let options = args.scan_options()?;
         let workers: Vec<_> = config.rules.iter().map(|rule| Worker::start(rule, &options)).try_collect()?;
         let states = worker::first_scans(&workers, PATIENCE.min(options.driver_timeout)).await;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use linkmap::host::{atomic_file::directory_of, text};
 use prost::Message;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::holder::Holder;
@@ -47,13 +47,13 @@ pub struct Entry {
     pub mib: Option<u64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct File {
     data: Data,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Data {
     /// This may be null, but a format without it is one that linkmap cannot read.
@@ -62,7 +62,7 @@ struct Data {
     registered_devices: Option<BTreeMap<String, Option<Vec<String>>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct StoredEntry {
     #[serde(rename = "PodUID")]
@@ -90,12 +90,8 @@ impl Checkpoint {
     pub fn parse(text: &str) -> Result<Self> {
         let File { data } = serde_json::from_str(text)?;
         let entry = |stored: StoredEntry| {
-            let response = BASE64_STANDARD.decode(stored.alloc_resp.unwrap_or_default()).ok();
-            let response = response
-                .and_then(|bytes| ContainerAllocateResponse::decode(&*bytes).ok())
-                .unwrap_or_default();
-            let size =
-                response.envs.iter().find(|(name, _)| name.starts_with("LINKMAP_") && name.ends_with("_MIB"));
+            let response = decode_response(&stored.alloc_resp.unwrap_or_default());
+            let size = response.envs.iter().find(|(name, _)| is_share_size(name));
             let mib = size.and_then(|(_, mib)| mib.parse().ok());
             let mounts = response.mounts.into_iter().map(|mount| mount.host_path).collect();
             Entry {
@@ -125,6 +121,29 @@ impl Checkpoint {
     pub fn registered_ids(&self, resource: &str) -> impl Iterator<Item = &String> {
         self.registered.get(resource).into_iter().flatten().flatten()
     }
+}
+
+fn decode_response(text: &str) -> ContainerAllocateResponse {
+    let bytes = BASE64_STANDARD.decode(text).ok();
+    bytes.and_then(|bytes| ContainerAllocateResponse::decode(&*bytes).ok()).unwrap_or_default()
+}
+
+fn is_share_size(variable: &str) -> bool {
+    variable.starts_with("LINKMAP_") && variable.ends_with("_MIB")
+}
+
+/// Returns a checkpoint with only what linkmap reads of it. Any device plugin may have given a container a secret in a
+/// variable or an annotation.
+pub fn for_capture(text: &str) -> Result<String> {
+    let mut file: File = serde_json::from_str(text)?;
+    for stored in file.data.pod_device_entries.iter_mut().flatten() {
+        let ContainerAllocateResponse { mut envs, mounts, devices, .. } =
+            decode_response(stored.alloc_resp.as_deref().unwrap_or_default());
+        envs.retain(|name, size| is_share_size(name) && size.parse::<u64>().is_ok());
+        let response = ContainerAllocateResponse { envs, mounts, devices, ..Default::default() };
+        stored.alloc_resp = Some(BASE64_STANDARD.encode(response.encode_to_vec()));
+    }
+    Ok(serde_json::to_string(&file)?)
 }
 
 /// Reads the checkpoint on another thread, since memory shares make it megabytes long.

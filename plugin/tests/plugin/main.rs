@@ -2,6 +2,7 @@
 
 mod amd;
 mod api;
+mod capture;
 mod card_filter;
 mod clashes;
 mod clean_up;

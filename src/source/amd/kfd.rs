@@ -3,14 +3,13 @@
 use std::{
     cell::OnceCell,
     collections::HashMap,
-    fs,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
 };
 
 use itertools::Itertools;
 
-use crate::{model::Address, source::prelude::*};
+use crate::{host::sysfs, model::Address, source::prelude::*};
 
 pub const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 const PLATFORM: &str = "/sys/devices/platform";
@@ -189,5 +188,5 @@ fn properties(directory: &Path) -> io::Result<HashMap<String, u64>> {
         let (key, value) = line.strip_suffix('\n')?.split_whitespace().collect_tuple()?;
         Some((key.to_owned(), value.parse().ok()?))
     };
-    Ok(fs::read_to_string(directory.join("properties"))?.split_inclusive('\n').filter_map(entry).collect())
+    Ok(sysfs::read(directory.join("properties"))?.split_inclusive('\n').filter_map(entry).collect())
 }

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     history::Port,
+    host::trace,
     model::Address,
     source::{prelude::*, tracker::RawDevice},
 };
@@ -27,8 +28,11 @@ const MAX_MEMBERS: usize = 64;
 /// `driver` has a directory for each of the node's cards, which `all` lists.
 pub fn ports(driver: &Path, all: &[Address], card: &RawDevice, kfd: &Kfd) -> Result<Option<Vec<Port>>> {
     let address = card.info.pci.context("it has no address")?;
-    let card_with =
-        |render| all.iter().copied().find(|card| driver.join(format!("{card}/drm/renderD{render}")).exists());
+    let card_with = |render| {
+        all.iter()
+            .copied()
+            .find(|card| trace::found(driver.join(format!("{card}/drm/renderD{render}"))).exists())
+    };
     let by_kfd = || kfd.peers(kfd.only_node(address, card.node_number?)?, card_with);
     let peers = match from_tables(driver, all, address) {
         Ok(Some(peers)) => Some(peers),
@@ -93,7 +97,7 @@ fn table(driver: &Path, card: Address, name: &str) -> Result<Option<Vec<u8>>> {
 
 /// Names a card's hive by the card that has its directory, to which the others have a symbolic link.
 fn hive_of(driver: &Path, card: Address) -> Option<OsString> {
-    let hive = driver.join(card.to_string()).join(HIVE);
+    let hive = trace::found(driver.join(card.to_string()).join(HIVE));
     let directory = hive.read_link().ok().or_else(|| hive.is_dir().then_some(hive))?;
     Some(directory.parent()?.file_name().unwrap_or_default().into())
 }

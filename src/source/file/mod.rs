@@ -12,7 +12,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     name: ResourceName,
-    file: PathBuf,
+    pub file: PathBuf,
 }
 
 impl Source for Settings {

@@ -6,7 +6,10 @@ use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
 use crate::{
-    host::sysfs::{self, attribute},
+    host::{
+        sysfs::{self, attribute},
+        trace,
+    },
     model::{Address, PhysicalId},
     source::prelude::*,
 };
@@ -67,7 +70,7 @@ pub fn addresses(host: &Host) -> Result<Vec<(Address, Address)>> {
         let is_its_card = |(other, directory): &&(Address, PathBuf)| {
             (other.domain, other.bus) == (address.domain, address.bus)
                 && other < address
-                && directory.join("sriov_totalvfs").exists()
+                && trace::found(directory.join("sriov_totalvfs")).exists()
         };
         let by_bus = || cards.iter().find(is_its_card).map_or(*address, |(card, _)| *card);
         (*address, address_of(&directory.join("physfn")).unwrap_or_else(|_| by_bus()))
@@ -135,7 +138,7 @@ fn last_name(path: std::io::Result<PathBuf>) -> Option<String> {
 
 /// Returns the address that a link to a PCI function leads to.
 fn address_of(directory: &Path) -> Result<Address> {
-    last_name(directory.read_link()).context("it has no device directory")?.parse()
+    last_name(trace::found(directory).read_link()).context("it has no device directory")?.parse()
 }
 
 fn count_functions(directory: &Path) -> u32 {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use linkmap::{
     host::{Host, list_directory, remove_if_present},
-    labels::{facts, file},
+    labels::file,
     state::StateDir,
 };
 
@@ -24,7 +24,7 @@ pub fn shares(host: &Host, has_replaced_kube_gpu: bool) -> Result<Vec<String>> {
 /// Removes the files, and last of all `.linkmap/`, so that a run that fails can be repeated.
 pub fn clean_up(host: &Host, features: &Path, cdi: &Path, shares: &[String]) -> Result<()> {
     let specs = list_directory(cdi)?.into_iter().filter(|name| is_spec(name));
-    let labels = list_directory(features)?.into_iter().filter(|name| is_label_file(features, name));
+    let labels = list_directory(features)?.into_iter().filter(|name| file::is_own(features, name));
     let paths = (shares.iter().map(|path| host.path(path)))
         .chain([host.path(hami::CONTAINERS), gemini::staging_directory(host)])
         .chain(specs.map(|name| cdi.join(name)))
@@ -36,10 +36,4 @@ pub fn clean_up(host: &Host, features: &Path, cdi: &Path, shares: &[String]) -> 
         }
     }
     Ok(())
-}
-
-/// Says whether linkmap has written a file. The name is no proof, since Intel's own sidecar uses the same one.
-fn is_label_file(directory: &Path, name: &str) -> bool {
-    (name.starts_with("linkmap-") || name == file::INTEL_FILE)
-        && linkmap::host::text::read(&directory.join(name)).is_ok_and(|text| text.contains(facts::NAMESPACE))
 }
