@@ -123,7 +123,7 @@ fn circles(source: &Path) -> Vec<String> {
 
 #[test]
 fn no_modules_import_each_other_in_a_circle() {
-    let crates = [".", "daemon", "k8s", "manager", "plugin", "sidecar"];
+    let crates = [".", "daemon", "k8s", "kubectl", "manager", "plugin", "sidecar"];
     let found = crates.map(|name| (name, circles(&repository().join(name).join("src"))));
     assert!(found.iter().all(|(_, circles)| circles.is_empty()), "{found:#?}");
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::{CARDS, NODES, Outcome, PLOTTED_LOAD};
+use crate::{CARDS, NODES, PLOTTED_LOAD};
 
 const WIDTH: usize = 820;
 const ROW: usize = 26;
@@ -13,8 +13,11 @@ const COLUMNS: [(&str, usize, usize, &str); 3] = [
     ("Had to wait", 644, 110, "#b45309"),
 ];
 
+/// A way of choosing, with its figure for each column.
+type Row<'a> = (&'a str, [f64; 3]);
+
 /// Draws a panel for each fleet, with a row for each way of choosing.
-pub fn plot(panels: &[(&str, Vec<(&str, Outcome)>)]) -> String {
+pub fn plot(panels: &[(&str, Vec<Row>)]) -> String {
     let mut lines = Vec::new();
     let mut y = 56;
     for (fleet, rows) in panels {
@@ -43,7 +46,7 @@ pub fn plot(panels: &[(&str, Vec<(&str, Outcome)>)]) -> String {
     )
 }
 
-fn row(y: usize, name: &str, Outcome { width, unconnected, waited }: &Outcome) -> String {
+fn row(y: usize, name: &str, figures: &[f64; 3]) -> String {
     let text = |x, text: &str| format!(r#"<text x="{x}" y="{}" text-anchor="end">{text}</text>"#, y + 15);
     let bar = |((_, x, length, colour), share): ((&str, usize, usize, &str), &f64)| {
         let filled = length as f64 * share / 100.0;
@@ -52,5 +55,5 @@ fn row(y: usize, name: &str, Outcome { width, unconnected, waited }: &Outcome) -
             text(x + length + 55, &format!("{share:.1}%"))
         )
     };
-    text(166, name) + &COLUMNS.into_iter().zip([width, unconnected, waited]).map(bar).join("")
+    text(166, name) + &COLUMNS.into_iter().zip(figures).map(bar).join("")
 }

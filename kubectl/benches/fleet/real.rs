@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use itertools::Itertools;
-use linkmap::pick::{Request, pick, rate, rate_idle};
+use kubectl_linkmap::simulation::choosers::facts;
+use linkmap::pick::rate;
 use linkmap_tests::{
     cluster::{Needs, call, configure_scheduler, create, in_testbed},
     ranking::{GATE, PODS, apply_policy, job, labelled_node, node_of},
@@ -13,8 +14,8 @@ use linkmap_tests::{
 use serde_json::{Value, json};
 
 use crate::{
-    CARDS, NODES, SIZES, facts,
-    fleets::{FLEETS, Fleet, SWITCHED, SWITCHED_AND_PAIRS},
+    CARDS, NODES, SIZES,
+    fleets::{MIXED, Recipe, SWITCHED, SWITCHED_AND_PAIRS},
 };
 
 const WITH_WHOLE_NODES: [usize; 9] = [1, 1, 1, 2, 2, 2, 4, 4, 8];
@@ -24,7 +25,7 @@ const WARM_UP: usize = 200;
 /// Describes one row of the results.
 #[derive(Clone, Copy)]
 struct Case {
-    fleet: &'static Fleet,
+    fleet: Recipe,
     sizes: &'static [usize],
     load: usize,
     /// The labels follow only after this many pods, and those that have ended among them.
@@ -42,15 +43,14 @@ struct Tally {
 
 pub fn main() {
     let case = |fleet, sizes, load, burst, seeds| Case { fleet, sizes, load, burst, seeds };
-    let mixed = &FLEETS[0];
-    let unranked = [case(mixed, &SIZES, 70, 1, 1), case(&SWITCHED, &WITH_WHOLE_NODES, 70, 1, 1)];
+    let unranked = [case(MIXED, &SIZES, 70, 1, 1), case(SWITCHED, &WITH_WHOLE_NODES, 70, 1, 1)];
     let ranked = [
-        case(mixed, &SIZES, 70, 1, 3),
-        case(mixed, &SIZES, 90, 1, 3),
-        case(&SWITCHED, &WITH_WHOLE_NODES, 70, 1, 3),
-        case(&SWITCHED_AND_PAIRS, &WITH_WHOLE_NODES, 70, 1, 1),
-        case(mixed, &SIZES, 70, 20, 1),
-        case(mixed, &SIZES, 90, 20, 1),
+        case(MIXED, &SIZES, 70, 1, 3),
+        case(MIXED, &SIZES, 90, 1, 3),
+        case(SWITCHED, &WITH_WHOLE_NODES, 70, 1, 3),
+        case(SWITCHED_AND_PAIRS, &WITH_WHOLE_NODES, 70, 1, 1),
+        case(MIXED, &SIZES, 70, 20, 1),
+        case(MIXED, &SIZES, 90, 20, 1),
     ];
     in_testbed(Needs::ControlPlaneWith(GATE), || {
         configure_scheduler(json!({"clientConnection": {"qps": 5000, "burst": 5000}}));
@@ -66,7 +66,7 @@ fn report(policy: &str, case: Case) {
     let percent = |shares: &[f64]| 100.0 * shares.iter().sum::<f64>() / shares.len() as f64;
     println!(
         "{policy}, {}, {}% load, bursts of {}: {:.1}% of the best width ({:.1?}); {} of {} whole-node jobs waited",
-        case.fleet.name,
+        case.fleet.0,
         case.load,
         case.burst,
         percent(&runs.iter().flat_map(|run| run.shares.clone()).collect_vec()),
@@ -78,10 +78,9 @@ fn report(policy: &str, case: Case) {
 
 fn run(Case { fleet, sizes, load, burst, .. }: Case, seed: u64) -> Tally {
     delete_pods();
-    let graphs = fleet.graphs();
+    let fleet = fleet.fleet();
     let all = (0..CARDS).collect_vec();
-    let best = |size| graphs.iter().map(|graph| rate_idle(graph, &all, size, false).width).max().unwrap();
-    let best = (0..=CARDS).map(best).collect_vec();
+    let best = (0..=CARDS).map(|size| fleet.best_width(size)).collect_vec();
     let (mut arrivals, mut chance) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let mut free = vec![all.clone(); NODES];
     let mut running = Vec::<(usize, usize, Vec<usize>)>::new();
@@ -102,17 +101,17 @@ fn run(Case { fleet, sizes, load, burst, .. }: Case, seed: u64) -> Tally {
         }
         for node in changed.extract_if(.., |_| number % burst == 0) {
             let name = format!("n{node}");
-            let labelled: Value = labelled_node(&name, &facts(&graphs[node], &free[node]));
+            let labelled: Value = labelled_node(&name, &facts(fleet.machine(node), &free[node]));
             call("PUT", &format!("/api/v1/nodes/{name}"), &labelled);
         }
 
         let name = format!("job{number}");
         call("POST", PODS, &job(&name, size as u32));
         let node: usize = node_of(&name)[1..].parse().unwrap();
-        let cards = pick(&graphs[node], Request { free: &free[node], size, ..Request::default() });
+        let cards = fleet.machine(node).pick(&free[node], size);
         assert_eq!(cards.len(), size);
         if number >= WARM_UP && size > 1 {
-            tally.shares.push(rate(&graphs[node], &cards).width as f64 / best[size] as f64);
+            tally.shares.push(rate(&fleet.machine(node).graph, &cards).width as f64 / best[size] as f64);
             tally.whole_nodes += usize::from(size == CARDS);
             tally.whole_nodes_waited += usize::from(size == CARDS && has_waited);
         }
