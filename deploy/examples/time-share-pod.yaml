@@ -1,4 +1,4 @@
-# 4 GiB, and from a quarter to half of one card's time. It goes with deploy/values/gemini.yaml.
+# 4 GiB, and from a quarter to half of one card's time. It goes with deploy/values/older-sharing/gemini.yaml.
 apiVersion: v1
 kind: Pod
 metadata:

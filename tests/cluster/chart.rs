@@ -4,6 +4,7 @@ mod dra;
 mod fleet;
 mod image;
 mod intel;
+mod kubectl;
 mod night_call;
 mod ranking;
 mod rdma;
@@ -13,7 +14,10 @@ mod vendors;
 mod walk;
 mod week;
 
-use std::{collections::BTreeMap, process::Command};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::Command,
+};
 
 use linkmap_tests::{
     amd::Machine,
@@ -81,6 +85,10 @@ fn root_with_every_kind_of_device() -> std::path::PathBuf {
         write(root.join("sys/bus/pci/devices/0000:1a:00.0").join(name), "4");
     }
     root
+}
+
+fn values_files() -> BTreeSet<String> {
+    sh("find deploy/values -type f").lines().map(String::from).collect()
 }
 
 fn refusal(script: &str) -> String {
@@ -263,8 +271,8 @@ fn the_defaults_are_tight_and_every_example_of_values_works() {
     driver.install("cndev", "");
     let env = driver.env().map(|(name, value)| format!("{name}={}", value.display())).join(" ");
     let policies = "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
-    for values in std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten() {
-        let render = format!("{render} --api-versions {policies} -f {}", values.path().display());
+    for values in values_files() {
+        let render = format!("{render} --api-versions {policies} -f {values}");
         // A dry run makes no service account, so the server would refuse the pod of `helm test`.
         sh(&format!("{render} --skip-tests | kubectl create --dry-run=server -f-"));
         let configs = sh(&format!(

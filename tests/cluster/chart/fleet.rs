@@ -265,7 +265,7 @@ fn the_notes_name_ignored_values_and_bad_ones_are_refused() {
     let warnings = |flags: &str| sh(&format!("{INSTALL} --dry-run=client {flags} | sed -n /WARNING/p"));
     let ignored = |value, by| format!("WARNING: your `{value}` is ignored, because `{by}` overrides it.\n");
     let [fleet, nvidia, smarter] =
-        ["fleet", "nvidia", "smarter"].map(|name| format!("-f deploy/values/{name}.yaml"));
+        ["fleet", "nvidia", "edge/smarter"].map(|name| format!("-f deploy/values/{name}.yaml"));
     for flags in ["", &format!("{fleet} --set-json sources=[]"), "--set demo=true", &fleet, &nvidia, &smarter]
     {
         assert_eq!(warnings(flags), "");

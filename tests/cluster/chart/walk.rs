@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use linkmap_tests::{
     cluster::*,
     http::{Exporter, Reply},
-    read_json, repository, wait_for,
+    read_json, wait_for,
     xpum::Node,
 };
 
 use super::{
     INSTALL, STOCK_SCHEDULER, load_images, load_scheduler_image, restrict, restricted, rolled_out,
-    root_with_every_kind_of_device, vendors::install_fake_drivers,
+    root_with_every_kind_of_device, values_files, vendors::install_fake_drivers,
 };
 use crate::{ACCEL, I915, MEMORY};
 
@@ -46,18 +46,18 @@ const STAGES: &[&[Step]] = &[
     &[("ranking", "--set ranking.enabled=false", GPU, 0)],
     &[("nvidia-labels", "", GPU, 0)],
     &[("hami", "", "nvidia.com/gpu-memory", 48)],
-    &[("kube-gpu", "", "doslab.io/gpu-memory", 192)],
-    &[("gemini", "", "nvidia.com/gpu-memory", 48)],
+    &[("older-sharing/kube-gpu", "", "doslab.io/gpu-memory", 192)],
+    &[("older-sharing/gemini", "", "nvidia.com/gpu-memory", 48)],
     &[("manager", "", MEMORY, 128)],
     &[("amd", "", "amd.com/gpu", 1)],
     &[("cambricon", "", "cambricon.com/mlu", 1)],
-    &[("split", "", "cambricon.com/mlu-mem", 16)],
+    &[("older-sharing/split", "", "cambricon.com/mlu-mem", 16)],
     &[("sriov", "", "cambricon.com/mlu", 4)],
-    &[("serial", "", "example.com/serial", 1)],
-    &[("serial", "--set demo=true", ACCEL, 8)],
-    &[("usb", "", "devic.es/fuse", 10)],
+    &[("edge/serial", "", "example.com/serial", 1)],
+    &[("edge/serial", "--set demo=true", ACCEL, 8)],
+    &[("edge/usb", "", "devic.es/fuse", 10)],
     &[("dra-demo", "", ACCEL, 0)],
-    &[("smarter", "", "smarter-devices/fuse", 1000)],
+    &[("edge/smarter", "", "smarter-devices/fuse", 1000)],
 ];
 
 /// The quick run's values files. Their steps change every switch under a holder, the API, and the host's directories.
@@ -102,9 +102,9 @@ fn assert_still_holds(holder: &Pod, resource: &str) {
 
 cluster_test!(under_restricted_the_pods_come_back_after_each_upgrade_and_rollback);
 fn under_restricted_the_pods_come_back_after_each_upgrade_and_rollback() {
-    let files = std::fs::read_dir(repository().join("deploy/values")).unwrap().flatten();
-    let files: BTreeSet<_> = files.map(|file| file.file_name().into_string().unwrap()).collect();
-    assert_eq!(files, STAGES.concat().iter().map(|step| format!("{}.yaml", step.0)).collect());
+    let walked: BTreeSet<_> =
+        STAGES.concat().iter().map(|step| format!("deploy/values/{}.yaml", step.0)).collect();
+    assert_eq!(values_files(), walked);
 
     install_fake_drivers("ok");
     load_images();
