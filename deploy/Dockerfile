@@ -7,7 +7,13 @@ COPY . .
 RUN cargo build --release --locked -p linkmap-sidecar \
  && cargo build --release --locked -p linkmap-plugin \
  && cargo build --release --locked -p linkmap-manager \
- && deploy/image-root target/release /image
+ && cargo build --release --locked -p kubectl-linkmap \
+ && deploy/image-root target/release /image \
+ && install -D -t /programs /image/usr/local/bin/* target/release/kubectl-linkmap
+
+# The release's archive has these. The nodes have no use for the kubectl plugin, so the image lacks it.
+FROM scratch AS programs
+COPY --from=build /programs /
 
 FROM scratch
 COPY --from=build /image /

@@ -53,7 +53,7 @@ jobs:
       - uses: actions/download-artifact@v8
         with:
           path: artifacts
-      # Each architecture has packaged the same chart, so one copy replaces the other.
+      # Each architecture has packaged the same chart, so one copy replaces the other. The script writes a krew manifest for both.
       - name: Run deploy/publish
         run: |
           mkdir dist
