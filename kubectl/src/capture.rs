@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use linkmap::{
     capture::{CLUSTER, Capture, OTHER_PLUGINS, SIDECAR},
@@ -24,23 +24,31 @@ pub fn run(kubectl: &Kubectl, pods: &NodePods, file: Option<PathBuf>) -> Result<
         let words: &[_] = match (program, container.program) {
             (Program::Sidecar, _) => &["capture"],
             (Program::Plugin, Program::Plugin) => &["capture", "--for-kubectl"],
-            // The chart mounts the host's /sys there.
-            (Program::Plugin, Program::Sidecar) => &["capture", "--for-kubectl", "--root=/host"],
+            // The chart mounts the host's /sys and the config there too.
+            (Program::Plugin, Program::Sidecar) => {
+                &["capture", "--for-kubectl", "--root=/host", "--config=/etc/linkmap/config.yaml"]
+            }
         };
         let json = container.run(kubectl, program, words)?;
         serde_json::from_str::<Capture>(&json)
             .with_context(|| format!("cannot read the answer of {}", container.pod))
     };
-    let first = pods.plugin_or_sidecar().map_err(|error| {
-        anyhow::anyhow!("{error}\nWithout a pod, run `linkmap-plugin capture` on the node itself.")
+    pods.plugin_or_sidecar().map_err(|error| {
+        anyhow!("{error}\nWithout a pod, run `linkmap-plugin capture` on the node itself.")
     })?;
-    let mut capture = ask(first, Program::Plugin)?;
 
-    for container in pods
-        .containers
-        .iter()
-        .filter(|&other| other.program == Program::Sidecar || !std::ptr::eq(other, first))
-    {
+    // The first container in which the plugin's command works gives the top level. Each has the whole image.
+    let (mut first, mut errors) = (None, Vec::new());
+    for container in pods.of(Program::Plugin).chain(pods.of(Program::Sidecar)) {
+        first = ask(container, Program::Plugin).map_err(|error| errors.push(error)).ok();
+        if first.is_some() {
+            break;
+        }
+    }
+    let Some(mut capture) = first else { return Err(errors.swap_remove(0)) };
+    capture.missing.extend(errors.iter().map(|error| format!("{error:#}")));
+
+    for container in pods.of(Program::Plugin).skip(errors.len() + 1).chain(pods.of(Program::Sidecar)) {
         let directory = match container.program {
             Program::Plugin => Path::new(OTHER_PLUGINS).join(&container.pod),
             // The chart names each of a sidecar's containers after its source.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use itertools::{Itertools, chain};
 use linkmap::{
+    host::{list_directory, text},
     labels::{self, Label},
     model::{Access, DeviceInfo, Graph, NUMA_GROUP, Topology},
     report::{printable, svg},
@@ -28,7 +29,8 @@ pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<
     let mut reader = Reader::new(args, &StateDir::new(args.features_dir(), Access::ReadOnly))?;
     let reading = reader.read_settled().await?;
     let labels = reading.labels(reader.name, &args.xe_links)?.known;
-    for warning in reading.warnings(&args.xe_links) {
+    let differences = args.input.is_replay.then(|| differences(args.features_dir(), &labels));
+    for warning in chain(reading.warnings(&args.xe_links), differences.unwrap_or_default()) {
         tracing::warn!("{}", printable(&warning));
     }
     if let Some(path) = svg_path {
@@ -40,6 +42,20 @@ pub async fn run(args: &Args, svg_path: Option<&Path>, as_json: bool) -> Result<
     } else {
         format!("{}\n\n{LEGEND}\n{}", matrix(&reading.topology), labels::render(&labels))
     })
+}
+
+/// Names each label of a replay that the captured node's label files have with another value.
+fn differences(features: &Path, labels: &[Label]) -> Vec<String> {
+    let files = list_directory(features).unwrap_or_default().into_iter();
+    let written = files.filter_map(|name| text::read(&features.join(name)).ok()).join("\n");
+    let differs = |line: &&str| {
+        line.split_once('=')
+            .is_some_and(|(key, value)| labels.iter().any(|own| own.key() == key && own.value() != value))
+    };
+    let warning = |line| {
+        format!("the node's label file has {line}; its sidecar may have other flags, or an older reading")
+    };
+    written.lines().filter(differs).map(warning).collect()
 }
 
 pub fn to_json(source: &str, topology: &Topology, labels: &[Label]) -> String {

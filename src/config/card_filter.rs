@@ -76,6 +76,10 @@ impl CardFilter {
         Self::any_of([lists])
     }
 
+    pub fn lists(&self) -> &[CardLists] {
+        &self.0
+    }
+
     pub fn keeps_all(&self) -> bool {
         self.0.is_empty()
     }

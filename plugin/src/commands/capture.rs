@@ -8,6 +8,7 @@ use linkmap::{
     capture::{self, Capture, FEATURES, KUBELET, PLUGIN, SIDECAR, TOOLS},
     host::{Host, list_directory, sysfs::attribute, text, trace},
     labels,
+    model::PartitionStrategy,
     report::printable_json,
     source::{Rule, SourceSettings},
     state::{self, StateDir},
@@ -20,13 +21,12 @@ use super::{
     check,
     dry_run::DryRun,
     status,
-    verify::{self, Tools},
+    verify::{self, Outcome, Tools},
 };
 use crate::{
     args::{Args, CaptureArgs},
     config::Config,
     holders::checkpoint,
-    inventory::worker::ScanOptions,
     kubelet::directory::CHECKPOINT,
 };
 
@@ -41,11 +41,30 @@ pub async fn run(args: &Args, flags: &CaptureArgs) -> Result<()> {
     add_config(&mut capture, args.config.as_deref(), &rules);
     add_state(&mut capture, args);
 
-    let checked = DryRun::new(args).await.map(|dry_run| check::report(dry_run, true).0);
-    capture.add_or_note(&format!("{PLUGIN}/check.json"), checked);
-    let status = status::describe(args).await.and_then(|status| Ok(printable_json(&status)?));
-    capture.add_or_note(&format!("{PLUGIN}/status.json"), status);
-    let vendors = add_verify(&mut capture, &rules, &options, flags.for_kubectl).await?;
+    // A sidecar's pod lacks the host's /dev, and every card would seem to have lost its device nodes there.
+    let sees_devices = options.host.has("/dev");
+    if sees_devices {
+        let checked = DryRun::new(args).await.map(|dry_run| check::report(dry_run, true).0);
+        capture.add_or_note(&format!("{PLUGIN}/check.json"), checked);
+        let status = status::describe(args).await.and_then(|status| Ok(printable_json(&status)?));
+        capture.add_or_note(&format!("{PLUGIN}/status.json"), status);
+    } else {
+        capture
+            .missing
+            .push("the results that depend on the host's /dev, which only a plugin's pod sees".into());
+    }
+    let (mut tools, mut outcomes) = (Tools::default(), Vec::new());
+    for rule in verify::whole_cards(&rules, true) {
+        let mut options = options.clone();
+        // NVIDIA's runtime puts the cards' nodes into the pod, and the host lacks them if its driver is in a container.
+        if flags.for_kubectl && matches!(rule.source, SourceSettings::Nvidia(_)) {
+            options.host.root = "/".into();
+        } else if !sees_devices {
+            continue;
+        }
+        outcomes.extend(verify::verify(&rule, &options, false, &mut tools).await?);
+    }
+    add_verified(&mut capture, &outcomes, tools);
     capture.add_host_files(&options.host);
 
     if flags.for_kubectl {
@@ -54,9 +73,9 @@ pub async fn run(args: &Args, flags: &CaptureArgs) -> Result<()> {
     if !flags.sidecar_flags.is_empty() {
         add_sidecar(&mut capture, args, &flags.sidecar_flags).await;
     }
-    for source in vendors {
+    for Outcome { source, .. } in outcomes {
         if !capture.has(format!("{SIDECAR}/{source}")) {
-            add_sidecar(&mut capture, args, &[format!("--source={source}")]).await;
+            add_sidecar(&mut capture, args, &sidecar_flags(source, &rules)?).await;
         }
     }
     print(&capture.save(&flags.file)?)
@@ -78,7 +97,11 @@ fn versions(host: &Host) -> Result<String> {
 }
 
 fn add_config(capture: &mut Capture, config: Option<&Path>, rules: &[Rule]) {
-    let Some(config) = config else { return };
+    let Some(config) = config else {
+        return capture
+            .missing
+            .push("a config, since --config names none, so the results are for the default".into());
+    };
     for rule in rules {
         if let SourceSettings::File(settings) = &rule.source {
             let name = settings.file.file_name().unwrap_or_default().display();
@@ -108,23 +131,9 @@ fn add_state(capture: &mut Capture, args: &Args) {
     }
 }
 
-/// Adds the result of `verify` and what the tools printed. It returns the vendors whose cards the node seems to have.
-async fn add_verify(
-    capture: &mut Capture,
-    rules: &[Rule],
-    options: &ScanOptions,
-    is_in_pod: bool,
-) -> Result<Vec<&'static str>> {
-    let (mut tools, mut outcomes) = (Tools::default(), Vec::new());
-    for rule in verify::whole_cards(rules, true) {
-        let mut options = options.clone();
-        // NVIDIA's runtime puts the cards' nodes into the pod, and the host lacks them if its driver is in a container.
-        if is_in_pod && matches!(rule.source, SourceSettings::Nvidia(_)) {
-            options.host.root = "/".into();
-        }
-        outcomes.extend(verify::verify(&rule, &options, false, &mut tools).await?);
-    }
-    let error = |outcome: &verify::Outcome| outcome.error.as_ref().map(|error| format!("  error: {error}\n"));
+/// Adds the result of `verify`, and what the tools printed.
+fn add_verified(capture: &mut Capture, outcomes: &[Outcome], tools: Tools) {
+    let error = |outcome: &Outcome| outcome.error.as_ref().map(|error| format!("  error: {error}\n"));
     let texts = outcomes.iter().map(|outcome| verify::to_text(outcome) + &error(outcome).unwrap_or_default());
     let result = Some(texts.collect::<String>()).filter(|text| !text.is_empty());
     capture.add(format!("{PLUGIN}/verify.txt"), result.unwrap_or("nothing was compared\n".into()));
@@ -135,7 +144,6 @@ async fn add_verify(
             capture.add(format!("{path}.stderr.txt"), stderr);
         }
     }
-    Ok(outcomes.iter().map(|outcome| outcome.source).collect())
 }
 
 /// Takes the processes out of nvidia-smi's report, since their names can be whole command lines.
@@ -143,6 +151,22 @@ fn without_processes(report: &str) -> String {
     let mut parts = report.split("<process_info>");
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |kept, part| kept + part.rsplit_once("</process_info>").map_or("", |(_, after)| after))
+}
+
+/// Returns the flags that the chart gives the sidecar of a source, for these rules.
+fn sidecar_flags(source: &str, rules: &[Rule]) -> Result<Vec<String>> {
+    let rules = rules.iter().map(|rule| &rule.common).filter(|rule| rule.source.name == source).collect_vec();
+    let mut flags = vec![format!("--source={source}")];
+    if !rules.iter().any(|rule| rule.cards.keeps_all()) {
+        for lists in rules.iter().flat_map(|rule| rule.cards.lists()) {
+            flags.push(format!("--also={}", serde_json::to_string(lists)?));
+        }
+    }
+    let partitions =
+        rules.iter().map(|rule| rule.partitions).max_by_key(|&how| how != PartitionStrategy::Skip);
+    flags.extend(partitions.map(|how| format!("--partitions={how:?}").to_lowercase()));
+    flags.extend(rules.iter().any(|rule| rule.rdma).then(|| "--rdma".into()));
+    Ok(flags)
 }
 
 /// Adds what the sidecar reads with these flags. Only that program can scrape xpumanager.

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use linkmap::{capture, state::Place};
 use tokio::sync::watch;
@@ -60,6 +60,11 @@ impl DryRun {
     /// Runs on the files of a capture, with its config unless `args` names another.
     pub async fn replay(directory: &Path, args: &Args) -> Result<Self> {
         capture::check_unpacked(directory)?;
+        ensure!(
+            directory.join(capture::ROOT).join("dev").exists(),
+            "{} was captured without the host's /dev, so only `linkmap-sidecar show` can replay it",
+            directory.display()
+        );
         let mut args = args.clone();
         [args.root, args.features_dir, args.plugin_dir, args.cdi_dir] =
             [capture::ROOT, capture::FEATURES, capture::KUBELET, "cdi"].map(|name| directory.join(name));
@@ -68,9 +73,20 @@ impl DryRun {
         let others = config.rules.extract_if(.., |rule| !capture::can_replay(rule.common.source));
         let others = others.map(|rule| rule.common.source.name).unique().join(", ");
         let mut replayed = Self::of(config, &args).await?;
-        let warning =
-            format!("a capture cannot replay {others}; its plugin/check.json has what the node offered");
-        replayed.plan.warnings.extend((!others.is_empty()).then_some(warning));
+        let warnings = &mut replayed.plan.warnings;
+        if args.config.is_some() {
+            warnings.push("the capture has only the files that were read for its own config, so others seem to be missing".into());
+        }
+        if replayed.config.kind == ConfigKind::Default {
+            warnings.push(
+                "the capture has no config, so this is for the default, which lacks amd; pass --config"
+                    .into(),
+            );
+        } else if !others.is_empty() {
+            warnings.push(format!(
+                "a capture cannot replay {others}; its plugin/check.json has the node's own result"
+            ));
+        }
         Ok(replayed)
     }
 

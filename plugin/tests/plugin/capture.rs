@@ -169,6 +169,30 @@ fn it_needs_no_config_changes_nothing_and_reads_no_file_that_a_scan_does_not() {
 }
 
 #[test]
+fn the_sidecar_gets_the_flags_of_the_rules_and_a_replay_says_what_it_lacks() {
+    let rig = Rig::new();
+    Machine::mi300x(&rig.root(), &["SPX", "SPX", "CPX"]);
+    std::fs::create_dir(rig.path("features")).unwrap();
+    let flags = ["--source=amd", "--except=0", "--partitions=skip"];
+    succeeds(sidecar(&rig, &flags).arg("--once"));
+    let warnings = |mut replay: Command| String::from_utf8(replay.output().unwrap().stderr).unwrap();
+    let configured = Unpacked::capture(&rig, rig.command("source: amd, except: [0], partitions: skip"), &[]);
+    assert_eq!(configured.show(), show(&rig, &flags));
+    assert!(!warnings(configured.replay("linkmap-sidecar", "show")).contains("label file"));
+
+    let bare = Unpacked::capture(&rig, rig.bare(), &[]);
+    assert_contains(read(bare.path("CONTENTS.txt")), "Not captured: a config");
+    assert_contains(
+        warnings(bare.replay("linkmap-sidecar", "show")),
+        "label file has linkmap.feature.node.kubernetes.io/amd.count=1",
+    );
+    assert_contains(bare.check()["warnings"].to_string(), "has no config");
+    let with_config =
+        succeeds(bare.replay("linkmap-plugin", "check").arg("--config").arg(rig.path("config.yaml")));
+    assert_contains(with_config, "only the files that were read");
+}
+
+#[test]
 fn an_nvidia_node_has_its_tools_output_without_processes_and_a_replay_loads_no_library() {
     let (rig, driver) = nvidia_node();
     let process = format!(

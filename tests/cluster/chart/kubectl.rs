@@ -284,6 +284,13 @@ fn with_pods_missing() {
         said.starts_with("error: the pod infra/") && said.contains("cannot read /missing")
     });
     assert_contains(down, "kubectl -n infra describe pod");
+    let summary = linkmap("capture node1 --file down.tar.gz");
+    assert_contains(summary, "Not captured: the results that depend on the host's /dev");
+    sh(
+        "cd $TESTBED_STATE; tar -xf down.tar.gz; test -s down/config/config.yaml -a ! -e down/plugin/check.json",
+    );
+    let check = format!("{} check --from $TESTBED_STATE/down", program("linkmap-plugin").display());
+    assert_contains(refusal(&check), "without the host's /dev");
 
     sh(&format!("{INSTALL} --set plugin.enabled=false"));
     wait_for(status, |said| said.contains("node1 has only linkmap's sidecar"));
