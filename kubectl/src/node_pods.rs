@@ -14,6 +14,8 @@ const OURS: &str = "app.kubernetes.io/name=linkmap,app.kubernetes.io/component i
 const USUAL_NAMESPACE: &str = "linkmap";
 /// The programs exit with this code for a command or flag that they lack.
 const USAGE_ERROR: i32 = 2;
+/// From this code on, a signal has ended the program.
+const KILLED: i32 = 128;
 
 /// The containers that any release or node group has on one node, with the best of each program first.
 pub struct NodePods {
@@ -181,6 +183,13 @@ impl Container {
                 "{program} in the pod {namespace}/{pod} refuses the command: {}\nUpgrade its image, {image}, to {}.",
                 message.trim_start_matches("error: "),
                 env!("CARGO_PKG_VERSION")
+            ),
+            Some(Failure::Program { code: code @ KILLED.., .. }) => anyhow!(
+                "{program} was killed in the pod {namespace}/{pod}, with the exit code {code}\n\
+                 Try again. If it recurs, see whether the pod restarts, or needs a higher memory limit."
+            ),
+            Some(Failure::Other(cause)) if cause.contains("Unauthorized") || cause.contains("Forbidden") => anyhow!(
+                "cannot reach the pod {namespace}/{pod}: {cause}\nCheck your login, and that `kubectl exec` works in this cluster."
             ),
             Some(Failure::Other(cause) | Failure::NotFound(cause)) => anyhow!(
                 "cannot reach the pod {namespace}/{pod}: {cause}\nCheck that its node is Ready, and try again."

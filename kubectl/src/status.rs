@@ -36,6 +36,9 @@ pub fn run(
             name_pods(&mut status, &items);
         }
     }
+    for warning in &mut status.warnings {
+        *warning = warning.replace("run `forget ", &format!("run `kubectl linkmap forget {} ", pods.node));
+    }
     if let Some(path) = picture {
         std::fs::write(path, draw(&status.cards)?)
             .with_context(|| format!("cannot write {}", path.display()))?;

@@ -108,7 +108,7 @@ impl Missing {
                 "the cards' number and faults are unknown. Set the chart value sidecar.enabled=true, and check that the sidecar is ready."
             }
             Self::Plugin => {
-                "the free cards are unknown. Set the chart value ranking.enabled=true or plugin.watchPods=true, or else read the plugin's log."
+                "the free cards are unknown. Set the chart value ranking.enabled=true or plugin.watchPods=true. If one is set, check that the plugin runs there, and read its log."
             }
             Self::Links => "the links are unknown. Read the logs of linkmap's pods there.",
         }
