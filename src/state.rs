@@ -1,6 +1,14 @@
 //! Stores what linkmap must still know after a restart, in `.linkmap/` under NFD's `features.d`.
 //!
 //! [`StateDir`] names every place there, and each kind of [`Record`] is kept in a [`Store`].
+//!
+//! Cordons and the sidecar's snapshot are valid for ever. All other records carry the node's boot id, and end with the
+//! boot.
+//!
+//! - A writer locks the record's directory, reads what other programs have changed, and replaces the file in one step.
+//! - A change that cannot be saved stays in force in memory, and is saved as soon as that is possible. A new claim is
+//!   refused instead.
+//! - A file of another version is reported, and is replaced only when its record changes.
 
 mod files;
 mod record;
@@ -43,6 +51,7 @@ pub enum Place<'a> {
     Holders,
     Claims,
     Kubelet,
+    Events,
     Snapshot {
         source: &'a str,
     },
@@ -73,6 +82,7 @@ impl StateDir {
             Place::Holders => (self.path.join("plugin-holders"), None),
             Place::Claims => (self.path.join("plugin-claims"), None),
             Place::Kubelet => (self.path.clone(), Some("kubelet".into())),
+            Place::Events => (self.path.clone(), Some("plugin-events".into())),
             Place::Snapshot { source } => (self.path.clone(), Some(source.to_owned())),
             Place::Order { source } => (self.path.clone(), Some(format!("{source}-order"))),
             Place::History { name } => (self.path.clone(), Some(format!("{name}-history"))),

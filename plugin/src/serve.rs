@@ -105,7 +105,7 @@ pub async fn run(args: &Args) -> Result<()> {
         never = sweep::run(&holders, clock) => match never {},
         never = labels::publish(holders.subscribe(), &args.features_dir, args.node_group.as_deref(), expiry) => match never {},
         never = node_status::socket::serve(&args.features_dir, &holders) => match never {},
-        never = events::run(&api, holders.subscribe(), &cordons) => match never {},
+        never = events::run(&api, holders.subscribe(), &cordons, &state) => match never {},
         never = node_annotation::run(&api, inventory.clone(), &registered) => match never {},
         never = time_shares::run(args.manager.as_deref(), inventory, &host) => match never {},
     };

@@ -5,8 +5,10 @@ mod links;
 mod notice;
 mod problems;
 mod unlinked;
+mod unrecovered;
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -15,7 +17,7 @@ use std::{
 use anyhow::Result;
 use futures::FutureExt;
 use itertools::Itertools;
-use linkmap::state::{Contents, Store};
+use linkmap::state::{Contents, Place, StateDir, Store};
 use linkmap_daemon::retry::Retry;
 use linkmap_k8s::{api::Api, client::ApiError};
 use serde_json::{Value, json};
@@ -28,6 +30,7 @@ use self::{
     limiter::Limiter,
     notice::{Notice, Subject},
     problems::Node,
+    unrecovered::Unrecovered,
 };
 use crate::{api_server::ApiAccess, hash::short_name, holders::Snapshot, inventory::cordons::CordonRecord};
 
@@ -42,21 +45,24 @@ pub async fn run(
     api: &SetOnce<ApiAccess>,
     holders: watch::Receiver<Arc<Snapshot>>,
     cordons: &Store<CordonRecord>,
+    state: &StateDir,
 ) -> Infallible {
     // Behind a trait object, it takes no memory until it is needed.
-    report(api.wait().await, holders, cordons.subscribe()).boxed_local().await
+    report(api.wait().await, holders, cordons.subscribe(), state.open(Place::Events)).boxed_local().await
 }
 
 async fn report(
     api: &ApiAccess,
     mut holders: watch::Receiver<Arc<Snapshot>>,
     mut cordons: watch::Receiver<Arc<Contents<CordonRecord>>>,
+    store: Store<Unrecovered>,
 ) -> Infallible {
+    let mut inherited = unrecovered::load(&store).await;
     let mut limiter = Limiter::new(Instant::now());
     let mut retry = Retry::default();
     loop {
         let (now, stored) = (holders.borrow_and_update().clone(), cordons.borrow_and_update().clone());
-        let news = news(&Node::new(&now, &stored), &mut limiter);
+        let news = news(&Node::new(&now, &stored), &mut limiter, &inherited);
         drop(now);
         let mut is_waiting = false;
         for notice in &news {
@@ -65,7 +71,8 @@ async fn report(
                 is_waiting = true;
                 continue;
             }
-            match create(api, notice, limiter.last(subject).is_some()).await {
+            let was_told = limiter.last(subject).is_some() || reason.is_recovery();
+            match create(api, notice, was_told).await {
                 Ok(()) => retry.succeeded("recovered: Events are created again"),
                 Err(error) => {
                     let code = ApiError::code_of(&error);
@@ -77,6 +84,9 @@ async fn report(
                 }
             }
             limiter.note_sent(subject, (!reason.is_recovery()).then_some(message), Instant::now());
+            inherited.remove(subject);
+            let now = holders.borrow().clone();
+            unrecovered::note(&store, notice, now).await;
         }
         tokio::select! {
             Ok(()) = holders.changed() => {}
@@ -87,12 +97,14 @@ async fn report(
     }
 }
 
-/// Lists what the subjects have not been told yet.
-fn news(node: &Node, limiter: &mut Limiter<Subject>) -> Vec<Notice> {
+/// Lists what the subjects have not been told yet. The `inherited` ones were told of a fault by an earlier plugin.
+fn news(node: &Node, limiter: &mut Limiter<Subject>, inherited: &BTreeSet<Subject>) -> Vec<Notice> {
     limiter.retain(|subject| node.has(subject));
     let mut news = node.problems();
-    let ended =
-        limiter.unrecovered().filter(|subject| news.iter().all(|problem| problem.subject != **subject));
+    let ended = limiter
+        .unrecovered()
+        .chain(inherited)
+        .filter(|subject| news.iter().all(|problem| problem.subject != **subject));
     let recoveries = ended.filter_map(|subject| node.recovery(subject)).collect_vec();
     news.retain(|problem| limiter.last(&problem.subject).flatten() != Some(&problem.message));
     news.extend(recoveries);

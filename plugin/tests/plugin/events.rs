@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use linkmap_tests::{
     api_server::ApiServer, assert_contains, intel::Gpu, process::Process, undated, vendor::Driver, wait_for,
-    wait_until, write,
+    wait_for_text, wait_until, write,
 };
 use serde_json::{Value, json};
 
@@ -88,15 +88,23 @@ fn the_node_and_the_holders_are_told_of_each_problem_and_its_end_once() {
 
     drop(plugin);
     let requests = api.requests("POST events").len();
-    let _restarted = start(&rig, &api, &rule);
+    let restarted = start(&rig, &api, &rule);
     wait_until(|| api.requests("POST events").len() == requests + 3);
     rig.edit_topology(|_| {});
-    told.expect(&[
+    let recovered = [
         "Node n LinkRecovered no link of example.com/accel is narrowed any more",
         "Pod unlinked LinkRecovered no link of this pod's cards of example.com/accel is narrowed any more",
-    ]);
+    ];
+    told.expect(&recovered);
     narrow();
     told.expect(&[&narrowed[0], &narrowed[1]]);
+
+    // The link is repaired while no plugin runs, as in a reset.
+    wait_for_text(rig.path("features/.linkmap/plugin-events.json"), r#""pod":"unlinked""#);
+    drop(restarted);
+    rig.edit_topology(|_| {});
+    let _last = start(&rig, &api, &rule);
+    told.expect(&recovered);
 }
 
 #[test]
@@ -255,12 +263,13 @@ fn a_link_that_narrows_while_the_plugin_is_down_is_told_and_forget_accepts_it() 
     let plugin = start(&rig, &api, &file_rule(""));
     assert_contains(&wait_for_events(&api, 1)[0], "gpu2 to gpu3 has 8 lanes, down from 24");
 
+    wait_for_text(rig.path("features/.linkmap/plugin-events.json"), "links");
     drop(plugin);
     rig.run("forget gpu2");
-    let plugin = start(&rig, &api, &file_rule(""));
-    plugin.wait_for_log("registered");
+    let _plugin = start(&rig, &api, &file_rule(""));
+    assert_contains(&wait_for_events(&api, 2)[1], "LinkRecovered");
     rig.edit_topology(|topology| topology["links"][1]["lanes"] = 2.into());
-    assert_contains(&wait_for_events(&api, 2)[1], "gpu2 to gpu3 has 2 lanes, down from 8");
+    assert_contains(&wait_for_events(&api, 3)[2], "gpu2 to gpu3 has 2 lanes, down from 8");
 }
 
 #[test]

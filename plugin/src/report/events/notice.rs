@@ -1,6 +1,7 @@
 //! Describes an Event before it is sent.
 
 use linkmap_k8s::pod::Pod;
+use serde::{Deserialize, Serialize};
 
 /// Says one thing to a pod's owner, or else to the node's.
 pub struct Notice {
@@ -11,14 +12,15 @@ pub struct Notice {
 }
 
 /// Identifies what a series of Events is about. The last of them says how it stands.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Subject {
     /// The UID of the pod that is told, unless the node is.
     pub pod: Option<String>,
     pub topic: Topic,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Topic {
     /// `name` is how the Events call the `device`, which may stand for its whole card.
     Card {
