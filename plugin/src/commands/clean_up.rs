@@ -41,7 +41,11 @@ pub async fn run(args: &Args) -> Result<()> {
     for directory in [&StateDir::path_in(&features_dir), &plugin_dir, &registry_dir] {
         // This also removes the sockets of plugins that were killed.
         let is_running = socket::is_any_live(directory, |_| true).await?;
-        ensure!(!is_running, "a linkmap plugin is still running on {name}; uninstall it first");
+        ensure!(
+            !is_running,
+            "a linkmap plugin is still running on {name}, with a socket linkmap-*.sock in {}; stop or uninstall it first",
+            directory.display()
+        );
     }
     let api = Api::nodes(&client);
     let node = api.get(&name).await.with_context(|| format!("cannot read the node {name}"))?;

@@ -40,7 +40,7 @@ pub async fn cordon(args: &Args, id: &str, reason: Option<&str>) -> Result<()> {
         found.iter().map(|(_, found)| &found.card).find(|card| card.followed)
     {
         bail!(
-            "cannot cordon {id}: under `api: none` another plugin hands out {resource}, and knows nothing of cordons; \
+            "cannot cordon {id}: another plugin hands out {resource}, and knows nothing of linkmap's cordons; \
              use `kubectl cordon` on the node"
         );
     }

@@ -164,7 +164,7 @@ fn two_groups_share_a_node_and_a_manager_and_the_clean_up_waits_for_a_claim() {
     sh("helm uninstall linkmap -n linkmap");
     // On a busy machine, the time may be up before the clean-up's pod has said why it fails.
     wait_for(
-        || refusal(&format!("TIMEOUT=10s {CLEAN_UP}")),
+        || refusal(&format!("TIMEOUT=1s {CLEAN_UP}")),
         |said| said.contains("use linkmap's files: default/dra-demo"),
     );
     assert_contains(traces(), "linkmap/topology");
