@@ -1,4 +1,4 @@
-//! Gathers the files of a bug report, and finds them again for a replay. docs/kubectl.md describes the archive.
+//! Gathers the files of a bug report, and finds them again for a replay. docs/commands.md describes the archive.
 //!
 //! Each program captures what it has read itself. They pass their captures to each other as JSON, to be merged.
 

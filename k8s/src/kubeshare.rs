@@ -1,4 +1,15 @@
 //! Reads and writes KubeShare's line protocol, between the manager and each node.
+//!
+//! It runs over TCP, and a line without its newline is dropped. The node sends:
+//!
+//! - first `hostname:<pod>`. The plugin takes that from POD_NAME, and the pod must have the connection's source
+//!   address;
+//! - then `<card>:<MiB>,` for each card that takes time shares;
+//! - then a heartbeat now and then. While they fail, the node gets no new time shares.
+//!
+//! On connecting and on each change, the manager sends one card's table as `<card>:<pod> <request> <limit>
+//! <bytes>,...:<pod> <port>,...`. A node may have several clients, and each gets the tables of the cards that it
+//! listed.
 
 use std::{fmt, time::Duration};
 

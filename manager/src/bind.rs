@@ -4,6 +4,10 @@
 //! our own watch shows that reservation, it has shown every earlier one, whichever manager made it. The pod is
 //! bound only if its cards have room even then. Of two reservations of one card, at least the later sees the
 //! other and gives way.
+//!
+//! A card can still be reserved twice if a manager freezes just before its bind, or if two bind at the same moment and
+//! one of the pods has used up its allowance. The kubelet then refuses one pod, so the card is still not handed out
+//! twice.
 
 use std::{
     collections::BTreeMap,

@@ -3,6 +3,9 @@
 //!
 //! A pod holds cards on the node that it is bound to. Before that it may *reserve* cards on a node, in its
 //! annotations, which every manager sees. One of our own reservations is *unconfirmed* until the watch shows it.
+//!
+//! If another scheduler binds a pod, the ledger predicts which cards the plugin will pick, and counts those as taken
+//! until the plugin writes back the real ones.
 
 mod allowances;
 mod budgets;

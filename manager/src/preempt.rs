@@ -1,4 +1,12 @@
 //! Corrects the scheduler's choice of victims, which it makes from each node's totals. No I/O.
+//!
+//! The scheduler does not say why it chose a victim. So one of its victims stays if it holds no card that the manager
+//! assigns, or if its required anti-affinity selects the new pod. All stay if the new pod has a host port, required
+//! anti-affinity, or a spread constraint with `DoNotSchedule`. The others are replaced only if all of the new pod's
+//! requests still fit.
+//!
+//! A pod that is being resized counts at its new size, and budgets are matched against only a pod's first 100 labels. A
+//! search that stops at its limit costs no more than the scheduler's own victims, if those would have worked.
 
 mod node;
 mod search;

@@ -3,6 +3,14 @@
 //! It takes in the plugin's own allocations, the kubelet's `checkpoint`, the prepared `claims`, and what other plugins
 //! on the node have stored. `liveness` says which of their pods are still there, and [`holdings`] which devices they
 //! have now. All other code reads only the snapshot.
+//!
+//! The watch and the pods' cgroups can lag, so they decide only which devices are listed as healthy. Before `Allocate`
+//! hands out a device that a recorded holder can open, the plugin sends its device list again. That makes the kubelet,
+//! which has just dropped its ended pods, write the checkpoint, and the new one shows whether the holder is still
+//! there.
+//!
+//! A holder is a device's rightful user only under the API that granted it, so the same comparison withholds the device
+//! from the other API.
 
 pub mod checkpoint;
 mod claims;

@@ -1,5 +1,15 @@
 //! Loads and reloads the config, runs its workers, and publishes the inventory that follows from their scans, the
 //! holders and the cordons.
+//!
+//! Each round has these steps:
+//!
+//! - `inventory::worker` scans. A config is accepted when the first scan of every rule shows no error.
+//! - `inventory::plan` leaves out what would be offered twice, or does not fit a front end. It depends only on the
+//!   rules, the hardware and the holders, so a restart changes nothing.
+//! - [`advertised`] keeps a held device under the id that its holder has, and withholds other devices that a holder can
+//!   open.
+//! - `inventory::cordons` marks the devices that are out of service.
+//! - `inventory::provision` enables virtual functions, once the whole config is accepted.
 
 pub mod advertised;
 

@@ -2,6 +2,9 @@
 //!
 //! NFD acts on the first event in its directory each second and discards the rest. So files are
 //! staged in a subdirectory, arrive by one rename, and wait for their turn.
+//!
+//! The line `# +expiry-time=...` gives the time after which NFD drops the labels below it. A file is written again when
+//! its labels change, when half of the expiry has passed, and when it has been deleted.
 
 mod lines;
 mod turn;

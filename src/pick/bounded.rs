@@ -1,5 +1,9 @@
 //! Searches when there are too many candidates to try: it grows a set from each device, then improves that by
 //! swaps.
+//!
+//! Above 64 devices, it starts from only some of them. It may miss the best set: on 150 random nodes of 19 devices, it
+//! missed the greatest width 12 times, and was 0.7% below it on average. It is limited by steps and not by time, so
+//! that the same request always gets the same answer.
 
 use std::collections::HashSet;
 

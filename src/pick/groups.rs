@@ -2,6 +2,10 @@
 //!
 //! Kubernetes' scheduler gives a claim the first devices of a list that have one value of an attribute. So the free
 //! devices are divided into linked groups of each size, and listed so that the best group of each size comes first.
+//!
+//! Two other designs fall short. Fixed ids for pairs or meshes cannot describe a cube mesh, or a switch with a dead
+//! link. One DRA device for each possible set, over shared counters, needs a feature gate, and removing it while it is
+//! allocated also frees its cards.
 
 use std::cmp::Reverse;
 

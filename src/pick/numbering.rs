@@ -1,4 +1,7 @@
 //! Orders a container's cards so that neighbouring ranks are well linked, which tensor parallelism relies on.
+//!
+//! For A100 cards with crossed bridges, NCCL plans 24 GB/s between neighbouring ranks, where the bridged pairs would
+//! have 240.
 
 use std::collections::HashMap;
 

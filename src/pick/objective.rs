@@ -1,4 +1,6 @@
 //! Ranks candidates, and keeps the best. docs/scheduling.md gives the reason for each criterion.
+//!
+//! It does not look for rings. The criterion of loose ends rules out only the plainest sets without one.
 
 use std::cmp::Reverse;
 

@@ -1,4 +1,8 @@
 //! Picks among the partitions of cards: first the fewest cards that have room, and then partitions on those.
+//!
+//! It ranks the smallest sets of cards as it does whole cards, with two more criteria after the lanes: the fewest
+//! unused cards, and then the fewest free partitions. It fills the chosen cards from the one with most room on, so that
+//! any partitions left over are on one card.
 
 use std::cmp::Reverse;
 

@@ -1,4 +1,8 @@
 //! Serves the verb `preempt`.
+//!
+//! The scheduler evicts in the background. Before it chooses victims for another pod on any of the same nodes, the
+//! manager waits until the previous pod is nominated and its victims are terminating. Asked about a node whose victims
+//! are still terminating, it names no further victims on any node.
 
 use std::collections::BTreeMap;
 

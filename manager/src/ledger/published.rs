@@ -4,6 +4,10 @@
 //! its plugin is only on its way back, as after a Node was deleted. A pod that passed unchecked in that gap
 //! could fail. So the node then *awaits* the resource, and takes no pod for it. That ends when the annotation
 //! is back, or when the kubelet has offered the resource for a while without one.
+//!
+//! An annotation without an expiry counts as expired, unless the manager has seen it change within an annotation's
+//! life. A manager that starts while the annotation is missing makes pods wait only if the Node is new, and pods that a
+//! manager placed are still bound to it.
 
 use std::{
     collections::HashSet,

@@ -2,6 +2,11 @@
 //!
 //! PodResources is asked only while no ids are in flight: in GetPreferredAllocation, and before a new kubelet's first
 //! allocation. At any other moment that call can make the kubelet forget ids that it is just handing out.
+//!
+//! The kubelet's calls name no pod. But it admits one at a time, and PodResources lists that pod and not those queued
+//! behind it. So it is the one listed pod that has not started, whose admission no other has followed, and whose next
+//! unserved container asks for the units in the call. No API promises this, and a Topology Manager policy can keep the
+//! call from the plugin. So the answer only steers a pick, and is no security boundary.
 
 use std::{
     collections::{HashMap, HashSet},

@@ -3,6 +3,9 @@
 //! A kubelet that starts admits its pods again, as soon as the API server has listed them. It kills one whose ids are
 //! not healthy if a container with those ids is not running, as a finished init container is not. So until then, every
 //! id that a pod holds is listed as healthy. The kubelet gives those ids to no other pod.
+//!
+//! The signs that the kubelet has its pods are a probe of the plugin, an allocation, and a holder in the PodResources
+//! API. A plugin with neither probes nor that API counts from the kubelet's start.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -2,6 +2,10 @@
 //!
 //! The kubelet prepares each claim by itself, but a variable such as NVIDIA_VISIBLE_DEVICES must cover all of a
 //! container's devices. The pod watch shows which those are.
+//!
+//! CDI cannot merge two values of a variable, and the kubelet applies a container's claims in any order, so some pods
+//! have no spec that suits them. The kubelet does not call the plugin for a new pod whose claims are all prepared for
+//! other pods.
 
 mod divide;
 

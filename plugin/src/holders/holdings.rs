@@ -2,6 +2,9 @@
 //!
 //! The kubelet counts only ids. A container holds the hardware that it was given. It also holds whatever has
 //! come to have its device numbers, which it can open, or its paths, which the kubelet gives it again at a restart.
+//!
+//! A device node that several devices share, such as a control node, identifies a device only if the device has no
+//! other node, or reaches the shared one by a different path.
 
 use std::{
     collections::{HashMap, HashSet},

@@ -1,4 +1,7 @@
 //! Lists /dev without opening a device, which can reset or block it.
+//!
+//! A `match` rule notices a change at once in /dev itself, and in the first directories that have a match. `PathWatch`
+//! checks the others in turn. In a large /dev, the rules divide its budget among them.
 
 use std::{
     collections::HashSet,

@@ -1,4 +1,10 @@
 //! Pods of both APIs come and go, while accidents of every kind follow each other at random.
+//!
+//! No device may have two holders, and no running pod may be killed but by a reboot, or by a kubelet that admits its
+//! pods before it has the device list. The kubelet may reject a new pod only for a known cause. For a long run, of
+//! about 22 minutes:
+//!
+//! `LINKMAP_EVENTS=500 LINKMAP_SEED=4 tests/cluster/run accidents::mixed --show-output`
 
 mod node;
 mod pods;

@@ -1,4 +1,7 @@
 //! Pods come and go at random, while the plugin and the kubelet restart and links fail.
+//!
+//! Each container listens on one port for each of its cards, so a second holder would find that port taken.
+//! LINKMAP_SEED sets the seed, though the cluster's timing still varies.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

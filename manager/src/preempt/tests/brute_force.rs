@@ -1,4 +1,6 @@
 //! Compares the victims on random nodes with the cheapest of all sets of pods, and with the best cards that those free.
+//!
+//! For a long run: `LINKMAP_CASES=40000 cargo test -p linkmap-manager --lib brute_force -- --nocapture`
 
 use std::cmp::Reverse;
 

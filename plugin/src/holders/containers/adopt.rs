@@ -1,4 +1,8 @@
 //! Works out which devices some ids stand for, also where this plugin did not give them out. No I/O.
+//!
+//! A pod may hold one of our ids under another resource's name. It counts as that device's holder if it was given the
+//! device's own node, or if the id is a UUID and it was not given another card's node instead. Otherwise the id may
+//! match by chance, and only draws a warning.
 
 use std::collections::HashSet;
 

@@ -2,6 +2,10 @@
 //! the config change at random, and state files are deleted or cut. Only the threads and sockets are left out.
 //!
 //! LINKMAP_STEPS sets the number of steps, and LINKMAP_SEED the first seed.
+//!
+//! For a long run, of about a quarter of an hour:
+//!
+//! `LINKMAP_STEPS=1000000 TMPDIR=/dev/shm cargo test --release -p linkmap-plugin --lib no_device_has -- --nocapture`
 
 use std::{
     collections::{BTreeMap, BTreeSet},
