@@ -82,7 +82,7 @@ pub fn draw(topology: &Topology, usage: &[Usage]) -> String {
     parts.push(widths.legend(bottom - MARGIN + 4.0));
     for (row, (name, colour)) in holders.iter().enumerate() {
         let held = devices.iter().zip(usage).filter(|(_, usage)| usage.holders.contains(name));
-        let cards = held.map(|(device, _)| shorten(&device.id, 12)).join(", ");
+        let cards = held.map(|(device, _)| shorten(&device.id, 12)).collect_vec();
         parts.push(holder_line(bottom + LINE * row as f64, width, colour, name, &cards));
     }
     let height = bottom - top + if holders.is_empty() { 0.0 } else { LINE * (holders.len() + 1) as f64 };
@@ -194,13 +194,15 @@ fn card((x, y): Point, device: &DeviceInfo, usage: &Usage, fill: &str) -> String
 }
 
 /// Draws one line of the list of holders, in a picture of this `width`.
-fn holder_line(y: f64, width: f64, colour: &str, name: &str, cards: &str) -> String {
+fn holder_line(y: f64, width: f64, colour: &str, name: &str, cards: &[String]) -> String {
     let width = width - 2.0 * MARGIN;
     let band = format!(
         r#"<rect x="{:.0}" y="{y:.0}" width="{width:.0}" height="18" fill="{colour}"/>"#,
         -width / 2.0
     );
-    let line = shorten(&format!("{} holds {cards}", shorten(name, 48)), (width / 6.5) as usize);
+    let line = |cards: &str| format!("{} holds {cards}", shorten(name, 48));
+    let listed = Some(line(&cards.join(", "))).filter(|line| line.chars().count() as f64 <= width / 7.0);
+    let line = listed.unwrap_or_else(|| line(&format!("{} of the cards", cards.len())));
     band + &text((0.0, y + 13.0), 12, INK, &line)
 }
 
