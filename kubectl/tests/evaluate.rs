@@ -50,6 +50,21 @@ fn the_benchmarks_fleet_gives_the_figures_in_the_manual() {
 }
 
 #[test]
+fn the_readme_and_the_first_guide_show_what_their_commands_print() {
+    for page in ["README.md", "docs/first-job.md"] {
+        let text = read(repository().join(page));
+        let (words, after) =
+            text.split_once("\nkubectl linkmap evaluate ").unwrap().1.split_once("\n```\n").unwrap();
+        let shown = after.lines().filter(|line| !line.is_empty()).map_while(|line| line.strip_prefix("    "));
+        let shown: Vec<&str> = shown.collect();
+        assert!(shown.len() >= 5, "{page} shows no table");
+        let printed = succeeds(linkmap(&format!("evaluate {words}")).current_dir(repository()));
+        // The pages explain the columns in their own words, and leave that paragraph out.
+        assert_eq!(printed.lines().filter(|line| shown.contains(line)).collect::<Vec<_>>(), shown, "{page}");
+    }
+}
+
+#[test]
 fn it_says_when_there_is_nothing_to_gain() {
     for (words, why) in [
         ("fleet/switch.json:20", "whoever chooses their cards"),

@@ -6,11 +6,11 @@ use itertools::Itertools;
 use linkmap_tests::{
     http::{Exporter, Reply},
     process::{fails, succeeds},
-    read, read_json, repository, sample_sets,
+    read_json, sample_sets,
 };
 use serde_json::Value;
 
-use crate::{once, sidecar};
+use crate::once;
 
 fn strings(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|item| item.as_str().unwrap()).collect()
@@ -95,15 +95,4 @@ fn partial_matrices_give_what_intels_sidecar_gives() {
             }
         }
     }
-}
-
-#[test]
-fn the_readmes_first_command_prints_what_the_readme_shows_and_no_warning() {
-    let readme = read(repository().join("README.md"));
-    let mut blocks = readme.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1);
-    let (command, shown) = blocks.next_tuple().unwrap();
-    let args = command.strip_prefix("cargo run -q -p linkmap-sidecar -- ").unwrap().split_whitespace();
-    let output = sidecar().args(args).current_dir(repository()).output().unwrap();
-    assert_eq!([output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap()), [shown, ""]);
-    assert_eq!(xe_links(shown), ["gpu.intel.com/xe-links=0.0-1.0_2.0-3.0"]);
 }
