@@ -43,7 +43,12 @@ pub fn measure(name: &str, mut pods: Vec<Value>, mut settings: Value) -> f64 {
     wait_until(|| bound() > 0);
     let (start, already) = (Instant::now(), bound());
     while bound() < count {
-        assert!(start.elapsed() < 3 * PATIENCE);
+        assert!(
+            start.elapsed() < 3 * PATIENCE,
+            "the watch saw {} of {count} pods bound, and these have no node:\n{}",
+            bound(),
+            sh("kubectl get pods --field-selector=spec.nodeName= -o name")
+        );
         sleep(Duration::from_millis(20));
     }
     (count - already) as f64 / start.elapsed().as_secs_f64()
