@@ -17,7 +17,7 @@ const USAGE_ERROR: i32 = 2;
 /// From this code on, a signal has ended the program.
 const KILLED: i32 = 128;
 
-/// The containers that any release or node group has on one node, with the best of each program first.
+/// Lists the containers that any release or node group has on one node. Those most likely to answer come first.
 pub struct NodePods {
     pub node: String,
     pub containers: Vec<Container>,
@@ -78,7 +78,7 @@ impl NodePods {
         self.containers.iter().filter(move |container| container.program == program)
     }
 
-    /// Returns a plugin that runs. Any will do, since it asks the node's others, so only those that are down are missed.
+    /// Returns a running plugin, and warns of those that are down. Any will do, since it asks the node's other plugins.
     pub fn plugin(&self) -> Result<&Container> {
         let Some(best) = self.of(Program::Plugin).next() else {
             bail!(

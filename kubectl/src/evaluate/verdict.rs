@@ -37,8 +37,8 @@ impl Verdict {
             ("Ranking", "", plugin, ranking, true),
             ("The manager", ", over ranking,", ranking, manager, true),
         ];
-        let sentence = |(who, over, before, after, counts): (&str, &str, _, _, bool)| {
-            Some(format!("{who}{over} {}.", change(before, after).filter(|_| counts)?))
+        let sentence = |(who, over, before, after, is_told): (&str, &str, _, _, bool)| {
+            Some(format!("{who}{over} {}.", change(before, after).filter(|_| is_told)?))
         };
         let mut lines = steps.into_iter().filter_map(sentence).collect_vec();
         let already = vendor.filter(|_| change(counts, plugin).is_some());
@@ -60,7 +60,7 @@ impl Verdict {
     }
 }
 
-/// Words each noticeable change, if any of them is for the better.
+/// Describes each noticeable change, if any of them is for the better.
 fn change(before: &Outcome, after: &Outcome) -> Option<String> {
     let figures = [
         ("the share of the best width", before.percent_of_best.zip(after.percent_of_best), true),
